@@ -1,0 +1,1 @@
+//! Guests, namespaces and traffic for tests and benchmarks.
