@@ -1,1 +1,12 @@
-//! rctun
+//! The internals of the `rctun` daemon.
+//!
+//! This library exists for the project's own tests and benchmarks. It is not a public API, and
+//! any release may change any of it.
+#![doc(hidden)]
+
+#[allow(unsafe_code)]
+pub mod buffer;
+pub mod config;
+pub mod daemon;
+#[allow(unsafe_code)]
+pub mod fabric;

@@ -1,0 +1,49 @@
+//! Memory that a device reads and writes: mapped once, registered once, and lent out by pools.
+//!
+//! Every buffer has one owner at a time. The handles here cannot be cloned, and the bytes behind
+//! a handle are reached only through the pool that issued it.
+
+mod chain;
+mod layout;
+mod region;
+mod ring;
+mod rx_pool;
+mod span;
+mod tx_pool;
+
+pub use chain::Chain;
+pub use layout::{Layout, Trim};
+pub use region::{Region, page_size};
+pub use ring::Ring;
+pub use rx_pool::RxPool;
+pub use span::{Cursor, Span, Spans};
+pub use tx_pool::{TxBuffer, TxPool};
+
+/// What every buffer holds at least: a 64 KiB frame, and the headers in front of it.
+pub const CAPACITY: usize = 65_536 + 64;
+
+/// The longest scatter list: a head, and 4 KiB pages for the rest of [`CAPACITY`].
+pub const MAX_ENTRIES: usize = 17;
+
+/// One entry of a scatter or gather list, laid out as `struct ibv_sge`.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Sge {
+    pub addr: u64,
+    pub length: u32,
+    pub lkey: u32,
+}
+
+impl Sge {
+    /// The entry for `length` bytes at `addr`. No buffer comes near 4 GiB.
+    pub fn new(addr: u64, length: usize, lkey: u32) -> Self {
+        let length = u32::try_from(length).expect("a buffer is shorter than 4 GiB");
+        Self { addr, length, lkey }
+    }
+
+    /// The first byte. Regions expose their provenance, so the address is enough.
+    #[allow(clippy::cast_possible_truncation, reason = "the address came from a pointer")]
+    pub fn as_ptr(&self) -> *mut u8 {
+        std::ptr::with_exposed_provenance_mut(self.addr as usize)
+    }
+}

@@ -1,0 +1,97 @@
+//! An anonymous mapping, on huge pages where the system gives them.
+
+use std::io;
+use std::num::NonZeroUsize;
+use std::ptr::NonNull;
+
+use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap_anonymous, munmap};
+use nix::unistd::{SysconfVar, sysconf};
+
+const HUGE_PAGE: usize = 2 << 20;
+
+/// The system's page size.
+pub fn page_size() -> usize {
+    let size = sysconf(SysconfVar::PAGE_SIZE).ok().flatten();
+    size.and_then(|size| size.try_into().ok()).expect("Linux reports its page size")
+}
+
+/// Zeroed, page-aligned memory. A region only gives its address; pools decide who may touch it.
+#[derive(Debug)]
+pub struct Region {
+    mapping: NonNull<libc::c_void>,
+    mapped: usize,
+    start: usize,
+    len: usize,
+}
+
+// SAFETY: a region never reads or writes its memory, and any thread may unmap it.
+unsafe impl Send for Region {}
+// SAFETY: shared references only yield the address and the length.
+unsafe impl Sync for Region {}
+
+impl Region {
+    /// Maps `len` bytes: from reserved huge pages if there are any, else aligned so that the
+    /// kernel can use transparent ones. Less than one huge page is mapped plainly.
+    pub fn new(len: usize) -> io::Result<Self> {
+        if len < HUGE_PAGE {
+            return Self::map(len, len, 1, MapFlags::empty());
+        }
+        let rounded = len.next_multiple_of(HUGE_PAGE);
+        Self::map(len, rounded, 1, MapFlags::MAP_HUGETLB | MapFlags::MAP_HUGE_2MB).or_else(|_| {
+            let region = Self::map(len, len + HUGE_PAGE, HUGE_PAGE, MapFlags::empty())?;
+            // SAFETY: the range is this region's own mapping, and the advice keeps its contents.
+            // A kernel without transparent huge pages refuses, and small pages serve.
+            let _ = unsafe { madvise(region.mapping, region.mapped, MmapAdvise::MADV_HUGEPAGE) };
+            Ok(region)
+        })
+    }
+
+    fn map(len: usize, mapped: usize, align: usize, flags: MapFlags) -> io::Result<Self> {
+        let size = NonZeroUsize::new(mapped).ok_or(io::ErrorKind::InvalidInput)?;
+        let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
+        // SAFETY: the kernel picks the address, so no existing mapping is replaced.
+        let mapping = unsafe { mmap_anonymous(None, size, access, flags | MapFlags::MAP_PRIVATE) }?;
+        let start = mapping.as_ptr().expose_provenance().next_multiple_of(align);
+        Ok(Self { mapping, mapped, start, len })
+    }
+
+    /// The address of the first byte.
+    pub fn addr(&self) -> u64 {
+        self.start as u64
+    }
+
+    /// The first byte.
+    pub fn as_ptr(&self) -> *mut u8 {
+        std::ptr::with_exposed_provenance_mut(self.start)
+    }
+
+    /// The usable length in bytes.
+    pub fn size(&self) -> usize {
+        self.len
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        // SAFETY: this is the range that `map` mapped. Pools and registrations hold the region
+        // through an `Arc`, so nothing refers to it any more.
+        let _ = unsafe { munmap(self.mapping, self.mapped) };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_large_region_starts_on_a_huge_page() {
+        let region = Region::new(3 * HUGE_PAGE + 1).unwrap();
+        assert_eq!(region.addr() % HUGE_PAGE as u64, 0);
+        assert!(region.start + region.len <= region.mapping.as_ptr().addr() + region.mapped);
+    }
+
+    #[test]
+    fn an_empty_region_is_an_error() {
+        assert!(Region::new(0).is_err());
+    }
+}

@@ -1,0 +1,186 @@
+//! What `rctun status --json` prints. Field names are a promise: add, but never rename or remove.
+
+use std::collections::BTreeMap;
+use std::net::{IpAddr, SocketAddr};
+
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+/// Counts by reason. Reasons are `snake_case` words, and later versions may add more.
+pub type Reasons = BTreeMap<String, u64>;
+
+/// One interface. Counters run from the start of the daemon.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Status {
+    pub interface: String,
+    pub version: String,
+    pub pid: u32,
+    pub uptime_seconds: f64,
+    /// The first one is this node's identity.
+    pub addresses: Vec<IpNet>,
+    pub mtu: u16,
+    /// Of `checksum`, `tso` and `uso`, those that the TUN device hands over.
+    pub offloads: Vec<String>,
+    /// Whether peers must prove a key.
+    pub authenticated: bool,
+    pub listeners: Vec<Listener>,
+    /// What is missing or wrong now, each with its fix.
+    pub warnings: Vec<String>,
+    /// The size of all buffer pools and rings.
+    pub pool_bytes: u64,
+    /// Queue pairs in existence, those that are being made or closed included.
+    pub queue_pairs: u64,
+    pub devices: Vec<Device>,
+    pub lanes: Vec<Lane>,
+    pub peers: Vec<Peer>,
+    /// Dropped packets, with every reason present: `no_route`, `peer_down`, `queue_full`,
+    /// `too_big`, `malformed`, `broadcast_off`, `connection_lost`, `foreign_source`, `no_buffer`,
+    /// `tun_refused`.
+    pub drops: Reasons,
+    /// Packets that the kernel dropped because the TUN device's queue was full.
+    pub kernel_drops: u64,
+    /// Handshakes refused by either side, with every reason present: `wrong_key`, `missing_key`,
+    /// `unknown_endpoint`, `unknown_peer`, `version`, `malformed`, `busy`.
+    pub refusals: Reasons,
+    /// The latest refusal, in words.
+    pub last_refusal: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Listener {
+    /// `rdma` or `tcp`.
+    pub transport: String,
+    pub address: SocketAddr,
+    pub device: String,
+}
+
+/// A device in use, summed over the lanes.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Device {
+    pub name: String,
+    /// `InfiniBand`, `RoCE`, `iWARP` or `TCP`.
+    pub kind: String,
+    pub numa_node: Option<usize>,
+    pub layout: Layout,
+    /// Whole receives that the pools have memory for.
+    pub receive_buffers: u64,
+    /// Of those, the ones in the pools. With no queue pair, that is all of them.
+    pub receive_buffers_free: u64,
+    /// Fragments that messages filled.
+    pub fragments_used: u64,
+    /// Fragments that moved, unused, into the next receive.
+    pub fragments_recycled: u64,
+    /// Messages of at most `layout.tiny_bytes`, whose receive was posted again whole.
+    pub tiny_messages: u64,
+}
+
+/// The shape of a receive.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Layout {
+    pub head_bytes: u64,
+    pub fragment_bytes: u64,
+    /// Zero for a flat buffer.
+    pub fragments: u64,
+    pub tiny_bytes: u64,
+    /// What a message with one IP packet is longer than that packet.
+    pub overhead_bytes: u64,
+}
+
+/// IP packets and their bytes. An offloaded frame counts as one packet.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Traffic {
+    pub tx_packets: u64,
+    pub tx_bytes: u64,
+    pub rx_packets: u64,
+    pub rx_bytes: u64,
+    /// Messages that carried packets. Packing makes these fewer than the packets.
+    pub tx_messages: u64,
+    pub rx_messages: u64,
+    /// Of those, the ones that went by RDMA WRITE.
+    pub tx_writes: u64,
+    pub rx_writes: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Lane {
+    pub traffic: Traffic,
+    pub send_buffers: u64,
+    pub send_buffers_free: u64,
+    /// Sends posted, keepalives and credit messages included.
+    pub sends: u64,
+    /// Of those, the ones posted inline.
+    pub inline_sends: u64,
+    /// Completions of sends.
+    pub send_completions: u64,
+    /// Times the lane went to sleep.
+    pub sleeps: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum PeerState {
+    /// No connection.
+    #[default]
+    Down,
+    /// Some of its connections are made, and some not yet.
+    Connecting,
+    /// Every lane has a working connection.
+    Up,
+    /// Connected, but silent for longer than `stall-timeout`.
+    Stalled,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Peer {
+    pub name: String,
+    pub state: PeerState,
+    /// For how long it has been in that state.
+    pub state_seconds: f64,
+    /// As configured.
+    pub endpoints: Vec<String>,
+    pub allowed_ips: Vec<IpNet>,
+    /// What it calls itself, while it is connected.
+    pub identity: Option<IpAddr>,
+    /// The smaller of its MTU and ours, while it is connected.
+    pub mtu: Option<u16>,
+    /// The offloads that pass to it whole.
+    pub offloads: Vec<String>,
+    /// Whether `transport = "auto"` has it on TCP now.
+    pub fallback: bool,
+    pub connections: Vec<Connection>,
+    /// Connections ever established.
+    pub connects: u64,
+    pub traffic: Traffic,
+    /// Its share of the interface's drops, without the reasons that are zero.
+    pub drops: Reasons,
+    /// The latest failure, which may be older than the present connections.
+    pub last_error: Option<String>,
+    pub last_error_seconds: Option<f64>,
+}
+
+/// An established connection.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Connection {
+    /// Its number, the same on both nodes.
+    pub index: u64,
+    pub lane: u64,
+    /// `rdma` or `tcp`.
+    pub transport: String,
+    pub device: String,
+    pub local: SocketAddr,
+    pub remote: SocketAddr,
+    /// `send` or `write`: how large packets go to the peer.
+    pub bulk: String,
+    pub stalled: bool,
+    pub age_seconds: f64,
+    /// Messages that we may send now.
+    pub credits: u64,
+    /// Receives that we have posted.
+    pub window: u64,
+}

@@ -1,0 +1,222 @@
+//! What carries messages, described at the level of verbs.
+//!
+//! A fabric has two halves. The control thread holds the [`Fabric`], which makes and ends
+//! connections. Each lane holds, per device, one [`Queues`]: a completion queue and the queue
+//! pairs that report to it. No call of either half waits for the network.
+
+mod queues;
+
+use std::any::Any;
+use std::net::SocketAddr;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::{fmt, io};
+
+pub use queues::{Completion, MAX_CHAIN, PostError, Queues, ReceiveRequest, SendOp, SendRequest};
+
+use crate::buffer::Region;
+
+/// The most private data that a connection request can carry on every RDMA transport.
+pub const MAX_CONNECT_DATA: usize = 56;
+/// The same for an acceptance.
+pub const MAX_ACCEPT_DATA: usize = 196;
+/// The same for a rejection.
+pub const MAX_REJECT_DATA: usize = 148;
+
+/// A connection, from its first step until [`Fabric::close`]. A fabric never reuses an id.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ConnId(pub u64);
+
+/// A device. One that is removed and comes back has a new id.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct DeviceId(pub u32);
+
+/// A device's name and limits.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Device {
+    pub id: DeviceId,
+    /// For people only, such as `mlx5_0`: devices are chosen by address.
+    pub name: String,
+    /// `InfiniBand`, `RoCE`, `iWARP`, `TCP` or `memory`.
+    pub kind: &'static str,
+    /// Scatter entries in one receive.
+    pub max_receive_entries: usize,
+    /// Entries in one completion queue.
+    pub max_completions: usize,
+    /// Work requests in one send or receive queue.
+    pub max_queue_depth: usize,
+    /// Whether it can do RDMA WRITE.
+    pub write: bool,
+    /// Whether a WRITE can carry immediate data.
+    pub write_immediate: bool,
+    pub numa_node: Option<usize>,
+}
+
+/// The two ends of a connection, and the local device between them.
+#[derive(Clone, Debug)]
+pub struct Path {
+    pub device: Device,
+    pub local: SocketAddr,
+    pub remote: SocketAddr,
+}
+
+/// What a fabric tells the control thread. Private data may arrive padded with zeros.
+#[derive(Debug)]
+pub enum Event {
+    /// [`Fabric::resolve`] found a path. Create a queue pair, post receives, then connect.
+    Resolved { id: ConnId, path: Path },
+    /// A peer asks to connect. Reject it; or create a queue pair, post receives, then accept.
+    Request { id: ConnId, path: Path, data: Vec<u8> },
+    /// The peer accepted our request. Only the connecting side gets this, and it must send first.
+    Accepted { id: ConnId, data: Vec<u8> },
+    /// The peer's daemon rejected our request, and said why.
+    Rejected { id: ConnId, data: Vec<u8> },
+    /// The connection could not be made, or has ended. It still has to be closed.
+    Failed { id: ConnId, reason: String },
+    /// The device is gone or dead, and its listeners are closed. Close its connections, drop its
+    /// queues and registrations, then call [`Fabric::forget`].
+    DeviceRemoved { device: DeviceId, listeners: Vec<SocketAddr> },
+    /// The listener has been closed because its address moved. Listen again.
+    ListenerLost { address: SocketAddr },
+}
+
+/// Why a call to a fabric failed, in words for the log and for `status`.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// No device serves the address, or there is none at all. That can change at any time.
+    #[error("{0}")]
+    NoDevice(String),
+    /// The text names the limit, what was asked for, and the fix.
+    #[error("{0}")]
+    LockedMemory(String),
+    /// `action` reads on from "cannot", as in "create a queue pair on mlx5_0".
+    #[error("cannot {action}: {source}")]
+    Call { action: String, source: io::Error },
+    #[error("{0}")]
+    Other(String),
+}
+
+impl Error {
+    pub fn call(action: impl Into<String>, source: impl Into<io::Error>) -> Self {
+        Self::Call { action: action.into(), source: source.into() }
+    }
+}
+
+/// An object whose type only the fabric that made it knows. Dropping it destroys the object.
+pub type Opaque = Box<dyn Any + Send>;
+
+/// Who may write registered memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    /// The local device reads it for sends, and writes it for receives.
+    Local,
+    /// Peers that know the key may write it too.
+    RemoteWrite,
+}
+
+/// A region that a device may use until this is dropped, on any thread.
+#[derive(Debug)]
+pub struct Registration {
+    pub lkey: u32,
+    pub rkey: u32,
+    // Declared before the region, so that the device lets go before the memory is unmapped.
+    _object: Opaque,
+    region: Arc<Region>,
+}
+
+impl Registration {
+    pub fn new(region: Arc<Region>, lkey: u32, rkey: u32, object: Opaque) -> Self {
+        Self { lkey, rkey, _object: object, region }
+    }
+
+    pub fn region(&self) -> &Arc<Region> {
+        &self.region
+    }
+}
+
+/// Names a [`Queues`] to the fabric that made it, after the queues have moved to their lane.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct QueuesId(pub u64);
+
+/// The sizes of a queue pair. Sends have one gather entry.
+#[derive(Clone, Copy, Debug)]
+pub struct Capacity {
+    pub sends: usize,
+    pub receives: usize,
+    pub receive_entries: usize,
+}
+
+/// A queue pair on its way to or from a lane.
+pub struct QueuePair {
+    /// The longest send that may be posted inline. It can be zero.
+    pub max_inline: usize,
+    /// Dropping this destroys the queue pair, which has then let go of all its buffers. Its
+    /// completions may still be in the completion queue.
+    pub object: Opaque,
+}
+
+impl fmt::Debug for QueuePair {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("QueuePair").finish_non_exhaustive()
+    }
+}
+
+/// The control thread's half of a fabric.
+///
+/// Every id that `resolve` returns or an [`Event::Request`] brings must be closed, after its
+/// queue pair has been dropped. A closed id gets no more events, and an id that is closed or
+/// unknown makes a call fail or do nothing.
+pub trait Fabric: Send {
+    /// Readable while [`Self::next_event`] may have something. It stays the same descriptor.
+    fn fd(&self) -> BorrowedFd<'_>;
+
+    /// The next event, if one is waiting.
+    fn next_event(&mut self) -> Option<Event>;
+
+    /// Listens on one local address, and names its device.
+    fn listen(&mut self, address: SocketAddr) -> Result<Device, Error>;
+
+    fn unlisten(&mut self, address: SocketAddr);
+
+    /// Starts to find a path to `remote`, with `tos` as the connection's traffic class.
+    fn resolve(&mut self, remote: SocketAddr, tos: Option<u8>) -> Result<ConnId, Error>;
+
+    fn register(
+        &mut self,
+        device: DeviceId,
+        region: Arc<Region>,
+        access: Access,
+    ) -> Result<Registration, Error>;
+
+    /// Creates a completion queue of at least `entries` entries for lane number `lane`.
+    fn create_queues(
+        &mut self,
+        device: DeviceId,
+        entries: usize,
+        lane: usize,
+    ) -> Result<(QueuesId, Box<dyn Queues>), Error>;
+
+    /// Creates the connection's queue pair, with both its queues reporting to `queues`.
+    fn create_pair(
+        &mut self,
+        id: ConnId,
+        queues: QueuesId,
+        capacity: Capacity,
+    ) -> Result<QueuePair, Error>;
+
+    fn connect(&mut self, id: ConnId, data: &[u8]) -> Result<(), Error>;
+
+    /// Accepts a request, with `tos` as the traffic class where the accepting side can set one.
+    fn accept(&mut self, id: ConnId, data: &[u8], tos: Option<u8>) -> Result<(), Error>;
+
+    /// Refuses a request and closes its id. `data` does not start with a zero byte.
+    fn reject(&mut self, id: ConnId, data: &[u8]);
+
+    /// Ends the connection in whatever state it is, and tells the peer.
+    fn close(&mut self, id: ConnId);
+
+    /// Lets go of a removed device, once nothing made on it is left. Returns false if the process
+    /// still holds the device open and can only let go by executing itself anew.
+    #[must_use]
+    fn forget(&mut self, device: DeviceId) -> bool;
+}

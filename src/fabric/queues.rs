@@ -1,0 +1,106 @@
+//! A lane's half of a fabric: post, poll and arm.
+
+use std::io;
+use std::os::fd::BorrowedFd;
+
+use super::QueuePair;
+use crate::buffer::Sge;
+
+/// What a send does at the peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SendOp {
+    /// Fills the peer's next receive.
+    Send,
+    /// Writes the peer's memory. With `immediate` it also completes the peer's next receive,
+    /// without filling it.
+    Write { addr: u64, rkey: u32, immediate: Option<u32> },
+}
+
+/// A send work request.
+#[derive(Clone, Copy, Debug)]
+pub struct SendRequest {
+    pub wr_id: u64,
+    pub op: SendOp,
+    pub data: Sge,
+    /// Whether success is reported. A completion also frees the slots of the sends before it.
+    pub signalled: bool,
+    /// Whether the bytes are copied during the post.
+    pub inline: bool,
+}
+
+/// A receive work request.
+#[derive(Clone, Copy, Debug)]
+pub struct ReceiveRequest<'a> {
+    pub wr_id: u64,
+    pub entries: &'a [Sge],
+}
+
+/// A finished work request. Each queue of a pair completes in the order it was posted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Completion {
+    pub wr_id: u64,
+    /// Why it failed. The queue pair is then of no more use, and the fields below mean nothing.
+    pub error: Option<&'static str>,
+    /// Of a receive that a SEND filled: the message's length.
+    pub byte_len: u32,
+    /// Of a receive that a WRITE completed: its immediate data, in host order.
+    pub immediate: Option<u32>,
+}
+
+/// A chain of which only the first `posted` requests went in.
+#[derive(Debug)]
+pub struct PostError {
+    pub posted: usize,
+    pub source: io::Error,
+}
+
+/// One completion queue and its queue pairs, used by one thread. Only `adopt` may allocate.
+///
+/// Dropping it destroys the queue pairs that it still holds, then the completion queue.
+pub trait Queues: Send {
+    /// Takes over a pair that was created for these queues, under a small, unused `index`.
+    fn adopt(&mut self, index: usize, pair: QueuePair);
+
+    /// Gives back the pair adopted under `index`, to be destroyed.
+    fn release(&mut self, index: usize) -> QueuePair;
+
+    /// Posts at most [`MAX_CHAIN`] sends as one chain.
+    ///
+    /// # Safety
+    /// Each entry must lie in memory registered under its key. The memory must stay mapped and
+    /// unchanged until this or a later send of the pair completes, or the pair is destroyed; that
+    /// of an inline send, until the call returns.
+    unsafe fn post_send(&mut self, index: usize, sends: &[SendRequest]) -> Result<(), PostError>;
+
+    /// Posts at most [`MAX_CHAIN`] receives as one chain. The lists themselves are copied.
+    ///
+    /// # Safety
+    /// Each entry must lie in memory registered under its key. The memory must stay mapped and
+    /// untouched until the receive completes or the pair is destroyed.
+    unsafe fn post_receive(
+        &mut self,
+        index: usize,
+        receives: &[ReceiveRequest],
+    ) -> Result<(), PostError>;
+
+    /// Appends up to `max` completions. Fewer than `max` means that the queue was empty; an error,
+    /// that it is dead.
+    fn poll(&mut self, into: &mut Vec<Completion>, max: usize) -> io::Result<()>;
+
+    /// Asks for [`Self::fd`] to become readable at the next completion. That happens once, and
+    /// perhaps not for completions already queued: poll again before sleeping.
+    fn arm(&mut self) -> io::Result<()>;
+
+    /// Takes the notification that made [`Self::fd`] readable, if there is one.
+    fn acknowledge(&mut self);
+
+    /// The descriptor to sleep on, level-triggered. It stays the same.
+    fn fd(&self) -> BorrowedFd<'_>;
+
+    /// Holds a notification back until `count` completions or `micros` have passed; zeros turn
+    /// that off. Returns false if the device cannot.
+    fn moderate(&mut self, count: u16, micros: u16) -> bool;
+}
+
+/// The most work requests in one post.
+pub const MAX_CHAIN: usize = 32;
