@@ -10,3 +10,4 @@ pub mod config;
 pub mod daemon;
 #[allow(unsafe_code)]
 pub mod fabric;
+pub mod packet;

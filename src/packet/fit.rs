@@ -1,0 +1,143 @@
+//! What to do with a frame for a peer that has a smaller MTU, or fewer offloads.
+
+use super::fragments::Fragments;
+use super::segments::{Segments, Transport};
+use super::{Frame, Malformed, Offloads};
+
+/// How a frame can reach a peer.
+#[derive(Debug)]
+pub enum Fit<'a> {
+    /// As it is.
+    Whole,
+    /// As other frames, which rely on no offload.
+    Pieces(Pieces<'a>),
+    /// Not at all: the sender has to be told the MTU.
+    TooBig,
+    /// Not at all: it would have to be cut, and its headers do not allow that.
+    Malformed,
+}
+
+/// The frames that replace one frame. None is longer than the original.
+#[derive(Debug)]
+pub struct Pieces<'a>(Kind<'a>);
+
+#[derive(Debug)]
+enum Kind<'a> {
+    Segments(Segments<'a>),
+    Fragments(Fragments<'a>),
+}
+
+impl Pieces<'_> {
+    /// Writes the next frame to `out` and returns its length. `None` means that there is no more,
+    /// provided that `out` could hold the original frame.
+    pub fn next(&mut self, out: &mut [u8]) -> Option<usize> {
+        match &mut self.0 {
+            Kind::Segments(segments) => segments.next(out),
+            Kind::Fragments(fragments) => fragments.next(out),
+        }
+    }
+}
+
+impl<'a> Frame<'a> {
+    /// How this frame reaches a peer that has `mtu` and takes `offloads`.
+    #[inline]
+    pub fn fit(&self, mtu: u16, offloads: Offloads) -> Fit<'a> {
+        let (mtu, taken) = (usize::from(mtu), offloads.contains(self.needs));
+        if taken && self.packet.len() <= mtu {
+            return Fit::Whole;
+        }
+        self.cut(mtu, taken).unwrap_or(Fit::Malformed)
+    }
+
+    fn cut(&self, mtu: usize, taken: bool) -> Result<Fit<'a>, Malformed> {
+        let too_big = |len| len > mtu && !self.ip.may_fragment();
+        if !self.offload.is_segmented() {
+            if too_big(self.packet.len()) {
+                return Ok(Fit::TooBig);
+            }
+            return Ok(Fit::Pieces(Pieces(Kind::Fragments(Fragments::new(self, mtu)?))));
+        }
+        // A TUN takes packets beyond its MTU, so long segments that may be fragmented go as they
+        // are, and are fragmented by whichever host has to.
+        let transport = Transport::find(self)?;
+        Ok(if too_big(transport.longest_segment(self)) {
+            Fit::TooBig
+        } else if taken {
+            Fit::Whole
+        } else {
+            Fit::Pieces(Pieces(Kind::Segments(Segments::new(self, transport)?)))
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::super::samples::{self, Sample};
+    use super::super::{OFFLOAD_LEN, icmp};
+    use super::*;
+
+    fn fit(frame: &[u8], mtu: u16, offloads: Offloads) -> Fit<'_> {
+        Frame::parse(frame).unwrap().fit(mtu, offloads)
+    }
+
+    #[test]
+    fn the_mtu_is_exact() {
+        for (v6, headers) in [(false, 40), (true, 60)] {
+            let sample = Sample { v6, tcp: true, payload: 1500 - headers, ..Sample::default() };
+            let large = Sample { payload: 9000, ..sample }.segmented(sample.payload);
+            for frame in [sample.finished(), sample.unfinished(), large] {
+                assert!(matches!(fit(&frame, 1500, Offloads::ALL), Fit::Whole));
+                assert!(matches!(fit(&frame, 1499, Offloads::ALL), Fit::TooBig));
+                assert!(matches!(fit(&frame, 1499, Offloads::NONE), Fit::TooBig));
+            }
+        }
+    }
+
+    #[test]
+    fn a_lone_short_segment_counts_at_its_own_length() {
+        let frame = Sample { payload: 100, ..Sample::default() }.segmented(9000);
+        assert_eq!(samples::pieces(&frame, 576, Offloads::NONE).len(), 1);
+    }
+
+    #[test]
+    fn long_segments_that_may_be_fragmented_are_delivered() {
+        let frame = Sample { may_fragment: true, payload: 9000, ..Sample::default() };
+        assert!(matches!(fit(&frame.segmented(3000), 1500, Offloads::ALL), Fit::Whole));
+        assert_eq!(samples::pieces(&frame.segmented(3000), 1500, Offloads::NONE).len(), 3);
+    }
+
+    proptest! {
+        #[test]
+        fn a_checksum_is_finished_for_a_peer_without_offloads(sample in samples::any_sample()) {
+            let pieces = samples::pieces(&sample.unfinished(), u16::MAX, Offloads::NONE);
+            prop_assert_eq!(pieces, [sample.finished()]);
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig::with_cases(4096))]
+        #[test]
+        fn damaged_frames_yield_only_sound_ones(
+            bytes in samples::damaged(),
+            mtu in 0..400_u16,
+            offloads in (0..8_u32).prop_map(Offloads::from_bits_truncate),
+        ) {
+            let Ok(frame) = Frame::parse(&bytes) else { return Ok(()) };
+            frame.flow_hash();
+            let mut out = [0; icmp::MAX_LEN];
+            if let Some(len) = icmp::reply(&frame, icmp::Error::TooBig(mtu), &mut out) {
+                prop_assert_eq!(Frame::parse(&out[..len]).unwrap().destination(), frame.ip.source());
+            }
+            if matches!(frame.fit(mtu, offloads), Fit::Pieces(_)) {
+                let pieces = samples::pieces(&bytes, mtu, offloads);
+                prop_assert!(!pieces.is_empty());
+                for piece in pieces {
+                    prop_assert_eq!(&piece[..OFFLOAD_LEN], [0; OFFLOAD_LEN]);
+                    prop_assert_eq!(Frame::parse(&piece).unwrap().destination(), frame.destination());
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,24 @@
+//! IP packets as the TUN gives and takes them. No I/O, and no allocation per packet.
+//!
+//! A *frame* is a little-endian virtio-net header of [`OFFLOAD_LEN`] bytes, then an IP packet.
+
+mod fit;
+mod fragments;
+mod frame;
+pub mod icmp;
+mod ip;
+mod offload;
+mod routes;
+#[cfg(test)]
+mod samples;
+mod segments;
+
+pub use fit::{Fit, Pieces};
+pub use frame::{Frame, HEADERS_LEN, check_received};
+pub use offload::{OFFLOAD_LEN, Offloads};
+pub use routes::{Routes, link_local};
+
+/// A frame whose headers contradict each other, its length, or the offloads agreed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("malformed packet")]
+pub struct Malformed;

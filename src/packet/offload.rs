@@ -1,0 +1,147 @@
+//! The virtio-net header: the work that a frame leaves to whoever takes it.
+
+use std::ops::{BitAnd, BitOr};
+
+use zerocopy::little_endian::U16;
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+
+use super::{Malformed, ip};
+
+/// The length of the header in front of every packet.
+pub const OFFLOAD_LEN: usize = size_of::<Header>();
+
+pub(super) const NEEDS_CHECKSUM: u8 = 1;
+/// Set on forwarded packets that a card has verified. The receiving TUN ignores it.
+const CHECKSUM_VALID: u8 = 2;
+
+const GSO_NONE: u8 = 0;
+pub(super) const GSO_TCP4: u8 = 1;
+pub(super) const GSO_TCP6: u8 = 4;
+pub(super) const GSO_UDP: u8 = 5;
+pub(super) const GSO_ECN: u8 = 0x80;
+
+/// A set of offloads. The bits are part of the wire protocol.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Offloads(u32);
+
+impl Offloads {
+    pub const NONE: Self = Self(0);
+    /// Transport checksums may be left unfinished.
+    pub const CHECKSUM: Self = Self(1);
+    /// TCP segmentation, over IPv4 and IPv6 and with ECN.
+    pub const TSO: Self = Self(2);
+    /// UDP segmentation.
+    pub const USO: Self = Self(4);
+    pub const ALL: Self = Self(7);
+
+    pub const fn bits(self) -> u32 {
+        self.0
+    }
+
+    /// The offloads among `bits` that this version knows.
+    pub const fn from_bits_truncate(bits: u32) -> Self {
+        Self(bits & Self::ALL.0)
+    }
+
+    pub const fn contains(self, other: Self) -> bool {
+        self.0 & other.0 == other.0
+    }
+
+    /// The members' names, as status shows them.
+    pub fn names(self) -> impl Iterator<Item = &'static str> {
+        [(Self::CHECKSUM, "checksum"), (Self::TSO, "tso"), (Self::USO, "uso")]
+            .into_iter()
+            .filter_map(move |(offload, name)| self.contains(offload).then_some(name))
+    }
+}
+
+impl BitAnd for Offloads {
+    type Output = Self;
+
+    fn bitand(self, other: Self) -> Self {
+        Self(self.0 & other.0)
+    }
+}
+
+impl BitOr for Offloads {
+    type Output = Self;
+
+    fn bitor(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+}
+
+/// `struct virtio_net_hdr`. Offsets count from the start of the IP packet.
+#[repr(C)]
+#[derive(Debug, Default, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+pub(super) struct Header {
+    pub flags: u8,
+    pub gso_type: u8,
+    /// A hint for the kernel's allocation, and not the length of any protocol header.
+    pub hdr_len: U16,
+    pub gso_size: U16,
+    pub csum_start: U16,
+    pub csum_offset: U16,
+}
+
+impl Header {
+    /// The offloads that the frame relies on, if this header suits the packet behind it.
+    #[inline]
+    pub fn needs(&self, ip: ip::Header) -> Result<Offloads, Malformed> {
+        if self.flags & !(NEEDS_CHECKSUM | CHECKSUM_VALID) != 0
+            || usize::from(self.hdr_len) > ip.packet_len()
+        {
+            return Err(Malformed);
+        }
+        let checksum = match self.checksum() {
+            None => Offloads::NONE,
+            // The kernel writes the checksum where it is told to. Inside the IP header, that would
+            // change the source address after it has been checked.
+            Some((start, field)) if start >= ip.len() && field + 2 <= ip.packet_len() => {
+                Offloads::CHECKSUM
+            }
+            Some(_) => return Err(Malformed),
+        };
+        let segmentation = match (self.gso_type & !GSO_ECN, ip) {
+            _ if self.gso_type == GSO_NONE => return Ok(checksum),
+            _ if self.gso_size == 0 || ip.is_fragment() => return Err(Malformed),
+            (GSO_TCP4, ip::Header::V4(_)) | (GSO_TCP6, ip::Header::V6(_)) => Offloads::TSO,
+            _ if self.gso_type == GSO_UDP => Offloads::USO,
+            _ => return Err(Malformed),
+        };
+        Ok(segmentation | Offloads::CHECKSUM)
+    }
+
+    /// Where an unfinished checksum starts, and where its field lies.
+    #[inline]
+    pub fn checksum(&self) -> Option<(usize, usize)> {
+        let start = usize::from(self.csum_start);
+        (self.flags & NEEDS_CHECKSUM != 0).then(|| (start, start + usize::from(self.csum_offset)))
+    }
+
+    /// Whether the frame stands for several packets.
+    pub fn is_segmented(&self) -> bool {
+        self.gso_type != GSO_NONE
+    }
+}
+
+/// Starts a frame that relies on no offload, and returns the room for its `len`-byte packet.
+pub(super) fn plain_frame(out: &mut [u8], len: usize) -> Option<&mut [u8]> {
+    let (header, packet) = out.get_mut(..OFFLOAD_LEN + len)?.split_at_mut(OFFLOAD_LEN);
+    header.fill(0);
+    Some(packet)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn unknown_bits_are_dropped() {
+        let offloads = Offloads::from_bits_truncate(0xf5);
+        assert_eq!(offloads.bits(), 5);
+        assert_eq!(offloads.names().collect::<Vec<_>>(), ["checksum", "uso"]);
+        assert_eq!(offloads & (Offloads::TSO | Offloads::USO), Offloads::USO);
+        assert!(!offloads.contains(Offloads::CHECKSUM | Offloads::TSO));
+    }
+}
