@@ -6,6 +6,7 @@
 
 #[allow(unsafe_code)]
 pub mod buffer;
+pub mod cli;
 pub mod config;
 pub mod daemon;
 #[allow(unsafe_code)]

@@ -1,10 +1,28 @@
 //! The configuration: what it holds once it has been read and checked.
 
+mod checks;
+mod document;
+mod error;
+mod files;
+mod keys;
+mod schema;
+mod source;
+#[cfg(test)]
+mod tests;
+mod value;
+
 use std::net::IpAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use ipnet::IpNet;
+
+pub use self::error::Error;
+pub use self::files::{Files, directory, locate, names, replace_file};
+pub use self::keys::{Key, parse_keys, read_keys};
+pub use self::schema::{INTERFACE_KEYS, PEER_KEYS, TUNING_KEYS};
+pub use self::source::{Handover, Loaded, Snapshot, Source};
+pub use self::value::{parse_interface_name, parse_prefix};
 
 /// The most peers that one interface takes.
 pub const MAX_PEERS: usize = 4096;
@@ -20,6 +38,18 @@ pub struct Config {
     /// Sorted by name, and without the entry for this node.
     pub peers: Vec<Peer>,
     pub tuning: Tuning,
+}
+
+impl Config {
+    /// Reads the file at `path` and its drop-ins. The key file is named but not read.
+    pub fn load(path: &Path) -> Result<Self, Error> {
+        Files::read(path)?.parse()
+    }
+
+    /// Parses `text` as if it were `STEM.toml` in the configuration folder, with no drop-ins.
+    pub fn parse(text: &str, stem: &str) -> Result<Self, Error> {
+        Files::single(directory().join(format!("{stem}.toml")), text).parse()
+    }
 }
 
 /// The `[interface]` table.
@@ -83,7 +113,7 @@ pub struct Peer {
 }
 
 /// Where a peer listens.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Endpoint {
     pub host: Host,
     /// The peer's `tcp-port` under `transport = "tcp"`, else its `port`. Under `"auto"` its
@@ -91,7 +121,7 @@ pub struct Endpoint {
     pub port: Option<u16>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Host {
     Address(IpAddr),
     Name(String),
@@ -175,14 +205,4 @@ pub enum BusyPoll {
 pub enum Bulk {
     Send,
     Write,
-}
-
-/// A shared secret. It has no `Display`, and its `Debug` shows nothing.
-#[derive(Clone, PartialEq, Eq)]
-pub struct Key(pub [u8; 32]);
-
-impl std::fmt::Debug for Key {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("Key(..)")
-    }
 }

@@ -1,0 +1,46 @@
+//! `rctun check`.
+
+use std::fmt::Write;
+use std::path::PathBuf;
+
+use super::Outcome;
+use super::text::{GOOD, count, join, plain, print};
+use crate::config::{self, Files};
+
+/// Validate a configuration and its key file, and change nothing
+///
+/// This needs neither root nor an RDMA device. A key file that this user may not read is left
+/// unchecked, with a warning.
+#[derive(clap::Args)]
+pub struct Args {
+    /// A path, or NAME for /etc/rctun/NAME.toml
+    config: PathBuf,
+}
+
+pub fn run(args: &Args) -> Outcome {
+    let files = Files::read(&config::locate(&args.config))?;
+    let config = files.parse()?;
+    let interface = &config.interface;
+    let keys = match interface.key_file.as_deref().map(config::read_keys) {
+        None => "no key".to_owned(),
+        Some(Err(error)) if error.is_denied() => {
+            log::warn!("{error} to check the key too");
+            "key not checked".to_owned()
+        }
+        Some(keys) => count(keys?.len(), "key"),
+    };
+    for path in &files.skipped {
+        log::warn!("{} is not read: its name does not end in .toml", path.display());
+    }
+    let mut out = format!(
+        "{} is {GOOD}valid{GOOD:#}: interface {} ({}), {}, {keys}\n",
+        plain(&files.path().to_string_lossy()),
+        interface.name,
+        join(&interface.addresses),
+        count(config.peers.len(), "peer"),
+    );
+    for path in files.drop_ins() {
+        let _ = writeln!(out, "  with {}", plain(&path.to_string_lossy()));
+    }
+    print(&out)
+}

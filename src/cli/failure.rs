@@ -1,0 +1,72 @@
+//! How a command fails: one message, and an exit status from sysexits.h.
+
+use std::fmt::Display;
+use std::io::ErrorKind;
+use std::process::ExitCode;
+
+use crate::config;
+use crate::daemon::socket;
+
+pub type Outcome = Result<(), Failure>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Exit {
+    Usage = 64,
+    Unavailable = 69,
+    Software = 70,
+    Os = 71,
+    CantCreate = 73,
+    Io = 74,
+    TempFail = 75,
+    NoPermission = 77,
+    Config = 78,
+}
+
+impl From<Exit> for ExitCode {
+    fn from(exit: Exit) -> Self {
+        Self::from(exit as u8)
+    }
+}
+
+#[derive(Debug)]
+pub struct Failure {
+    pub exit: Exit,
+    pub message: String,
+}
+
+impl Failure {
+    pub fn new(exit: Exit, message: impl Display) -> Self {
+        Self { exit, message: message.to_string() }
+    }
+
+    pub(super) fn cannot_create(path: &std::path::Path, error: &std::io::Error) -> Self {
+        let advice = match error.kind() {
+            ErrorKind::PermissionDenied => "; run this as root",
+            ErrorKind::AlreadyExists => "; move it away first, as nothing is overwritten",
+            _ => "",
+        };
+        Self::new(Exit::CantCreate, format!("cannot create {}: {error}{advice}", path.display()))
+    }
+}
+
+impl From<config::Error> for Failure {
+    fn from(error: config::Error) -> Self {
+        Self::new(if error.is_denied() { Exit::NoPermission } else { Exit::Config }, error)
+    }
+}
+
+impl From<socket::Error> for Failure {
+    fn from(error: socket::Error) -> Self {
+        use socket::Error::{Bind, Io, NotRunning, Running, Timeout};
+        let exit = match &error {
+            Bind(_, cause) | Io(_, cause) if cause.kind() == ErrorKind::PermissionDenied => {
+                Exit::NoPermission
+            }
+            Bind(..) => Exit::CantCreate,
+            Io(..) => Exit::Io,
+            Running(_) | NotRunning(_) => Exit::Unavailable,
+            Timeout(_) => Exit::TempFail,
+        };
+        Self::new(exit, error)
+    }
+}

@@ -1,0 +1,73 @@
+//! Log lines on standard error: with priorities for the journal, with words for people.
+
+use std::io::{self, Write};
+use std::os::fd::AsFd;
+
+use log::{Level, LevelFilter, Log, Metadata, Record};
+
+use super::text::{BAD, DIM, WARN, plain};
+
+struct Logger {
+    journal: bool,
+}
+
+pub fn install(level: LevelFilter) {
+    if log::set_boxed_logger(Box::new(Logger { journal: is_journal() })).is_ok() {
+        log::set_max_level(level);
+    }
+}
+
+/// The variable is inherited, so it counts only if it describes our own standard error.
+fn is_journal() -> bool {
+    let (Ok(stream), Ok(ours)) =
+        (std::env::var("JOURNAL_STREAM"), nix::sys::stat::fstat(io::stderr().as_fd()))
+    else {
+        return false;
+    };
+    stream == format!("{}:{}", ours.st_dev, ours.st_ino)
+}
+
+impl Logger {
+    fn line(&self, level: Level, message: &str) -> String {
+        let message = plain(message);
+        let (priority, style, word) = match level {
+            Level::Error => (3, BAD, "error"),
+            Level::Warn => (4, WARN, "warning"),
+            Level::Info => (6, DIM, "info"),
+            Level::Debug => (7, DIM, "debug"),
+            Level::Trace => (7, DIM, "trace"),
+        };
+        if self.journal {
+            format!("<{priority}>{message}\n")
+        } else {
+            format!("{style}{word}:{style:#} {message}\n")
+        }
+    }
+}
+
+impl Log for Logger {
+    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
+        metadata.target().starts_with("rctun") || log::max_level() == LevelFilter::Trace
+    }
+
+    fn log(&self, record: &Record<'_>) {
+        if self.enabled(record.metadata()) {
+            let line = self.line(record.level(), &record.args().to_string());
+            // A log that cannot be written must not stop the tunnel.
+            let _ = anstream::stderr().write_all(line.as_bytes());
+        }
+    }
+
+    fn flush(&self) {}
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_message_cannot_forge_a_second_line() {
+        let line = Logger { journal: true }.line(Level::Warn, "peer a\n<0>b\x1b[2J\u{202e} é");
+        assert_eq!(line, "<4>peer a\\n<0>b\\u{1b}[2J\\u{202e} é\n");
+    }
+}

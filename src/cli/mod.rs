@@ -1,0 +1,76 @@
+//! The command line, with a file for each command.
+
+mod check;
+mod failure;
+mod genkey;
+mod hand_over;
+mod logger;
+mod reload;
+mod status;
+mod text;
+mod wait;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use log::LevelFilter;
+
+pub use self::failure::{Exit, Failure, Outcome};
+
+/// IP over RDMA reliable connections
+///
+/// rctun carries IPv4 and IPv6 between hosts over InfiniBand, RoCE or iWARP, through a TUN
+/// interface. With no command, it shows the status of every interface.
+#[derive(Parser)]
+#[command(name = "rctun", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Option<Command>,
+    /// What to log: error, warn, info, debug or trace
+    #[arg(long, global = true, env = "RCTUN_LOG", value_name = "LEVEL", default_value = "info")]
+    #[arg(hide_env_values = true, display_order = 100)]
+    log_level: LevelFilter,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Check(check::Args),
+    Status(status::Args),
+    Wait(wait::Args),
+    Reload(reload::Args),
+    Genkey(genkey::Args),
+    #[command(hide = true)]
+    HandOver(hand_over::Args),
+}
+
+impl Command {
+    fn run(self) -> Outcome {
+        match self {
+            Self::Check(args) => check::run(&args),
+            Self::Status(args) => status::run(&args),
+            Self::Wait(args) => wait::run(&args),
+            Self::Reload(args) => reload::run(&args),
+            Self::Genkey(args) => genkey::run(&args),
+            Self::HandOver(args) => hand_over::run(&args),
+        }
+    }
+}
+
+pub fn main() -> ExitCode {
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error) => {
+            // There is nowhere left to report a failure to print.
+            let _ = error.print();
+            return if error.use_stderr() { Exit::Usage.into() } else { ExitCode::SUCCESS };
+        }
+    };
+    logger::install(cli.log_level.max(LevelFilter::Error));
+    match cli.command.unwrap_or(Command::Status(status::Args::default())).run() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(failure) => {
+            log::error!("{}", failure.message);
+            failure.exit.into()
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! `rctun reload`.
+
+use super::text::{join, plain, print};
+use super::{Exit, Failure, Outcome};
+use crate::config::{self, Handover, Snapshot};
+use crate::daemon::socket::{self, RELOAD_TIMEOUT, Request, Response};
+
+/// Apply changes to peers, prefixes, addresses and keys, all or nothing
+///
+/// Like SIGHUP, but it reports the outcome, and it reads files that the service's own user
+/// cannot. Peers that did not change keep their connections. Settings that need a restart are
+/// named.
+#[derive(clap::Args)]
+pub struct Args {
+    /// The interface, or the NAME of rctun@NAME.service
+    #[arg(value_name = "IFACE")]
+    interface: String,
+}
+
+pub fn run(args: &Args) -> Outcome {
+    let unchanged =
+        |exit, error: &str| Failure::new(exit, format!("{error} (nothing was changed)"));
+    let (interface, snapshot) = match service(&args.interface) {
+        Some((name, interface)) => {
+            let snapshot = Snapshot::read(&config::locate(name)).map_err(Failure::from);
+            (interface, Some(snapshot.map_err(|bad| unchanged(bad.exit, &bad.message))?))
+        }
+        None => (args.interface.clone(), None),
+    };
+    let interface = config::parse_interface_name(&interface)
+        .map_err(|problem| Failure::new(Exit::Usage, problem))?;
+    match socket::ask(&socket::path(&interface), &Request::Reload { snapshot }, RELOAD_TIMEOUT)? {
+        Response::Reloaded { needs_restart } => {
+            if !needs_restart.is_empty() {
+                log::warn!("these take effect only after a restart: {}", join(needs_restart));
+            }
+            print(&format!("{} reloaded\n", plain(&interface)))
+        }
+        Response::Failed { error } => Err(unchanged(Exit::Config, &error)),
+        Response::Denied => Err(Failure::new(
+            Exit::NoPermission,
+            format!("only root and the daemon's own user may reload {interface}"),
+        )),
+        Response::Status(_) => Err(Failure::new(Exit::Io, "the daemon answered something else")),
+    }
+}
+
+/// The configuration's name and the interface of the service that `wanted` names by either.
+///
+/// The daemon can write its hand-over file, so the path to read is never taken from there: it
+/// could otherwise have root fetch any file for it.
+fn service(wanted: &str) -> Option<(String, String)> {
+    let running = |name: String| {
+        let handover = Handover::read(&socket::directory().join(format!("{name}.handover")));
+        Some((name, handover.ok()?.interface?))
+    };
+    let services: Vec<_> = config::names().into_iter().filter_map(running).collect();
+    let by_name = services.iter().find(|(name, _)| name == wanted);
+    by_name.or_else(|| services.iter().find(|(_, interface)| interface == wanted)).cloned()
+}

@@ -1,0 +1,197 @@
+//! `rctun status`.
+
+use std::collections::BTreeMap;
+use std::fmt::Write;
+
+use anstyle::Style;
+
+use super::text::{BAD, BOLD, GOOD, WARN, bytes, count, duration, join, plain, print};
+use super::{Exit, Failure, Outcome};
+use crate::config::parse_interface_name;
+use crate::daemon::socket;
+use crate::daemon::status::{Device, Peer, PeerState, Reasons, Status};
+
+/// Show each interface and its peers
+#[derive(clap::Args, Default)]
+pub struct Args {
+    /// The interface [default: all that are running]
+    #[arg(value_name = "IFACE", value_parser = parse_interface_name)]
+    interface: Option<String>,
+    /// Print JSON: an object for IFACE, or without it a list of them
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(args: &Args) -> Outcome {
+    let (statuses, outcome) = gather(args.interface.as_deref());
+    if args.json {
+        let json = match (&args.interface, statuses.first()) {
+            (Some(_), None) => return outcome,
+            (Some(_), Some(status)) => serde_json::to_string_pretty(status),
+            (None, _) => serde_json::to_string_pretty(&statuses),
+        };
+        print(&(json.map_err(|error| Failure::new(Exit::Software, error))? + "\n"))?;
+    } else if statuses.is_empty() && outcome.is_ok() {
+        print(&format!("{NONE_RUNNING}\n"))?;
+    } else {
+        print(&statuses.iter().map(render).collect::<Vec<_>>().join("\n"))?;
+    }
+    outcome
+}
+
+pub const NONE_RUNNING: &str =
+    "no interface is running; `rctun init` sets one up, and `rctun --help` lists the commands";
+
+/// The status of one interface or of all. A daemon that fails does not hide the others.
+pub fn gather(interface: Option<&str>) -> (Vec<Status>, Outcome) {
+    let names = interface.map_or_else(socket::interfaces, |name| vec![name.to_owned()]);
+    let (mut statuses, mut outcome) = (Vec::new(), Outcome::Ok(()));
+    for name in names {
+        match socket::status(&name) {
+            Ok(status) => statuses.push(status),
+            Err(error) if outcome.is_ok() => outcome = Err(error.into()),
+            Err(error) => log::error!("{error}"),
+        }
+    }
+    (statuses, outcome)
+}
+
+pub fn state(state: PeerState) -> (&'static str, Style) {
+    match state {
+        PeerState::Up => ("up", GOOD),
+        PeerState::Connecting => ("connecting", WARN),
+        PeerState::Stalled => ("stalled", WARN),
+        PeerState::Down => ("down", BAD),
+    }
+}
+
+#[derive(Default)]
+struct Page(String);
+
+impl Page {
+    fn heading(&mut self, style: Style, label: &str, name: &str) {
+        let _ = writeln!(self.0, "{style}{label}: {}{style:#}", plain(name));
+    }
+
+    /// An empty value gets no line.
+    fn styled(&mut self, label: &str, style: Style, value: &str) {
+        if !value.is_empty() {
+            let _ = writeln!(self.0, "  {BOLD}{label}{BOLD:#}: {style}{}{style:#}", plain(value));
+        }
+    }
+
+    fn field(&mut self, label: &str, value: impl AsRef<str>) {
+        self.styled(label, Style::new(), value.as_ref());
+    }
+}
+
+fn render(status: &Status) -> String {
+    let mut page = Page::default();
+    page.heading(BOLD, "interface", &status.interface);
+    page.field("addresses", join(&status.addresses));
+    page.field("mtu", mtu(status.mtu, &status.offloads));
+    let uptime = duration(status.uptime_seconds);
+    page.field("daemon", format!("version {}, pid {}, up {uptime}", status.version, status.pid));
+    for listener in &status.listeners {
+        let (address, transport) = (listener.address, &listener.transport);
+        page.field("listening", format!("{address} ({transport} on {})", listener.device));
+    }
+    match status.authenticated {
+        true => page.field("key", "peers must prove it"),
+        false => page.styled("key", WARN, "none, so peers are unauthenticated"),
+    }
+    page.field(
+        "lanes",
+        format!("{}, with {} of buffers", status.lanes.len(), bytes(status.pool_bytes)),
+    );
+    for each in &status.devices {
+        device(&mut page, each);
+    }
+    let mut drops = status.drops.clone();
+    drops.insert("by the kernel".to_owned(), status.kernel_drops);
+    let drops = reasons(&drops);
+    page.field("drops", if drops.is_empty() { "none" } else { &drops });
+    page.field("refused", reasons(&status.refusals));
+    page.field("last refusal", status.last_refusal.as_deref().unwrap_or_default());
+    for warning in &status.warnings {
+        page.styled("warning", WARN, warning);
+    }
+    for each in &status.peers {
+        page.0.push('\n');
+        peer(&mut page, each);
+    }
+    page.0
+}
+
+fn mtu(mtu: u16, offloads: &[String]) -> String {
+    match offloads {
+        [] => format!("{mtu}, no offloads"),
+        _ => format!("{mtu}, offloads: {}", offloads.join(" ")),
+    }
+}
+
+fn reasons(counts: &Reasons) -> String {
+    let counted = counts.iter().filter(|(_, count)| **count > 0);
+    join(counted.map(|(reason, count)| format!("{count} {}", reason.replace('_', " "))))
+}
+
+fn device(page: &mut Page, device: &Device) {
+    let numa = device.numa_node.map(|node| format!(", NUMA node {node}")).unwrap_or_default();
+    page.field("device", format!("{} ({}{numa})", device.name, device.kind));
+    let layout = &device.layout;
+    let shape = match layout.fragments {
+        0 => format!("{} bytes, flat", layout.head_bytes),
+        n => format!("{}-byte head + {n} x {} bytes", layout.head_bytes, layout.fragment_bytes),
+    };
+    let (all, free) = (device.receive_buffers, device.receive_buffers_free);
+    page.field("  receives", format!("{shape}; {free} of {all} free"));
+    let (used, recycled) = (device.fragments_used, device.fragments_recycled);
+    let tiny = count(device.tiny_messages, "tiny message");
+    page.field("  fragments", format!("{used} used, {recycled} recycled; {tiny}"));
+}
+
+fn peer(page: &mut Page, peer: &Peer) {
+    let (word, style) = state(peer.state);
+    page.heading(style, "peer", &peer.name);
+    page.styled("state", style, &format!("{word} for {}", duration(peer.state_seconds)));
+    if peer.fallback {
+        page.styled("fallback", WARN, "on TCP until RDMA works again");
+    }
+    match &peer.endpoints[..] {
+        [] => page.field("endpoint", "none, so it has to call"),
+        endpoints => page.field("endpoint", join(endpoints)),
+    }
+    page.field("allowed ips", join(&peer.allowed_ips));
+    let mut paths = BTreeMap::<_, Vec<_>>::new();
+    for each in &peer.connections {
+        let path = (&each.transport, &each.device, each.local.ip(), each.remote.ip());
+        paths.entry(path).or_default().push(each);
+    }
+    for ((transport, device, local, remote), connections) in paths {
+        let mut text = format!("{transport} on {device}, {local} to {remote}, ");
+        text += &count(connections.len(), "connection");
+        if connections.iter().any(|each| each.bulk == "write") {
+            text += ", bulk by write";
+        }
+        match connections.iter().filter(|each| each.stalled).count() {
+            0 => page.field("path", text),
+            stalled => page.styled("path", WARN, &format!("{text}, {stalled} stalled")),
+        }
+    }
+    page.field("mtu", peer.mtu.map(|size| mtu(size, &peer.offloads)).unwrap_or_default());
+    let way = |size, packets| format!("{} ({})", bytes(size), count(packets, "packet"));
+    let traffic = &peer.traffic;
+    let (received, sent) =
+        (way(traffic.rx_bytes, traffic.rx_packets), way(traffic.tx_bytes, traffic.tx_packets));
+    page.field("transfer", format!("{received} received, {sent} sent"));
+    if !peer.connections.is_empty() {
+        let credits = join(peer.connections.iter().map(|each| each.credits));
+        let windows = join(peer.connections.iter().map(|each| each.window));
+        page.field("credits", format!("{credits} to send; {windows} to receive"));
+    }
+    page.field("drops", reasons(&peer.drops));
+    if let Some(error) = &peer.last_error {
+        let age = peer.last_error_seconds.map(|age| format!(" ({} ago)", duration(age)));
+        page.field("last error", format!("{error}{}", age.unwrap_or_default()));
+    }
+}

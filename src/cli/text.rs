@@ -1,0 +1,89 @@
+//! Output for people: styles, units, and other people's text made harmless.
+
+use std::fmt::Display;
+use std::io::{ErrorKind, Write};
+
+use anstyle::{AnsiColor, Style};
+
+use super::{Exit, Failure, Outcome};
+
+pub const BOLD: Style = Style::new().bold();
+pub const DIM: Style = Style::new().dimmed();
+pub const GOOD: Style = AnsiColor::Green.on_default().bold();
+pub const WARN: Style = AnsiColor::Yellow.on_default().bold();
+pub const BAD: Style = AnsiColor::Red.on_default().bold();
+
+/// Writes to standard output, with its styles only if that is a terminal. A reader that has had
+/// enough, as `head` has, is no failure.
+pub fn print(text: &str) -> Outcome {
+    let mut out = anstream::stdout().lock();
+    match out.write_all(text.as_bytes()).and_then(|()| out.flush()) {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
+            Err(Failure::new(Exit::Io, format!("cannot write the output: {error}")))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Escapes whatever could move the cursor, start a line or reverse the text.
+pub fn plain(text: &str) -> String {
+    let mut out = String::with_capacity(text.len());
+    for c in text.chars() {
+        if c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
+            out.extend(c.escape_default());
+        } else {
+            out.push(c);
+        }
+    }
+    out
+}
+
+pub fn join<T: Display>(items: impl IntoIterator<Item = T>) -> String {
+    items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
+}
+
+/// "1 peer", "2 peers".
+pub fn count<T: Display>(number: T, noun: &str) -> String {
+    let number = number.to_string();
+    format!("{number} {noun}{}", if number == "1" { "" } else { "s" })
+}
+
+/// `value` to three figures, with the prefix that it then needs.
+fn scaled(mut value: f64, step: f64, prefixes: [&str; 6], unit: &str) -> String {
+    let mut index = 0;
+    while value >= 999.5 && index + 1 < prefixes.len() {
+        value /= step;
+        index += 1;
+    }
+    let decimals =
+        if index == 0 { 0 } else { usize::from(value < 99.95) + usize::from(value < 9.995) };
+    format!("{value:.decimals$} {}{unit}", prefixes[index])
+}
+
+pub fn bytes(count: u64) -> String {
+    scaled(count as f64, 1024.0, ["", "Ki", "Mi", "Gi", "Ti", "Pi"], "B")
+}
+
+/// The two largest units of a time.
+pub fn duration(seconds: f64) -> String {
+    let total = std::time::Duration::try_from_secs_f64(seconds).unwrap_or_default().as_secs();
+    match (total / 86_400, total / 3600 % 24, total / 60 % 60, total % 60) {
+        (0, 0, 0, s) => format!("{s} s"),
+        (0, 0, m, s) => format!("{m} min {s} s"),
+        (0, h, m, _) => format!("{h} h {m} min"),
+        (d, h, ..) => format!("{d} d {h} h"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn units_turn_over_at_their_edges() {
+        let sizes = [0, 999, 1024, 10 << 20, 1023 << 20, u64::MAX].map(bytes);
+        assert_eq!(sizes, ["0 B", "999 B", "1.00 KiB", "10.0 MiB", "1.00 GiB", "16384 PiB"]);
+        let times = [-1.0, 59.9, 60.0, 3660.0, 90_000.0].map(duration);
+        assert_eq!(times, ["0 s", "59 s", "1 min 0 s", "1 h 1 min", "1 d 1 h"]);
+    }
+}

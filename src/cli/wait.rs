@@ -1,0 +1,76 @@
+//! `rctun wait`.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use super::text::{count, join};
+use super::{Exit, Failure, Outcome, status};
+use crate::config::parse_interface_name;
+use crate::daemon::socket;
+use crate::daemon::status::{PeerState, Status};
+
+const INTERVAL: Duration = Duration::from_millis(50);
+/// What the daemon gets to answer in, however short the timeout.
+const LEAST_PATIENCE: Duration = Duration::from_secs(1);
+
+/// Wait until every peer, or one peer, is up
+///
+/// It also waits for the daemon to start. When the time runs out it says what is still missing,
+/// and exits with 75.
+#[derive(clap::Args)]
+pub struct Args {
+    /// The interface
+    #[arg(value_name = "IFACE", value_parser = parse_interface_name)]
+    interface: String,
+    /// Wait for this peer only
+    #[arg(long, value_name = "NAME")]
+    peer: Option<String>,
+    /// Give up after this long; 0 looks once
+    #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = seconds)]
+    timeout: Duration,
+}
+
+pub fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let number = text.parse().ok().filter(|number| (0.0..=1e9).contains(number));
+    number.map(Duration::from_secs_f64).ok_or("expected a number of seconds, like 30 or 0.5")
+}
+
+pub fn run(args: &Args) -> Outcome {
+    let deadline = Instant::now() + args.timeout;
+    let left = || deadline.saturating_duration_since(Instant::now());
+    let path = socket::path(&args.interface);
+    loop {
+        let missing = match socket::status_within(&path, left().max(LEAST_PATIENCE)) {
+            Ok(status) => match missing(&status, args.peer.as_deref())? {
+                Some(missing) => missing,
+                None => return Ok(()),
+            },
+            Err(error) => error.to_string(),
+        };
+        if left().is_zero() {
+            let message = format!("gave up after {:?}: {missing}", args.timeout);
+            return Err(Failure::new(Exit::TempFail, message));
+        }
+        thread::sleep(INTERVAL.min(left()));
+    }
+}
+
+/// What is not up yet, in words.
+fn missing(status: &Status, only: Option<&str>) -> Result<Option<String>, Failure> {
+    let wanted = status.peers.iter().filter(|peer| only.is_none_or(|name| name == peer.name));
+    if let (Some(name), 0) = (only, wanted.clone().count()) {
+        let names = join(status.peers.iter().take(10).map(|peer| &peer.name));
+        let message = format!("{} has no peer {name:?}; its peers are [{names}]", status.interface);
+        return Err(Failure::new(Exit::Usage, message));
+    }
+    let mut waiting = wanted.filter(|peer| peer.state != PeerState::Up);
+    let Some(first) = waiting.next() else { return Ok(None) };
+    let mut text = format!("peer {} is {}", first.name, status::state(first.state).0);
+    if let Some(reason) = first.last_error.as_ref().or(status.warnings.first()) {
+        text += &format!(" ({reason})");
+    }
+    Ok(Some(match waiting.count() {
+        0 => text,
+        more => format!("{text}, with {} not up", count(more, "other peer")),
+    }))
+}

@@ -1,0 +1,165 @@
+//! Values that are each valid, and wrong together.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+use super::document::{Document, Table};
+use super::{Config, Error, Host, Interface, MAX_PEERS, Peer, Transport, Tuning};
+
+const IPV6_MIN_MTU: u16 = 1280;
+
+/// Checks `config`, and takes this node's own entry out of its peers.
+pub(super) fn finish(mut config: Config, document: &Document<'_>) -> Result<Config, Error> {
+    interface(&config.interface, &document.interface)?;
+    tuning(&config.tuning, &document.tuning)?;
+    // With the own entry still in, so that every node finds the same fault in a shared list.
+    distinct_prefixes(&config.peers, document)?;
+
+    let identity = IpNet::from(config.interface.identity());
+    config.peers.retain(|peer| !peer.allowed_ips.contains(&identity));
+    if let Some(extra) = config.peers.get(MAX_PEERS) {
+        let problem = format!("one peer too many; an interface takes {MAX_PEERS}");
+        return Err(document.peers[&extra.name].error("allowed-ips", problem));
+    }
+    for each in &config.peers {
+        peer(each, &config.interface, &document.peers[&each.name])?;
+    }
+    distinct_endpoints(&config, document)?;
+    Ok(config)
+}
+
+fn is_own(interface: &Interface, address: IpAddr) -> bool {
+    interface.addresses.iter().any(|own| own.addr() == address)
+}
+
+fn ipv6_fits(prefixes: &[IpNet], mtu: u16) -> Result<(), String> {
+    match prefixes.iter().find(|prefix| prefix.addr().is_ipv6() && mtu < IPV6_MIN_MTU) {
+        Some(prefix) => Err(format!(
+            "{prefix} is IPv6, which needs an MTU of at least {IPV6_MIN_MTU}, and interface.mtu \
+             is {mtu}"
+        )),
+        None => Ok(()),
+    }
+}
+
+fn interface(interface: &Interface, table: &Table<'_>) -> Result<(), Error> {
+    let addresses = &interface.addresses;
+    ipv6_fits(addresses, interface.mtu).map_err(|problem| table.error("address", problem))?;
+    for (index, address) in addresses.iter().map(IpNet::addr).enumerate() {
+        if addresses[..index].iter().any(|earlier| earlier.addr() == address) {
+            return Err(table.error("address", format!("{address} is listed twice")));
+        }
+    }
+    if interface.port == interface.tcp_port {
+        return Err(table.error(
+            if table.has("tcp-port") { "tcp-port" } else { "port" },
+            format!(
+                "port and tcp-port are both {}; make them differ, as iWARP uses real TCP ports",
+                interface.port
+            ),
+        ));
+    }
+    match interface.listen.iter().find(|address| is_own(interface, **address)) {
+        Some(address) => Err(table.error("listen", inside_the_tunnel(*address))),
+        None => Ok(()),
+    }
+}
+
+fn inside_the_tunnel(address: IpAddr) -> String {
+    format!("{address} is an address of the tunnel itself; give an address on the underlay")
+}
+
+fn tuning(tuning: &Tuning, table: &Table<'_>) -> Result<(), Error> {
+    let Some(key) = ["dead-timeout", "stall-timeout"].into_iter().find(|key| table.has(key)) else {
+        return Ok(());
+    };
+    if !tuning.keepalive {
+        return Err(table.error(key, "has no effect with keepalive = false; remove one of them"));
+    }
+    if tuning.dead_timeout <= tuning.stall_timeout {
+        let (dead, stall) = (tuning.dead_timeout, tuning.stall_timeout);
+        let problem =
+            format!("dead-timeout ({dead:?}) must be more than stall-timeout ({stall:?})");
+        return Err(table.error(key, problem));
+    }
+    Ok(())
+}
+
+fn peer(peer: &Peer, interface: &Interface, table: &Table<'_>) -> Result<(), Error> {
+    ipv6_fits(&peer.allowed_ips, interface.mtu).map_err(|why| table.error("allowed-ips", why))?;
+    let is_host = |prefix: &IpNet| prefix.prefix_len() == prefix.max_prefix_len();
+    if let Some(own) = peer.allowed_ips.iter().find(|p| is_host(p) && is_own(interface, p.addr())) {
+        let (own, identity) = (own.addr(), interface.identity());
+        let problem = format!(
+            "{own} is this node's own address; remove it, or add {identity} if this entry stands \
+             for this node"
+        );
+        return Err(table.error("allowed-ips", problem));
+    }
+    if peer.endpoints.is_empty() && interface.key_file.is_none() {
+        let problem = "missing; give the peer's underlay address, or set interface.key-file so \
+                       that it can prove itself when it calls";
+        return Err(table.error("endpoint", problem));
+    }
+    for endpoint in &peer.endpoints {
+        if let Host::Address(address) = endpoint.host
+            && is_own(interface, address)
+        {
+            return Err(table.error("endpoint", inside_the_tunnel(address)));
+        }
+        if let (Transport::Auto, Some(port)) = (peer.transport, endpoint.port) {
+            let tcp = i32::from(port) + i32::from(interface.tcp_port) - i32::from(interface.port);
+            if !(1..=i32::from(u16::MAX)).contains(&tcp) {
+                let problem = format!(
+                    "under transport = \"auto\" the TCP port of {endpoint} would be {tcp}; choose \
+                     another port"
+                );
+                return Err(table.error("endpoint", problem));
+            }
+        }
+    }
+    Ok(())
+}
+
+fn distinct_prefixes(peers: &[Peer], document: &Document<'_>) -> Result<(), Error> {
+    let mut owners = HashMap::new();
+    for peer in peers {
+        for prefix in &peer.allowed_ips {
+            if let Some(first) = owners.insert(prefix, &peer.name) {
+                return Err(shared(document, "allowed-ips", prefix, first, &peer.name));
+            }
+        }
+    }
+    Ok(())
+}
+
+fn distinct_endpoints(config: &Config, document: &Document<'_>) -> Result<(), Error> {
+    let mut owners = HashMap::new();
+    for peer in &config.peers {
+        let default = match peer.transport {
+            Transport::Tcp => config.interface.tcp_port,
+            Transport::Rdma | Transport::Auto => config.interface.port,
+        };
+        for endpoint in &peer.endpoints {
+            let target = (&endpoint.host, endpoint.port.unwrap_or(default));
+            if let Some(first) = owners.insert(target, &peer.name) {
+                return Err(shared(document, "endpoint", endpoint, first, &peer.name));
+            }
+        }
+    }
+    Ok(())
+}
+
+fn shared(
+    document: &Document<'_>,
+    key: &str,
+    what: impl std::fmt::Display,
+    first: &str,
+    second: &str,
+) -> Error {
+    let position = document.peers[first].position(key);
+    let problem = format!("{what} is already given to peer {first} ({position}); keep one of them");
+    document.peers[second].error(key, problem)
+}

@@ -1,0 +1,238 @@
+//! TOML files merged key by key, with the file and line of every value kept for messages.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::path::Path;
+
+use toml::de::{DeTable, DeValue};
+
+use super::error::{nearest, quoted};
+use super::files::{Text, line_of};
+use super::{Error, INTERFACE_KEYS, PEER_KEYS, TUNING_KEYS};
+
+/// The TOML parser's own limit, which it reports without the number.
+const MAX_DEPTH: usize = 80;
+const TABLES: [(&str, &[&str]); 3] =
+    [("interface", INTERFACE_KEYS), ("peer.NAME", PEER_KEYS), ("tuning", TUNING_KEYS)];
+
+#[derive(Clone, Copy)]
+struct Place<'a> {
+    file: &'a Text,
+    offset: usize,
+}
+
+impl Place<'_> {
+    fn describe(self) -> String {
+        let line = line_of(self.file.text.as_bytes(), self.offset);
+        format!("{}:{line}", self.file.path.display())
+    }
+
+    fn error(self, problem: impl Display) -> Error {
+        Error::new(format_args!("{}: {problem}", self.describe()))
+    }
+
+    fn same_file(self, other: Self) -> bool {
+        std::ptr::eq(self.file, other.file)
+    }
+}
+
+/// One of `[interface]`, `[tuning]` and `[peer.NAME]`.
+pub(super) struct Table<'a> {
+    title: String,
+    keys: &'static [&'static str],
+    place: Place<'a>,
+    values: BTreeMap<&'static str, (Place<'a>, DeValue<'a>)>,
+}
+
+impl<'a> Table<'a> {
+    fn new(title: String, keys: &'static [&'static str], place: Place<'a>) -> Self {
+        Self { title, keys, place, values: BTreeMap::new() }
+    }
+
+    fn set(&mut self, key: &str, place: Place<'a>, value: DeValue<'a>) -> Result<(), Error> {
+        let Some(known) = self.keys.iter().find(|known| **known == key) else {
+            let advice = advice(key, self.keys);
+            let problem = format!("[{}] has no key {}; {advice}", self.title, quoted(key));
+            return Err(place.error(problem));
+        };
+        match self.values.insert(known, (place, value)) {
+            // `[peer.a.b]` and `[peer."a.b"]` differ to TOML, and are one peer to us.
+            Some((old, _)) if old.same_file(place) => {
+                Err(self.error(known, format!("already set at {}", old.describe())))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub fn has(&self, key: &str) -> bool {
+        self.values.contains_key(key)
+    }
+
+    /// The value of `key`, if it is set.
+    pub fn get<T>(
+        &self,
+        key: &str,
+        read: impl Fn(&DeValue<'_>) -> Result<T, String>,
+    ) -> Result<Option<T>, Error> {
+        debug_assert!(self.keys.contains(&key));
+        let value = self.values.get(key).map(|(_, value)| read(value));
+        value.transpose().map_err(|problem| self.error(key, problem))
+    }
+
+    fn place_of(&self, key: &str) -> Place<'a> {
+        self.values.get(key).map_or(self.place, |(place, _)| *place)
+    }
+
+    /// The file that sets `key`.
+    pub fn file_of(&self, key: &str) -> &Path {
+        &self.place_of(key).file.path
+    }
+
+    /// `FILE:LINE` of `key`, or of the table if the key is not set.
+    pub fn position(&self, key: &str) -> String {
+        self.place_of(key).describe()
+    }
+
+    pub fn error(&self, key: &str, problem: impl Display) -> Error {
+        self.place_of(key).error(format_args!("{}.{key}: {problem}", self.title))
+    }
+}
+
+/// What to tell someone who wrote `key` in a table that takes `keys`.
+fn advice(key: &str, keys: &[&str]) -> String {
+    if let Some((home, _)) = TABLES.iter().find(|(_, keys)| keys.contains(&key)) {
+        format!("it belongs under [{home}]")
+    } else if let Some(right) = nearest(key, keys) {
+        format!("did you mean \"{right}\"?")
+    } else {
+        format!("use one of {}", keys.join(", "))
+    }
+}
+
+pub(super) struct Document<'a> {
+    pub interface: Table<'a>,
+    pub tuning: Table<'a>,
+    pub peers: BTreeMap<String, Table<'a>>,
+}
+
+impl<'a> Document<'a> {
+    pub fn new(file: &'a Text) -> Result<Self, Error> {
+        let top = Place { file, offset: 0 };
+        let mut document = Self {
+            interface: Table::new("interface".into(), INTERFACE_KEYS, top),
+            tuning: Table::new("tuning".into(), TUNING_KEYS, top),
+            peers: BTreeMap::new(),
+        };
+        document.merge(file)?;
+        Ok(document)
+    }
+
+    /// Lays `file` over what is there: each key that it sets replaces the earlier value whole.
+    pub fn merge(&mut self, file: &'a Text) -> Result<(), Error> {
+        let root = DeTable::parse(&file.text).map_err(|error| syntax_error(file, &error))?;
+        for (title, place, value) in entries(file, root.into_inner()) {
+            let (table, content) = match (title.as_str(), value) {
+                ("interface", DeValue::Table(content)) => (&mut self.interface, content),
+                ("tuning", DeValue::Table(content)) => (&mut self.tuning, content),
+                ("peer", DeValue::Table(content)) => {
+                    self.merge_peers(file, content)?;
+                    continue;
+                }
+                ("peer", _) => return Err(place.error("write each peer as [peer.NAME]")),
+                ("interface" | "tuning", _) => {
+                    return Err(place.error(format!("write {title} as one table, [{title}]")));
+                }
+                _ => {
+                    let advice = advice(&title, &["interface", "peer", "tuning"]);
+                    return Err(place.error(format!("unexpected {}; {advice}", quoted(&title))));
+                }
+            };
+            table.place = place;
+            for (key, place, value) in entries(file, content) {
+                table.set(&key, place, value)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn merge_peers(&mut self, file: &'a Text, peers: DeTable<'a>) -> Result<(), Error> {
+        for (name, place, value) in entries(file, peers) {
+            let DeValue::Table(content) = value else {
+                let problem = format!("peer {} is not a table", quoted(&name));
+                return Err(place.error(problem + "; write each peer as [peer.NAME]"));
+            };
+            self.merge_peer(&name, place, content)?;
+        }
+        Ok(())
+    }
+
+    /// No key of a peer takes a table, so an inner table can only be more of a dotted name.
+    fn merge_peer(
+        &mut self,
+        name: &str,
+        place: Place<'a>,
+        content: DeTable<'a>,
+    ) -> Result<(), Error> {
+        if name.is_empty() || name.len() > 253 || name.chars().any(char::is_control) {
+            let problem = format!("{} is not a peer name", quoted(name));
+            return Err(place.error(problem + "; use 1 to 253 bytes and no control characters"));
+        }
+        if content.is_empty() {
+            self.peer(name, place);
+        }
+        for (key, key_place, value) in entries(place.file, content) {
+            match value {
+                DeValue::Table(inner) if !PEER_KEYS.contains(&key.as_str()) => {
+                    self.merge_peer(&format!("{name}.{key}"), key_place, inner)?;
+                }
+                value => self.peer(name, place).set(&key, key_place, value)?,
+            }
+        }
+        Ok(())
+    }
+
+    fn peer(&mut self, name: &str, place: Place<'a>) -> &mut Table<'a> {
+        let new = || Table::new(format!("peer.{name}"), PEER_KEYS, place);
+        self.peers.entry(name.to_owned()).or_insert_with(new)
+    }
+}
+
+fn entries<'a>(
+    file: &'a Text,
+    table: DeTable<'a>,
+) -> impl Iterator<Item = (String, Place<'a>, DeValue<'a>)> {
+    table.into_iter().map(move |(key, value)| {
+        let place = Place { file, offset: key.span().start };
+        (key.into_inner().into_owned(), place, value.into_inner())
+    })
+}
+
+/// The line itself is not shown: a key file given by mistake must not end up in a log.
+fn syntax_error(file: &Text, error: &toml::de::Error) -> Error {
+    if error.message().contains("recurs") {
+        return Error::in_file(&file.path, format!("nested more than {MAX_DEPTH} levels deep"));
+    }
+    let place = Place { file, offset: error.span().map_or(0, |span| span.start) };
+    let number = line_of(file.text.as_bytes(), place.offset);
+    let line = file.text.lines().nth(number - 1).unwrap_or_default();
+    let (key, value) = line.split_once('=').unwrap_or_default();
+    let (key, value) = (key.trim(), value.trim().trim_start_matches(['[', ' ']));
+    let advice = if line.contains(['\u{201c}', '\u{201d}', '\u{2018}', '\u{2019}']) {
+        "; use straight quotes"
+    } else if line.contains('\u{a0}') {
+        "; replace the non-breaking space with a plain one"
+    } else if line.contains('\r') {
+        "; end lines with LF or CRLF"
+    } else if value.starts_with(|c: char| c.is_alphanumeric() || c == '/')
+        && !error.message().contains("duplicate")
+    {
+        "; text and addresses go in \"quotes\""
+    } else {
+        ""
+    };
+    if TABLES.iter().any(|(_, keys)| keys.contains(&key)) {
+        place.error(format_args!("{key}: {}{advice}", error.message()))
+    } else {
+        place.error(format_args!("{}{advice}", error.message()))
+    }
+}

@@ -1,0 +1,150 @@
+//! Every key: its name, its type and its range.
+
+use std::path::{Path, PathBuf};
+
+use toml::de::DeValue;
+
+use super::document::{Document, Table};
+use super::value::{self, boolean, choice, expected, integer, list, seconds, set, text};
+use super::{
+    Bulk, BusyPoll, Config, Error, Interface, Key, MAX_LANES, Peer, Transport, Tuning, checks,
+};
+
+pub const INTERFACE_KEYS: &[&str] = &[
+    "address",
+    "name",
+    "mtu",
+    "port",
+    "tcp-port",
+    "listen",
+    "transport",
+    "key-file",
+    "table",
+    "broadcast",
+];
+pub const PEER_KEYS: &[&str] = &["endpoint", "allowed-ips", "transport"];
+pub const TUNING_KEYS: &[&str] = &[
+    "lanes",
+    "cpus",
+    "offload",
+    "packing",
+    "busy-poll",
+    "bulk",
+    "window",
+    "send-buffers",
+    "receive-buffers",
+    "fragment-size",
+    "scatter-entries",
+    "tos",
+    "keepalive",
+    "stall-timeout",
+    "dead-timeout",
+];
+
+/// The most entries of `address`, and of `listen`.
+const MAX_ADDRESSES: usize = 256;
+const MAX_ALLOWED_IPS: usize = 65_536;
+/// What fits a `cpu_set_t`.
+const MAX_CPUS: usize = 1024;
+
+const TRANSPORTS: &[(&str, Transport)] =
+    &[("rdma", Transport::Rdma), ("tcp", Transport::Tcp), ("auto", Transport::Auto)];
+const BUSY_POLL: &[(&str, BusyPoll)] =
+    &[("adaptive", BusyPoll::Adaptive), ("always", BusyPoll::Always), ("never", BusyPoll::Never)];
+const BULK: &[(&str, Bulk)] = &[("send", Bulk::Send), ("write", Bulk::Write)];
+
+pub(super) fn read(document: &Document<'_>, path: &Path) -> Result<Config, Error> {
+    let interface = interface(&document.interface, path)?;
+    let peers = document.peers.iter().map(|(name, table)| peer(name, table, &interface));
+    let peers = peers.collect::<Result<_, _>>()?;
+    checks::finish(Config { interface, peers, tuning: tuning(&document.tuning)? }, document)
+}
+
+fn interface(table: &Table<'_>, path: &Path) -> Result<Interface, Error> {
+    let addresses = table.get("address", set(MAX_ADDRESSES, value::interface_address))?;
+    let addresses = addresses.filter(|list| !list.is_empty()).ok_or_else(|| {
+        table.error("address", "missing; give this node's tunnel address, like \"198.51.100.1/24\"")
+    })?;
+    let name = match table.get("name", text(value::parse_interface_name))? {
+        Some(name) => name,
+        None => {
+            value::parse_interface_name(&path.file_stem().unwrap_or_default().to_string_lossy())
+                .map_err(|why| table.error("name", format!("not set, and the file's name {why}")))?
+        }
+    };
+    let default = Interface::new(name, addresses);
+    Ok(Interface {
+        mtu: table.get("mtu", integer(576..=65_520))?.unwrap_or(default.mtu),
+        port: table.get("port", integer(1..=u16::MAX))?.unwrap_or(default.port),
+        tcp_port: table.get("tcp-port", integer(1..=u16::MAX))?.unwrap_or(default.tcp_port),
+        listen: table.get("listen", set(MAX_ADDRESSES, value::listen_address))?.unwrap_or_default(),
+        transport: table.get("transport", choice(TRANSPORTS))?.unwrap_or(default.transport),
+        key_file: table.get("key-file", text(|name| key_file(name, table.file_of("key-file"))))?,
+        table: table.get("table", routing_table)?.unwrap_or(default.table),
+        broadcast: table.get("broadcast", boolean)?.unwrap_or(default.broadcast),
+        ..default
+    })
+}
+
+/// A relative path starts at the folder of the file that gives it.
+fn key_file(name: &str, named_in: &Path) -> Result<PathBuf, String> {
+    if Key::decode(name).is_some() {
+        return Err("this is a key; put it in a file of mode 600 and name that file here".into());
+    }
+    if name.is_empty() || name.starts_with('~') || name.chars().any(char::is_control) {
+        return Err("expected a path, like \"/etc/rctun/cluster.key\"".into());
+    }
+    let folder = named_in.parent().unwrap_or(named_in);
+    std::path::absolute(folder.join(name)).map_err(|error| error.to_string())
+}
+
+fn routing_table(value: &DeValue<'_>) -> Result<Option<u32>, String> {
+    match (value.as_str(), integer(1..=u32::MAX)(value)) {
+        (Some("main"), _) => Ok(Some(libc::RT_TABLE_MAIN.into())),
+        (Some("off"), _) => Ok(None),
+        (_, Ok(number)) if number != u32::from(libc::RT_TABLE_LOCAL) => Ok(Some(number)),
+        _ => Err(expected("\"main\", \"off\" or a table number other than 0 and 255", value)),
+    }
+}
+
+fn peer(name: &str, table: &Table<'_>, interface: &Interface) -> Result<Peer, Error> {
+    let allowed_ips = table.get("allowed-ips", set(MAX_ALLOWED_IPS, value::network))?;
+    let missing = "missing; give at least the peer's tunnel address, like \"198.51.100.2\"";
+    Ok(Peer {
+        name: name.to_owned(),
+        endpoints: table.get("endpoint", set(MAX_LANES, str::parse))?.unwrap_or_default(),
+        allowed_ips: allowed_ips
+            .filter(|list| !list.is_empty())
+            .ok_or_else(|| table.error("allowed-ips", missing))?,
+        transport: table.get("transport", choice(TRANSPORTS))?.unwrap_or(interface.transport),
+    })
+}
+
+fn tuning(table: &Table<'_>) -> Result<Tuning, Error> {
+    let default = Tuning::default();
+    let count = |key, range, default| Ok(table.get(key, integer(range))?.unwrap_or(default));
+    let switch = |key, default| Ok(table.get(key, boolean)?.unwrap_or(default));
+    let time = |key, range, default| Ok(table.get(key, seconds(range))?.unwrap_or(default));
+    Ok(Tuning {
+        lanes: table.get("lanes", integer(1..=MAX_LANES))?,
+        cpus: table.get("cpus", list(MAX_CPUS, integer(0..=MAX_CPUS - 1)))?.unwrap_or_default(),
+        offload: switch("offload", default.offload)?,
+        packing: switch("packing", default.packing)?,
+        busy_poll: table.get("busy-poll", choice(BUSY_POLL))?.unwrap_or(default.busy_poll),
+        bulk: table.get("bulk", choice(BULK))?.unwrap_or(default.bulk),
+        window: count("window", 4..=1024, default.window)?,
+        send_buffers: count("send-buffers", 16..=16_384, default.send_buffers)?,
+        receive_buffers: count("receive-buffers", 0..=8192, default.receive_buffers)?,
+        fragment_size: table.get("fragment-size", fragment_size)?.unwrap_or(default.fragment_size),
+        scatter_entries: count("scatter-entries", 1..=32, default.scatter_entries)?,
+        tos: table.get("tos", integer(0..=u8::MAX))?,
+        keepalive: switch("keepalive", default.keepalive)?,
+        stall_timeout: time("stall-timeout", 0.5..=3600.0, default.stall_timeout)?,
+        dead_timeout: time("dead-timeout", 0.5..=86_400.0, default.dead_timeout)?,
+    })
+}
+
+fn fragment_size(value: &DeValue<'_>) -> Result<usize, String> {
+    let size = integer(4096..=65_536)(value).ok().filter(|size| size % 4096 == 0);
+    size.ok_or_else(|| expected("a multiple of 4096 up to 65536", value))
+}

@@ -1,0 +1,99 @@
+//! The control socket: one request and one response per connection, each a line of JSON.
+//!
+//! A request is an object that its `request` field names, and a response likewise. Both sides
+//! skip fields that they do not know, and a daemon answers an unknown request with an error, so
+//! a command and a daemon of different versions get along.
+
+mod client;
+mod server;
+#[cfg(test)]
+mod tests;
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+pub use self::client::{ask, interfaces, status, status_within};
+pub use self::server::{ClientId, Server};
+use super::status::Status;
+use crate::config::Snapshot;
+
+/// How long a reload may take.
+pub const RELOAD_TIMEOUT: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "request", rename_all = "snake_case")]
+pub enum Request {
+    Status,
+    /// Only from root and the daemon's own user.
+    Reload {
+        /// The files as the sender read them. Without, the daemon reads them itself.
+        #[serde(default)]
+        snapshot: Option<Snapshot>,
+    },
+}
+
+impl Request {
+    pub fn parse(line: &[u8]) -> Result<Self, String> {
+        // The parser's own message may quote the line, which may hold keys.
+        serde_json::from_slice(line).map_err(|_| {
+            let version = env!("CARGO_PKG_VERSION");
+            format!("not a request that rctun {version} knows; after an upgrade, restart it")
+        })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "response", rename_all = "snake_case")]
+pub enum Response {
+    Status(Box<Status>),
+    /// The new configuration is in force, but for the settings named.
+    Reloaded {
+        needs_restart: Vec<String>,
+    },
+    /// Nothing was changed.
+    Failed {
+        error: String,
+    },
+    /// The sender may not ask that.
+    Denied,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("rctun already runs {}: stop it first, or give this interface another name", name(.0))]
+    Running(PathBuf),
+    #[error(
+        "cannot create the control socket {}: {}; run as root, or name a folder of your own in \
+         RCTUN_RUNTIME_DIR", .0.display(), .1
+    )]
+    Bind(PathBuf, io::Error),
+    #[error("{name} is not running; start it with `systemctl start rctun@{name}`", name = name(.0))]
+    NotRunning(PathBuf),
+    #[error("the daemon of {} does not answer; it may be stopped or stuck", name(.0))]
+    Timeout(PathBuf),
+    #[error("cannot talk to the daemon at {}: {}", .0.display(), .1)]
+    Io(PathBuf, io::Error),
+}
+
+fn name(socket: &Path) -> std::borrow::Cow<'_, str> {
+    socket.file_stem().unwrap_or_default().to_string_lossy()
+}
+
+/// The folder of the sockets.
+pub fn directory() -> PathBuf {
+    let chosen = std::env::var_os("RCTUN_RUNTIME_DIR").filter(|path| !path.is_empty());
+    chosen.map_or_else(|| "/run/rctun".into(), PathBuf::from)
+}
+
+pub fn path(interface: &str) -> PathBuf {
+    directory().join(format!("{interface}.sock"))
+}
+
+fn encode(message: &impl Serialize) -> io::Result<Vec<u8>> {
+    let mut line = serde_json::to_vec(message)?;
+    line.push(b'\n');
+    Ok(line)
+}

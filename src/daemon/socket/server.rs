@@ -1,0 +1,239 @@
+//! The daemon's end. It never blocks, and no other user can keep root from being heard.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::fs;
+use std::io::{self, ErrorKind, Read};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
+use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
+use nix::unistd::geteuid;
+use socket2::SockRef;
+
+use super::{Error, RELOAD_TIMEOUT, Request, Response, client, encode};
+use crate::config::Snapshot;
+
+/// Past these, the oldest connection of that user, or of all untrusted users, makes room.
+pub(super) const CLIENTS_PER_USER: usize = 16;
+const UNTRUSTED_CLIENTS: usize = 64;
+const UNTRUSTED_REQUEST_BYTES: usize = 4096;
+/// How long a request may take to arrive.
+pub(super) const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
+/// The most connections accepted, and chunks read from one client, in one round.
+const BATCH: usize = 16;
+const LISTENER: u64 = 0;
+
+/// Never used twice, so a late reply cannot reach another client.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ClientId(u64);
+
+enum Phase {
+    Reading(Vec<u8>),
+    Waiting,
+    Writing { line: Vec<u8>, sent: usize },
+}
+
+struct Client {
+    stream: UnixStream,
+    user: u32,
+    trusted: bool,
+    deadline: Instant,
+    phase: Phase,
+}
+
+pub struct Server {
+    path: PathBuf,
+    inode: u64,
+    listener: UnixListener,
+    epoll: Epoll,
+    clients: BTreeMap<ClientId, Client>,
+    last_id: u64,
+    /// The requests of the round under way, if one is.
+    round: Option<VecDeque<(ClientId, Request)>>,
+}
+
+impl Server {
+    /// Creates the socket of `interface`, in place of one that a dead daemon left.
+    pub fn bind(interface: &str) -> Result<Self, Error> {
+        Self::bind_at(super::path(interface))
+    }
+
+    pub(super) fn bind_at(path: PathBuf) -> Result<Self, Error> {
+        Self::listen(&path).map_err(|error| match error.kind() {
+            ErrorKind::AddrInUse => Error::Running(path),
+            _ => Error::Bind(path, error),
+        })
+    }
+
+    fn listen(path: &Path) -> io::Result<Self> {
+        if let Some(folder) = path.parent().filter(|folder| !folder.exists()) {
+            fs::create_dir_all(folder)?;
+            fs::set_permissions(folder, PermissionsExt::from_mode(0o755))?;
+        }
+        let listener = match UnixListener::bind(path) {
+            Err(error) if error.kind() == ErrorKind::AddrInUse && !client::is_served(path) => {
+                fs::remove_file(path)?;
+                UnixListener::bind(path)?
+            }
+            listener => listener?,
+        };
+        listener.set_nonblocking(true)?;
+        fs::set_permissions(path, PermissionsExt::from_mode(0o666))?;
+        let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
+        epoll.add(&listener, EpollEvent::new(EpollFlags::EPOLLIN, LISTENER))?;
+        Ok(Self {
+            path: path.to_owned(),
+            inode: fs::metadata(path)?.ino(),
+            listener,
+            epoll,
+            clients: BTreeMap::new(),
+            last_id: LISTENER,
+            round: None,
+        })
+    }
+
+    /// Readable while [`Self::next_request`] has work to do.
+    pub fn fd(&self) -> BorrowedFd<'_> {
+        self.epoll.0.as_fd()
+    }
+
+    /// Call this until it gives `None`, which it does after a bounded amount of work however busy
+    /// the socket is. Each request is to get a [`Self::reply`].
+    pub fn next_request(&mut self, now: Instant) -> Option<(ClientId, Request)> {
+        let mut round = self.round.take().unwrap_or_else(|| self.poll(now));
+        let request = round.pop_front()?;
+        self.round = Some(round);
+        Some(request)
+    }
+
+    /// Does nothing if the client has gone.
+    pub fn reply(&mut self, id: ClientId, response: &Response) {
+        let Some(client) = self.clients.get_mut(&id) else { return };
+        let mut writable = EpollEvent::new(EpollFlags::EPOLLOUT, id.0);
+        let unfinished = encode(response).and_then(|line| {
+            client.phase = Phase::Writing { line, sent: 0 };
+            self.epoll.modify(&client.stream, &mut writable)?;
+            client.write()
+        });
+        if !unfinished.unwrap_or(false) {
+            self.clients.remove(&id);
+        }
+    }
+
+    fn poll(&mut self, now: Instant) -> VecDeque<(ClientId, Request)> {
+        self.clients.retain(|_, client| now < client.deadline);
+        let mut events = [EpollEvent::empty(); UNTRUSTED_CLIENTS];
+        let count = self.epoll.wait(&mut events, EpollTimeout::ZERO).unwrap_or(0);
+        let mut requests = VecDeque::new();
+        for event in &events[..count] {
+            if event.data() != LISTENER {
+                requests.extend(self.serve(ClientId(event.data()), now));
+                continue;
+            }
+            for _ in 0..BATCH {
+                let Ok(id) = self.accept(now) else { break };
+                requests.extend(self.serve(id, now));
+            }
+        }
+        requests
+    }
+
+    fn accept(&mut self, now: Instant) -> io::Result<ClientId> {
+        let (stream, _) = self.listener.accept()?;
+        stream.set_nonblocking(true)?;
+        let user = getsockopt(&stream, PeerCredentials)?.uid();
+        let trusted = user == 0 || user == geteuid().as_raw();
+        self.make_room(CLIENTS_PER_USER, |client| client.user == user);
+        if !trusted {
+            self.make_room(UNTRUSTED_CLIENTS, |client| !client.trusted);
+        }
+        self.last_id += 1;
+        let id = ClientId(self.last_id);
+        self.epoll.add(&stream, EpollEvent::new(EpollFlags::EPOLLIN, id.0))?;
+        let (deadline, phase) = (now + REQUEST_TIMEOUT, Phase::Reading(Vec::new()));
+        self.clients.insert(id, Client { stream, user, trusted, deadline, phase });
+        Ok(id)
+    }
+
+    fn make_room(&mut self, limit: usize, counts: impl Fn(&Client) -> bool) {
+        let newest_first = self.clients.iter().rev().filter(|(_, client)| counts(client));
+        if let Some(oldest) = newest_first.map(|(id, _)| *id).nth(limit - 1) {
+            self.clients.remove(&oldest);
+        }
+    }
+
+    fn serve(&mut self, id: ClientId, now: Instant) -> Option<(ClientId, Request)> {
+        let client = self.clients.get_mut(&id)?;
+        let line = match client.phase {
+            Phase::Reading(_) => client.read(),
+            // Unless there is more to write, it is served or has hung up.
+            Phase::Writing { .. } | Phase::Waiting => match client.write() {
+                Ok(true) => return None,
+                _ => Err(ErrorKind::BrokenPipe.into()),
+            },
+        };
+        let Ok(line) = line else {
+            self.clients.remove(&id);
+            return None;
+        };
+        let refusal = match Request::parse(&line?) {
+            Ok(Request::Reload { .. }) if !client.trusted => Response::Denied,
+            Ok(request) => {
+                (client.phase, client.deadline) = (Phase::Waiting, now + RELOAD_TIMEOUT);
+                let mut hang_up_only = EpollEvent::new(EpollFlags::empty(), id.0);
+                self.epoll.modify(&client.stream, &mut hang_up_only).ok()?;
+                return Some((id, request));
+            }
+            Err(error) => Response::Failed { error },
+        };
+        self.reply(id, &refusal);
+        None
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        if fs::metadata(&self.path).is_ok_and(|socket| socket.ino() == self.inode) {
+            // The next daemon replaces a socket that stays.
+            let _ = fs::remove_file(&self.path);
+        }
+    }
+}
+
+impl Client {
+    /// The request's line, once it is whole.
+    fn read(&mut self) -> io::Result<Option<Vec<u8>>> {
+        let Phase::Reading(line) = &mut self.phase else { return Ok(None) };
+        let limit = if self.trusted { Snapshot::MAX_JSON_BYTES } else { UNTRUSTED_REQUEST_BYTES };
+        let mut chunk = [0; 16 << 10];
+        for _ in 0..BATCH {
+            let count = match self.stream.read(&mut chunk) {
+                Err(error) if error.kind() == ErrorKind::WouldBlock => break,
+                count => count?,
+            };
+            let end = chunk[..count].iter().position(|&byte| byte == b'\n');
+            line.extend_from_slice(&chunk[..end.unwrap_or(count)]);
+            if line.len() > limit {
+                return Err(ErrorKind::InvalidData.into());
+            }
+            if end.is_some() || count == 0 {
+                return Ok(Some(std::mem::take(line)));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Whether some of the response is left.
+    fn write(&mut self) -> io::Result<bool> {
+        let Phase::Writing { line, sent } = &mut self.phase else { return Ok(false) };
+        match SockRef::from(&self.stream).send_with_flags(&line[*sent..], libc::MSG_NOSIGNAL) {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+            count => *sent += count?,
+        }
+        Ok(*sent < line.len())
+    }
+}

@@ -1,0 +1,5 @@
+//! IP over RDMA reliable connections.
+
+fn main() -> std::process::ExitCode {
+    rctun::cli::main()
+}
