@@ -1,1 +1,20 @@
-//! Guests, namespaces and traffic for tests and benchmarks.
+//! Guests, namespaces and traffic for rctun's tests and benchmarks.
+//!
+//! A [`Plan`] starts a [`Lab`]: some [`Host`]s on wires that lead nowhere else. A host is a QEMU
+//! guest or a set of namespaces, and either way an [`agent`] inside runs its commands. Each host
+//! ends when a pipe from this process closes, so nothing survives a drop, a signal or a crash.
+
+pub mod agent;
+mod guest;
+mod host;
+mod namespace;
+mod plan;
+mod programs;
+mod qmp;
+mod wait;
+
+pub use host::{Host, Output, Process};
+pub use nix::sys::signal::Signal;
+pub use plan::{Fabric, Lab, Plan};
+pub use programs::built;
+pub use wait::{PATIENCE, eventually, eventually_within, in_parallel};

@@ -1,0 +1,230 @@
+//! A host that is a QEMU guest.
+
+use std::fs::{self, File};
+use std::io;
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::sync::Mutex;
+use std::thread;
+
+use anyhow::{Context, Result};
+use nix::sys::termios::{SetArg, cfmakeraw, tcgetattr, tcsetattr};
+use serde_json::json;
+
+use crate::agent::client::Client;
+use crate::eventually;
+use crate::plan::{Plan, mac_address};
+use crate::programs::{self, SYSTEM_PATH, built};
+use crate::qmp::Qmp;
+
+/// Runs its arguments until standard input closes, then removes the directory `$0`.
+const LIFELINE: &str = r#""$@" & read -r _; kill -9 $!; wait; rm -rf "$0""#;
+
+pub(crate) struct Guest {
+    directory: PathBuf,
+    lifeline: Child,
+    agent_socket: Mutex<Option<UnixStream>>,
+}
+
+impl Guest {
+    /// Starts QEMU for host `number`. The first guest holds the wires, and the others plug into it.
+    pub fn start(plan: &Plan, number: u8, first: Option<&Guest>) -> Result<Self> {
+        let image = programs::image()?;
+        let directory = tempfile::Builder::new().prefix("rctun-lab-").tempdir()?;
+        make_program_disk(plan, directory.path())?;
+        let log = File::options()
+            .create(true)
+            .append(true)
+            .open(directory.path().join("console"))?;
+        let qemu = image.join("qemu");
+        let lifeline = Command::new("bash")
+            .args(["-c", LIFELINE])
+            .arg(directory.path())
+            .arg(qemu.join("ld-linux-x86-64.so.2"))
+            .arg("--library-path")
+            .args([&qemu, &qemu.join("qemu-system-x86_64")])
+            .args(machine_options(plan, &image))
+            .args(wire_options(plan, number, first))
+            .env("QEMU_MODULE_DIR", &qemu)
+            .current_dir(directory.path())
+            .stdin(Stdio::piped())
+            .stdout(log.try_clone()?)
+            .stderr(log)
+            // Out of reach of a Ctrl-C, which would end the shell before it has cleaned up.
+            .process_group(0)
+            .spawn()?;
+        let guest = Self {
+            directory: directory.keep(),
+            lifeline,
+            agent_socket: Mutex::new(None),
+        };
+        // An answer shows that QEMU is past its options, so its wires can be plugged into.
+        guest.qmp().with_context(|| guest.console())?;
+        Ok(guest)
+    }
+
+    /// Waits for the guest to boot. Whatever still used the previous connection gets errors.
+    pub fn connect(&self) -> Result<Client> {
+        let mut socket = self.agent_socket.lock().unwrap();
+        if let Some(previous) = socket.take() {
+            previous.shutdown(Shutdown::Both)?;
+        }
+        let socket = socket.insert(self.open("agent")?);
+        Client::greet(socket.try_clone()?, socket.try_clone()?).with_context(|| self.console())
+    }
+
+    pub fn qmp(&self) -> Result<Qmp> {
+        Qmp::new(self.open("qmp")?)
+    }
+
+    pub fn set_link(&self, wire: u8, up: bool) -> Result<()> {
+        let arguments = json!({"name": format!("nic{wire}"), "up": up});
+        self.qmp()?.execute("set_link", &arguments)
+    }
+
+    /// What QEMU and the guest's kernel have printed.
+    pub fn console(&self) -> String {
+        let bytes = fs::read(self.directory.join("console")).unwrap_or_default();
+        String::from_utf8_lossy(&bytes).into_owned()
+    }
+
+    /// Joins this process's terminal to the guest's `/dev/hvc0` while `session` runs.
+    pub fn with_terminal(&self, session: impl FnOnce() -> Result<()>) -> Result<()> {
+        let mut screen = self.open("terminal")?;
+        let mut keyboard = screen.try_clone()?;
+        let usual = tcgetattr(io::stdin()).context("a shell needs a terminal")?;
+        let mut raw = usual.clone();
+        cfmakeraw(&mut raw);
+        tcsetattr(io::stdin(), SetArg::TCSANOW, &raw)?;
+        // Standard error, because it is not buffered.
+        thread::spawn(move || io::copy(&mut screen, &mut io::stderr()));
+        thread::spawn(move || io::copy(&mut io::stdin(), &mut keyboard));
+        let result = session();
+        tcsetattr(io::stdin(), SetArg::TCSANOW, &usual)?;
+        result
+    }
+
+    fn open(&self, socket: &str) -> Result<UnixStream> {
+        let path = self.directory.join(socket);
+        eventually("QEMU to listen", || Ok(UnixStream::connect(&path)?))
+    }
+}
+
+impl Drop for Guest {
+    fn drop(&mut self) {
+        // Waiting closes its standard input first.
+        let _ = self.lifeline.wait();
+    }
+}
+
+/// A second disk carries the programs in, so that a new build needs no new image.
+fn make_program_disk(plan: &Plan, directory: &Path) -> Result<()> {
+    let tree = tempfile::tempdir_in(directory)?;
+    let mut mebibytes = 16;
+    for file in plan.files.iter().chain([&built("lab-agent")?]) {
+        let copy = tree.path().join(file.file_name().context("not a file")?);
+        let bytes =
+            fs::copy(file, copy).with_context(|| format!("cannot copy {}", file.display()))?;
+        mebibytes += 1 + (bytes >> 19);
+    }
+    programs::output(
+        Command::new("mke2fs")
+            .env("PATH", SYSTEM_PATH)
+            .args(["-t", "ext4", "-b", "4096", "-O", "^has_journal", "-d"])
+            .args([tree.path(), &directory.join("programs")])
+            .arg(format!("{mebibytes}M")),
+    )?;
+    Ok(())
+}
+
+fn machine_options(plan: &Plan, image: &Path) -> Vec<String> {
+    // Emulated, the string instructions that these two flags advertise are slower than a loop.
+    let processor = match has_kvm() {
+        true => "-accel kvm -cpu host",
+        false => "-accel tcg -cpu max,-erms,-fsrm",
+    };
+    let init = match plan.systemd {
+        true => "/sbin/init",
+        false => "/sbin/quick-init",
+    };
+    let fixed = format!(
+        "{processor} -smp {} -m 2048 -nodefaults -no-user-config -display none \
+         -serial stdio -qmp unix:qmp,server=on,wait=off -device virtio-serial-pci \
+         -chardev socket,id=agent,path=agent,server=on,wait=off \
+         -device virtserialport,chardev=agent,name=agent \
+         -chardev socket,id=terminal,path=terminal,server=on,wait=off \
+         -device virtconsole,chardev=terminal",
+        plan.cpus
+    );
+    let image = image.display();
+    let with_paths = [
+        ("-L", format!("{image}/qemu")),
+        ("-kernel", format!("{image}/vmlinuz")),
+        ("-initrd", format!("{image}/initramfs")),
+        (
+            "-drive",
+            format!("file={image}/root.ext4,format=raw,if=virtio,snapshot=on"),
+        ),
+        (
+            "-drive",
+            "file=programs,format=raw,if=virtio,readonly=on".into(),
+        ),
+        (
+            "-append",
+            format!(
+                "console=ttyS0 quiet loglevel=5 mitigations=off net.ifnames=0 no_timer_check \
+                 cryptomgr.notests tsc=reliable lab_init={init}"
+            ),
+        ),
+    ];
+    let with_paths = with_paths
+        .into_iter()
+        .flat_map(|(option, value)| [option.into(), value]);
+    fixed
+        .split(' ')
+        .map(String::from)
+        .chain(with_paths)
+        .collect()
+}
+
+/// Some virtual machines offer a /dev/kvm that no hardware backs, and it is slower than emulation.
+fn has_kvm() -> bool {
+    let cpuinfo = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    cpuinfo
+        .split_whitespace()
+        .any(|flag| flag == "vmx" || flag == "svm")
+        && File::options().write(true).open("/dev/kvm").is_ok()
+}
+
+/// Two guests are joined directly; more go through a hub inside the first guest's QEMU.
+fn wire_options(plan: &Plan, number: u8, first: Option<&Guest>) -> Vec<String> {
+    let mut options = Vec::new();
+    for wire in 0..plan.wires {
+        let mut netdev = |value: String| options.extend(["-netdev".into(), value]);
+        let listen = "server=on,addr.type=unix,addr.path";
+        match first {
+            Some(first) => netdev(format!(
+                "stream,id=wire{wire},addr.type=unix,addr.path={}/wire{wire}-{number}",
+                first.directory.display()
+            )),
+            None if plan.hosts == 2 => {
+                netdev(format!("stream,id=wire{wire},{listen}=wire{wire}-2"))
+            }
+            None => {
+                netdev(format!("hubport,id=wire{wire},hubid={wire}"));
+                for other in 2..=plan.hosts {
+                    let id = format!("wire{wire}-{other}");
+                    netdev(format!("stream,id={id},{listen}={id}"));
+                    netdev(format!("hubport,id=port-{id},hubid={wire},netdev={id}"));
+                }
+            }
+        }
+        let mac = mac_address(number, wire);
+        let nic = format!("virtio-net-pci,id=nic{wire},netdev=wire{wire},mac={mac},romfile=");
+        options.extend(["-device".into(), nic]);
+    }
+    options
+}

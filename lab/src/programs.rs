@@ -1,0 +1,46 @@
+//! Where the programs and the guest image are on the machine that runs the lab.
+
+use std::env;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+
+/// The path of a binary that cargo built with the same profile as the running one.
+pub fn built(name: &str) -> Result<PathBuf> {
+    let mut directory = env::current_exe()?;
+    directory.pop();
+    if directory.ends_with("deps") {
+        directory.pop();
+    }
+    let path = directory.join(name);
+    ensure!(
+        path.is_file(),
+        "{} is missing: run `cargo build --workspace` first",
+        path.display()
+    );
+    Ok(path)
+}
+
+/// The directory of the guest image, which is built on first use.
+pub(crate) fn image() -> Result<PathBuf> {
+    let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("../scripts/lib/image");
+    let directory = output(Command::new(script).stderr(Stdio::inherit()))?;
+    Ok(directory.trim_end().into())
+}
+
+/// Runs a command outside the lab to its end, and gives what it printed.
+pub(crate) fn output(command: &mut Command) -> Result<String> {
+    let output = command
+        .output()
+        .with_context(|| format!("cannot run {command:?}"))?;
+    ensure!(
+        output.status.success(),
+        "{command:?} failed: {}",
+        String::from_utf8_lossy(&output.stderr)
+    );
+    Ok(String::from_utf8(output.stdout)?)
+}
+
+/// The search path of root, which an ordinary user's lacks on Debian.
+pub(crate) const SYSTEM_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
