@@ -11,4 +11,6 @@ pub mod config;
 pub mod daemon;
 #[allow(unsafe_code)]
 pub mod fabric;
+#[allow(unsafe_code)]
+pub mod host;
 pub mod packet;

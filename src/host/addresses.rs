@@ -1,0 +1,88 @@
+//! The addresses of interfaces, as netlink describes and changes them.
+
+use std::io;
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
+use netlink_packet_route::RouteNetlinkMessage as Message;
+use netlink_packet_route::address::{
+    AddressAttribute, AddressFlags, AddressHeaderFlags, AddressMessage, AddressProtocol,
+};
+
+use super::netlink::{Netlink, PROTOCOL, family};
+
+#[derive(Debug)]
+pub(super) struct Address {
+    pub index: u32,
+    pub net: IpNet,
+    /// Whether a socket can be bound to it: duplicate address detection is over, and passed.
+    pub settled: bool,
+    /// Whether rctun or the kernel's link-local generation made it, rather than an administrator.
+    /// Linux keeps rctun's mark since 5.18.
+    pub automatic: bool,
+}
+
+impl Address {
+    pub fn all(netlink: &Netlink) -> io::Result<Vec<Self>> {
+        let answers = netlink.dump(&Message::GetAddress(AddressMessage::default()))?;
+        Ok(answers.iter().filter_map(Self::read).collect())
+    }
+
+    fn read(message: &Message) -> Option<Self> {
+        let Message::NewAddress(AddressMessage { header, attributes, .. }) = message else {
+            return None;
+        };
+        let (mut local, mut automatic) = (None::<IpAddr>, false);
+        for attribute in attributes {
+            match *attribute {
+                AddressAttribute::Local(address) => local = Some(address),
+                // Next to a local address, this is the far end of a point-to-point link.
+                AddressAttribute::Address(address) => local = local.or(Some(address)),
+                AddressAttribute::Protocol(
+                    AddressProtocol::LinkLocal | AddressProtocol::Other(PROTOCOL),
+                ) => automatic = true,
+                AddressAttribute::Flags(flags) => {
+                    automatic |= flags.contains(AddressFlags::StablePrivacy);
+                }
+                _ => {}
+            }
+        }
+        let unsettled = AddressHeaderFlags::Tentative | AddressHeaderFlags::Dadfailed;
+        let net = IpNet::new(local?, header.prefix_len).ok()?;
+        Some(Self {
+            index: header.index,
+            net,
+            settled: !header.flags.intersects(unsettled),
+            automatic,
+        })
+    }
+}
+
+/// Adds an address that can be bound at once.
+pub(super) fn add(netlink: &Netlink, index: u32, net: IpNet) -> io::Result<()> {
+    let mut request = message(index, net);
+    if net.addr().is_ipv6() {
+        request.header.flags = AddressHeaderFlags::Nodad;
+    }
+    request.attributes.push(AddressAttribute::Protocol(AddressProtocol::Other(PROTOCOL)));
+    netlink.change(Message::NewAddress(request), NLM_F_CREATE | NLM_F_EXCL)
+}
+
+/// Removes an address, if it is still there: a subnet's first address takes the others with it.
+pub(super) fn remove(netlink: &Netlink, index: u32, net: IpNet) -> io::Result<()> {
+    match netlink.change(Message::DelAddress(message(index, net)), 0) {
+        Err(error) if error.kind() == io::ErrorKind::AddrNotAvailable => Ok(()),
+        outcome => outcome,
+    }
+}
+
+fn message(index: u32, net: IpNet) -> AddressMessage {
+    let mut message = AddressMessage::default();
+    message.header.family = family(net.addr());
+    message.header.prefix_len = net.prefix_len();
+    message.header.index = index;
+    message.attributes =
+        vec![AddressAttribute::Local(net.addr()), AddressAttribute::Address(net.addr())];
+    message
+}

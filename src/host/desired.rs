@@ -1,0 +1,148 @@
+//! The state that the interface should be in, and the kernel routes that follow from it.
+
+use std::collections::{BTreeSet, HashSet};
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use prefix_trie::joint::{JointPrefixMap, JointPrefixSet};
+
+use super::Error;
+use super::netlink::PROTOCOL;
+use super::routes::{MAIN_TABLE, Route};
+use crate::config::{Config, Host};
+use crate::packet::link_local;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Desired {
+    pub mtu: u16,
+    /// The first is the node's identity.
+    pub addresses: Vec<IpNet>,
+    /// Where routes go. With `None` there are none.
+    pub table: Option<u32>,
+    /// Every peer's `allowed-ips`.
+    pub prefixes: Vec<IpNet>,
+    /// The peers' addresses on the underlay, which must stay out of the tunnel.
+    pub endpoints: Vec<IpAddr>,
+}
+
+impl Desired {
+    /// Endpoints that are host names are left out, for the caller to add once resolved.
+    pub fn new(config: &Config) -> Self {
+        let endpoints = config.peers.iter().flat_map(|peer| &peer.endpoints);
+        let endpoints = endpoints.filter_map(|endpoint| match endpoint.host {
+            Host::Address(address) => Some(address),
+            Host::Name(_) => None,
+        });
+        Self {
+            mtu: config.interface.mtu,
+            addresses: config.interface.addresses.clone(),
+            table: config.interface.table,
+            prefixes: config.peers.iter().flat_map(|peer| &peer.allowed_ips).copied().collect(),
+            endpoints: endpoints.collect(),
+        }
+    }
+
+    /// Whether `endpoint` is an address inside the tunnel. One that merely lies in a peer's wider
+    /// prefix is not: it gets a route of its own.
+    pub fn loops(&self, endpoint: IpAddr) -> bool {
+        self.loop_through(endpoint, |host| self.prefixes.contains(host)).is_some()
+    }
+
+    /// Fails if any of the endpoints [`loops`](Self::loops).
+    pub fn check(&self) -> Result<(), Error> {
+        let prefixes: HashSet<_> = self.prefixes.iter().collect();
+        self.endpoints.iter().try_for_each(|&endpoint| {
+            let prefix = self.loop_through(endpoint, |host| prefixes.contains(host));
+            prefix.map_or(Ok(()), |prefix| Err(Error::Loop { endpoint, prefix }))
+        })
+    }
+
+    fn loop_through(&self, endpoint: IpAddr, is_prefix: impl Fn(&IpNet) -> bool) -> Option<IpNet> {
+        let subnet = self.addresses.iter().copied().find(|own| own.contains(&endpoint));
+        subnet.or(Some(endpoint.into()).filter(|host| self.table.is_some() && is_prefix(host)))
+    }
+
+    /// The configured addresses, and the link-local one.
+    pub(super) fn all_addresses(&self) -> impl Iterator<Item = IpNet> {
+        let identity = self.addresses.first();
+        let link_local = identity.map(|own| IpNet::new_assert(link_local(own.addr()).into(), 64));
+        self.addresses.iter().copied().chain(link_local)
+    }
+
+    /// The prefixes that need a route into the tunnel.
+    fn routed(&self, has_ipv6: bool) -> BTreeSet<IpNet> {
+        let subnets: Vec<_> = self.all_addresses().collect();
+        let mut routed = BTreeSet::new();
+        for prefix in self.prefixes.iter().filter(|prefix| has_ipv6 || prefix.addr().is_ipv4()) {
+            if self.table != Some(MAIN_TABLE) {
+                routed.insert(prefix.trunc());
+            } else if prefix.prefix_len() == 0 {
+                // Two halves win over the host's default route, and leave it in place.
+                routed.extend(prefix.subnets(1).into_iter().flatten());
+            } else if !subnets.iter().any(|subnet| subnet.contains(prefix)) {
+                routed.insert(prefix.trunc());
+            }
+        }
+        routed
+    }
+
+    /// The routes that `owner` should have, given everybody else's. Pins come first, so that no
+    /// endpoint is in the tunnel even for a moment.
+    ///
+    /// A *pin* is a host route for an endpoint that would otherwise be routed into the tunnel. It
+    /// leads where the endpoint would go without the tunnel's routes.
+    pub(super) fn routes(&self, owner: Owner, has_ipv6: bool, foreign: &[Route]) -> Vec<Route> {
+        let Some(table) = self.table else { return Vec::new() };
+        let routed = self.routed(has_ipv6);
+        let tunnel: JointPrefixSet<IpNet> = routed.iter().copied().collect();
+
+        let mut underlay = JointPrefixMap::<IpNet, &Route>::new();
+        for route in foreign.iter().filter(|it| it.table == table && !it.leads_to(owner.index)) {
+            // Another daemon's pins are copies too, and two copies would keep each other alive.
+            let is_pin = route.protocol == PROTOCOL && route.metric >= Owner::FIRST_PIN_METRIC;
+            if !is_pin && underlay.get(&route.prefix).is_none_or(|best| route.metric < best.metric)
+            {
+                underlay.insert(route.prefix, route);
+            }
+        }
+
+        let endpoints: BTreeSet<IpNet> = self.endpoints.iter().map(|&it| it.into()).collect();
+        let pins = endpoints.into_iter().filter_map(|prefix| {
+            let captor = tunnel.get_lpm(&prefix)?;
+            let usual = underlay.get_lpm(&prefix).map(|(_, route)| *route);
+            if usual.is_some_and(|usual| usual.prefix.prefix_len() > captor.prefix_len()) {
+                return None;
+            }
+            let way = usual.and_then(|usual| usual.way.clone());
+            Some(Route { table, prefix, metric: owner.pin_metric, protocol: PROTOCOL, way })
+        });
+        let routes = routed.iter().map(|&prefix| Route::into_interface(table, prefix, owner.index));
+        pins.chain(routes).collect()
+    }
+}
+
+/// Tells one interface's routes from those of administrators and of other daemons.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Owner {
+    pub index: u32,
+    /// Pins lie on other interfaces. A metric made from the name marks them, so that those which a
+    /// crash left behind are found again.
+    pin_metric: u32,
+}
+
+impl Owner {
+    const FIRST_PIN_METRIC: u32 = 1 << 30;
+
+    pub fn new(name: &str, index: u32) -> Self {
+        let [a, b, c, ..] = *blake3::hash(name.as_bytes()).as_bytes();
+        Self { index, pin_metric: Self::FIRST_PIN_METRIC + u32::from_le_bytes([a, b, c, 0]) }
+    }
+
+    pub fn owns(self, route: &Route) -> bool {
+        self.owns_pin(route) || route.protocol == PROTOCOL && route.leads_to(self.index)
+    }
+
+    pub fn owns_pin(self, route: &Route) -> bool {
+        route.protocol == PROTOCOL && route.metric == self.pin_metric
+    }
+}

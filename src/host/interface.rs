@@ -1,0 +1,298 @@
+//! The TUN interface: making it, keeping it, and bringing it to the desired state.
+
+use std::collections::{HashMap, HashSet};
+use std::io;
+use std::net::IpAddr;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use ipnet::IpNet;
+use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE};
+use netlink_packet_route::RouteNetlinkMessage as Message;
+
+use super::addresses::{self, Address};
+use super::desired::Owner;
+use super::links::Link;
+use super::monitor::Monitor;
+use super::netlink::Netlink;
+use super::routes::Route;
+use super::tun::Descriptor;
+use super::{Changes, Desired, Error, TunQueue};
+use crate::packet::Offloads;
+
+/// How long a process that is ending may take to let go of the device.
+const HANDOVER: Duration = Duration::from_secs(1);
+
+/// The device, with its addresses and routes. These last until this, every [`TunQueue`] and every
+/// copy of the [`keeper`](Self::keeper) are closed.
+///
+/// Its descriptor is readable when [`changes`](Self::changes) has something to look at.
+#[derive(Debug)]
+pub struct Interface {
+    name: String,
+    owner: Owner,
+    keeper: Descriptor,
+    offloads: Offloads,
+    netlink: Netlink,
+    monitor: Monitor,
+    /// The addresses that this process has asked for, since older kernels keep no mark on them.
+    addresses: HashSet<IpNet>,
+    /// Whether a change of the underlay may call for other routes, or let a failed one succeed.
+    follows_underlay: bool,
+}
+
+impl Interface {
+    /// Creates the device, or takes it over. An `inherited` descriptor of another device, or of a
+    /// deleted one, is closed.
+    pub fn open(name: &str, offload: bool, inherited: Option<OwnedFd>) -> Result<Self, Error> {
+        let no_netlink = |cause| Error::of("open a netlink socket".into(), cause);
+        let netlink = Netlink::open(&[]).map_err(no_netlink)?;
+        let monitor = Monitor::open().map_err(no_netlink)?;
+        let inherited = inherited.and_then(|fd| Descriptor::adopt(fd, name));
+        let (keeper, owner) = claim(&netlink, name, inherited)?;
+        let mut interface = Self {
+            name: name.to_owned(),
+            owner,
+            keeper,
+            offloads: if offload { Offloads::ALL } else { Offloads::NONE },
+            netlink,
+            monitor,
+            addresses: HashSet::new(),
+            follows_underlay: false,
+        };
+        interface.offloads = interface.set_offloads()?;
+        Ok(interface)
+    }
+
+    /// Makes a deleted device anew. It then needs new queues, and [`apply`](Self::apply).
+    pub fn recreate(&mut self) -> Result<(), Error> {
+        (self.keeper, self.owner) = claim(&self.netlink, &self.name, None)?;
+        self.set_offloads().map(drop)
+    }
+
+    /// Adds a queue. The kernel spreads flows over the queues that are open.
+    pub fn queue(&self) -> Result<TunQueue, Error> {
+        // Queues are opened by name, which must not create a second device.
+        self.link()?;
+        let queue = TunQueue::open(&self.name)?;
+        self.set_offloads()?;
+        Ok(queue)
+    }
+
+    /// A descriptor that keeps the device in being and takes none of its packets.
+    pub fn keeper(&self) -> BorrowedFd<'_> {
+        self.keeper.as_fd()
+    }
+
+    /// The offloads that frames from the device may rely on.
+    pub fn offloads(&self) -> Offloads {
+        self.offloads
+    }
+
+    /// How many packets the kernel has dropped because a queue was full, or there was none.
+    pub fn kernel_drops(&self) -> io::Result<u64> {
+        Ok(Link::by_index(&self.netlink, self.owner.index)?.dropped)
+    }
+
+    /// The addresses of the other interfaces that are up, where a socket can be bound without a
+    /// scope. Sorted.
+    pub fn local_addresses(&self) -> io::Result<Vec<IpAddr>> {
+        let mut up = HashMap::from([(self.owner.index, false)]);
+        // An interface that cannot be asked has just been deleted.
+        let ask = |&index: &u32| Link::by_index(&self.netlink, index).is_ok_and(|link| link.up);
+        let mut usable: Vec<_> = Address::all(&self.netlink)?
+            .into_iter()
+            .filter(|address| address.settled && *up.entry(address.index).or_insert_with_key(ask))
+            .map(|address| address.net.addr())
+            .filter(|address| !matches!(address, IpAddr::V6(v6) if v6.is_unicast_link_local()))
+            .collect();
+        usable.sort_unstable();
+        usable.dedup();
+        Ok(usable)
+    }
+
+    /// What others have changed since the last call.
+    pub fn changes(&mut self) -> Changes {
+        let mut changes = self.monitor.read(self.owner, self.netlink.port());
+        changes.drifted |= changes.underlay && self.follows_underlay;
+        changes.deleted = changes.drifted && matches!(self.link(), Err(Error::Deleted(_)));
+        changes
+    }
+
+    /// Changes whatever differs from `desired`, and nothing else. Addresses and routes that
+    /// somebody else made are left alone.
+    ///
+    /// A route loop is refused before anything changes. After any other error the state may be a
+    /// mix, which applying the previous one undoes.
+    pub fn apply(&mut self, desired: &Desired) -> Result<(), Error> {
+        desired.check()?;
+        self.follows_underlay = true;
+        let has_ipv6 = self.apply_link(desired.mtu.into())?;
+        let addresses = self.apply_addresses(desired, has_ipv6);
+        let routes = self.apply_routes(desired, has_ipv6);
+        self.follows_underlay = addresses.and(routes)?;
+        Ok(())
+    }
+
+    /// Returns whether the interface has IPv6.
+    fn apply_link(&self, mtu: u32) -> Result<bool, Error> {
+        let mut link = self.link()?;
+        if link.mtu != mtu {
+            link.set_mtu(&self.netlink, mtu).map_err(self.failed("set the MTU of"))?;
+            // Crossing 1,280 removes IPv6, or brings it back with default settings.
+            link = self.link()?;
+        }
+        if link.generates_link_local {
+            // A peer's router advertisement must not add routes. Netlink has no such setting, and
+            // a sandbox may forbid this one, which is no reason to fail.
+            let _ = std::fs::write(format!("/proc/sys/net/ipv6/conf/{}/accept_ra", self.name), "0");
+            link.stop_generating_link_local(&self.netlink)
+                .map_err(self.failed("set up IPv6 on"))?;
+        }
+        if !link.up {
+            link.set_up(&self.netlink).map_err(self.failed("bring up"))?;
+        }
+        Ok(link.has_ipv6)
+    }
+
+    fn apply_addresses(&mut self, desired: &Desired, has_ipv6: bool) -> Result<(), Error> {
+        let possible = |net: &IpNet| has_ipv6 || net.addr().is_ipv4();
+        let wanted: Vec<_> = desired.all_addresses().filter(possible).collect();
+        self.addresses.extend(&wanted);
+
+        // Removing comes first, because it can take wanted addresses along.
+        for Address { index, net, automatic, .. } in self.present_addresses()? {
+            if !wanted.contains(&net) && (automatic || self.addresses.contains(&net)) {
+                addresses::remove(&self.netlink, index, net)
+                    .map_err(self.failed(&format!("remove {net} from")))?;
+            }
+        }
+        self.addresses.retain(|net| wanted.contains(net));
+        let mut present: HashSet<_> = self.present_addresses()?.iter().map(|it| it.net).collect();
+        for net in wanted.into_iter().filter(|&net| present.insert(net)) {
+            addresses::add(&self.netlink, self.owner.index, net)
+                .map_err(self.failed(&format!("add {net} to")))?;
+        }
+        match desired.addresses.iter().find(|net| !possible(net)) {
+            Some(&address) => Err(Error::NoIpv6 { name: self.name.clone(), address }),
+            None => Ok(()),
+        }
+    }
+
+    fn present_addresses(&self) -> Result<Vec<Address>, Error> {
+        let mut all = Address::all(&self.netlink).map_err(self.failed("list the addresses of"))?;
+        all.retain(|address| address.index == self.owner.index);
+        Ok(all)
+    }
+
+    /// Returns whether the routes depend on the underlay's.
+    fn apply_routes(&self, desired: &Desired, has_ipv6: bool) -> Result<bool, Error> {
+        let all = Route::all(&self.netlink).map_err(self.failed("list the routes of"))?;
+        let (ours, foreign): (Vec<_>, Vec<_>) = all.into_iter().partition(|it| self.owner.owns(it));
+        let wanted = desired.routes(self.owner, has_ipv6, &foreign);
+
+        let key = |route: &Route| (route.table, route.prefix, route.metric);
+        let mut stale: HashMap<_, _> = ours.iter().map(|route| (key(route), route)).collect();
+        let made_by_hand: HashSet<_> =
+            foreign.iter().filter(|route| route.leads_to(self.owner.index)).map(key).collect();
+        let missing: Vec<_> = wanted
+            .iter()
+            .filter(|&route| stale.remove(&key(route)).is_none_or(|old| old.way != route.way))
+            .filter(|route| !made_by_hand.contains(&key(route)))
+            .collect();
+
+        // New routes go in before old ones go out, so that no packet strays in between.
+        let outcomes = self.netlink.change_all(missing.iter().map(|route| {
+            let mode = if self.owner.owns_pin(route) { NLM_F_REPLACE } else { NLM_F_EXCL };
+            (Message::NewRoute(route.message()), NLM_F_CREATE | mode)
+        }));
+        let outcomes = outcomes.map_err(self.failed("add routes to"))?;
+        self.remove_routes(stale.into_values()).map_err(self.failed("remove routes from"))?;
+        for (&Route { prefix, table, .. }, outcome) in missing.into_iter().zip(outcomes) {
+            outcome.map_err(|cause| match cause.kind() {
+                io::ErrorKind::AlreadyExists => {
+                    Error::RouteTaken { name: self.name.clone(), prefix, table }
+                }
+                _ => self.failed(&format!("add a route to {prefix} for"))(cause),
+            })?;
+        }
+
+        let without_underlay = desired.routes(self.owner, has_ipv6, &[]);
+        Ok(without_underlay.iter().any(|route| self.owner.owns_pin(route)))
+    }
+
+    fn remove_routes<'a>(&self, routes: impl Iterator<Item = &'a Route>) -> io::Result<()> {
+        let requests = routes.map(|route| (Message::DelRoute(route.message()), 0));
+        let outcomes = self.netlink.change_all(requests)?;
+        let mut errors = outcomes.into_iter().filter_map(Result::err);
+        errors.find(|error| error.raw_os_error() != Some(libc::ESRCH)).map_or(Ok(()), Err)
+    }
+
+    fn link(&self) -> Result<Link, Error> {
+        let link = find(&self.netlink, &self.name)?.filter(|link| link.index == self.owner.index);
+        link.ok_or_else(|| Error::Deleted(self.name.clone()))
+    }
+
+    fn set_offloads(&self) -> Result<Offloads, Error> {
+        self.keeper.set_offloads(self.offloads).map_err(self.failed("set the offloads of"))
+    }
+
+    /// `action` is followed by the interface's name.
+    fn failed(&self, action: &str) -> impl FnOnce(io::Error) -> Error {
+        move |cause| Error::of(format!("{action} {}", self.name), cause)
+    }
+}
+
+impl AsFd for Interface {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.monitor.as_fd()
+    }
+}
+
+impl Drop for Interface {
+    /// Pins lie on other interfaces, so they would not go with the device.
+    fn drop(&mut self) {
+        let removed = Route::all(&self.netlink).and_then(|routes| {
+            self.remove_routes(routes.iter().filter(|route| self.owner.owns_pin(route)))
+        });
+        if let Err(error) = removed {
+            log::warn!("cannot remove the routes that {} made for endpoints: {error}", self.name);
+        }
+    }
+}
+
+fn find(netlink: &Netlink, name: &str) -> Result<Option<Link>, Error> {
+    Link::by_name(netlink, name).map_err(|cause| Error::of(format!("look up {name}"), cause))
+}
+
+/// Gets the only descriptor of the device. A multi-queue TUN would let a second daemon attach, and
+/// give it some of the packets.
+fn claim(
+    netlink: &Netlink,
+    name: &str,
+    inherited: Option<Descriptor>,
+) -> Result<(Descriptor, Owner), Error> {
+    let keeper = match inherited {
+        Some(keeper) => keeper,
+        None => {
+            await_descriptors(netlink, name, 0)?;
+            Descriptor::open_detached(name)?
+        }
+    };
+    let link = await_descriptors(netlink, name, 1)?.ok_or_else(|| Error::Deleted(name.into()))?;
+    Ok((keeper, Owner::new(name, link.index)))
+}
+
+/// Waits until the device, if it exists, has no descriptors but `ours`.
+fn await_descriptors(netlink: &Netlink, name: &str, ours: u32) -> Result<Option<Link>, Error> {
+    let deadline = Instant::now() + HANDOVER;
+    loop {
+        let Some(link) = find(netlink, name)? else { return Ok(None) };
+        match link.descriptors {
+            None => return Err(Error::NameTaken(name.into())),
+            Some(count) if count <= ours => return Ok(Some(link)),
+            Some(_) if Instant::now() > deadline => return Err(Error::InUse(name.into())),
+            Some(_) => std::thread::sleep(HANDOVER / 100),
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! Network interfaces, as netlink describes and changes them.
+
+use std::io;
+
+use netlink_packet_core::Nla;
+use netlink_packet_route::RouteNetlinkMessage as Message;
+use netlink_packet_route::link::{
+    AfSpecInet6, AfSpecUnspec, In6AddrGenMode, InfoData, InfoTun, LinkAttribute, LinkFlags,
+    LinkInfo, LinkLayerType, LinkMessage,
+};
+
+use super::netlink::Netlink;
+
+const IFLA_TUN_NUM_QUEUES: u16 = 8;
+const IFLA_TUN_NUM_DISABLED_QUEUES: u16 = 9;
+
+#[derive(Debug, Default)]
+pub(super) struct Link {
+    pub index: u32,
+    pub name: String,
+    pub mtu: u32,
+    pub up: bool,
+    /// Not with IPv6 disabled, and not under an MTU of 1,280.
+    pub has_ipv6: bool,
+    pub generates_link_local: bool,
+    /// For a multi-queue TUN, how many descriptors it has, attached or not.
+    pub descriptors: Option<u32>,
+    pub dropped: u64,
+}
+
+impl Link {
+    pub fn by_name(netlink: &Netlink, name: &str) -> io::Result<Option<Self>> {
+        let mut request = LinkMessage::default();
+        request.attributes.push(LinkAttribute::IfName(name.to_owned()));
+        match Self::get(netlink, request) {
+            Err(error) if error.raw_os_error() == Some(libc::ENODEV) => Ok(None),
+            link => link.map(Some),
+        }
+    }
+
+    pub fn by_index(netlink: &Netlink, index: u32) -> io::Result<Self> {
+        Self::get(netlink, message(index))
+    }
+
+    fn get(netlink: &Netlink, request: LinkMessage) -> io::Result<Self> {
+        let Message::NewLink(answer) = netlink.get(Message::GetLink(request))? else {
+            return Err(io::ErrorKind::InvalidData.into());
+        };
+        let up = answer.header.flags.contains(LinkFlags::Up);
+        let mut link = Self { index: answer.header.index, up, ..Self::default() };
+        for attribute in answer.attributes {
+            match attribute {
+                LinkAttribute::IfName(name) => link.name = name,
+                LinkAttribute::Mtu(mtu) => link.mtu = mtu,
+                LinkAttribute::Stats64(stats) => link.dropped = stats.tx_dropped,
+                LinkAttribute::AfSpecUnspec(families) => link.read_ipv6(&families),
+                // A TAP is of the same kind, but has Ethernet headers.
+                LinkAttribute::LinkInfo(info)
+                    if answer.header.link_layer_type == LinkLayerType::None =>
+                {
+                    link.descriptors = info.iter().find_map(tun_descriptors);
+                }
+                _ => {}
+            }
+        }
+        Ok(link)
+    }
+
+    fn read_ipv6(&mut self, families: &[AfSpecUnspec]) {
+        for family in families {
+            let AfSpecUnspec::Inet6(settings) = family else { continue };
+            for setting in settings {
+                match setting {
+                    AfSpecInet6::DevConf(sysctls) => self.has_ipv6 = sysctls.disable_ipv6 == 0,
+                    AfSpecInet6::AddrGenMode(mode) => {
+                        self.generates_link_local = *mode != In6AddrGenMode::None;
+                    }
+                    _ => {}
+                }
+            }
+        }
+    }
+
+    pub fn set_mtu(&self, netlink: &Netlink, mtu: u32) -> io::Result<()> {
+        self.set(netlink, LinkAttribute::Mtu(mtu))
+    }
+
+    pub fn stop_generating_link_local(&self, netlink: &Netlink) -> io::Result<()> {
+        let ipv6 = AfSpecUnspec::Inet6(vec![AfSpecInet6::AddrGenMode(In6AddrGenMode::None)]);
+        self.set(netlink, LinkAttribute::AfSpecUnspec(vec![ipv6]))
+    }
+
+    pub fn set_up(&self, netlink: &Netlink) -> io::Result<()> {
+        let mut request = message(self.index);
+        (request.header.flags, request.header.change_mask) = (LinkFlags::Up, LinkFlags::Up);
+        netlink.change(Message::SetLink(request), 0)
+    }
+
+    fn set(&self, netlink: &Netlink, attribute: LinkAttribute) -> io::Result<()> {
+        let mut request = message(self.index);
+        request.attributes.push(attribute);
+        netlink.change(Message::SetLink(request), 0)
+    }
+}
+
+fn message(index: u32) -> LinkMessage {
+    let mut message = LinkMessage::default();
+    message.header.index = index;
+    message
+}
+
+/// Only a multi-queue device reports these counts.
+fn tun_descriptors(info: &LinkInfo) -> Option<u32> {
+    let LinkInfo::Data(InfoData::Tun(attributes)) = info else { return None };
+    let is_count = |attribute: &&InfoTun| {
+        matches!(attribute.kind(), IFLA_TUN_NUM_QUEUES | IFLA_TUN_NUM_DISABLED_QUEUES)
+            && attribute.value_len() == size_of::<u32>()
+    };
+    let counts = attributes.iter().filter(is_count).map(|attribute| {
+        let mut value = [0; size_of::<u32>()];
+        attribute.emit_value(&mut value);
+        u32::from_ne_bytes(value)
+    });
+    counts.reduce(|sum, count| sum + count)
+}

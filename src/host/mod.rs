@@ -1,0 +1,29 @@
+//! What the daemon needs of the operating system: the TUN device and its addresses and routes,
+//! signals, systemd, names, CPUs and limits.
+
+mod addresses;
+pub mod cpu;
+mod desired;
+mod error;
+mod interface;
+pub mod limits;
+mod links;
+mod monitor;
+mod netlink;
+pub mod process;
+mod resolver;
+mod routes;
+mod signals;
+pub mod systemd;
+#[cfg(test)]
+mod tests;
+mod tun;
+
+pub use desired::Desired;
+pub use error::Error;
+pub use interface::Interface;
+pub use monitor::Changes;
+pub use resolver::Resolver;
+pub use routes::{Egress, route_to};
+pub use signals::{Signal, Signals};
+pub use tun::{Tun, TunQueue};

@@ -1,0 +1,68 @@
+//! Notice of what others do to links, addresses and routes.
+
+use std::os::fd::{AsFd, BorrowedFd};
+
+use netlink_packet_route::RouteNetlinkMessage as Message;
+
+use super::desired::Owner;
+use super::netlink::{Netlink, decode};
+use super::routes::Route;
+
+/// What has happened since the last look.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Changes {
+    /// The device is gone, or goes by another name. It has to be made anew.
+    pub deleted: bool,
+    /// The interface may have left the desired state, which has to be applied again.
+    pub drifted: bool,
+    /// Another interface, or one of its addresses or routes, has changed.
+    pub underlay: bool,
+}
+
+#[derive(Debug)]
+pub(super) struct Monitor(Netlink);
+
+impl Monitor {
+    pub fn open() -> std::io::Result<Self> {
+        let groups = [
+            libc::RTNLGRP_LINK,
+            libc::RTNLGRP_IPV4_IFADDR,
+            libc::RTNLGRP_IPV6_IFADDR,
+            libc::RTNLGRP_IPV4_ROUTE,
+            libc::RTNLGRP_IPV6_ROUTE,
+        ];
+        Netlink::open(&groups).map(Self)
+    }
+
+    /// Reads all notifications, and passes over those that the socket at `own_port` caused. The
+    /// kernel does not always name the cause; the needless `apply` that follows changes nothing,
+    /// and so is the last.
+    pub fn read(&self, owner: Owner, own_port: u32) -> Changes {
+        let mut changes = Changes::default();
+        let outcome = self.0.drain(|message| {
+            if message.port_number() == own_port {
+                return Ok(());
+            }
+            let ours = match decode(message)? {
+                Some(Message::NewLink(it) | Message::DelLink(it)) => it.header.index == owner.index,
+                Some(Message::NewAddress(it) | Message::DelAddress(it)) => {
+                    it.header.index == owner.index
+                }
+                Some(Message::NewRoute(it) | Message::DelRoute(it)) => Route::read(it)
+                    .is_some_and(|route| route.leads_to(owner.index) || owner.owns(&route)),
+                _ => return Ok(()),
+            };
+            changes.drifted |= ours;
+            changes.underlay |= !ours;
+            Ok(())
+        });
+        // If notifications were lost, anything may have happened.
+        outcome.map_or(Changes { drifted: true, underlay: true, ..changes }, |()| changes)
+    }
+}
+
+impl AsFd for Monitor {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.socket().as_fd()
+    }
+}

@@ -1,0 +1,150 @@
+//! Requests to the kernel's routing netlink.
+//!
+//! The kernel answers before `send` returns, so the socket never has to block.
+
+use std::io;
+use std::net::IpAddr;
+
+use netlink_packet_core::{
+    NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NetlinkBuffer, NetlinkHeader,
+    NetlinkMessage, NetlinkPayload,
+};
+use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Message};
+use netlink_sys::Socket;
+use netlink_sys::protocols::NETLINK_ROUTE;
+
+/// Marks the routes and addresses that rctun made, as `proto 82`. iproute2 lists no owner for it.
+pub(super) const PROTOCOL: u8 = 82;
+
+/// As many acknowledgements as the smallest usual receive buffer holds with ease.
+const BATCH: usize = 64;
+/// The kernel fills no datagram beyond 32 KiB.
+const DATAGRAM: usize = 32 << 10;
+const DUMP_ATTEMPTS: usize = 8;
+
+#[derive(Debug)]
+pub(super) struct Netlink {
+    socket: Socket,
+    port: u32,
+}
+
+impl Netlink {
+    /// A socket in the calling thread's network namespace, which also hears `groups`.
+    pub fn open(groups: &[u32]) -> io::Result<Self> {
+        let mut socket = Socket::new(NETLINK_ROUTE)?;
+        let port = socket.bind_auto()?.port_number();
+        socket.set_non_blocking(true)?;
+        groups.iter().try_for_each(|&group| socket.add_membership(group))?;
+        Ok(Self { socket, port })
+    }
+
+    pub fn socket(&self) -> &Socket {
+        &self.socket
+    }
+
+    /// What notifications name as their cause when it was this socket's request.
+    pub fn port(&self) -> u32 {
+        self.port
+    }
+
+    /// Reads all that waits, and hands `each` every message, still undecoded. Reading on after
+    /// `each` has failed leaves nothing behind to be taken for the next answer.
+    pub fn drain(
+        &self,
+        mut each: impl FnMut(NetlinkBuffer<&[u8]>) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let mut datagram = Vec::with_capacity(DATAGRAM);
+        let mut outcome = Ok(());
+        loop {
+            datagram.clear();
+            match self.socket.recv(&mut datagram, 0) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return outcome,
+                Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => outcome = Err(error),
+                other => drop(other?),
+            }
+            let mut rest = datagram.as_slice();
+            while let Ok(message) = NetlinkBuffer::new_checked(rest) {
+                let len = (message.length() as usize).next_multiple_of(4);
+                outcome = outcome.and(each(message));
+                rest = rest.get(len..).unwrap_or_default();
+            }
+        }
+    }
+
+    /// Asks for one object.
+    pub fn get(&self, request: Message) -> io::Result<Message> {
+        let (mut answers, _) = self.ask(request, 0)?;
+        answers.pop().ok_or_else(|| io::ErrorKind::UnexpectedEof.into())
+    }
+
+    /// Asks for every object of a kind. Under constant change the list may be inexact, but each
+    /// such change also wakes the monitor.
+    pub fn dump(&self, request: &Message) -> io::Result<Vec<Message>> {
+        for _ in 1..DUMP_ATTEMPTS {
+            if let (answers, false) = self.ask(request.clone(), NLM_F_DUMP)? {
+                return Ok(answers);
+            }
+        }
+        Ok(self.ask(request.clone(), NLM_F_DUMP)?.0)
+    }
+
+    /// The answers, and whether a change disturbed them.
+    fn ask(&self, request: Message, flags: u16) -> io::Result<(Vec<Message>, bool)> {
+        self.socket.send(&encode(request, flags), 0)?;
+        let (mut answers, mut disturbed) = (Vec::new(), false);
+        self.drain(|message| {
+            disturbed |= message.flags() & NLM_F_DUMP_INTR != 0;
+            answers.extend(decode(message)?);
+            Ok(())
+        })?;
+        Ok((answers, disturbed))
+    }
+
+    /// Makes one change.
+    pub fn change(&self, request: Message, flags: u16) -> io::Result<()> {
+        self.change_all([(request, flags)])?.remove(0)
+    }
+
+    /// Tries every change, in order, and returns the outcome of each.
+    pub fn change_all(
+        &self,
+        requests: impl IntoIterator<Item = (Message, u16)>,
+    ) -> io::Result<Vec<io::Result<()>>> {
+        let encoded = requests.into_iter().map(|(it, flags)| encode(it, flags | NLM_F_ACK));
+        let encoded: Vec<_> = encoded.collect();
+        let mut outcomes = Vec::new();
+        for batch in encoded.chunks(BATCH) {
+            self.socket.send(&batch.concat(), 0)?;
+            self.drain(|message| {
+                outcomes.push(decode(message).map(drop));
+                Ok(())
+            })?;
+        }
+        if outcomes.len() != encoded.len() {
+            return Err(io::Error::other("the kernel did not answer every netlink request"));
+        }
+        Ok(outcomes)
+    }
+}
+
+fn encode(request: Message, flags: u16) -> Vec<u8> {
+    let mut message = NetlinkMessage::new(NetlinkHeader::default(), request.into());
+    message.header.flags = NLM_F_REQUEST | flags;
+    message.finalize();
+    let mut bytes = vec![0; message.buffer_len()];
+    message.serialize(&mut bytes);
+    bytes
+}
+
+/// The object that a message describes, if any, or the error that it reports.
+pub(super) fn decode(message: NetlinkBuffer<&[u8]>) -> io::Result<Option<Message>> {
+    match NetlinkMessage::deserialize(message.into_inner()).map_err(io::Error::other)?.payload {
+        NetlinkPayload::InnerMessage(message) => Ok(Some(message)),
+        NetlinkPayload::Error(error) if error.code.is_some() => Err(error.to_io()),
+        _ => Ok(None),
+    }
+}
+
+pub(super) fn family(address: IpAddr) -> AddressFamily {
+    if address.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 }
+}

@@ -1,0 +1,179 @@
+//! Kernel routes, as netlink describes and changes them.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use ipnet::IpNet;
+use netlink_packet_route::route::{
+    RouteAddress, RouteAttribute, RouteFlags, RouteMessage, RouteNextHopFlags, RouteScope,
+    RouteType,
+};
+use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Message};
+
+use super::links::Link;
+use super::netlink::{Netlink, PROTOCOL, family};
+
+pub(super) const MAIN_TABLE: u32 = 254;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Route {
+    pub table: u32,
+    pub prefix: IpNet,
+    pub metric: u32,
+    pub protocol: u8,
+    /// `None` where the route forwards nothing. It is written as a `throw` route, which sends the
+    /// lookup on to the next table.
+    pub way: Option<Way>,
+}
+
+/// Where a route leads.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Way {
+    attributes: Vec<RouteAttribute>,
+    onlink: bool,
+}
+
+impl Way {
+    fn through(index: u32) -> Self {
+        Self { attributes: vec![RouteAttribute::Oif(index)], onlink: false }
+    }
+}
+
+impl Route {
+    /// A route of rctun's into the interface with this index, at the family's usual metric.
+    pub fn into_interface(table: u32, prefix: IpNet, index: u32) -> Self {
+        let metric = if prefix.addr().is_ipv4() { 0 } else { 1024 };
+        Self { table, prefix, metric, protocol: PROTOCOL, way: Some(Way::through(index)) }
+    }
+
+    pub fn all(netlink: &Netlink) -> io::Result<Vec<Self>> {
+        let mut routes = Vec::new();
+        for family in [AddressFamily::Inet, AddressFamily::Inet6] {
+            let mut request = RouteMessage::default();
+            request.header.address_family = family;
+            let answers = netlink.dump(&Message::GetRoute(request))?;
+            // A kernel without IPv6 answers with the routes of every other family.
+            routes.extend(answers.into_iter().filter_map(|answer| match answer {
+                Message::NewRoute(it) if it.header.address_family == family => Self::read(it),
+                _ => None,
+            }));
+        }
+        Ok(routes)
+    }
+
+    /// `None` for cached entries, and for routes that only some packets to the prefix take.
+    pub fn read(message: RouteMessage) -> Option<Self> {
+        let header = message.header;
+        if header.flags.contains(RouteFlags::Cloned)
+            || header.source_prefix_length != 0
+            || header.tos != 0
+        {
+            return None;
+        }
+        let mut network: IpAddr = match header.address_family {
+            AddressFamily::Inet => Ipv4Addr::UNSPECIFIED.into(),
+            _ => Ipv6Addr::UNSPECIFIED.into(),
+        };
+        let (mut table, mut metric) = (header.table.into(), 0);
+        let mut way =
+            Way { attributes: Vec::new(), onlink: header.flags.contains(RouteFlags::Onlink) };
+        for attribute in message.attributes {
+            match attribute {
+                RouteAttribute::Destination(address) => network = ip_address(&address)?,
+                RouteAttribute::Table(number) => table = number,
+                RouteAttribute::Priority(number) => metric = number,
+                RouteAttribute::MultiPath(mut hops) => {
+                    // The other flags report a state, and are refused in a request.
+                    hops.iter_mut().for_each(|hop| hop.flags &= RouteNextHopFlags::Onlink);
+                    way.attributes.push(RouteAttribute::MultiPath(hops));
+                }
+                RouteAttribute::Oif(_)
+                | RouteAttribute::Gateway(_)
+                | RouteAttribute::Via(_)
+                | RouteAttribute::PrefSource(_)
+                | RouteAttribute::Metrics(_) => way.attributes.push(attribute),
+                _ => {}
+            }
+        }
+        let prefix = IpNet::new(network, header.destination_prefix_length).ok()?;
+        let way = (header.kind == RouteType::Unicast).then_some(way);
+        Some(Self { table, prefix, metric, protocol: header.protocol.into(), way })
+    }
+
+    pub fn leads_to(&self, index: u32) -> bool {
+        self.way.as_ref().is_some_and(|way| way.attributes.contains(&RouteAttribute::Oif(index)))
+    }
+
+    pub fn message(&self) -> RouteMessage {
+        let mut message = lookup(self.prefix);
+        message.header.protocol = self.protocol.into();
+        message.header.kind = RouteType::Throw;
+        message
+            .attributes
+            .extend([RouteAttribute::Table(self.table), RouteAttribute::Priority(self.metric)]);
+        if let Some(Way { attributes, onlink }) = &self.way {
+            let has_gateway = attributes.iter().any(|attribute| {
+                use RouteAttribute::{Gateway, MultiPath, Via};
+                matches!(attribute, Gateway(_) | Via(_) | MultiPath(_))
+            });
+            message.header.kind = RouteType::Unicast;
+            message.header.scope =
+                if has_gateway { RouteScope::Universe } else { RouteScope::Link };
+            message.header.flags.set(RouteFlags::Onlink, *onlink);
+            message.attributes.extend_from_slice(attributes);
+        }
+        message
+    }
+}
+
+/// How packets to an address leave this host.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Egress {
+    pub interface: String,
+    /// The interface's MTU.
+    pub mtu: u32,
+    pub source: Option<IpAddr>,
+}
+
+/// Asks the kernel, as `ip route get` does. `None` means that there is no route.
+pub fn route_to(address: IpAddr) -> io::Result<Option<Egress>> {
+    let netlink = Netlink::open(&[])?;
+    let attributes = match netlink.get(Message::GetRoute(lookup(address.into()))) {
+        Ok(Message::NewRoute(route)) => route.attributes,
+        Ok(_) => return Err(io::ErrorKind::InvalidData.into()),
+        // No route at all, or one of the types unreachable, prohibit, blackhole and throw.
+        Err(error) => {
+            use libc::{EACCES, EAGAIN, EHOSTUNREACH, EINVAL, ENETUNREACH};
+            return match error.raw_os_error() {
+                Some(ENETUNREACH | EHOSTUNREACH | EACCES | EINVAL | EAGAIN) => Ok(None),
+                _ => Err(error),
+            };
+        }
+    };
+    let (mut index, mut source) = (0, None);
+    for attribute in attributes {
+        match attribute {
+            RouteAttribute::Oif(number) => index = number,
+            RouteAttribute::PrefSource(address) => source = ip_address(&address),
+            _ => {}
+        }
+    }
+    let link = Link::by_index(&netlink, index)?;
+    Ok(Some(Egress { interface: link.name, mtu: link.mtu, source }))
+}
+
+fn lookup(prefix: IpNet) -> RouteMessage {
+    let mut message = RouteMessage::default();
+    message.header.address_family = family(prefix.addr());
+    message.header.destination_prefix_length = prefix.prefix_len();
+    message.attributes.push(RouteAttribute::Destination(prefix.addr().into()));
+    message
+}
+
+fn ip_address(address: &RouteAddress) -> Option<IpAddr> {
+    match *address {
+        RouteAddress::Inet(address) => Some(address.into()),
+        RouteAddress::Inet6(address) => Some(address.into()),
+        _ => None,
+    }
+}

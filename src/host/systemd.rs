@@ -1,0 +1,94 @@
+//! Messages to systemd. Without it they go nowhere, and a lost one never stops the daemon.
+
+use std::io;
+use std::os::fd::{BorrowedFd, RawFd};
+use std::time::Duration;
+
+use sd_notify::NotifyState;
+
+/// The name of the TUN's descriptor in the store.
+const STORED: &str = "tun";
+
+/// Start-up, or a reload, is over.
+pub fn ready() {
+    notify(&[NotifyState::Ready]);
+}
+
+/// Sets the line that `systemctl status` shows.
+pub fn status(line: &str) {
+    // A line break would start another assignment.
+    notify(&[NotifyState::Status(&line.replace(char::is_control, " "))]);
+}
+
+/// A reload begins. [`ready`] ends it, whatever its outcome.
+pub fn reloading() {
+    let now = NotifyState::monotonic_usec_now();
+    report(now.and_then(|now| sd_notify::notify(&[NotifyState::Reloading, now])));
+}
+
+pub fn stopping() {
+    notify(&[NotifyState::Stopping]);
+}
+
+/// How often to call [`ping_watchdog`], if at all.
+pub fn watchdog_interval() -> Option<Duration> {
+    sd_notify::watchdog_enabled().map(|timeout| timeout / 2)
+}
+
+pub fn ping_watchdog() {
+    notify(&[NotifyState::Watchdog]);
+}
+
+/// Leaves the TUN's descriptor with systemd, in place of any earlier one. systemd hands it to the
+/// next process after a restart or a crash, and closes it on a stop.
+pub fn store(keeper: BorrowedFd) {
+    let name = NotifyState::FdName(STORED);
+    notify(&[NotifyState::FdStoreRemove, name.clone()]);
+    report(sd_notify::notify_with_fds(&[NotifyState::FdStore, name], &[keeper]));
+}
+
+/// The number under which systemd has passed back what [`store`] left with it.
+pub(super) fn stored() -> Option<RawFd> {
+    sd_notify::listen_fds_with_names().ok()?.find(|(_, name)| name == STORED).map(|(fd, _)| fd)
+}
+
+fn notify(states: &[NotifyState]) {
+    report(sd_notify::notify(states));
+}
+
+fn report(outcome: io::Result<()>) {
+    if let Err(error) = outcome {
+        log::debug!("cannot notify systemd: {error}");
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::AsFd;
+    use std::os::unix::net::UnixDatagram;
+
+    use super::super::tests::alone;
+    use super::*;
+
+    #[test]
+    fn messages_follow_the_protocol() {
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().join("notify");
+        if !alone(&[("NOTIFY_SOCKET", path.to_str().unwrap())]) {
+            return;
+        }
+        let manager = UnixDatagram::bind(std::env::var_os("NOTIFY_SOCKET").unwrap()).unwrap();
+        manager.set_nonblocking(true).unwrap();
+        let next = || {
+            let mut message = [0; 100];
+            let len = manager.recv(&mut message).unwrap();
+            String::from_utf8(message[..len].to_vec()).unwrap()
+        };
+        status("peer a\nREADY=1");
+        assert_eq!(next(), "STATUS=peer a READY=1\n");
+        reloading();
+        assert!(next().starts_with("RELOADING=1\nMONOTONIC_USEC="));
+        store(io::stdin().as_fd());
+        assert_eq!([next(), next()], ["FDSTOREREMOVE=1\nFDNAME=tun\n", "FDSTORE=1\nFDNAME=tun\n"]);
+    }
+}

@@ -1,0 +1,145 @@
+//! Descriptors of a TUN device, and frames through them.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd};
+
+use nix::errno::Errno;
+use tun_rs::DeviceBuilder;
+
+use super::Error;
+use crate::buffer::Span;
+use crate::packet::{OFFLOAD_LEN, Offloads};
+
+const CLONE_DEVICE: &str = "/dev/net/tun";
+
+/// Where a lane gets frames from and delivers them to. Neither call blocks.
+pub trait Tun: Send {
+    /// Reads one frame, or fails with `WouldBlock`.
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize>;
+    /// Delivers one frame.
+    fn write(&mut self, frame: &[Span]) -> io::Result<()>;
+}
+
+/// One queue of the interface. Its descriptor is readable while a frame waits.
+///
+/// Once the device has been deleted, the descriptor polls as failed and calls give `EBADFD`.
+#[derive(Debug)]
+pub struct TunQueue {
+    reader: Descriptor,
+    /// A write to an attached queue would move that flow's outgoing packets to it. Hosts hash
+    /// differently, so a two-way flow would keep changing lanes and be reordered.
+    writer: Descriptor,
+}
+
+impl TunQueue {
+    pub(super) fn open(name: &str) -> Result<Self, Error> {
+        // The writer comes first, so that the queue number on its packets is the reader's.
+        let writer = Descriptor::open_detached(name)?;
+        Ok(Self { reader: Descriptor::open(name)?, writer })
+    }
+}
+
+impl Tun for TunQueue {
+    #[inline]
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        self.reader.0.read(into)
+    }
+
+    #[inline]
+    fn write(&mut self, frame: &[Span]) -> io::Result<()> {
+        let (fd, spans) = (self.writer.0.as_raw_fd(), frame.as_ptr().cast::<libc::iovec>());
+        let count = frame.len().try_into().map_err(|_| Errno::EINVAL)?;
+        // SAFETY: a span is an iovec of readable bytes, and there are `count` of them.
+        let written = unsafe {
+            match count {
+                1 => libc::write(fd, (*spans).iov_base, (*spans).iov_len),
+                _ => libc::writev(fd, spans, count),
+            }
+        };
+        Ok(Errno::result(written).map(drop)?)
+    }
+}
+
+impl AsFd for TunQueue {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.reader.as_fd()
+    }
+}
+
+/// A descriptor of a multi-queue TUN device. The device lasts while it has one.
+#[derive(Debug)]
+pub(super) struct Descriptor(File);
+
+impl Descriptor {
+    /// Adds a queue to the device, which is created if need be. This resets its offloads.
+    fn open(name: &str) -> Result<Self, Error> {
+        // tun-rs would try to create a missing node, and its errors do not tell the steps apart.
+        File::options().read(true).write(true).open(CLONE_DEVICE).map_err(Error::NoDevice)?;
+        let builder = DeviceBuilder::new().name(name).offload(true).multi_queue(true);
+        let device = builder.inherit_enable_state().build_sync().and_then(|device| {
+            device.set_nonblocking(true)?;
+            Ok(device)
+        });
+        let device = device.map_err(|cause| Error::of(format!("create {name}"), cause))?;
+        // SAFETY: the device gives up its descriptor.
+        Ok(Self(unsafe { File::from_raw_fd(device.into_raw_fd()) }))
+    }
+
+    /// A descriptor that is given no packets.
+    pub fn open_detached(name: &str) -> Result<Self, Error> {
+        let descriptor = Self::open(name)?;
+        let mut request = empty_request();
+        request.ifr_ifru.ifru_flags = libc::IFF_DETACH_QUEUE.try_into().expect("a 16-bit flag");
+        // SAFETY: TUNSETQUEUE reads one ifreq.
+        let result = unsafe { libc::ioctl(descriptor.0.as_raw_fd(), libc::TUNSETQUEUE, &request) };
+        Errno::result(result)
+            .map_err(|errno| Error::of(format!("detach a queue of {name}"), errno.into()))?;
+        Ok(descriptor)
+    }
+
+    /// Takes a TUN descriptor from an earlier process, if its device still exists and is `name`.
+    pub fn adopt(fd: OwnedFd, name: &str) -> Option<Self> {
+        let mut request = empty_request();
+        // SAFETY: TUNGETIFF writes one ifreq.
+        Errno::result(unsafe { libc::ioctl(fd.as_raw_fd(), libc::TUNGETIFF, &mut request) })
+            .ok()?;
+        let found = request.ifr_name.iter().map(|c| c.to_ne_bytes()[0]).take_while(|&c| c != 0);
+        found.eq(name.bytes()).then(|| Self(fd.into()))
+    }
+
+    /// Sets the frame format, and as many of `wanted` as the kernel has. Returns those. All this
+    /// belongs to the device, and may have been left in any state by an earlier process.
+    pub fn set_offloads(&self, wanted: Offloads) -> io::Result<Offloads> {
+        let fd = self.0.as_raw_fd();
+        let header_len = libc::c_int::try_from(OFFLOAD_LEN).expect("a short header");
+        for (request, value) in [(libc::TUNSETVNETHDRSZ, header_len), (libc::TUNSETVNETLE, 1)] {
+            // SAFETY: both requests read one int.
+            Errno::result(unsafe { libc::ioctl(fd, request, &value) })?;
+        }
+        let set = |offloads: Offloads| {
+            let flags = [
+                (Offloads::CHECKSUM, libc::TUN_F_CSUM),
+                (Offloads::TSO, libc::TUN_F_TSO4 | libc::TUN_F_TSO6 | libc::TUN_F_TSO_ECN),
+                (Offloads::USO, libc::TUN_F_USO4 | libc::TUN_F_USO6),
+            ];
+            let chosen = flags.into_iter().filter(|&(offload, _)| offloads.contains(offload));
+            let mask = chosen.fold(0, |mask, (_, flags)| mask | libc::c_ulong::from(flags));
+            // SAFETY: TUNSETOFFLOAD takes its argument by value.
+            Errno::result(unsafe { libc::ioctl(fd, libc::TUNSETOFFLOAD, mask) }).map(|_| offloads)
+        };
+        // UDP segmentation came with Linux 6.2.
+        Ok(set(wanted).or_else(|_| set(wanted & (Offloads::CHECKSUM | Offloads::TSO)))?)
+    }
+}
+
+impl AsFd for Descriptor {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+fn empty_request() -> libc::ifreq {
+    // SAFETY: an ifreq is integers and raw pointers, for which zero is valid.
+    unsafe { std::mem::zeroed() }
+}
