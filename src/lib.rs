@@ -9,6 +9,7 @@ pub mod buffer;
 pub mod cli;
 pub mod config;
 pub mod daemon;
+pub mod doctor;
 #[allow(unsafe_code)]
 pub mod fabric;
 #[allow(unsafe_code)]

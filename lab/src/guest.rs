@@ -35,10 +35,8 @@ impl Guest {
         let image = programs::image()?;
         let directory = tempfile::Builder::new().prefix("rctun-lab-").tempdir()?;
         make_program_disk(plan, directory.path())?;
-        let log = File::options()
-            .create(true)
-            .append(true)
-            .open(directory.path().join("console"))?;
+        let log =
+            File::options().create(true).append(true).open(directory.path().join("console"))?;
         let qemu = image.join("qemu");
         let lifeline = Command::new("bash")
             .args(["-c", LIFELINE])
@@ -56,11 +54,7 @@ impl Guest {
             // Out of reach of a Ctrl-C, which would end the shell before it has cleaned up.
             .process_group(0)
             .spawn()?;
-        let guest = Self {
-            directory: directory.keep(),
-            lifeline,
-            agent_socket: Mutex::new(None),
-        };
+        let guest = Self { directory: directory.keep(), lifeline, agent_socket: Mutex::new(None) };
         // An answer shows that QEMU is past its options, so its wires can be plugged into.
         guest.qmp().with_context(|| guest.console())?;
         Ok(guest)
@@ -164,14 +158,8 @@ fn machine_options(plan: &Plan, image: &Path) -> Vec<String> {
         ("-L", format!("{image}/qemu")),
         ("-kernel", format!("{image}/vmlinuz")),
         ("-initrd", format!("{image}/initramfs")),
-        (
-            "-drive",
-            format!("file={image}/root.ext4,format=raw,if=virtio,snapshot=on"),
-        ),
-        (
-            "-drive",
-            "file=programs,format=raw,if=virtio,readonly=on".into(),
-        ),
+        ("-drive", format!("file={image}/root.ext4,format=raw,if=virtio,snapshot=on")),
+        ("-drive", "file=programs,format=raw,if=virtio,readonly=on".into()),
         (
             "-append",
             format!(
@@ -180,22 +168,14 @@ fn machine_options(plan: &Plan, image: &Path) -> Vec<String> {
             ),
         ),
     ];
-    let with_paths = with_paths
-        .into_iter()
-        .flat_map(|(option, value)| [option.into(), value]);
-    fixed
-        .split(' ')
-        .map(String::from)
-        .chain(with_paths)
-        .collect()
+    let with_paths = with_paths.into_iter().flat_map(|(option, value)| [option.into(), value]);
+    fixed.split(' ').map(String::from).chain(with_paths).collect()
 }
 
 /// Some virtual machines offer a /dev/kvm that no hardware backs, and it is slower than emulation.
 fn has_kvm() -> bool {
     let cpuinfo = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-    cpuinfo
-        .split_whitespace()
-        .any(|flag| flag == "vmx" || flag == "svm")
+    cpuinfo.split_whitespace().any(|flag| flag == "vmx" || flag == "svm")
         && File::options().write(true).open("/dev/kvm").is_ok()
 }
 

@@ -79,27 +79,17 @@ impl Host {
     /// Starts a script in a process group of its own.
     pub fn spawn(&self, script: &str) -> Result<Process<'_>> {
         let agent = self.agent();
-        let request = Request::Spawn {
-            script: script.into(),
-        };
+        let request = Request::Spawn { script: script.into() };
         let label = format!("`{script}` on {}", self.name);
         match agent.call(&request).with_context(|| label.clone())? {
-            Reply::Spawned { pid } => Ok(Process {
-                _host: self,
-                agent,
-                pid,
-                label,
-            }),
+            Reply::Spawned { pid } => Ok(Process { _host: self, agent, pid, label }),
             _ => bail!("{label}: the agent gave the wrong reply"),
         }
     }
 
     /// Writes a file, and makes its directories. A namespace shares all but /run with the machine.
     pub fn put(&self, path: &str, contents: impl Into<Vec<u8>>) -> Result<()> {
-        let request = Request::Put {
-            path: path.into(),
-            contents: contents.into(),
-        };
+        let request = Request::Put { path: path.into(), contents: contents.into() };
         self.agent()
             .call(&request)
             .with_context(|| format!("cannot write {path} on {}", self.name))?;
@@ -112,8 +102,7 @@ impl Host {
             Machine::Guest(guest) => guest.set_link(wire, up),
             Machine::Namespace(_) => {
                 let state = if up { "up" } else { "down" };
-                self.run(&format!("ip link set eth{wire} {state}"))
-                    .map(drop)
+                self.run(&format!("ip link set eth{wire} {state}")).map(drop)
             }
         }
     }
@@ -183,10 +172,7 @@ impl Process<'_> {
     }
 
     pub fn signal(&self, signal: Signal) -> Result<()> {
-        let request = Request::Signal {
-            pid: self.pid,
-            signal: signal as i32,
-        };
+        let request = Request::Signal { pid: self.pid, signal: signal as i32 };
         self.agent
             .call(&request)
             .with_context(|| format!("cannot send {signal} to {}", self.label))?;
@@ -201,11 +187,7 @@ impl Process<'_> {
     /// Waits for it to end in any way.
     pub fn wait(&self, limit: Duration) -> Result<Output> {
         let output = self.output_after(limit)?;
-        ensure!(
-            output.code.is_some(),
-            "{} after {limit:?}: {output}",
-            self.label
-        );
+        ensure!(output.code.is_some(), "{} after {limit:?}: {output}", self.label);
         Ok(output)
     }
 
@@ -217,15 +199,8 @@ impl Process<'_> {
     }
 
     fn output_after(&self, limit: Duration) -> Result<Output> {
-        let request = Request::Wait {
-            pid: self.pid,
-            limit,
-        };
-        match self
-            .agent
-            .call(&request)
-            .with_context(|| self.label.clone())?
-        {
+        let request = Request::Wait { pid: self.pid, limit };
+        match self.agent.call(&request).with_context(|| self.label.clone())? {
             Reply::Output(output) => Ok(output),
             _ => bail!("{}: the agent gave the wrong reply", self.label),
         }

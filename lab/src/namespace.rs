@@ -33,8 +33,7 @@ pub(crate) struct Namespace {
 impl Namespace {
     pub fn start(plan: &Plan) -> Result<(Self, Client)> {
         let files = plan.files.iter().map(|file| {
-            file.canonicalize()
-                .with_context(|| format!("cannot find {}", file.display()))
+            file.canonicalize().with_context(|| format!("cannot find {}", file.display()))
         });
         let mut unshare = as_root("unshare")
             .args(["--net", "--mount", "--uts", "--pid", "--kill-child"])

@@ -69,14 +69,7 @@ pub struct Lab {
 impl Plan {
     /// Two hosts with one processor each, on one wire.
     pub fn new(fabric: Fabric) -> Self {
-        Self {
-            fabric,
-            hosts: 2,
-            wires: 1,
-            cpus: 1,
-            systemd: false,
-            files: Vec::new(),
-        }
+        Self { fabric, hosts: 2, wires: 1, cpus: 1, systemd: false, files: Vec::new() }
     }
 
     /// Returns once every host has its addresses and devices.
@@ -87,9 +80,7 @@ impl Plan {
             Fabric::Native => self.start_namespaces()?,
             Fabric::Rxe | Fabric::Siw => self.start_guests()?,
         };
-        in_parallel(&lab.hosts, |host| {
-            host.run(&self.setup_script(host.number()))
-        })?;
+        in_parallel(&lab.hosts, |host| host.run(&self.setup_script(host.number())))?;
         Ok(lab)
     }
 
@@ -102,10 +93,7 @@ impl Plan {
             let agent = guest.connect()?;
             Ok(Host::new(self, number, Machine::Guest(guest), agent))
         })?;
-        Ok(Lab {
-            hosts,
-            _switch: None,
-        })
+        Ok(Lab { hosts, _switch: None })
     }
 
     /// Two namespaces are joined directly; any other number through bridges in one more.
@@ -113,12 +101,7 @@ impl Plan {
         ensure!(!self.systemd, "only guests can boot systemd");
         let start = |number| -> Result<Host> {
             let (namespace, agent) = Namespace::start(self)?;
-            Ok(Host::new(
-                self,
-                number,
-                Machine::Namespace(namespace),
-                agent,
-            ))
+            Ok(Host::new(self, number, Machine::Namespace(namespace), agent))
         };
         let hosts = (1..=self.hosts).map(start).collect::<Result<Vec<_>>>()?;
         let switch = (self.hosts != 2).then(|| start(0)).transpose()?;
@@ -132,17 +115,11 @@ impl Plan {
             for host in &hosts {
                 let port = format!("{}{wire}-port", host.name());
                 cable(host, &interface, switch, &port)?;
-                writeln!(
-                    script,
-                    "ip link set {port} mtu {WIRE_MTU} master wire{wire} up"
-                )?;
+                writeln!(script, "ip link set {port} mtu {WIRE_MTU} master wire{wire} up")?;
             }
             switch.run(&script)?;
         }
-        Ok(Lab {
-            hosts,
-            _switch: switch,
-        })
+        Ok(Lab { hosts, _switch: switch })
     }
 
     /// What host `number` runs after each boot.
@@ -159,14 +136,8 @@ impl Plan {
             let (mac, length) = (mac_address(number, wire), 24 + wire);
             lines.extend([
                 format!("link set eth{wire} address {mac} mtu {WIRE_MTU} up"),
-                format!(
-                    "address add {}/{length} dev eth{wire}",
-                    wire_address(number, wire)
-                ),
-                format!(
-                    "address add {}/64 dev eth{wire} nodad",
-                    wire_address6(number, wire)
-                ),
+                format!("address add {}/{length} dev eth{wire}", wire_address(number, wire)),
+                format!("address add {}/64 dev eth{wire} nodad", wire_address6(number, wire)),
             ]);
             if self.hosts > MOST_HOSTS_WITH_ARP {
                 lines.extend((1..=self.hosts).map(|other| {
@@ -177,11 +148,7 @@ impl Plan {
         }
         lines.push("END".into());
         if self.fabric != Fabric::Native {
-            let driver = if self.fabric == Fabric::Rxe {
-                "rdma_rxe"
-            } else {
-                "siw"
-            };
+            let driver = if self.fabric == Fabric::Rxe { "rdma_rxe" } else { "siw" };
             lines.push(format!("modprobe -a tun rdma_ucm {driver}"));
             lines.extend((0..self.wires).map(|wire| self.fabric.add_device(wire)));
         }
@@ -220,14 +187,5 @@ pub(crate) fn wire_address(number: u8, wire: u8) -> Ipv4Addr {
 }
 
 pub(crate) fn wire_address6(number: u8, wire: u8) -> Ipv6Addr {
-    Ipv6Addr::new(
-        0x2001,
-        0xdb8,
-        0xf0 + u16::from(wire),
-        0,
-        0,
-        0,
-        0,
-        number.into(),
-    )
+    Ipv6Addr::new(0x2001, 0xdb8, 0xf0 + u16::from(wire), 0, 0, 0, 0, number.into())
 }

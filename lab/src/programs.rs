@@ -14,11 +14,7 @@ pub fn built(name: &str) -> Result<PathBuf> {
         directory.pop();
     }
     let path = directory.join(name);
-    ensure!(
-        path.is_file(),
-        "{} is missing: run `cargo build --workspace` first",
-        path.display()
-    );
+    ensure!(path.is_file(), "{} is missing: run `cargo build --workspace` first", path.display());
     Ok(path)
 }
 
@@ -31,9 +27,7 @@ pub(crate) fn image() -> Result<PathBuf> {
 
 /// Runs a command outside the lab to its end, and gives what it printed.
 pub(crate) fn output(command: &mut Command) -> Result<String> {
-    let output = command
-        .output()
-        .with_context(|| format!("cannot run {command:?}"))?;
+    let output = command.output().with_context(|| format!("cannot run {command:?}"))?;
     ensure!(
         output.status.success(),
         "{command:?} failed: {}",

@@ -16,19 +16,14 @@ pub(crate) struct Qmp {
 impl Qmp {
     pub fn new(stream: UnixStream) -> Result<Self> {
         stream.set_read_timeout(Some(PATIENCE))?;
-        let mut qmp = Self {
-            stream: BufReader::new(stream),
-            was_reset: false,
-        };
+        let mut qmp = Self { stream: BufReader::new(stream), was_reset: false };
         qmp.execute("qmp_capabilities", &json!({}))?;
         Ok(qmp)
     }
 
     pub fn execute(&mut self, command: &str, arguments: &Value) -> Result<()> {
         let request = json!({"execute": command, "arguments": arguments});
-        self.stream
-            .get_mut()
-            .write_all(request.to_string().as_bytes())?;
+        self.stream.get_mut().write_all(request.to_string().as_bytes())?;
         while self.next_message()?.get("return").is_none() {}
         Ok(())
     }

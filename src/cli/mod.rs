@@ -1,13 +1,18 @@
 //! The command line, with a file for each command.
 
 mod check;
+mod completions;
+mod doctor;
 mod failure;
 mod genkey;
 mod hand_over;
+mod init;
 mod logger;
+mod metrics;
 mod reload;
 mod status;
 mod text;
+mod top;
 mod wait;
 
 use std::process::ExitCode;
@@ -34,11 +39,16 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    Init(init::Args),
     Check(check::Args),
     Status(status::Args),
     Wait(wait::Args),
     Reload(reload::Args),
+    Top(top::Args),
+    Metrics(metrics::Args),
+    Doctor(doctor::Args),
     Genkey(genkey::Args),
+    Completions(completions::Args),
     #[command(hide = true)]
     HandOver(hand_over::Args),
 }
@@ -46,11 +56,16 @@ enum Command {
 impl Command {
     fn run(self) -> Outcome {
         match self {
+            Self::Init(args) => init::run(&args),
             Self::Check(args) => check::run(&args),
             Self::Status(args) => status::run(&args),
             Self::Wait(args) => wait::run(&args),
             Self::Reload(args) => reload::run(&args),
+            Self::Top(args) => top::run(&args),
+            Self::Metrics(args) => metrics::run(&args),
+            Self::Doctor(args) => doctor::run(&args),
             Self::Genkey(args) => genkey::run(&args),
+            Self::Completions(args) => completions::run(&args),
             Self::HandOver(args) => hand_over::run(&args),
         }
     }

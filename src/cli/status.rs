@@ -5,8 +5,8 @@ use std::fmt::Write;
 
 use anstyle::Style;
 
-use super::text::{BAD, BOLD, GOOD, WARN, bytes, count, duration, join, plain, print};
-use super::{Exit, Failure, Outcome};
+use super::Outcome;
+use super::text::{BAD, BOLD, GOOD, WARN, bytes, count, duration, join, json, plain, print};
 use crate::config::parse_interface_name;
 use crate::daemon::socket;
 use crate::daemon::status::{Device, Peer, PeerState, Reasons, Status};
@@ -25,12 +25,11 @@ pub struct Args {
 pub fn run(args: &Args) -> Outcome {
     let (statuses, outcome) = gather(args.interface.as_deref());
     if args.json {
-        let json = match (&args.interface, statuses.first()) {
-            (Some(_), None) => return outcome,
-            (Some(_), Some(status)) => serde_json::to_string_pretty(status),
-            (None, _) => serde_json::to_string_pretty(&statuses),
-        };
-        print(&(json.map_err(|error| Failure::new(Exit::Software, error))? + "\n"))?;
+        match (&args.interface, statuses.first()) {
+            (None, _) => print(&json(&statuses)?)?,
+            (Some(_), Some(status)) => print(&json(status)?)?,
+            (Some(_), None) => {}
+        }
     } else if statuses.is_empty() && outcome.is_ok() {
         print(&format!("{NONE_RUNNING}\n"))?;
     } else {
@@ -107,10 +106,7 @@ fn render(status: &Status) -> String {
     for each in &status.devices {
         device(&mut page, each);
     }
-    let mut drops = status.drops.clone();
-    drops.insert("by the kernel".to_owned(), status.kernel_drops);
-    let drops = reasons(&drops);
-    page.field("drops", if drops.is_empty() { "none" } else { &drops });
+    page.field("drops", drops(status));
     page.field("refused", reasons(&status.refusals));
     page.field("last refusal", status.last_refusal.as_deref().unwrap_or_default());
     for warning in &status.warnings {
@@ -128,6 +124,12 @@ fn mtu(mtu: u16, offloads: &[String]) -> String {
         [] => format!("{mtu}, no offloads"),
         _ => format!("{mtu}, offloads: {}", offloads.join(" ")),
     }
+}
+
+pub fn drops(status: &Status) -> String {
+    let mut counts = status.drops.clone();
+    counts.insert("by the kernel".to_owned(), status.kernel_drops);
+    Some(reasons(&counts)).filter(|text| !text.is_empty()).unwrap_or("none".to_owned())
 }
 
 fn reasons(counts: &Reasons) -> String {

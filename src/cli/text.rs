@@ -25,6 +25,11 @@ pub fn print(text: &str) -> Outcome {
     }
 }
 
+pub fn json(value: &impl serde::Serialize) -> Result<String, Failure> {
+    let text = serde_json::to_string_pretty(value);
+    Ok(text.map_err(|error| Failure::new(Exit::Software, error))? + "\n")
+}
+
 /// Escapes whatever could move the cursor, start a line or reverse the text.
 pub fn plain(text: &str) -> String {
     let mut out = String::with_capacity(text.len());
@@ -62,6 +67,11 @@ fn scaled(mut value: f64, step: f64, prefixes: [&str; 6], unit: &str) -> String 
 
 pub fn bytes(count: u64) -> String {
     scaled(count as f64, 1024.0, ["", "Ki", "Mi", "Gi", "Ti", "Pi"], "B")
+}
+
+/// A rate in powers of 1,000.
+pub fn rate(per_second: f64, unit: &str) -> String {
+    scaled(per_second, 1000.0, ["", "k", "M", "G", "T", "P"], unit)
 }
 
 /// The two largest units of a time.

@@ -38,9 +38,7 @@ impl Client {
         let greeting = client.expect(0)?;
         let waiting = Arc::clone(&client.waiting);
         thread::spawn(move || hand_out_replies(BufReader::new(reader), &waiting));
-        greeting
-            .recv_timeout(BOOT_LIMIT)
-            .context("the agent did not start")?;
+        greeting.recv_timeout(BOOT_LIMIT).context("the agent did not start")?;
         Ok(client)
     }
 

@@ -49,9 +49,8 @@ pub fn serve(
     while let Ok((number, request)) = receive(&mut reader) {
         let (agent, writer) = (Arc::clone(&agent), Arc::clone(&writer));
         thread::spawn(move || {
-            let reply = agent
-                .handle(request)
-                .unwrap_or_else(|error| Reply::Failed(format!("{error:#}")));
+            let reply =
+                agent.handle(request).unwrap_or_else(|error| Reply::Failed(format!("{error:#}")));
             send(&mut *writer.lock().unwrap(), number, &reply)
         });
     }
@@ -90,11 +89,7 @@ impl Agent {
         let mut child = Command::new("/bin/bash")
             .args(["--norc", "-e", "-o", "pipefail", "-c", script])
             .env_clear()
-            .envs([
-                ("PATH", &*self.path),
-                ("HOME", SCRATCH),
-                ("SHELL", "/bin/bash"),
-            ])
+            .envs([("PATH", &*self.path), ("HOME", SCRATCH), ("SHELL", "/bin/bash")])
             .stdin(Stdio::null())
             .stdout(job.stdout.try_clone()?)
             .stderr(job.stderr.try_clone()?)
@@ -115,16 +110,8 @@ impl Agent {
         let job = job.context("no such process")?;
         let running = |code: &mut Option<i32>| code.is_none();
         let code = job.code.lock().unwrap();
-        let code = *job
-            .ended
-            .wait_timeout_while(code, limit, running)
-            .unwrap()
-            .0;
-        Ok(Reply::Output(Output {
-            code,
-            stdout: text(&job.stdout)?,
-            stderr: text(&job.stderr)?,
-        }))
+        let code = *job.ended.wait_timeout_while(code, limit, running).unwrap().0;
+        Ok(Reply::Output(Output { code, stdout: text(&job.stdout)?, stderr: text(&job.stderr)? }))
     }
 }
 

@@ -9,11 +9,7 @@ use rctun_lab::agent::server::serve;
 use rctun_lab::eventually;
 
 fn main() -> Result<()> {
-    match env::args()
-        .nth(1)
-        .context("an argument is missing")?
-        .as_str()
-    {
+    match env::args().nth(1).context("an argument is missing")?.as_str() {
         "guest" => {
             let port = eventually("the serial port", open_port)?;
             serve(port.try_clone()?, port, Path::new("/opt/lab"))

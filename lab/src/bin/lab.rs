@@ -49,9 +49,7 @@ fn run(options: &Options) -> Result<()> {
         }
     }
     if result.is_err() {
-        lab.hosts
-            .iter()
-            .for_each(|host| eprint!("{}", host.console()));
+        lab.hosts.iter().for_each(|host| eprint!("{}", host.console()));
     }
     if options.shell {
         println!("\nThis is host a. Leaving the shell ends the lab.");
@@ -66,14 +64,9 @@ fn run_step<'a>(
     limit: Duration,
     background: &mut Vec<(&'a Host, Process<'a>)>,
 ) -> Result<()> {
-    let mark = step
-        .find([':', '.', '&'])
-        .with_context(|| format!("'{step}' names no host"))?;
+    let mark = step.find([':', '.', '&']).with_context(|| format!("'{step}' names no host"))?;
     let (name, mode, script) = (&step[..mark], &step[mark..=mark], step[mark + 1..].trim());
-    let chosen: Vec<_> = hosts
-        .iter()
-        .filter(|host| name == "all" || host.name() == name)
-        .collect();
+    let chosen: Vec<_> = hosts.iter().filter(|host| name == "all" || host.name() == name).collect();
     ensure!(!chosen.is_empty(), "'{step}': there is no host {name}");
     for host in chosen {
         let process = host.spawn(&format!("N={}; exec 2>&1; {script}", host.number()))?;
@@ -81,11 +74,7 @@ fn run_step<'a>(
             "&" => background.push((host, process)),
             "." => {
                 let output = process.wait(limit)?;
-                ensure!(
-                    output.success(),
-                    "'{step}' failed on {}: {output}",
-                    host.name()
-                );
+                ensure!(output.success(), "'{step}' failed on {}: {output}", host.name());
             }
             _ => {
                 println!("\n{}# {script}", host.name());

@@ -62,7 +62,7 @@ impl Server {
         Self::bind_at(super::path(interface))
     }
 
-    pub(super) fn bind_at(path: PathBuf) -> Result<Self, Error> {
+    pub fn bind_at(path: PathBuf) -> Result<Self, Error> {
         Self::listen(&path).map_err(|error| match error.kind() {
             ErrorKind::AddrInUse => Error::Running(path),
             _ => Error::Bind(path, error),

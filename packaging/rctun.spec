@@ -1,0 +1,53 @@
+# scripts/package supplies the version, and the tree of files in "tree".
+%global debug_package %{nil}
+%global __os_install_post %{nil}
+%global _build_id_links none
+
+Name: rctun
+Version: %{rctun_version}
+Release: 1
+Summary: IP over RDMA reliable connections
+License: MIT OR Apache-2.0
+# On Fedora and RHEL the providers are part of libibverbs.
+Requires: libibverbs, rdma-core
+Requires(post): systemd
+Recommends: iproute
+
+%description
+rctun carries IPv4 and IPv6 between hosts over InfiniBand, RoCE or iWARP,
+through a TUN interface with a 65,520-byte MTU, offloads and several queues.
+It runs in user space on a stock kernel, and does not encrypt.
+
+%install
+cp -a "%{tree}/." "%{buildroot}"
+
+%post
+systemd-sysusers rctun.conf
+if [ -d /run/systemd/system ]; then
+    systemctl daemon-reload
+    systemctl try-restart 'rctun@*.service' || true
+fi
+
+%preun
+if [ "$1" = 0 ]; then
+    rm -f /etc/systemd/system/*.wants/rctun@*.service
+    [ ! -d /run/systemd/system ] || systemctl stop 'rctun@*.service'
+fi
+
+%postun
+if [ "$1" = 0 ]; then
+    rmdir /run/rctun 2>/dev/null || true
+    [ ! -d /run/systemd/system ] || systemctl daemon-reload
+fi
+
+%files
+%dir /etc/rctun
+/usr/bin/rctun
+/usr/lib/systemd/system/rctun@.service
+/usr/lib/sysusers.d/rctun.conf
+/usr/share/bash-completion/completions/rctun
+/usr/share/fish/vendor_completions.d/rctun.fish
+/usr/share/zsh/site-functions/_rctun
+%doc /usr/share/doc/rctun
+%doc /usr/share/man/man5/rctun.toml.5.gz
+%doc /usr/share/man/man8/rctun.8.gz

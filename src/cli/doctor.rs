@@ -1,0 +1,79 @@
+//! `rctun doctor`.
+
+use std::fmt::Write;
+use std::path::{Path, PathBuf};
+
+use super::text::{BAD, BOLD, DIM, GOOD, WARN, count, json, plain, print};
+use super::{Exit, Failure, Outcome};
+use crate::config::{self, Config};
+use crate::daemon::socket;
+use crate::doctor::{Finding, Instance, Level, Machine, examine};
+
+/// Check this host and its configurations, and give the fix for each finding
+///
+/// It looks at devices, ports, PCIe links, addresses, MTUs, locked memory, offloads, NUMA
+/// placement, routes and keys, and changes nothing. It exits with 69 if it finds a problem;
+/// warnings alone give 0.
+#[derive(clap::Args)]
+pub struct Args {
+    /// A path, or NAME for /etc/rctun/NAME.toml [default: all in /etc/rctun]
+    config: Option<PathBuf>,
+    /// Print a JSON list of the findings
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn machine() -> Result<Machine, Failure> {
+    let failed =
+        |error| Failure::new(Exit::Os, format!("cannot list the host's addresses: {error}"));
+    Machine::this().map_err(failed)
+}
+
+pub fn run(args: &Args) -> Outcome {
+    let paths = match &args.config {
+        Some(argument) => vec![config::locate(argument)],
+        None => config::names().iter().map(config::locate).collect(),
+    };
+    let instances: Vec<_> = paths.iter().map(|path| instance(path)).collect();
+    let findings = examine(&machine()?, &instances);
+    let at = |level| findings.iter().filter(|finding| finding.level == level).count();
+    let summary = format!(
+        "{}, {}",
+        count(at(Level::Problem), "problem"),
+        count(at(Level::Warning), "warning")
+    );
+    let sound = at(Level::Problem) == 0;
+    print(&match args.json {
+        true => json(&findings)?,
+        false if sound => format!("{}{summary}\n", render(&findings)),
+        false => render(&findings),
+    })?;
+    if sound { Ok(()) } else { Err(Failure::new(Exit::Unavailable, summary)) }
+}
+
+fn instance(path: &Path) -> Instance {
+    let config = Config::load(path);
+    let status = config.as_ref().ok().and_then(|c| socket::status(&c.interface.name).ok());
+    Instance { name: path.file_stem().unwrap_or_default().to_string_lossy().into(), config, status }
+}
+
+fn render(findings: &[Finding]) -> String {
+    let mut out = String::new();
+    for group in findings.chunk_by(|a, b| a.subject == b.subject) {
+        let _ = writeln!(out, "{BOLD}{}{BOLD:#}", plain(&group[0].subject));
+        for finding in group {
+            let (word, style) = match finding.level {
+                Level::Ok => ("ok", GOOD),
+                Level::Note => ("note", DIM),
+                Level::Warning => ("warning", WARN),
+                Level::Problem => ("problem", BAD),
+            };
+            let _ = writeln!(out, "  {style}{word:8}{style:#} {}", plain(&finding.text));
+            if let Some(fix) = &finding.fix {
+                let _ = writeln!(out, "  {:8} {BOLD}fix:{BOLD:#} {}", "", plain(fix));
+            }
+        }
+        out.push('\n');
+    }
+    out
+}

@@ -1,0 +1,211 @@
+//! `rctun init`.
+
+use std::fmt::{self, Display, Write};
+use std::fs;
+use std::io::ErrorKind;
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use ipnet::IpNet;
+
+use super::genkey::{create, new_key_line};
+use super::text::{BOLD, join, plain, print};
+use super::{Exit, Failure, Outcome, doctor};
+use crate::config::{self, Config, Endpoint, Host, parse_interface_name, parse_prefix};
+
+/// Write a configuration and a key, and print what to run on the other nodes
+///
+/// It finds this node's RDMA address itself, and overwrites nothing.
+#[derive(clap::Args)]
+#[command(
+    after_help = "Example:\n  rctun init --address 198.51.100.1/24 --peer b=198.51.100.2@192.0.2.2"
+)]
+pub struct Args {
+    /// The name of the interface, and of /etc/rctun/NAME.toml
+    #[arg(default_value = "rct0", value_parser = parse_interface_name)]
+    name: String,
+    /// This node's address in the tunnel, with its prefix length; may be repeated
+    #[arg(long, required = true, value_name = "ADDRESS/LENGTH", value_parser = parse_prefix)]
+    #[arg(value_delimiter = ',')]
+    address: Vec<IpNet>,
+    /// A peer's tunnel addresses, and its address or host name on the RDMA network; may be repeated
+    #[arg(long, value_name = "[NAME=]ADDRESS[,ADDRESS]@ENDPOINT")]
+    peer: Vec<Node>,
+    /// Where the other nodes reach this one [default: its RDMA address]
+    #[arg(long)]
+    endpoint: Option<Endpoint>,
+    /// What carries the tunnel
+    #[arg(long, default_value = "rdma", value_parser = ["rdma", "tcp", "auto"])]
+    transport: String,
+    /// Use this key, copied from another node [default: /etc/rctun/NAME.key, made if missing]
+    #[arg(long, value_name = "FILE")]
+    key_file: Option<PathBuf>,
+}
+
+/// A node as its peers see it.
+#[derive(Clone)]
+struct Node {
+    name: String,
+    addresses: Vec<IpAddr>,
+    endpoint: Endpoint,
+}
+
+fn is_bare_word(text: &str) -> bool {
+    !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || "-_.,:/=@".contains(c))
+}
+
+impl FromStr for Node {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let form = "expected [NAME=]ADDRESS@ENDPOINT, like b=198.51.100.2@192.0.2.2";
+        let (node, endpoint) = text.split_once('@').ok_or(form)?;
+        let (name, addresses) = node.split_once('=').map_or((None, node), |(n, a)| (Some(n), a));
+        let address =
+            |text: &str| text.parse().map_err(|_| format!("{text:?} is not an address; {form}"));
+        let addresses: Vec<IpAddr> = addresses.split(',').map(address).collect::<Result<_, _>>()?;
+        let name = name.map_or_else(|| addresses[0].to_string(), str::to_owned);
+        if !is_bare_word(&name) || name.starts_with('-') {
+            return Err(format!(
+                "{name:?} will not do as a name; use letters, digits, '-' and '.'"
+            ));
+        }
+        Ok(Self { name, addresses, endpoint: endpoint.parse()? })
+    }
+}
+
+impl Display for Node {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}={}@{}", self.name, join(&self.addresses).replace(' ', ""), self.endpoint)
+    }
+}
+
+impl Node {
+    fn table(&self) -> String {
+        let is_bare = self.name.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c));
+        let name = if is_bare { self.name.clone() } else { string(&self.name) };
+        let allowed = join(self.addresses.iter().map(|address| string(IpNet::from(*address))));
+        format!("[peer.{name}]\nendpoint = {}\nallowed-ips = [{allowed}]\n", string(&self.endpoint))
+    }
+}
+
+/// A JSON string is a TOML string too.
+fn string(value: impl Display) -> String {
+    serde_json::Value::String(value.to_string()).to_string()
+}
+
+fn shell_word(value: impl Display) -> String {
+    let text = value.to_string();
+    if is_bare_word(&text) { text } else { format!("'{}'", text.replace('\'', r"'\''")) }
+}
+
+pub fn run(args: &Args) -> Outcome {
+    let path = config::directory().join(format!("{}.toml", args.name));
+    let key_file = args.key_file.clone().unwrap_or(path.with_extension("key"));
+    let key_file = std::path::absolute(&key_file).unwrap_or(key_file);
+    let text = config_text(args, &key_file);
+    Config::parse(&text, &args.name).map_err(|error| {
+        Failure::new(Exit::Usage, format!("these flags give no valid configuration: {error}"))
+    })?;
+    if args.peer.iter().any(|peer| peer.endpoint.port.is_some()) {
+        log::warn!("an endpoint has a port; set `port` or `tcp-port` to match on that node");
+    }
+    if path.symlink_metadata().is_ok() {
+        return Err(Failure::cannot_create(&path, &ErrorKind::AlreadyExists.into()));
+    }
+    let this = this_node(args)?;
+
+    let folder = config::directory();
+    fs::create_dir_all(&folder).map_err(|error| Failure::cannot_create(&folder, &error))?;
+    let new_key = args.key_file.is_none() && key_file.symlink_metadata().is_err();
+    if new_key {
+        create(&key_file, &new_key_line()?, 0o600)?;
+    } else {
+        config::read_keys(&key_file)?;
+    }
+    create(&path, &text, 0o644)?;
+
+    let (path, key) = (path.to_string_lossy(), key_file.to_string_lossy());
+    let with = if new_key { "and the new key" } else { "which uses the key" };
+    let mut out = format!("Wrote {}, {with} {}.\n", plain(&path), plain(&key));
+    let start = format!("systemctl enable --now rctun@{}", args.name);
+    let _ = write!(out, "\n{BOLD}Start it here:{BOLD:#}\n  {start}\n");
+    if args.peer.is_empty() {
+        let _ = write!(out, "\n{BOLD}Give the other nodes the key, and this table:{BOLD:#}\n");
+        out += &this.table();
+    }
+    // With a key from elsewhere, another node has printed these steps already.
+    for peer in args.peer.iter().filter(|_| args.key_file.is_none()) {
+        let _ = write!(out, "\n{BOLD}On {}, with the key copied there:{BOLD:#}\n", peer.name);
+        let _ = write!(out, "  {}\n  {start}\n", plain(&command_for(peer, &this, args, &key)));
+    }
+    print(&out)
+}
+
+fn config_text(args: &Args, key_file: &Path) -> String {
+    let mut text = "# rctun.toml(5) explains every key.\n\n[interface]\n".to_owned();
+    let _ = writeln!(text, "address = [{}]", join(args.address.iter().map(string)));
+    let _ = writeln!(text, "key-file = {}", string(key_file.display()));
+    if args.transport != "rdma" {
+        let _ = writeln!(text, "transport = {}", string(&args.transport));
+    }
+    args.peer.iter().fold(text, |text, peer| text + "\n" + &peer.table())
+}
+
+fn this_node(args: &Args) -> Result<Node, Failure> {
+    let addresses: Vec<_> = args.address.iter().map(IpNet::addr).collect();
+    if let Some(peer) = args.peer.iter().find(|peer| peer.addresses.contains(&addresses[0])) {
+        let message = format!("peer {} has this node's own address, {}", peer.name, addresses[0]);
+        return Err(Failure::new(Exit::Usage, message));
+    }
+    let is_free = |name: &String| is_bare_word(name) && args.peer.iter().all(|p| p.name != *name);
+    let host_name = fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
+    let name =
+        Some(host_name.trim().to_owned()).filter(|name| name != "localhost" && is_free(name));
+    let endpoint = match &args.endpoint {
+        Some(endpoint) => endpoint.clone(),
+        None => Endpoint { host: Host::Address(own_address(args)?), port: None },
+    };
+    Ok(Node { name: name.unwrap_or_else(|| addresses[0].to_string()), addresses, endpoint })
+}
+
+/// An address that can serve the transport, in a peer's subnet if there is one.
+fn own_address(args: &Args) -> Result<IpAddr, Failure> {
+    let machine = doctor::machine()?;
+    let mut candidates = machine.rdma_addresses();
+    if args.transport != "rdma" {
+        candidates.extend(&machine.addresses);
+    }
+    let has_peer = |subnet: &IpNet| {
+        args.peer.iter().any(|p| matches!(p.endpoint.host, Host::Address(a) if subnet.contains(&a)))
+    };
+    let best = candidates.iter().find(|(_, subnet)| has_peer(subnet)).or(candidates.first());
+    best.map(|(_, subnet)| subnet.addr()).ok_or_else(|| {
+        let what = if args.transport == "rdma" { "RDMA device with an address" } else { "address" };
+        let message = format!(
+            "this host has no {what}; `rctun doctor` says what is missing, or give the address \
+             that it will have with --endpoint"
+        );
+        Failure::new(Exit::Unavailable, message)
+    })
+}
+
+/// The `rctun init` that makes `peer` a node of the same network.
+fn command_for(peer: &Node, this: &Node, args: &Args, key_file: &str) -> String {
+    let mut words = vec!["rctun".to_owned(), "init".to_owned(), args.name.clone()];
+    let mut flag = |name: &str, value: &dyn Display| words.extend([name.into(), shell_word(value)]);
+    for &address in &peer.addresses {
+        let subnet = args.address.iter().find(|subnet| subnet.contains(&address));
+        let prefix = subnet.and_then(|subnet| IpNet::new(address, subnet.prefix_len()).ok());
+        flag("--address", &prefix.unwrap_or(address.into()));
+    }
+    for other in [this].into_iter().chain(&args.peer).filter(|other| other.name != peer.name) {
+        flag("--peer", other);
+    }
+    if args.transport != "rdma" {
+        flag("--transport", &args.transport);
+    }
+    flag("--key-file", &key_file);
+    words.join(" ")
+}

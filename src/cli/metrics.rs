@@ -1,0 +1,163 @@
+//! `rctun metrics`. Names and labels are a promise: add, but never rename or remove.
+
+use std::collections::BTreeMap;
+use std::fmt::{Display, Write};
+use std::path::PathBuf;
+
+use super::text::print;
+use super::{Failure, Outcome, status};
+use crate::config::{parse_interface_name, replace_file};
+use crate::daemon::status::{Device, Lane, Peer, PeerState, Status, Traffic};
+
+/// Print the counters in the Prometheus text format
+#[derive(clap::Args)]
+pub struct Args {
+    /// The interface [default: all that are running]
+    #[arg(value_name = "IFACE", value_parser = parse_interface_name)]
+    interface: Option<String>,
+    /// Replace this file in one step, for node_exporter's textfile collector
+    #[arg(long, value_name = "FILE")]
+    output: Option<PathBuf>,
+}
+
+pub fn run(args: &Args) -> Outcome {
+    let (statuses, outcome) = status::gather(args.interface.as_deref());
+    let mut page = Page::default();
+    statuses.iter().for_each(|status| interface(&mut page, status));
+    // Even with the daemon gone the file is replaced, or its last figures would be served for ever.
+    if let (Some(name), []) = (&args.interface, &statuses[..]) {
+        page.with(&[("interface", name)]).up(false);
+    }
+    let text = page.render();
+    match &args.output {
+        Some(path) => replace_file(path, text.as_bytes(), 0o644, None)
+            .map_err(|error| Failure::cannot_create(path, &error))?,
+        None => print(&text)?,
+    }
+    outcome
+}
+
+/// Each family's help and samples. The format wants a family's samples together.
+#[derive(Default)]
+struct Page(BTreeMap<String, (&'static str, String)>);
+
+/// Adds samples that share some labels.
+struct Scope<'a> {
+    page: &'a mut Page,
+    labels: String,
+}
+
+impl Page {
+    fn with(&mut self, labels: &[(&str, &str)]) -> Scope<'_> {
+        Scope { page: self, labels: label_list(labels) }
+    }
+
+    fn render(&self) -> String {
+        let mut out = String::new();
+        for (name, (help, samples)) in &self.0 {
+            let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
+            let _ = write!(out, "# HELP {name} {help}\n# TYPE {name} {kind}\n{samples}");
+        }
+        out
+    }
+}
+
+fn label_list(labels: &[(&str, &str)]) -> String {
+    let escaped = |text: &str| text.replace('\\', r"\\").replace('"', r#"\""#).replace('\n', r"\n");
+    let pairs = labels.iter().map(|(name, value)| format!("{name}=\"{}\"", escaped(value)));
+    pairs.collect::<Vec<_>>().join(",")
+}
+
+impl Scope<'_> {
+    fn with(&mut self, labels: &[(&str, &str)]) -> Scope<'_> {
+        Scope { page: self.page, labels: format!("{},{}", self.labels, label_list(labels)) }
+    }
+
+    fn add(&mut self, name: &str, value: impl Display, help: &'static str) {
+        let name = format!("rctun_{name}");
+        let sample = format!("{name}{{{}}} {value}\n", self.labels);
+        self.page.0.entry(name).or_insert((help, String::new())).1 += &sample;
+    }
+
+    fn up(&mut self, answers: bool) {
+        self.add("up", u8::from(answers), "Whether the daemon answers.");
+    }
+
+    fn traffic(&mut self, of: &str, t: &Traffic) {
+        for (direction, packets, bytes, messages, writes) in [
+            ("rx", t.rx_packets, t.rx_bytes, t.rx_messages, t.rx_writes),
+            ("tx", t.tx_packets, t.tx_bytes, t.tx_messages, t.tx_writes),
+        ] {
+            let mut way = self.with(&[("direction", direction)]);
+            let mut add = |what, value, help| way.add(&format!("{of}_{what}_total"), value, help);
+            add("packets", packets, "IP packets. An offloaded frame counts as one.");
+            add("bytes", bytes, "Bytes of IP packets.");
+            add("messages", messages, "Messages that carried packets.");
+            add("writes", writes, "Messages that went by RDMA WRITE.");
+        }
+    }
+}
+
+fn interface(page: &mut Page, status: &Status) {
+    let mut s = page.with(&[("interface", &status.interface)]);
+    s.up(true);
+    s.with(&[("version", &status.version)]).add("build_info", 1, "The daemon's version.");
+    s.add("uptime_seconds", status.uptime_seconds, "Time since the daemon started.");
+    s.add("mtu_bytes", status.mtu, "The interface's MTU.");
+    s.add("authenticated", u8::from(status.authenticated), "Whether peers must prove a key.");
+    s.add("warnings", status.warnings.len(), "Warnings that status shows now.");
+    s.add("pool_bytes", status.pool_bytes, "The size of all buffer pools and rings.");
+    s.add("queue_pairs", status.queue_pairs, "Queue pairs in existence.");
+    s.add("kernel_drops_total", status.kernel_drops, "Packets that a full TUN queue dropped.");
+    for (reason, count) in &status.drops {
+        s.with(&[("reason", reason)]).add("drops_total", count, "Packets that rctun dropped.");
+    }
+    for (reason, count) in &status.refusals {
+        s.with(&[("reason", reason)]).add("refusals_total", count, "Handshakes refused.");
+    }
+    for each in &status.devices {
+        device(s.with(&[("device", &each.name)]), each);
+    }
+    for (index, each) in status.lanes.iter().enumerate() {
+        lane(s.with(&[("lane", &index.to_string())]), each);
+    }
+    for each in &status.peers {
+        peer(s.with(&[("peer", &each.name)]), each);
+    }
+}
+
+fn device(mut s: Scope<'_>, d: &Device) {
+    s.add("device_receive_buffers", d.receive_buffers, "Receives that there is memory for.");
+    s.add("device_receive_buffers_free", d.receive_buffers_free, "Receives in the pools.");
+    s.add("device_fragments_used_total", d.fragments_used, "Fragments that messages filled.");
+    s.add("device_fragments_recycled_total", d.fragments_recycled, "Fragments passed on unused.");
+    s.add("device_tiny_messages_total", d.tiny_messages, "Receives posted again whole.");
+}
+
+fn lane(mut s: Scope<'_>, lane: &Lane) {
+    s.traffic("lane", &lane.traffic);
+    s.add("lane_send_buffers", lane.send_buffers, "Transmit buffers.");
+    s.add("lane_send_buffers_free", lane.send_buffers_free, "Transmit buffers in the pool.");
+    s.add("lane_sends_total", lane.sends, "Sends posted, of any kind.");
+    s.add("lane_inline_sends_total", lane.inline_sends, "Sends posted inline.");
+    s.add("lane_send_completions_total", lane.send_completions, "Completions of sends.");
+    s.add("lane_sleeps_total", lane.sleeps, "Times that the lane went to sleep.");
+}
+
+fn peer(mut s: Scope<'_>, peer: &Peer) {
+    let stalled = peer.connections.iter().filter(|each| each.stalled).count();
+    let credits: u64 = peer.connections.iter().map(|each| each.credits).sum();
+    let window: u64 = peer.connections.iter().map(|each| each.window).sum();
+    s.add("peer_up", u8::from(peer.state == PeerState::Up), "Whether every lane reaches the peer.");
+    s.add("peer_state_seconds", peer.state_seconds, "Time since the peer's state changed.");
+    s.add("peer_fallback", u8::from(peer.fallback), "Whether TCP stands in for RDMA.");
+    s.add("peer_connections", peer.connections.len(), "Established connections.");
+    s.add("peer_connections_stalled", stalled, "Connections that have gone silent.");
+    s.add("peer_connects_total", peer.connects, "Connections ever established.");
+    s.add("peer_credits", credits, "Messages that may be sent to the peer now.");
+    s.add("peer_window", window, "Receives posted for the peer.");
+    s.traffic("peer", &peer.traffic);
+    for (reason, count) in &peer.drops {
+        s.with(&[("reason", reason)]).add("peer_drops_total", count, "The peer's share of drops.");
+    }
+}

@@ -1,0 +1,145 @@
+//! Checks of the RDMA devices and their ports.
+
+use super::sysfs::{Device, Kind, Port};
+use super::{Level, Machine, Report};
+
+/// What the headers of RoCE v2 take of an Ethernet MTU, as the kernel reckons it.
+const ROCE_HEADERS: u32 = 96;
+const LARGEST_RDMA_MTU: u32 = 4096;
+
+/// `lack` is how bad it is to have no working port.
+pub(super) fn examine(report: &mut Report, machine: &Machine, lack: Level) {
+    if machine.devices.is_empty() {
+        let netdev = machine.addresses.first().map_or("INTERFACE", |(name, _)| name);
+        let fix = format!(
+            "load the card's driver (mlx5_ib, mlx4_ib, irdma, bnxt_re, iw_cxgb4). With no card, \
+             make a Soft-RoCE device to try rctun: `modprobe -a rdma_rxe rdma_ucm && rdma link \
+             add rxe0 type rxe netdev {netdev}`, or set transport = \"tcp\""
+        );
+        return report.flag(lack, "no RDMA device", fix);
+    }
+    match &machine.verbs {
+        Ok(()) => report.say(Level::Ok, "the RDMA modules, device nodes and a provider are there"),
+        Err(error) => report.error(lack, error),
+    }
+
+    // A spare port is no problem while another one serves.
+    let serves = |port: &Port| port.is_active() && !machine.addresses_of(port).is_empty();
+    let lack = if machine.ports().any(serves) { Level::Warning } else { lack };
+    for device in &machine.devices {
+        report.subject.clone_from(&device.name);
+        for port in &device.ports {
+            if link(report, device, port, lack) {
+                addresses(report, machine, port, lack);
+            }
+        }
+        if device.software {
+            report.say(Level::Note, "a software device: right for a trial, and slower than TCP");
+        }
+        if let Some(pcie) = &device.pcie {
+            pcie.examine(
+                report,
+                &device.ports.iter().filter(|p| p.is_active()).collect::<Vec<_>>(),
+            );
+        }
+    }
+}
+
+impl Port {
+    pub(super) fn is_active(&self) -> bool {
+        self.kind != Kind::WithoutRc && self.state.starts_with("ACTIVE")
+    }
+}
+
+/// Returns whether the port is active.
+fn link(report: &mut Report, device: &Device, port: &Port, lack: Level) -> bool {
+    let (number, infiniband) = (port.number, port.kind == Kind::InfiniBand);
+    let kind = match port.kind {
+        Kind::InfiniBand => "InfiniBand",
+        Kind::Roce => "RoCE",
+        Kind::Iwarp => "iWARP",
+        Kind::WithoutRc => {
+            let text = format!("port {number} has no reliable connections (RC), as on EFA");
+            report.flag(lack, text, "use InfiniBand, RoCE or iWARP, or set transport = \"tcp\"");
+            return false;
+        }
+    };
+    if infiniband && port.physical == "LinkUp" && (!port.is_active() || port.manager_lid == 0) {
+        report.flag(
+            lack,
+            format!("port {number} has a link, but no subnet manager has configured it"),
+            "run opensm on one node, or turn on the switch's subnet manager",
+        );
+        return false;
+    }
+    if !port.is_active() {
+        let fix = match port.interfaces.first() {
+            Some(netdev) if !infiniband => {
+                format!("run `ip link set {} up`, and check the cable", netdev.name)
+            }
+            _ if port.physical == "Disabled" => "enable it with ibportstate".to_owned(),
+            _ => "check the cable, and the port at its other end".to_owned(),
+        };
+        report.flag(lack, format!("port {number} ({kind}) is down: {}", port.physical), fix);
+        return false;
+    }
+    let mut text = format!("port {number} is active: {kind}");
+    if let Some(rate) = port.nominal_rate().filter(|_| !device.software) {
+        text += &format!(", {rate} Gbit/s");
+    }
+    if infiniband {
+        text += &format!(", subnet manager at LID {}", port.manager_lid);
+    }
+    report.say(Level::Ok, text);
+    if infiniband && port.rate.contains("(1X") {
+        let text = format!("port {number} runs on one of the cable's lanes: {}", port.rate);
+        report.flag(Level::Warning, text, "reseat or replace the cable");
+    }
+    true
+}
+
+fn addresses(report: &mut Report, machine: &Machine, port: &Port, lack: Level) {
+    let number = port.number;
+    let Some(lowest) = port.interfaces.first() else {
+        let fix = match port.kind {
+            Kind::InfiniBand => {
+                "run `modprobe ib_ipoib` and give the new interface an address: rdma_cm finds \
+                 peers through IPoIB, for which datagram mode will do"
+            }
+            _ => "load the card's Ethernet driver, in this network namespace",
+        };
+        return report.flag(lack, format!("port {number} has no network interface"), fix);
+    };
+    let found = machine.addresses_of(port);
+    if found.is_empty() {
+        let fix = format!("give it one: `ip address add ADDRESS/LENGTH dev {}`", lowest.name);
+        return report.flag(
+            lack,
+            format!("{} (port {number}) has no IP address", lowest.name),
+            fix,
+        );
+    }
+    for interface in &port.interfaces {
+        let name = &interface.name;
+        let own: Vec<_> =
+            found.iter().filter(|(on, _)| on == name).map(|(_, net)| net.to_string()).collect();
+        if own.is_empty() {
+            continue;
+        }
+        let mtu = interface.mtu.filter(|_| port.kind != Kind::InfiniBand);
+        let with_mtu = mtu.map(|mtu| format!(", MTU {mtu}")).unwrap_or_default();
+        report.say(Level::Ok, format!("{name} has {}{with_mtu}", own.join(", ")));
+        if let Some(mtu) = mtu.filter(|mtu| *mtu < LARGEST_RDMA_MTU + ROCE_HEADERS) {
+            let cost = match port.kind {
+                Kind::Roce => {
+                    let payload = 1 << mtu.saturating_sub(ROCE_HEADERS).max(256).ilog2();
+                    format!("limits RoCE packets to {payload} of {LARGEST_RDMA_MTU} bytes")
+                }
+                _ => "cuts large messages into many frames".to_owned(),
+            };
+            let fix =
+                format!("`ip link set {name} mtu 9000`, on every node and switch of this network");
+            report.flag(Level::Warning, format!("MTU {mtu} on {name} {cost}"), fix);
+        }
+    }
+}

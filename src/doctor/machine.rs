@@ -1,0 +1,92 @@
+//! All that the checks know of a host, so that tests can describe one.
+
+use std::io;
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+
+use ipnet::IpNet;
+
+use super::sysfs::{self, Device, Port};
+use crate::host;
+
+/// The bit of `CAP_IPC_LOCK`, which lifts the locked-memory limit.
+const IPC_LOCK: u64 = 1 << 14;
+
+pub struct Machine {
+    /// The folder that holds `sys`, `proc` and `dev`.
+    pub(super) root: PathBuf,
+    pub(super) devices: Vec<Device>,
+    /// Interface names and their addresses, without the loopback and link-local ones.
+    pub addresses: Vec<(String, IpNet)>,
+    /// Why libibverbs cannot be used, if it cannot.
+    pub(super) verbs: Result<(), String>,
+    /// The interface through which the kernel would send to an address.
+    pub(super) route: fn(IpAddr) -> Option<String>,
+    pub(super) default_lanes: usize,
+}
+
+impl Machine {
+    pub fn this() -> io::Result<Self> {
+        let root = Path::new("/");
+        Ok(Self {
+            root: root.to_owned(),
+            devices: sysfs::devices(root),
+            addresses: addresses()?,
+            verbs: Ok(()),
+            route: |address| Some(host::route_to(address).ok()??.interface),
+            default_lanes: std::thread::available_parallelism().map_or(1, |n| n.get().min(4)),
+        })
+    }
+
+    pub(super) fn ports(&self) -> impl Iterator<Item = &Port> {
+        self.devices.iter().flat_map(|device| &device.ports)
+    }
+
+    pub(super) fn addresses_of(&self, port: &Port) -> Vec<&(String, IpNet)> {
+        let is_on_port = |name: &str| port.interfaces.iter().any(|each| each.name == name);
+        self.addresses.iter().filter(|(name, _)| is_on_port(name)).collect()
+    }
+
+    /// The addresses that RDMA can use, those of active ports first.
+    pub fn rdma_addresses(&self) -> Vec<&(String, IpNet)> {
+        let mut ports: Vec<_> = self.ports().collect();
+        ports.sort_by_key(|port| !port.is_active());
+        ports.into_iter().flat_map(|port| self.addresses_of(port)).collect()
+    }
+
+    pub(super) fn device_of(&self, interface: &str) -> Option<&Device> {
+        let has = |port: &Port| port.interfaces.iter().any(|each| each.name == interface);
+        self.devices.iter().find(|device| device.ports.iter().any(has))
+    }
+
+    /// The bytes that `process`, a number or `self`, may lock. No limit is `u64::MAX`.
+    /// It is the hard limit, as the daemon raises the soft one.
+    pub(super) fn locked_memory_limit(&self, process: &str) -> Option<u64> {
+        let field = |file: &str, label: &str, column| {
+            let text = sysfs::read(self.root.join("proc").join(process).join(file))?;
+            let rest = text.lines().find_map(|line| line.strip_prefix(label))?;
+            rest.split_whitespace().nth(column).map(str::to_owned)
+        };
+        let capabilities = u64::from_str_radix(&field("status", "CapEff:", 0)?, 16).ok()?;
+        match field("limits", "Max locked memory", 1)?.as_str() {
+            limit if limit == "unlimited" || capabilities & IPC_LOCK != 0 => Some(u64::MAX),
+            limit => limit.parse().ok(),
+        }
+    }
+}
+
+fn addresses() -> io::Result<Vec<(String, IpNet)>> {
+    let ip = |address: nix::sys::socket::SockaddrStorage| {
+        let v4 = address.as_sockaddr_in().map(|v4| IpAddr::V4(v4.ip()));
+        v4.or(address.as_sockaddr_in6().map(|v6| IpAddr::V6(v6.ip())))
+    };
+    let usable = |each: nix::ifaddrs::InterfaceAddress| {
+        let address = ip(each.address?)?;
+        let link_local = matches!(address, IpAddr::V6(v6) if v6.is_unicast_link_local());
+        let prefix = IpNet::with_netmask(address, ip(each.netmask?)?).ok()?;
+        // A labelled address is listed under `NAME:LABEL`.
+        let name = each.interface_name.split(':').next()?.to_owned();
+        (!link_local && !address.is_loopback()).then_some((name, prefix))
+    };
+    Ok(nix::ifaddrs::getifaddrs()?.filter_map(usable).collect())
+}

@@ -1,0 +1,248 @@
+//! The checks, on sysfs trees written to resemble real cards.
+
+use std::fs;
+use std::os::unix::fs::{PermissionsExt, symlink};
+
+use tempfile::TempDir;
+
+use super::Level::{Note, Problem, Warning};
+use super::*;
+use crate::config::Key;
+
+const SLOT: &str = "sys/devices/pci0000:00/0000:00:03.0";
+const CARD: &str = "sys/devices/pci0000:00/0000:00:03.0/0000:04:00.0";
+const DEVICE: &str = "sys/class/infiniband/card0";
+const PORT: &str = "sys/class/infiniband/card0/ports/1";
+
+struct Tree(TempDir);
+
+impl Tree {
+    fn bare() -> Self {
+        let tree = Self(tempfile::tempdir().unwrap());
+        tree.set("dev/net", &[("tun", "")]);
+        tree.set("proc/sys/kernel", &[("osrelease", "6.12.9-amd64")]);
+        tree.set("proc/self", &[("status", "CapEff:\t0000000000000000")]);
+        tree.set("proc/self", &[("limits", "Max locked memory  unlimited  unlimited  bytes")]);
+        tree.set("sys/devices/system/cpu", &[("online", "0-15")]);
+        tree
+    }
+
+    /// A healthy 40 Gbit/s InfiniBand card on PCIe 3.0 x8, with IPoIB on `net0`.
+    fn infiniband() -> Self {
+        let tree = Self::bare();
+        for function in [SLOT, CARD] {
+            tree.link(function, ("8.0", "8"), ("8.0", "8"));
+        }
+        tree.set(CARD, &[("numa_node", "1"), ("local_cpulist", "4-7,12-15")]);
+        tree.set(&format!("{CARD}/net/net0"), &[]);
+        tree.set("sys/class/net/net0", &[("type", "32"), ("dev_port", "0"), ("mtu", "2044")]);
+        tree.set(DEVICE, &[("node_type", "1: CA"), ("node_desc", "host HCA-1")]);
+        symlink(tree.0.path().join(CARD), tree.0.path().join(DEVICE).join("device")).unwrap();
+        tree.set(PORT, &[("state", "4: ACTIVE"), ("phys_state", "5: LinkUp"), ("sm_lid", "0x1")]);
+        tree.set(PORT, &[("link_layer", "InfiniBand"), ("rate", "40 Gb/sec (4X QDR)")]);
+        tree
+    }
+
+    /// A healthy 100 Gbit/s RoCE card on PCIe 3.0 x16.
+    fn roce() -> Self {
+        let tree = Self::infiniband();
+        for function in [SLOT, CARD] {
+            tree.link(function, ("8.0", "16"), ("8.0", "16"));
+        }
+        tree.set(PORT, &[("link_layer", "Ethernet"), ("rate", "100 Gb/sec (4X EDR)")]);
+        tree.set(PORT, &[("sm_lid", "0x0")]);
+        tree.set(&format!("{PORT}/gid_attrs/ndevs"), &[("0", "net0"), ("1", "net0")]);
+        tree.set("sys/class/net/net0", &[("type", "1"), ("mtu", "9000")]);
+        tree
+    }
+
+    fn set(&self, folder: &str, files: &[(&str, &str)]) -> &Self {
+        let folder = self.0.path().join(folder);
+        fs::create_dir_all(&folder).unwrap();
+        for (name, text) in files {
+            fs::write(folder.join(name), format!("{text}\n")).unwrap();
+        }
+        self
+    }
+
+    fn link(&self, function: &str, current: (&str, &str), max: (&str, &str)) -> &Self {
+        for (which, (speed, width)) in [("current", current), ("max", max)] {
+            self.set(function, &[(&format!("{which}_link_speed"), &format!("{speed} GT/s PCIe"))]);
+            self.set(function, &[(&format!("{which}_link_width"), width)]);
+        }
+        self
+    }
+
+    fn machine(&self) -> Machine {
+        Machine {
+            root: self.0.path().to_owned(),
+            devices: sysfs::devices(self.0.path()),
+            addresses: vec![("net0".into(), "192.0.2.1/24".parse().unwrap())],
+            verbs: Ok(()),
+            route: |address| match address.to_string().as_str() {
+                "192.0.2.2" => Some("net0".into()),
+                "198.51.100.2" => Some("rct0".into()),
+                "203.0.113.2" => Some("eno1".into()),
+                _ => None,
+            },
+            default_lanes: 4,
+        }
+    }
+
+    fn findings(&self) -> Vec<Finding> {
+        examine(&self.machine(), &[])
+    }
+
+    /// With a configuration that has one peer at `endpoint`, and `more` in `[interface]`.
+    fn findings_with(&self, endpoint: &str, more: &str) -> Vec<Finding> {
+        let text = format!(
+            "peer.b = {{ endpoint = '{endpoint}', allowed-ips = '198.51.100.2' }}\n\
+             [interface]\naddress = '198.51.100.1/24'\n{more}"
+        );
+        let config = Config::parse(&text, "rct0");
+        examine(&self.machine(), &[Instance { name: "rct0".into(), config, status: None }])
+    }
+}
+
+#[track_caller]
+fn assert_finds(findings: &[Finding], level: Level, text: &str, fix: &str) {
+    let fits = |finding: &Finding| {
+        finding.level == level
+            && finding.text.contains(text)
+            && finding.fix.as_deref().unwrap_or_default().contains(fix)
+    };
+    assert!(findings.iter().any(fits), "no {level:?} with {text:?} and {fix:?}: {findings:#?}");
+}
+
+#[track_caller]
+fn assert_healthy(findings: &[Finding]) {
+    assert!(findings.iter().all(|finding| finding.level <= Note), "{findings:#?}");
+}
+
+#[test]
+fn healthy_cards_give_no_warning() {
+    let findings = Tree::infiniband().findings();
+    assert_healthy(&findings);
+    assert_finds(&findings, Level::Ok, "InfiniBand, 40 Gbit/s, subnet manager at LID 1", "");
+    assert_healthy(&Tree::infiniband().set(PORT, &[("rate", "56 Gb/sec (4X FDR)")]).findings());
+    let findings = Tree::roce().findings();
+    assert_healthy(&findings);
+    assert_finds(&findings, Level::Ok, "PCIe 3.0 x16 carries about 107 Gbit/s", "");
+}
+
+#[test]
+fn a_poor_slot_is_told_from_a_badly_trained_link() {
+    let tree = Tree::infiniband();
+    tree.link(CARD, ("5.0", "4"), ("8.0", "8")).link(SLOT, ("5.0", "4"), ("5.0", "4"));
+    let findings = tree.findings();
+    assert_finds(&findings, Warning, "PCIe 2.0 x4 limits this 40 Gbit/s port to about 12", "slot");
+    assert_finds(&findings, Warning, "below the card's PCIe 3.0 x8", "no more than PCIe 2.0 x4");
+    tree.link(SLOT, ("5.0", "4"), ("8.0", "16"));
+    assert_finds(&tree.findings(), Warning, "runs at PCIe 2.0 x4", "reseat");
+    tree.link(CARD, ("5.0", "4"), ("5.0", "4"));
+    assert_finds(&tree.findings(), Warning, "to about 12", "only a card");
+}
+
+#[test]
+fn a_narrow_link_above_the_slot_counts() {
+    let tree = Tree::roce();
+    tree.link("sys/devices/pci0000:00", ("8.0", "4"), ("8.0", "4"));
+    assert_finds(&tree.findings(), Warning, "x4 further up the bus limits this 100", "to the CPU");
+}
+
+#[test]
+fn a_virtual_function_shows_its_cards_link_or_none() {
+    let tree = Tree::roce();
+    tree.link(CARD, ("Unknown", "0"), ("Unknown", "255"));
+    assert!(!tree.findings().iter().any(|finding| finding.text.contains("PCIe")));
+    let physical = format!("{SLOT}/0000:04:00.1");
+    tree.link(&physical, ("8.0", "8"), ("8.0", "16"));
+    symlink(tree.0.path().join(physical), tree.0.path().join(CARD).join("physfn")).unwrap();
+    assert_finds(
+        &tree.findings(),
+        Warning,
+        "PCIe 3.0 x8 limits this 100 Gbit/s port to about 54",
+        "",
+    );
+}
+
+#[test]
+fn each_fault_of_a_port_has_its_fix() {
+    let port = |files| Tree::infiniband().set(PORT, files).findings();
+    assert_finds(&port(&[("state", "2: INIT")]), Problem, "no subnet manager", "opensm");
+    let down = [("state", "1: DOWN"), ("phys_state", "2: Polling")];
+    assert_finds(&port(&down), Problem, "down: Polling", "cable");
+    assert_finds(&port(&[("rate", "10 Gb/sec (1X QDR)")]), Warning, "one of the cable's", "cable");
+    assert_finds(&Tree::roce().set(PORT, &down).findings(), Problem, "down", "ip link set net0 up");
+
+    let other_port = Tree::infiniband().set("sys/class/net/net0", &[("dev_port", "1")]).findings();
+    assert_finds(&other_port, Problem, "no network interface", "modprobe ib_ipoib");
+    let small = Tree::roce().set("sys/class/net/net0", &[("mtu", "1500")]).findings();
+    assert_finds(&small, Warning, "limits RoCE packets to 1024", "net0 mtu 9000");
+    let efa = Tree::roce().set(DEVICE, &[("node_type", "7: unspecified")]).findings();
+    assert_finds(&efa, Problem, "no reliable connections", "tcp");
+}
+
+#[test]
+fn a_spare_port_is_only_a_warning() {
+    let tree = Tree::infiniband();
+    tree.set(&format!("{DEVICE}/ports/2"), &[("state", "1: DOWN"), ("phys_state", "2: Polling")]);
+    assert_finds(&tree.findings(), Warning, "port 2 (InfiniBand) is down", "cable");
+}
+
+#[test]
+fn an_address_may_be_on_a_vlan_above_the_port() {
+    let tree = Tree::roce();
+    let on_vlan = || {
+        let addresses = vec![("net0.7".to_owned(), "192.0.2.1/24".parse().unwrap())];
+        examine(&Machine { addresses, ..tree.machine() }, &[])
+    };
+    assert_finds(&on_vlan(), Problem, "net0 (port 1) has no IP address", "ip address add");
+    tree.set("sys/class/net/net0/upper_net0.7", &[]);
+    assert_finds(&on_vlan(), Level::Ok, "net0.7 has 192.0.2.1/24", "");
+}
+
+#[test]
+fn a_host_without_a_card_is_told_of_soft_roce() {
+    let tree = Tree::bare();
+    assert_finds(&tree.findings(), Problem, "no RDMA device", "type rxe netdev net0");
+    let tcp = tree.findings_with("192.0.2.2", "transport = 'tcp'");
+    assert!(tcp.iter().all(|finding| finding.level < Problem), "{tcp:#?}");
+    tree.set("proc/sys/kernel", &[("osrelease", "6.1.0-28-amd64")]);
+    assert_finds(&tree.findings(), Note, "Linux 6.1.0", "UDP segmentation");
+    fs::remove_file(tree.0.path().join("dev/net/tun")).unwrap();
+    assert_finds(&tree.findings(), Problem, "/dev/net/tun", "modprobe tun");
+}
+
+#[test]
+fn a_configuration_is_held_against_its_host() {
+    let tree = Tree::roce();
+    let to = |endpoint| tree.findings_with(endpoint, "");
+    assert_finds(&to("198.51.100.2"), Problem, "loop", "underlay");
+    assert_finds(&to("203.0.113.2"), Problem, "through eno1, which has no RDMA", "RDMA network");
+    assert_finds(&to("203.0.113.9"), Problem, "no route", "subnet");
+
+    let with = |more: &str| tree.findings_with("192.0.2.2", more);
+    assert_finds(&with(""), Warning, "unauthenticated", "genkey");
+    assert_finds(&with("mtu = 1"), Problem, "interface.mtu", "");
+    assert_finds(&with("listen = '192.0.2.9'"), Problem, "listen address 192.0.2.9", "listen");
+    assert_finds(&with("[tuning]\ncpus = [4, 8]"), Warning, "CPU 8", "4-7,12-15");
+    assert_finds(&with("[tuning]\ncpus = 16"), Problem, "not online", "0-15");
+    assert_finds(&with("[tuning]\noffload = false"), Warning, "offloads are off", "remove");
+    let hub = "[peer.c]\nendpoint = '192.0.2.2:1'\nallowed-ips = '0.0.0.0/0'";
+    assert_finds(&with(hub), Note, "pins its route through net0", "narrow");
+
+    let key = tree.0.path().join("key");
+    fs::write(&key, Key([1; 32]).encode()).unwrap();
+    let with_key = |mode| {
+        fs::set_permissions(&key, PermissionsExt::from_mode(mode)).unwrap();
+        with(&format!("key-file = {key:?}"))
+    };
+    assert_healthy(&with_key(0o600));
+    assert_finds(&with_key(0o644), Problem, "open to other users", "chmod 600");
+
+    tree.set("proc/self", &[("limits", "Max locked memory  8388608  8388608  bytes")]);
+    assert_finds(&with(""), Warning, "may lock 8 MiB", "LimitMEMLOCK=infinity");
+    tree.set("proc/self", &[("status", "CapEff:\t0000000000004000")]);
+    assert_finds(&with(""), Level::Ok, "has no limit", "");
+}

@@ -1,0 +1,114 @@
+//! Pins the formats that other people's files and programs depend on, and keeps the manual whole.
+
+use std::time::Duration;
+
+use rctun::config::*;
+use rctun::daemon::status::Status;
+use serde_json::Value;
+
+const EVERY_KEY: &str = include_str!("fixtures/every-key.toml");
+const EXAMPLE: &str = include_str!("../etc/rct0.toml");
+
+fn all<T: std::str::FromStr<Err: std::fmt::Debug>>(texts: &[&str]) -> Vec<T> {
+    texts.iter().map(|text| text.parse().unwrap()).collect()
+}
+
+#[test]
+fn a_config_with_every_key_keeps_its_meaning() {
+    let interface = Interface {
+        name: "storage0".into(),
+        addresses: all(&["198.51.100.1/24", "2001:db8::1/128"]),
+        mtu: 9000,
+        port: 5000,
+        tcp_port: 5002,
+        listen: all(&["192.0.2.1"]),
+        transport: Transport::Auto,
+        key_file: Some("/etc/rctun/cluster.key".into()),
+        table: Some(100),
+        broadcast: false,
+    };
+    let peer = Peer {
+        name: "B.example".into(),
+        endpoints: all(&["192.0.2.2", "[2001:db8:1::2]:6000", "b.example"]),
+        allowed_ips: all(&["198.51.100.2/32", "203.0.113.0/24"]),
+        transport: Transport::Tcp,
+    };
+    let tuning = Tuning {
+        lanes: Some(3),
+        cpus: vec![2, 4],
+        offload: false,
+        packing: false,
+        busy_poll: BusyPoll::Never,
+        bulk: Bulk::Write,
+        window: 128,
+        send_buffers: 512,
+        receive_buffers: 1000,
+        fragment_size: 8192,
+        scatter_entries: 6,
+        tos: Some(104),
+        keepalive: true,
+        stall_timeout: Duration::from_millis(750),
+        dead_timeout: Duration::from_secs(60),
+    };
+    let expected = Config { interface, peers: vec![peer], tuning };
+    assert_eq!(Config::parse(EVERY_KEY, "other"), Ok(expected));
+}
+
+#[test]
+fn a_key_file_keeps_its_meaning() {
+    let keys = parse_keys(include_str!("fixtures/rotation.keys"));
+    assert_eq!(keys, Ok(vec![Key([1; 32]), Key([2; 32])]));
+}
+
+/// New fields may appear, and no old one may go or change.
+fn assert_keeps(now: &Value, pinned: &Value, path: &str) {
+    match pinned {
+        Value::Object(fields) => fields.iter().for_each(|(name, field)| {
+            let path = format!("{path}.{name}");
+            assert_keeps(now.get(name).unwrap_or_else(|| panic!("{path} is gone")), field, &path);
+        }),
+        Value::Array(items) => {
+            items.iter().enumerate().for_each(|(at, item)| assert_keeps(&now[at], item, path));
+        }
+        _ => assert_eq!(now, pinned, "{path}"),
+    }
+}
+
+#[test]
+fn status_json_keeps_every_field() {
+    let text = include_str!("fixtures/status.json");
+    let now = serde_json::to_value(serde_json::from_str::<Status>(text).unwrap()).unwrap();
+    assert_keeps(&now, &serde_json::from_str(text).unwrap(), "status");
+}
+
+#[test]
+fn every_key_is_in_the_manual_the_example_and_the_fixture() {
+    let manual = include_str!("../docs/configuration.md");
+    for (table, keys) in
+        [("interface", INTERFACE_KEYS), ("peer.NAME", PEER_KEYS), ("tuning", TUNING_KEYS)]
+    {
+        let title = format!("`[{table}]`");
+        let section = manual.split("\n## ").find(|text| text.starts_with(&title)).unwrap();
+        let headings = section.lines().filter_map(|line| line.strip_prefix("### "));
+        assert_eq!(headings.collect::<Vec<_>>(), keys, "docs/configuration.md, {title}");
+        for key in keys {
+            let sets = |line: &str| line.trim_start_matches('#').starts_with(&format!("{key} = "));
+            assert!(EXAMPLE.lines().any(sets), "{key} is not in the example");
+            assert!(EVERY_KEY.lines().any(sets), "{key} is not in the fixture");
+        }
+    }
+}
+
+#[test]
+fn the_example_shows_the_true_defaults() {
+    let has_no_default = ["#key-file", "#lanes", "#tos"];
+    let uncommented = EXAMPLE.lines().map(|line| match line.strip_prefix('#') {
+        Some(setting) if setting.starts_with(char::is_alphabetic) => {
+            if has_no_default.iter().any(|key| line.starts_with(key)) { "" } else { setting }
+        }
+        _ => line,
+    });
+    let uncommented = uncommented.collect::<Vec<_>>().join("\n");
+    let example = Config::parse(EXAMPLE, "rct0").unwrap();
+    assert_eq!(Config::parse(&uncommented, "rct0"), Ok(example));
+}
