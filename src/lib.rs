@@ -14,4 +14,5 @@ pub mod doctor;
 pub mod fabric;
 #[allow(unsafe_code)]
 pub mod host;
+pub mod link;
 pub mod packet;

@@ -1,0 +1,203 @@
+//! When to call a peer, and on which path.
+//!
+//! One mechanism serves first contact, failover, the return to a mended path and the TCP
+//! fallback: each connection ranks the peer's paths, and keeps calling on those that would be
+//! better than what it has. A call that succeeds replaces the connection.
+
+use std::time::{Duration, Instant};
+
+use super::timers::{FIRST_RETRY, HEAD_START, LAST_RETRY, SETTLED};
+
+/// One way to reach a peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Route {
+    /// The peer's endpoint, by its place in the config.
+    pub endpoint: usize,
+    /// Whether this is the TCP stand-in for an RDMA endpoint.
+    pub fallback: bool,
+}
+
+/// The connection that is in place.
+#[derive(Clone, Copy, Debug)]
+pub struct Current {
+    /// Unknown if the peer called from an address that is none of its endpoints.
+    pub endpoint: Option<usize>,
+    pub fallback: bool,
+    pub stalled: bool,
+    /// Whether this node spreads the connections over the endpoints. Only one of the two may, or
+    /// two lists in different orders would replace each other's choice for ever.
+    pub steers: bool,
+}
+
+#[derive(Debug)]
+struct Candidate {
+    route: Route,
+    calling: bool,
+    due: Instant,
+    backoff: Duration,
+}
+
+/// The calls for one of a peer's connections.
+#[derive(Debug)]
+pub struct Dialer {
+    /// Best first.
+    candidates: Vec<Candidate>,
+    /// The end of the latest call's head start.
+    quiet_until: Instant,
+}
+
+impl Dialer {
+    /// For connection number `index`, which prefers endpoint `index mod endpoints`.
+    pub fn new(index: usize, endpoints: usize, with_fallback: bool, now: Instant) -> Self {
+        let ranks = endpoints * (1 + usize::from(with_fallback));
+        let candidates = (0..ranks).map(|rank| Candidate {
+            route: Route { endpoint: (index + rank) % endpoints, fallback: rank >= endpoints },
+            calling: false,
+            due: now,
+            backoff: FIRST_RETRY,
+        });
+        Self { candidates: candidates.collect(), quiet_until: now }
+    }
+
+    /// The ranks worth calling on that have no call under way.
+    fn wanted(&self, current: Option<Current>) -> impl Iterator<Item = usize> {
+        let mut passed_current = false;
+        self.candidates.iter().enumerate().filter_map(move |(rank, candidate)| {
+            let route = candidate.route;
+            let wanted = current.is_none_or(|current| {
+                let same_kind = route.fallback == current.fallback;
+                // An unknown address is taken for the preferred endpoint's.
+                let is_current = same_kind
+                    && current.endpoint.map_or(!passed_current, |known| known == route.endpoint);
+                passed_current |= is_current;
+                if current.stalled {
+                    !is_current
+                } else {
+                    !passed_current && (current.steers || !same_kind)
+                }
+            });
+            (wanted && !candidate.calling).then_some(rank)
+        })
+    }
+
+    /// The route to call on now, if any. The call must be reported as failed or abandoned.
+    pub fn poll(&mut self, current: Option<Current>, now: Instant) -> Option<Route> {
+        let is_due = |&rank: &usize| self.candidates[rank].due.max(self.quiet_until) <= now;
+        let rank = self.wanted(current).find(is_due)?;
+        self.candidates[rank].calling = true;
+        self.quiet_until = now + HEAD_START;
+        Some(self.candidates[rank].route)
+    }
+
+    /// When [`Self::poll`] will next have something.
+    pub fn deadline(&self, current: Option<Current>) -> Option<Instant> {
+        self.wanted(current).map(|rank| self.candidates[rank].due.max(self.quiet_until)).min()
+    }
+
+    /// A call came to nothing. `jitter` is random, and keeps a cluster from calling in step.
+    pub fn call_failed(&mut self, route: Route, jitter: u8, now: Instant) {
+        self.quiet_until = now;
+        if let Some(candidate) = self.candidate(route) {
+            candidate.calling = false;
+            candidate.due = now + candidate.backoff + candidate.backoff * jitter.into() / 1024;
+            candidate.backoff = (candidate.backoff * 2).min(LAST_RETRY);
+        }
+    }
+
+    /// A call ended without a verdict on its route, or became the connection.
+    pub fn call_ended(&mut self, route: Route, now: Instant) {
+        self.quiet_until = now;
+        if let Some(candidate) = self.candidate(route) {
+            candidate.calling = false;
+        }
+    }
+
+    /// The connection ended after `lifetime`. One that ends at once backs off like a failed call.
+    pub fn connection_lost(&mut self, lifetime: Duration, now: Instant) {
+        if lifetime >= SETTLED {
+            self.candidates.iter_mut().for_each(|candidate| candidate.backoff = FIRST_RETRY);
+            self.hurry(now);
+            return;
+        }
+        for candidate in &mut self.candidates {
+            candidate.due = now + candidate.backoff;
+            candidate.backoff = (candidate.backoff * 2).min(LAST_RETRY);
+        }
+    }
+
+    /// Something changed that may let calls succeed: make every route due.
+    pub fn hurry(&mut self, now: Instant) {
+        self.candidates.iter_mut().for_each(|candidate| candidate.due = now);
+    }
+
+    fn candidate(&mut self, route: Route) -> Option<&mut Candidate> {
+        self.candidates.iter_mut().find(|candidate| candidate.route == route)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const fn rdma(endpoint: usize) -> Route {
+        Route { endpoint, fallback: false }
+    }
+
+    const fn tcp(endpoint: usize) -> Route {
+        Route { endpoint, fallback: true }
+    }
+
+    fn on(route: Route, stalled: bool, steers: bool) -> Option<Current> {
+        Some(Current { endpoint: Some(route.endpoint), fallback: route.fallback, stalled, steers })
+    }
+
+    /// Every route that connection 1 of a two-endpoint `auto` peer calls on, in order.
+    fn calls(current: Option<Current>) -> Vec<Route> {
+        let mut dialer = Dialer::new(1, 2, true, Instant::now());
+        std::iter::from_fn(|| dialer.poll(current, dialer.deadline(current)?)).collect()
+    }
+
+    #[test]
+    fn only_better_routes_are_called() {
+        assert_eq!(calls(None), [rdma(1), rdma(0), tcp(1), tcp(0)]);
+        assert_eq!(calls(on(rdma(1), false, true)), []);
+        assert_eq!(calls(on(rdma(0), false, true)), [rdma(1)]);
+        assert_eq!(calls(on(tcp(0), false, true)), [rdma(1), rdma(0), tcp(1)]);
+    }
+
+    #[test]
+    fn the_side_that_does_not_steer_only_leaves_the_fallback() {
+        assert_eq!(calls(on(rdma(0), false, false)), []);
+        assert_eq!(calls(on(tcp(0), false, false)), [rdma(1), rdma(0)]);
+    }
+
+    #[test]
+    fn a_stall_calls_on_every_other_route() {
+        assert_eq!(calls(on(rdma(1), true, false)), [rdma(0), tcp(1), tcp(0)]);
+    }
+
+    #[test]
+    fn a_call_has_a_head_start_until_it_fails() {
+        let now = Instant::now();
+        let mut dialer = Dialer::new(0, 2, false, now);
+        assert_eq!(dialer.poll(None, now), Some(rdma(0)));
+        assert_eq!(dialer.poll(None, now), None);
+        dialer.call_failed(rdma(0), 0, now);
+        assert_eq!(dialer.poll(None, now), Some(rdma(1)));
+    }
+
+    #[test]
+    fn retries_back_off_to_a_bound() {
+        let mut now = Instant::now();
+        let mut dialer = Dialer::new(0, 1, false, now);
+        let waits = [(); 8].map(|()| {
+            let route = dialer.poll(None, now).unwrap();
+            dialer.call_failed(route, 0, now);
+            let before = std::mem::replace(&mut now, dialer.deadline(None).unwrap());
+            (now - before).as_millis()
+        });
+        assert_eq!(waits, [100, 200, 400, 800, 1600, 3200, 4000, 4000]);
+        dialer.connection_lost(SETTLED, now);
+        assert_eq!(dialer.deadline(None), Some(now));
+    }
+}

@@ -1,0 +1,366 @@
+//! The three steps that open a connection: request, accept, confirm.
+//!
+//! The first two travel as private data. The third is the connection's first message, which
+//! iWARP wants from the connecting side anyway. With a key, the accept and the confirm each carry
+//! a keyed hash over both nonces, both addresses and everything said so far.
+
+use std::net::{IpAddr, Ipv6Addr};
+use std::time::Duration;
+
+use zerocopy::little_endian::{U16, U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use super::refusal::Refusal;
+use super::timers::MIN_KEEPALIVE;
+use super::wire::{MAX_CONNECTIONS, MAX_WINDOW, MIN_WINDOW};
+use crate::config::{Key, MAX_KEYS};
+use crate::packet::Offloads;
+
+pub(super) const MAGIC: [u8; 4] = *b"rctn";
+/// The one version that this build speaks.
+pub const VERSION: u8 = 1;
+
+/// Feature bits. The low eight are offloads. A feature is used when both sides offer it.
+const WRITE: u32 = 1 << 8;
+const WRITE_IMMEDIATE: u32 = 1 << 9;
+
+/// The smallest MTU that a peer may announce.
+const MIN_MTU: u16 = 576;
+
+pub type Nonce = [u8; 16];
+type Proof = [u8; 32];
+
+/// Who a node is, and which run of it this is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Identity {
+    address: [u8; 16],
+    instance: U64,
+}
+
+impl Identity {
+    pub fn new(address: IpAddr, instance: u64) -> Self {
+        Self { address: octets(address), instance: instance.into() }
+    }
+
+    pub fn address(&self) -> IpAddr {
+        Ipv6Addr::from(self.address).to_canonical()
+    }
+
+    /// Whether this node accepts when its request and `other`'s cross.
+    pub fn accepts(&self, other: &Self) -> bool {
+        self.address < other.address
+    }
+}
+
+fn octets(address: IpAddr) -> [u8; 16] {
+    match address {
+        IpAddr::V4(v4) => v4.to_ipv6_mapped().octets(),
+        IpAddr::V6(v6) => v6.octets(),
+    }
+}
+
+/// What one side offers and asks; or, from [`Terms::agree`], how to treat the peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Terms {
+    pub mtu: u16,
+    pub offloads: Offloads,
+    pub write: bool,
+    pub write_immediate: bool,
+    /// The receives it has posted.
+    pub credits: u32,
+    /// How often it wants to hear something.
+    pub keepalive: Option<Duration>,
+    /// How many connections it wants.
+    pub connections: usize,
+    /// How many endpoints it knows for the other side.
+    pub endpoints: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+struct WireTerms {
+    features: U32,
+    mtu: U16,
+    credits: U16,
+    keepalive_ms: U32,
+    connections: u8,
+    endpoints: u8,
+    reserved: [u8; 2],
+}
+
+impl Terms {
+    /// The peer's terms, less what ours do not allow.
+    fn agree(&self, peer: &WireTerms) -> Result<Self, Refusal> {
+        let (features, credits) = (peer.features.get(), u32::from(peer.credits.get()));
+        let keepalive = Duration::from_millis(peer.keepalive_ms.get().into());
+        let valid = peer.mtu.get() >= MIN_MTU
+            && (MIN_WINDOW..=MAX_WINDOW).contains(&credits)
+            && (1..=MAX_CONNECTIONS).contains(&peer.connections.into());
+        valid
+            .then(|| Self {
+                mtu: self.mtu.min(peer.mtu.get()),
+                offloads: self.offloads & Offloads::from_bits_truncate(features),
+                write: self.write && features & WRITE != 0,
+                write_immediate: self.write_immediate && features & WRITE_IMMEDIATE != 0,
+                credits,
+                keepalive: (!keepalive.is_zero()).then(|| keepalive.max(MIN_KEEPALIVE)),
+                connections: peer.connections.into(),
+                endpoints: peer.endpoints.into(),
+            })
+            .ok_or(Refusal::Malformed)
+    }
+
+    fn encode(&self) -> WireTerms {
+        let features = self.offloads.bits()
+            | (u32::from(self.write) * WRITE)
+            | (u32::from(self.write_immediate) * WRITE_IMMEDIATE);
+        let keepalive_ms = self.keepalive.unwrap_or_default().as_millis();
+        WireTerms {
+            features: features.into(),
+            mtu: self.mtu.into(),
+            credits: u16::try_from(self.credits).unwrap_or(u16::MAX).into(),
+            keepalive_ms: u32::try_from(keepalive_ms).unwrap_or(u32::MAX).into(),
+            connections: self.connections.try_into().unwrap_or(u8::MAX),
+            endpoints: self.endpoints.try_into().unwrap_or(u8::MAX),
+            reserved: [0; 2],
+        }
+    }
+}
+
+/// The first step. Every version starts with the magic and the range of versions.
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Request {
+    magic: [u8; 4],
+    oldest: u8,
+    newest: u8,
+    index: u8,
+    keys: u8,
+    identity: Identity,
+    nonce: Nonce,
+    /// Lets the other side pick a shared key, and refuse a stranger before spending anything.
+    hints: [[u8; 4]; MAX_KEYS],
+}
+
+#[derive(Clone, Copy, Debug, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+struct Accept {
+    magic: [u8; 4],
+    version: u8,
+    /// Which of the request's hints matched, from 1. Zero without a key.
+    key: u8,
+    reserved: [u8; 2],
+    identity: Identity,
+    nonce: Nonce,
+    terms: WireTerms,
+    proof: Proof,
+}
+
+/// The body of the third step.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Confirm {
+    terms: WireTerms,
+    proof: Proof,
+}
+
+/// The underlay addresses of a connection. Proofs cover them, so one cannot be relayed.
+#[derive(Clone, Copy, Debug)]
+pub struct Ends {
+    pub connecting: IpAddr,
+    pub accepting: IpAddr,
+}
+
+/// The outcome of a handshake.
+#[derive(Clone, Debug)]
+pub struct Proved {
+    pub peer: Identity,
+    pub terms: Terms,
+    pub key: Option<Key>,
+}
+
+fn hint(key: &Key, nonce: &Nonce) -> [u8; 4] {
+    let mut hint = [0; 4];
+    let mut hasher = blake3::Hasher::new_keyed(&key.0);
+    hasher.update(b"rctun hint").update(nonce).finalize_xof().fill(&mut hint);
+    hint
+}
+
+/// What both proofs cover.
+#[derive(Debug)]
+struct Transcript {
+    key: Option<Key>,
+    ends: Ends,
+    request: Request,
+    accept: Accept,
+}
+
+impl Transcript {
+    /// A `Hash` compares in constant time. Without a key it is all zeros.
+    fn proof(&self, label: &[u8], more: &[u8]) -> blake3::Hash {
+        let Some(key) = &self.key else { return Proof::default().into() };
+        blake3::Hasher::new_keyed(&key.0)
+            .update(label)
+            .update(&octets(self.ends.connecting))
+            .update(&octets(self.ends.accepting))
+            .update(self.request.as_bytes())
+            .update(&self.accept.as_bytes()[..size_of::<Accept>() - size_of::<Proof>()])
+            .update(more)
+            .finalize()
+    }
+
+    fn accept_proof(&self) -> blake3::Hash {
+        self.proof(b"rctun accept", &[])
+    }
+
+    fn confirm_proof(&self, terms: &WireTerms) -> blake3::Hash {
+        self.proof(b"rctun confirm", terms.as_bytes())
+    }
+}
+
+impl Request {
+    /// Reads private data, which may be padded.
+    pub fn parse(data: &[u8]) -> Result<Self, Refusal> {
+        let Some(&[oldest, newest, ..]) = data.strip_prefix(&MAGIC) else {
+            return Err(Refusal::Malformed);
+        };
+        if !(oldest..=newest).contains(&VERSION) {
+            return Err(Refusal::Version { oldest, newest });
+        }
+        let (request, _) = Self::read_from_prefix(data).map_err(|_| Refusal::Malformed)?;
+        let valid = request.index() < MAX_CONNECTIONS && usize::from(request.keys) <= MAX_KEYS;
+        valid.then_some(request).ok_or(Refusal::Malformed)
+    }
+
+    /// The number of the connection that it asks for.
+    pub fn index(&self) -> usize {
+        self.index.into()
+    }
+
+    /// Who it claims to come from.
+    pub fn identity(&self) -> Identity {
+        self.identity
+    }
+}
+
+/// The connecting side, between its request and the answer.
+#[derive(Debug)]
+pub struct Initiator {
+    request: Request,
+    keys: Vec<Key>,
+}
+
+impl Initiator {
+    /// `index` is below [`MAX_CONNECTIONS`], and `nonce` is fresh.
+    pub fn new(identity: Identity, index: usize, keys: &[Key], nonce: Nonce) -> Self {
+        let index = index.try_into().expect("a connection's number fits a byte");
+        let (oldest, newest, hints) = (VERSION, VERSION, Default::default());
+        let mut request =
+            Request { magic: MAGIC, oldest, newest, index, keys: 0, identity, nonce, hints };
+        for (slot, key) in request.hints.iter_mut().zip(keys) {
+            *slot = hint(key, &nonce);
+            request.keys += 1;
+        }
+        Self { request, keys: keys.to_vec() }
+    }
+
+    pub fn request(&self) -> &[u8] {
+        self.request.as_bytes()
+    }
+
+    /// Checks the answer, and gives the confirmation to send.
+    pub fn accepted(
+        &self,
+        data: &[u8],
+        ends: Ends,
+        ours: &Terms,
+    ) -> Result<(Proved, Confirm), Refusal> {
+        let (accept, _) = Accept::read_from_prefix(data).map_err(|_| Refusal::Malformed)?;
+        if accept.magic != MAGIC {
+            return Err(Refusal::Malformed);
+        }
+        if accept.version != VERSION {
+            return Err(Refusal::Version { oldest: accept.version, newest: accept.version });
+        }
+        let key = match usize::from(accept.key).checked_sub(1) {
+            None if self.keys.is_empty() => None,
+            None => return Err(Refusal::MissingKey),
+            Some(index) => Some(self.keys.get(index).ok_or(Refusal::Malformed)?.clone()),
+        };
+        let transcript = Transcript { key, ends, request: self.request, accept };
+        if transcript.accept_proof() != accept.proof {
+            return Err(Refusal::WrongKey);
+        }
+        let terms = ours.encode();
+        let confirm = Confirm { terms, proof: transcript.confirm_proof(&terms).into() };
+        let terms = ours.agree(&accept.terms)?;
+        Ok((Proved { peer: accept.identity, terms, key: transcript.key }, confirm))
+    }
+}
+
+/// A request that hints at one of our keys, or that has none as we have none.
+#[derive(Debug)]
+pub struct Matched {
+    request: Request,
+    key: Option<(u8, Key)>,
+}
+
+impl Matched {
+    pub fn new(request: Request, keys: &[Key]) -> Result<Self, Refusal> {
+        let hints = &request.hints[..request.keys.into()];
+        if hints.is_empty() != keys.is_empty() {
+            return Err(Refusal::MissingKey);
+        }
+        let key = keys.iter().find_map(|key| {
+            let ours = hint(key, &request.nonce);
+            (1..).zip(hints).find(|(_, theirs)| **theirs == ours).map(|(n, _)| (n, key.clone()))
+        });
+        (key.is_some() || keys.is_empty()).then_some(Self { request, key }).ok_or(Refusal::WrongKey)
+    }
+
+    /// Makes the answer. `nonce` is fresh.
+    pub fn answer(self, identity: Identity, nonce: Nonce, ends: Ends, ours: Terms) -> Responder {
+        let (number, key) = self.key.unzip();
+        let accept = Accept {
+            magic: MAGIC,
+            version: VERSION,
+            key: number.unwrap_or(0),
+            reserved: [0; 2],
+            identity,
+            nonce,
+            terms: ours.encode(),
+            proof: Proof::default(),
+        };
+        let mut transcript = Transcript { key, ends, request: self.request, accept };
+        transcript.accept.proof = transcript.accept_proof().into();
+        Responder { transcript, ours }
+    }
+}
+
+/// The accepting side, between its answer and the confirmation.
+#[derive(Debug)]
+pub struct Responder {
+    transcript: Transcript,
+    ours: Terms,
+}
+
+impl Responder {
+    pub fn accept(&self) -> &[u8] {
+        self.transcript.accept.as_bytes()
+    }
+
+    pub fn confirmed(&self, confirm: &Confirm) -> Result<Proved, Refusal> {
+        if self.transcript.confirm_proof(&confirm.terms) != confirm.proof {
+            return Err(Refusal::WrongKey);
+        }
+        Ok(Proved {
+            peer: self.transcript.request.identity,
+            terms: self.ours.agree(&confirm.terms)?,
+            key: self.transcript.key.clone(),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,29 @@
+//! The protocol between two nodes: formats, handshake, credits, timers and the choice of path.
+//!
+//! Nothing here does I/O or reads a clock. `docs/protocol.md` describes the same in prose.
+
+pub mod credits;
+pub mod dial;
+pub mod handshake;
+pub mod refusal;
+pub mod timers;
+pub mod wire;
+
+/// What a peer did that ends its connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Violation {
+    #[error("a truncated message")]
+    Truncated,
+    #[error("a message longer than any that the protocol has")]
+    Oversized,
+    #[error("a message of unknown kind {0}")]
+    UnknownKind(u8),
+    #[error("a message out of turn")]
+    OutOfTurn,
+    #[error("a message for which it had no credit")]
+    NoCredit,
+    #[error("an impossible credit grant")]
+    BadGrant,
+    #[error("a write that lies outside its ring")]
+    BadWrite,
+}

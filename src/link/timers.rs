@@ -1,0 +1,136 @@
+//! Every interval of the protocol, and the timers of one connection.
+
+use std::time::{Duration, Instant};
+
+use crate::config::Tuning;
+
+/// From the first step of a connection to its proof.
+pub const HANDSHAKE: Duration = Duration::from_secs(5);
+/// The wait after a first failure to connect. It doubles with each further one.
+pub const FIRST_RETRY: Duration = Duration::from_millis(100);
+pub const LAST_RETRY: Duration = Duration::from_secs(4);
+/// The head start that an attempt gets before another path is tried beside it.
+pub const HEAD_START: Duration = Duration::from_millis(500);
+/// A connection that lasted this long earns an immediate retry when it ends.
+pub const SETTLED: Duration = Duration::from_secs(2);
+/// How long packets wait for a peer that is new or has just lost its connections.
+pub const GRACE: Duration = Duration::from_secs(3);
+/// How often a window may shrink.
+pub const WINDOW_REVIEW: Duration = Duration::from_secs(1);
+/// The shortest keepalive interval that a peer can ask for.
+pub const MIN_KEEPALIVE: Duration = Duration::from_millis(100);
+
+/// How long this node lets a connection be silent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Patience {
+    pub stall: Duration,
+    pub dead: Duration,
+}
+
+impl Patience {
+    /// None if keepalives are off, for silence then means nothing.
+    pub fn of(tuning: &Tuning) -> Option<Self> {
+        tuning.keepalive.then_some(Self { stall: tuning.stall_timeout, dead: tuning.dead_timeout })
+    }
+
+    /// The keepalive interval to ask for. One keepalive can be late by a whole interval.
+    pub fn keepalive(&self) -> Duration {
+        self.stall * 2 / 5
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Health {
+    Alive,
+    Stalled,
+    Dead,
+}
+
+/// When a connection last spoke, and last heard.
+#[derive(Debug)]
+pub struct Timers {
+    patience: Option<Patience>,
+    /// What the peer asked for.
+    keepalive: Option<Duration>,
+    heard: Instant,
+    sent: Instant,
+}
+
+impl Timers {
+    pub fn new(patience: Option<Patience>, keepalive: Option<Duration>, now: Instant) -> Self {
+        Self { patience, keepalive, heard: now, sent: now }
+    }
+
+    pub fn message_received(&mut self, now: Instant) {
+        self.heard = now;
+    }
+
+    pub fn message_sent(&mut self, now: Instant) {
+        self.sent = now;
+    }
+
+    pub fn silence(&self, now: Instant) -> Duration {
+        now - self.heard
+    }
+
+    pub fn health(&self, now: Instant) -> Health {
+        match self.patience {
+            Some(patience) if self.silence(now) >= patience.dead => Health::Dead,
+            Some(patience) if self.silence(now) >= patience.stall => Health::Stalled,
+            _ => Health::Alive,
+        }
+    }
+
+    /// Whether to send a keepalive. It may go early, so that all of a lane's share one wake-up.
+    pub fn keepalive_is_due(&self, now: Instant) -> bool {
+        self.keepalive.is_some_and(|interval| now - self.sent >= interval / 2)
+    }
+
+    /// When to look again, given that a keepalive that is due now is being sent.
+    pub fn deadline(&self, now: Instant) -> Option<Instant> {
+        let sent = if self.keepalive_is_due(now) { now } else { self.sent };
+        let silent = self.patience.map(|patience| match self.health(now) {
+            Health::Alive => self.heard + patience.stall,
+            _ => self.heard + patience.dead,
+        });
+        self.keepalive.map(|interval| sent + interval).into_iter().chain(silent).min()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PATIENCE: Patience =
+        Patience { stall: Duration::from_secs(2), dead: Duration::from_secs(30) };
+
+    #[test]
+    fn silence_stalls_then_kills_and_a_message_revives() {
+        let start = Instant::now();
+        let mut timers = Timers::new(Some(PATIENCE), None, start);
+        let stall = timers.deadline(start).unwrap();
+        assert_eq!((stall - start, timers.health(stall)), (PATIENCE.stall, Health::Stalled));
+        let dead = timers.deadline(stall).unwrap();
+        assert_eq!((dead - start, timers.health(dead)), (PATIENCE.dead, Health::Dead));
+        timers.message_received(dead);
+        assert_eq!(timers.health(dead), Health::Alive);
+    }
+
+    #[test]
+    fn traffic_puts_the_keepalive_off() {
+        let start = Instant::now();
+        let mut timers = Timers::new(None, Some(PATIENCE.keepalive()), start);
+        let due = timers.deadline(start).unwrap();
+        assert!(timers.keepalive_is_due(due));
+        timers.message_sent(due);
+        assert!(!timers.keepalive_is_due(due));
+    }
+
+    #[test]
+    fn without_keepalives_nothing_expires() {
+        let start = Instant::now();
+        let timers = Timers::new(None, None, start);
+        assert_eq!(timers.deadline(start), None);
+        assert_eq!(timers.health(start + PATIENCE.dead), Health::Alive);
+    }
+}

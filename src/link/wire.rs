@@ -1,0 +1,161 @@
+//! The messages that cross an established connection, and the protocol's limits.
+//!
+//! Every number is little-endian. Reserved fields and unknown flags are sent as zero and ignored.
+
+use zerocopy::little_endian::{U32, U64};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
+
+use super::Violation;
+use crate::buffer::{CAPACITY, Cursor};
+use crate::packet::OFFLOAD_LEN;
+
+/// The receives that a connection starts with, and never falls below.
+pub const MIN_WINDOW: u32 = 4;
+/// The most credits that a peer may hold.
+pub const MAX_WINDOW: u32 = 1024;
+/// The most connections between two nodes.
+pub const MAX_CONNECTIONS: usize = 32;
+
+pub const HEADER_LEN: usize = size_of::<Header>();
+/// The length that precedes each frame of a data message.
+pub const LENGTH_LEN: usize = size_of::<U32>();
+/// Where the first frame of a data message starts.
+pub const FIRST_FRAME: usize = HEADER_LEN + LENGTH_LEN;
+/// What a message with one IP packet is longer than the packet.
+pub const OVERHEAD: usize = FIRST_FRAME + OFFLOAD_LEN;
+/// The longest message, and the size of a ring's slot.
+pub const MAX_MESSAGE: usize = 65_600;
+const _: () = assert!(MAX_MESSAGE == CAPACITY);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u8)]
+pub enum Kind {
+    /// One or more frames, each behind its length.
+    Data = 1,
+    /// Nothing but the header. Also the keepalive.
+    Credit = 2,
+    /// The last step of the handshake.
+    Confirm = 3,
+    /// A [`RingOffer`].
+    Ring = 4,
+    /// The length of the data message that was just written to the ring.
+    Placed = 5,
+}
+
+/// The start of every message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct Header {
+    kind: u8,
+    flags: u8,
+    reserved: [u8; 2],
+    credit: U32,
+}
+
+impl Header {
+    const GRANT: u8 = 1;
+    const HUNGRY: u8 = 2;
+
+    /// `grant` is the number of receives that the sender has ever posted, wrapping. A broadcast
+    /// has none, since the same bytes go to every peer. `hungry` asks for a larger window.
+    pub fn new(kind: Kind, grant: Option<u32>, hungry: bool) -> Self {
+        let flags = (u8::from(grant.is_some()) * Self::GRANT) | (u8::from(hungry) * Self::HUNGRY);
+        Self { kind: kind as u8, flags, reserved: [0; 2], credit: grant.unwrap_or(0).into() }
+    }
+
+    pub fn kind(&self) -> Result<Kind, Violation> {
+        [Kind::Data, Kind::Credit, Kind::Confirm, Kind::Ring, Kind::Placed]
+            .into_iter()
+            .find(|&kind| kind as u8 == self.kind)
+            .ok_or(Violation::UnknownKind(self.kind))
+    }
+
+    pub fn grant(&self) -> Option<u32> {
+        (self.flags & Self::GRANT != 0).then(|| self.credit.get())
+    }
+
+    pub fn hungry(&self) -> bool {
+        self.flags & Self::HUNGRY != 0
+    }
+}
+
+/// Where the peer may write large messages: message `n` goes to slot `n mod slots`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub struct RingOffer {
+    pub addr: U64,
+    pub rkey: U32,
+    pub slots: U32,
+}
+
+/// A message that stands in for immediate data on devices that have none.
+#[derive(Clone, Copy, Debug, IntoBytes, Immutable)]
+#[repr(C)]
+pub struct Placed {
+    pub header: Header,
+    pub len: U32,
+}
+
+/// Takes a private copy of the next field of a message.
+pub fn read<T: FromBytes + IntoBytes>(message: &mut Cursor) -> Result<T, Violation> {
+    let mut value = <T as FromZeros>::new_zeroed();
+    message.read(value.as_mut_bytes()).then_some(value).ok_or(Violation::Truncated)
+}
+
+/// Reads the length of a data message's next frame, and checks that the message holds the frame.
+pub fn frame_len(message: &mut Cursor) -> Result<usize, Violation> {
+    let len = read::<U32>(message)?.get() as usize;
+    (len > OFFLOAD_LEN && len <= message.remaining()).then_some(len).ok_or(Violation::Truncated)
+}
+
+/// The field for a length, which is at most [`MAX_MESSAGE`].
+pub fn length(len: usize) -> U32 {
+    u32::try_from(len).expect("no message comes near 4 GiB").into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::buffer::Span;
+
+    fn cursor(bytes: &[u8]) -> Cursor<'_> {
+        Span::from(bytes).into()
+    }
+
+    #[test]
+    fn golden_bytes() {
+        let header = |kind, grant, hungry| Header::new(kind, grant, hungry).as_bytes().to_vec();
+        assert_eq!(header(Kind::Data, Some(0x0403_0201), true), [1, 3, 0, 0, 1, 2, 3, 4]);
+        assert_eq!(header(Kind::Data, None, false), [1, 0, 0, 0, 0, 0, 0, 0]);
+        assert_eq!(header(Kind::Credit, Some(5), false), [2, 1, 0, 0, 5, 0, 0, 0]);
+        assert_eq!(header(Kind::Confirm, Some(4), false), [3, 1, 0, 0, 4, 0, 0, 0]);
+        assert_eq!(header(Kind::Ring, Some(6), false), [4, 1, 0, 0, 6, 0, 0, 0]);
+        assert_eq!(length(65_530).as_bytes(), [0xfa, 0xff, 0, 0]);
+
+        let offer =
+            RingOffer { addr: 0x0807_0605_0403_0201.into(), rkey: 9.into(), slots: 64.into() };
+        assert_eq!(offer.as_bytes(), [1, 2, 3, 4, 5, 6, 7, 8, 9, 0, 0, 0, 64, 0, 0, 0]);
+        let placed = Placed { header: Header::new(Kind::Placed, Some(7), false), len: length(258) };
+        assert_eq!(placed.as_bytes(), [5, 1, 0, 0, 7, 0, 0, 0, 2, 1, 0, 0]);
+    }
+
+    #[test]
+    fn unknown_flags_are_ignored_and_unknown_kinds_are_not() {
+        let header: Header = read(&mut cursor(&[2, 0xfd, 9, 9, 5, 0, 0, 0])).unwrap();
+        assert_eq!(
+            (header.kind(), header.grant(), header.hungry()),
+            (Ok(Kind::Credit), Some(5), false)
+        );
+        let header: Header = read(&mut cursor(&[6, 0, 0, 0, 0, 0, 0, 0])).unwrap();
+        assert_eq!(header.kind(), Err(Violation::UnknownKind(6)));
+    }
+
+    #[test]
+    fn a_frame_must_fit_its_message_and_hold_a_packet() {
+        let message = |len: u8, present| [&[len, 0, 0, 0][..], &vec![0; present]].concat();
+        assert_eq!(frame_len(&mut cursor(&message(30, 30))), Ok(30));
+        assert_eq!(frame_len(&mut cursor(&message(30, 29))), Err(Violation::Truncated));
+        assert_eq!(frame_len(&mut cursor(&message(10, 10))), Err(Violation::Truncated));
+        assert_eq!(frame_len(&mut cursor(&[30, 0, 0])), Err(Violation::Truncated));
+    }
+}
