@@ -14,5 +14,6 @@ pub mod doctor;
 pub mod fabric;
 #[allow(unsafe_code)]
 pub mod host;
+pub mod lane;
 pub mod link;
 pub mod packet;

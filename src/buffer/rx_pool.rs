@@ -132,8 +132,13 @@ impl RxPool {
         unsafe { std::slice::from_raw_parts_mut(head.as_ptr(), head.length as usize) }
     }
 
+    /// Whether `chain` is one of this pool's.
+    pub fn issued(&self, chain: &Chain) -> bool {
+        chain.pool == self.id
+    }
+
     fn check(&self, chain: &Chain) {
-        assert_eq!(chain.pool, self.id, "a chain met another pool");
+        assert!(self.issued(chain), "a chain met another pool");
     }
 }
 

@@ -4,6 +4,8 @@
 //! connections. Each lane holds, per device, one [`Queues`]: a completion queue and the queue
 //! pairs that report to it. No call of either half waits for the network.
 
+mod chunk;
+mod port;
 mod queues;
 
 use std::any::Any;
@@ -12,6 +14,8 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::{fmt, io};
 
+pub use chunk::Chunk;
+pub use port::{Destroyed, Detached, Done, Port, SIGNAL_EVERY};
 pub use queues::{Completion, MAX_CHAIN, PostError, Queues, ReceiveRequest, SendOp, SendRequest};
 
 use crate::buffer::Region;

@@ -1,0 +1,367 @@
+//! The safe face of [`Queues`]: posting moves a buffer into a queue, and completion gives it back.
+
+use std::collections::VecDeque;
+use std::io;
+use std::os::fd::BorrowedFd;
+
+use arrayvec::ArrayVec;
+
+use super::{
+    Capacity, Chunk, Completion, MAX_CHAIN, QueuePair, Queues, ReceiveRequest, Registration,
+    SendOp, SendRequest,
+};
+use crate::buffer::{Chain, Layout, RxPool, Sge, TxBuffer, TxPool};
+
+/// One send in this many is signalled, and so is the last of every chain.
+pub const SIGNAL_EVERY: usize = 16;
+/// Completions taken in one poll.
+const POLL_BATCH: usize = 32;
+
+/// A `wr_id` is the pair's generation, this bit for a send, and the pair's index.
+const SEND_BIT: u64 = 1 << 31;
+
+/// What a completion amounts to.
+#[derive(Debug)]
+#[allow(clippy::large_enum_variant, reason = "boxing a chain would allocate per message")]
+pub enum Done {
+    /// The oldest receive of the pair holds a message, or a WRITE completed it.
+    Received {
+        chain: Chain,
+        byte_len: usize,
+        immediate: Option<u32>,
+    },
+    /// Sends are finished, and their buffers are back in the pool.
+    Sent,
+    Failed(&'static str),
+}
+
+/// A queue pair that has left its port, and still has that port's buffers.
+#[derive(Debug)]
+pub struct Detached(QueuePair, u64);
+
+/// Proof that a queue pair is gone, so that its buffers may be used again.
+#[derive(Debug)]
+pub struct Destroyed(u64);
+
+impl Detached {
+    /// Destroying can take milliseconds, so the control thread does it.
+    pub fn destroy(self) -> Destroyed {
+        drop(self.0);
+        Destroyed(self.1)
+    }
+}
+
+#[derive(Debug)]
+struct Sent {
+    buffer: Option<TxBuffer>,
+    packets: usize,
+    signalled: bool,
+    holds_note: bool,
+}
+
+#[derive(Debug)]
+struct Pair {
+    /// The `wr_id` of its receives.
+    id: u64,
+    attached: bool,
+    failed: bool,
+    capacity: Capacity,
+    max_inline: usize,
+    /// In the order of posting. The last `unposted` are still to be posted.
+    receives: VecDeque<Chain>,
+    unposted: usize,
+    sends: VecDeque<Sent>,
+    /// Registered memory for messages without packets, which so never wait for a transmit buffer.
+    note: Option<Chain>,
+    note_busy: bool,
+}
+
+/// One lane's share of one device: a completion queue, a receive pool and the queue pairs.
+pub struct Port {
+    // Declared first: the queue pairs must be destroyed before any of their memory goes.
+    queues: Box<dyn Queues>,
+    pairs: Vec<Option<Pair>>,
+    generation: u32,
+    pub pool: RxPool,
+    chunks: Vec<Registration>,
+    tx: Registration,
+    /// The completion queue's size, and the work that could complete into it. Flushed sends
+    /// complete whether they were signalled or not, so all count.
+    entries: usize,
+    outstanding: usize,
+    /// The part of `outstanding` that destroyed pairs may have left in the completion queue.
+    stale: usize,
+    staged: ArrayVec<SendRequest, MAX_CHAIN>,
+    staged_for: usize,
+    completions: Vec<Completion>,
+    taken: usize,
+}
+
+impl Port {
+    /// `tx` is the lane's transmit pool, registered with this device.
+    pub fn new(queues: Box<dyn Queues>, entries: usize, layout: Layout, tx: Registration) -> Self {
+        Self {
+            queues,
+            pairs: Vec::new(),
+            generation: 0,
+            pool: RxPool::new(layout),
+            chunks: Vec::new(),
+            tx,
+            entries,
+            outstanding: 0,
+            stale: 0,
+            staged: ArrayVec::new(),
+            staged_for: 0,
+            completions: Vec::with_capacity(POLL_BATCH),
+            taken: 0,
+        }
+    }
+
+    pub fn grow(&mut self, chunk: Chunk) {
+        self.chunks.push(chunk.feed(&mut self.pool));
+    }
+
+    /// Whether `receives` more would leave an eighth of the completion queue to sends.
+    pub fn has_room_for(&self, receives: usize) -> bool {
+        self.outstanding + receives <= self.entries - self.entries / 8
+    }
+
+    pub fn is_half_empty(&self) -> bool {
+        self.outstanding < self.entries / 2
+    }
+
+    /// Takes over a pair under an index that is not in use.
+    pub fn attach(&mut self, index: usize, pair: QueuePair, capacity: Capacity) {
+        if self.pairs.len() <= index {
+            self.pairs.resize_with(index + 1, || None);
+        }
+        assert!(self.pairs[index].is_none() && (index as u64) < SEND_BIT);
+        self.generation = self.generation.wrapping_add(1);
+        self.pairs[index] = Some(Pair {
+            id: u64::from(self.generation) << 32 | index as u64,
+            attached: true,
+            failed: false,
+            capacity,
+            max_inline: pair.max_inline,
+            receives: VecDeque::with_capacity(capacity.receives),
+            unposted: 0,
+            sends: VecDeque::with_capacity(capacity.sends),
+            note: None,
+            note_busy: false,
+        });
+        self.queues.adopt(index, pair);
+    }
+
+    /// Stops using a pair. Its completions are ignored from here on.
+    pub fn detach(&mut self, index: usize) -> Detached {
+        assert!(self.staged.is_empty());
+        let pair = attached(&mut self.pairs, index);
+        pair.attached = false;
+        Detached(self.queues.release(index), pair.id)
+    }
+
+    /// Takes back a destroyed pair's buffers. Returns the packets whose fate is unknown.
+    pub fn reclaim(&mut self, index: usize, proof: Destroyed, tx: &mut TxPool) -> usize {
+        let pair = self.pairs[index].take_if(|pair| pair.id == proof.0 && !pair.attached);
+        let pair = pair.expect("the proof is this pair's");
+        self.stale += pair.receives.len() + pair.sends.len();
+        pair.receives.into_iter().chain(pair.note).for_each(|chain| self.pool.release(chain));
+        let packets = pair.sends.iter().map(|sent| sent.packets).sum();
+        pair.sends.into_iter().filter_map(|sent| sent.buffer).for_each(|buffer| tx.release(buffer));
+        packets
+    }
+
+    /// Gives the pair a head from the pool to send its notes from.
+    pub fn equip(&mut self, index: usize, note: Chain) {
+        let previous = attached(&mut self.pairs, index).note.replace(note);
+        assert!(previous.is_none());
+    }
+
+    /// Queues a whole receive for [`Self::post_receives`].
+    pub fn stage_receive(&mut self, index: usize, chain: Chain) {
+        assert!(self.pool.issued(&chain));
+        let pair = attached(&mut self.pairs, index);
+        pair.receives.push_back(chain);
+        pair.unposted += 1;
+        self.outstanding += 1;
+    }
+
+    /// Posts the staged receives. After an error the pair is good only for detaching.
+    pub fn post_receives(&mut self, index: usize) -> io::Result<()> {
+        let pair = attached(&mut self.pairs, index);
+        while pair.unposted > 0 {
+            let chains = pair.receives.range(pair.receives.len() - pair.unposted..).take(MAX_CHAIN);
+            let requests: ArrayVec<_, MAX_CHAIN> = chains
+                .map(|chain| ReceiveRequest { wr_id: pair.id, entries: chain.entries() })
+                .collect();
+            pair.unposted -= requests.len();
+            // SAFETY: the chains come from `pool`, whose chunks stay registered as long as the
+            // port. Their handles stay in `receives` until they complete or the pair is destroyed.
+            unsafe { self.queues.post_receive(index, &requests) }.map_err(|error| error.source)?;
+        }
+        Ok(())
+    }
+
+    /// Sends posted or staged, and not yet known to be finished.
+    pub fn in_flight(&self, index: usize) -> usize {
+        self.pairs[index].as_ref().map_or(0, |pair| pair.sends.len())
+    }
+
+    /// Whether the send queue and the completion queue have room for `sends` more.
+    pub fn can_send(&self, index: usize, sends: usize) -> bool {
+        let depth = self.pairs[index].as_ref().map_or(0, |pair| pair.capacity.sends);
+        self.in_flight(index) + sends <= depth && self.outstanding + sends <= self.entries
+    }
+
+    /// Whether the chain being staged has room for `sends` more.
+    pub fn can_stage(&self, sends: usize) -> bool {
+        self.staged.remaining_capacity() >= sends
+    }
+
+    /// Adds `range` of `buffer`, holding `packets`, to the chain for [`Self::post_sends`].
+    /// Returns whether it goes inline.
+    pub fn stage_send(
+        &mut self,
+        index: usize,
+        buffer: TxBuffer,
+        range: std::ops::Range<usize>,
+        op: SendOp,
+        packets: usize,
+    ) -> bool {
+        let data = buffer.entry(range.start, range.len(), self.tx.region(), self.tx.lkey);
+        self.stage(index, data, op, Some(buffer), packets)
+    }
+
+    pub fn can_send_note(&self, index: usize) -> bool {
+        self.can_send(index, 1) && self.pairs[index].as_ref().is_some_and(|pair| !pair.note_busy)
+    }
+
+    /// Posts a short message made of `parts`. Returns whether it went inline.
+    pub fn send_note(&mut self, index: usize, parts: [&[u8]; 2]) -> io::Result<bool> {
+        let pair = attached(&mut self.pairs, index);
+        assert!(!pair.note_busy);
+        let note = pair.note.as_mut().expect("the pair was equipped");
+        let (first, second) = self.pool.head_mut(note).split_at_mut(parts[0].len());
+        first.copy_from_slice(parts[0]);
+        second[..parts[1].len()].copy_from_slice(parts[1]);
+        let head = note.entries()[0];
+        let data = Sge::new(head.addr, parts[0].len() + parts[1].len(), head.lkey);
+        let inline = self.stage(index, data, SendOp::Send, None, 0);
+        self.post_sends().map(|()| inline)
+    }
+
+    fn stage(
+        &mut self,
+        index: usize,
+        data: Sge,
+        op: SendOp,
+        buffer: Option<TxBuffer>,
+        packets: usize,
+    ) -> bool {
+        assert!(self.can_send(index, 1) && (self.staged.is_empty() || self.staged_for == index));
+        let pair = attached(&mut self.pairs, index);
+        let inline = data.length as usize <= pair.max_inline;
+        let signalled = (self.staged.len() + 1).is_multiple_of(SIGNAL_EVERY);
+        let holds_note = buffer.is_none() && !inline;
+        pair.note_busy |= holds_note;
+        pair.sends.push_back(Sent { buffer, packets, signalled, holds_note });
+        self.staged.push(SendRequest { wr_id: pair.id | SEND_BIT, op, data, signalled, inline });
+        self.staged_for = index;
+        self.outstanding += 1;
+        inline
+    }
+
+    /// Posts the staged chain. After an error the pair is good only for detaching.
+    pub fn post_sends(&mut self) -> io::Result<()> {
+        let Some(last) = self.staged.last_mut() else { return Ok(()) };
+        // Nothing says that another send will follow, and only a completion frees these.
+        last.signalled = true;
+        let sends = &mut attached(&mut self.pairs, self.staged_for).sends;
+        sends.back_mut().expect("each staged send has its record").signalled = true;
+        // SAFETY: each entry lies in `tx` or in a head of `pool`, both registered as long as the
+        // port. A handle to it stays in `sends`, or the note stays busy, until a completion covers
+        // it or the pair is destroyed. An inline note is not written again during the call.
+        let posted = unsafe { self.queues.post_send(self.staged_for, &self.staged) };
+        self.staged.clear();
+        posted.map_err(|error| error.source)
+    }
+
+    /// Fetches a batch for [`Self::next`], and says how large it is.
+    pub fn poll(&mut self) -> io::Result<usize> {
+        assert_eq!(self.taken, self.completions.len(), "a batch was left unread");
+        self.completions.clear();
+        self.taken = 0;
+        self.queues.poll(&mut self.completions, POLL_BATCH)?;
+        if !self.may_have_more() {
+            self.outstanding -= std::mem::take(&mut self.stale);
+        }
+        Ok(self.completions.len())
+    }
+
+    /// Whether the last poll may have left completions in the queue.
+    pub fn may_have_more(&self) -> bool {
+        self.completions.len() == POLL_BATCH
+    }
+
+    /// The batch's next completion, with the index of its pair.
+    pub fn next(&mut self, tx: &mut TxPool) -> Option<(usize, Done)> {
+        loop {
+            let completion = *self.completions.get(self.taken)?;
+            self.taken += 1;
+            let index = (completion.wr_id % SEND_BIT) as usize;
+            let pair = self.pairs.get_mut(index).and_then(Option::as_mut);
+            let current =
+                |pair: &&mut Pair| pair.attached && pair.id == completion.wr_id & !SEND_BIT;
+            let Some(pair) = pair.filter(current) else { continue };
+            // After a failure the order of completions proves nothing, so the buffers stay put.
+            pair.failed |= completion.error.is_some();
+            let done = match completion.error {
+                Some(reason) => Done::Failed(reason),
+                None if pair.failed => continue,
+                None if completion.wr_id & SEND_BIT != 0 => {
+                    self.outstanding -= pair.finish_sends(tx);
+                    Done::Sent
+                }
+                None => {
+                    let Some(chain) = pair.receives.pop_front() else { continue };
+                    self.outstanding -= 1;
+                    let Completion { byte_len, immediate, .. } = completion;
+                    Done::Received { chain, byte_len: byte_len as usize, immediate }
+                }
+            };
+            return Some((index, done));
+        }
+    }
+
+    pub fn arm(&mut self) -> io::Result<()> {
+        self.queues.arm()
+    }
+
+    pub fn acknowledge(&mut self) {
+        self.queues.acknowledge();
+    }
+
+    pub fn fd(&self) -> BorrowedFd<'_> {
+        self.queues.fd()
+    }
+
+    pub fn moderate(&mut self, count: u16, micros: u16) -> bool {
+        self.queues.moderate(count, micros)
+    }
+}
+
+impl Pair {
+    /// Frees the sends up to the oldest signalled one, and counts them.
+    fn finish_sends(&mut self, tx: &mut TxPool) -> usize {
+        let count = self.sends.iter().position(|sent| sent.signalled).map_or(0, |at| at + 1);
+        for sent in self.sends.drain(..count) {
+            self.note_busy &= !sent.holds_note;
+            sent.buffer.into_iter().for_each(|buffer| tx.release(buffer));
+        }
+        count
+    }
+}
+
+fn attached(pairs: &mut [Option<Pair>], index: usize) -> &mut Pair {
+    pairs[index].as_mut().filter(|pair| pair.attached).expect("the pair is attached")
+}

@@ -1,0 +1,79 @@
+//! A lane's record of one connection.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::counters::{ConnCounters, PeerCounters};
+use super::message::ConnKey;
+use super::ring::{LocalRing, RemoteRing};
+use crate::link::credits::Credits;
+use crate::link::handshake::{Confirm, Terms};
+use crate::link::timers::Timers;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Stage {
+    /// Waiting for the receive pool to grow.
+    Starved,
+    /// Receives are posted. The only message in turn is a confirmation.
+    Ready,
+    /// The control thread is checking the confirmation. No message is in turn.
+    Proving,
+    /// Our confirmation is due or sent, and any answer completes the handshake.
+    Confirming,
+    Up,
+    /// Out of use, until the control thread detaches and destroys it.
+    Closed,
+}
+
+/// What the handshake settled.
+pub(super) struct Session {
+    pub terms: Terms,
+    pub link_local: IpAddr,
+    pub timers: Timers,
+}
+
+pub(super) struct Conn {
+    pub key: ConnKey,
+    pub share: usize,
+    pub peer: usize,
+    pub number: usize,
+    pub stage: Stage,
+    pub stalled: bool,
+    /// Whether the last tick let its silence pass.
+    pub excused: bool,
+    /// Whether it is in the lane's list of touched connections.
+    pub touched: bool,
+    pub credits: Credits,
+    /// Present from `Confirming` on.
+    pub session: Option<Session>,
+    pub confirm: Option<Confirm>,
+    pub keepalive_due: bool,
+    pub local_ring: Option<LocalRing>,
+    pub remote_ring: Option<RemoteRing>,
+    pub counters: Arc<ConnCounters>,
+    /// Kept here because the peer may be gone before the connection is reclaimed.
+    pub peer_counters: Arc<PeerCounters>,
+}
+
+impl Conn {
+    /// Puts the connection, which is at `index`, on the list of those with work to do.
+    pub fn touch(&mut self, index: usize, touched: &mut Vec<usize>) {
+        if !std::mem::replace(&mut self.touched, true) {
+            touched.push(index);
+        }
+    }
+
+    /// Notes a message sent, which serves as a keepalive whatever its kind.
+    pub fn spoke(&mut self, now: Instant) {
+        self.keepalive_due = false;
+        if let Some(session) = &mut self.session {
+            session.timers.message_sent(now);
+        }
+    }
+
+    pub fn publish(&self) {
+        self.counters.credits.set(self.credits.available() as usize);
+        self.counters.window.set(self.credits.window() as usize);
+    }
+}

@@ -1,0 +1,143 @@
+//! What a lane counts. Only the lane writes a counter; the control thread reads it at any time.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+/// A number with one writer, so that adding needs no locked instruction.
+#[derive(Debug, Default)]
+pub struct Counter(AtomicU64);
+
+impl Counter {
+    pub fn get(&self) -> u64 {
+        self.0.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn set(&self, value: usize) {
+        self.0.store(value as u64, Ordering::Relaxed);
+    }
+
+    pub(super) fn add(&self, amount: usize) {
+        self.0.store(self.get().wrapping_add(amount as u64), Ordering::Relaxed);
+    }
+}
+
+/// Why a packet was dropped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reason {
+    NoRoute,
+    PeerDown,
+    QueueFull,
+    TooBig,
+    Malformed,
+    BroadcastOff,
+    /// Queued, or sent and not acknowledged, when its connection ended.
+    ConnectionLost,
+    ForeignSource,
+    NoBuffer,
+    TunRefused,
+}
+
+impl Reason {
+    /// The names in `status`, in the order of the variants.
+    pub const NAMES: [&str; 10] = [
+        "no_route",
+        "peer_down",
+        "queue_full",
+        "too_big",
+        "malformed",
+        "broadcast_off",
+        "connection_lost",
+        "foreign_source",
+        "no_buffer",
+        "tun_refused",
+    ];
+}
+
+/// Traffic in one direction.
+#[derive(Debug, Default)]
+pub struct Flow {
+    pub packets: Counter,
+    pub bytes: Counter,
+    pub messages: Counter,
+    pub writes: Counter,
+}
+
+impl Flow {
+    fn add(&self, load: Load, written: bool) {
+        self.packets.add(load.packets);
+        self.bytes.add(load.bytes);
+        self.messages.add(1);
+        self.writes.add(written.into());
+    }
+}
+
+/// The IP packets in a message, and their bytes.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Load {
+    pub packets: usize,
+    pub bytes: usize,
+}
+
+/// One lane's traffic with one peer, or with all.
+#[derive(Debug, Default)]
+#[repr(align(128))] // Another lane's counters must not share a cache line, or its prefetch pair.
+pub struct PeerCounters {
+    pub tx: Flow,
+    pub rx: Flow,
+    pub drops: [Counter; Reason::NAMES.len()],
+}
+
+#[derive(Debug, Default)]
+pub struct LaneCounters {
+    pub total: PeerCounters,
+    pub send_buffers_free: Counter,
+    pub sends: Counter,
+    pub inline_sends: Counter,
+    pub send_completions: Counter,
+    pub sleeps: Counter,
+    /// A live lane turns at least once a second, which the watchdog relies on.
+    pub turns: Counter,
+}
+
+impl LaneCounters {
+    pub(super) fn dropped(&self, peer: Option<&PeerCounters>, reason: Reason, packets: usize) {
+        for counters in peer.into_iter().chain([&self.total]) {
+            counters.drops[reason as usize].add(packets);
+        }
+    }
+
+    pub(super) fn sent(&self, peer: &PeerCounters, load: Load, written: bool) {
+        peer.tx.add(load, written);
+        self.total.tx.add(load, written);
+    }
+
+    pub(super) fn received(&self, peer: &PeerCounters, load: Load, written: bool) {
+        peer.rx.add(load, written);
+        self.total.rx.add(load, written);
+    }
+
+    pub(super) fn posted(&self, inline: bool) {
+        self.sends.add(1);
+        self.inline_sends.add(inline.into());
+    }
+}
+
+#[derive(Debug, Default)]
+#[repr(align(128))]
+pub struct PortCounters {
+    pub receive_buffers: Counter,
+    pub receive_buffers_free: Counter,
+    pub fragments_used: Counter,
+    pub fragments_recycled: Counter,
+    pub tiny_messages: Counter,
+}
+
+#[derive(Debug, Default)]
+#[repr(align(128))]
+pub struct ConnCounters {
+    pub credits: Counter,
+    pub window: Counter,
+    /// One while large messages go to the peer by RDMA WRITE.
+    pub writing: Counter,
+    /// Messages too long for one frame of a 1,500-byte underlay.
+    pub large_sends: Counter,
+}

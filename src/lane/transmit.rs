@@ -1,0 +1,288 @@
+//! From the TUN to a peer's queue: read, route, fit to the peer's terms, pack.
+
+use std::io;
+use std::time::Instant;
+
+use zerocopy::IntoBytes;
+
+use super::Lane;
+use super::counters::{Load, Reason};
+use super::message::Event;
+use super::peer::{MAX_QUEUE, MAX_WAITING, Message};
+use super::ring::PLACED_AT;
+use crate::buffer::TxBuffer;
+use crate::host::Tun;
+use crate::link::wire::{self, FIRST_FRAME, HEADER_LEN, Header, Kind, LENGTH_LEN};
+use crate::packet::{Fit, Frame, OFFLOAD_LEN, Pieces, icmp};
+
+/// Packets read in one turn.
+const READ_BUDGET: usize = 128;
+/// What is queued is posted once this many bytes or messages have been read, so that the wire
+/// works while we read on.
+const POST_BYTES: usize = 128 << 10;
+const POST_MESSAGES: usize = 16;
+/// The longest frame that is copied in order to share a message.
+const PACK_LIMIT: usize = 4096;
+
+/// Where a frame goes in a buffer, so that the buffer can be sent as it is.
+fn frame_space(buffer: &mut TxBuffer) -> &mut [u8] {
+    &mut buffer.bytes_mut()[FIRST_FRAME..PLACED_AT]
+}
+
+fn frame_in(buffer: &TxBuffer, len: usize) -> &[u8] {
+    &buffer.bytes()[FIRST_FRAME..][..len]
+}
+
+/// Makes a buffer that holds a frame of `len` bytes a message.
+fn message(mut buffer: TxBuffer, len: usize, choice: usize) -> Message {
+    buffer.bytes_mut()[HEADER_LEN..FIRST_FRAME].copy_from_slice(wire::length(len).as_bytes());
+    let load = Load { packets: 1, bytes: len - OFFLOAD_LEN };
+    Message { buffer, len: FIRST_FRAME + len, load, choice, broadcast: false }
+}
+
+impl<T: Tun> Lane<T> {
+    pub(super) fn wants_tun(&self) -> bool {
+        !self.tun_failed && !self.peers.all_congested()
+    }
+
+    /// Reads what the TUN has, up to a bound, and sends it. Returns whether it had anything.
+    pub(super) fn transmit(&mut self, now: Instant) -> bool {
+        let mut buffer = self.read_buffer.take().expect("put back after each use");
+        let (mut packets, mut bytes) = (0, 0);
+        while packets < READ_BUDGET && self.wants_tun() {
+            let Some(len) = self.read(&mut buffer) else { break };
+            self.route(&mut buffer, len, now);
+            packets += 1;
+            bytes += len;
+            // After a quiet spell the packet is probably alone: it goes before we look for more.
+            if bytes >= POST_BYTES || (packets == 1 && !self.flowing) {
+                self.drain_ready(now);
+                bytes = 0;
+            }
+        }
+        self.read_buffer = Some(buffer);
+        self.drain_ready(now);
+        self.cut_short |= packets == READ_BUDGET;
+        self.flowing = packets > 0;
+        self.flowing
+    }
+
+    fn read(&mut self, buffer: &mut TxBuffer) -> Option<usize> {
+        match self.tun.read(frame_space(buffer)) {
+            Ok(len) => Some(len),
+            Err(error) => {
+                if !matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) {
+                    self.tun_failed = true;
+                    self.events.send(Event::TunFailed);
+                }
+                None
+            }
+        }
+    }
+
+    /// Sends on the frame in `buffer`. If the buffer itself is kept, a free one takes its place.
+    fn route(&mut self, buffer: &mut TxBuffer, len: usize, now: Instant) {
+        let Ok(frame) = Frame::parse(frame_in(buffer, len)) else {
+            return self.counters.dropped(None, Reason::Malformed, 1);
+        };
+        let destination = frame.destination();
+        if self.routes.is_broadcast(destination) {
+            return self.flood(buffer, len, now);
+        }
+        let neighbour = match destination {
+            std::net::IpAddr::V6(v6) if v6.is_unicast_link_local() => {
+                self.neighbours.get(&destination)
+            }
+            _ => None,
+        };
+        let Some(peer) = neighbour.copied().or_else(|| self.routes.peer(destination)) else {
+            return self.refuse(None, &frame, Reason::NoRoute, now);
+        };
+        if self.peers[peer].active.is_empty() {
+            if !self.may_wait(peer, now) {
+                return self.refuse(Some(peer), &frame, Reason::PeerDown, now);
+            }
+            let fresh = self.tx.take().expect("half the pool is free");
+            self.peers[peer].waiting.push_back((std::mem::replace(buffer, fresh), len));
+            self.next_tick = self.next_tick.min(self.peers[peer].grace);
+        } else if let Some(choice) = self.fit(peer, &frame, now) {
+            self.enqueue(peer, choice, buffer, len, self.packs(len), now);
+        }
+    }
+
+    fn packs(&self, len: usize) -> bool {
+        self.tuning.packing && len <= PACK_LIMIT
+    }
+
+    /// Picks the frame's connection, if the peer takes the frame whole. Otherwise deals with it.
+    fn fit(&mut self, index: usize, frame: &Frame, now: Instant) -> Option<usize> {
+        let peer = &self.peers[index];
+        let choice = match peer.active.len() {
+            1 => 0,
+            several => frame.flow_hash() as usize % several,
+        };
+        match frame.fit(peer.mtu, peer.offloads) {
+            Fit::Whole => return Some(choice),
+            Fit::Pieces(pieces) => self.enqueue_pieces(index, choice, pieces, now),
+            Fit::TooBig => self.refuse(Some(index), frame, Reason::TooBig, now),
+            Fit::Malformed => self.counters.dropped(Some(&peer.counters), Reason::Malformed, 1),
+        }
+        None
+    }
+
+    fn enqueue_pieces(&mut self, peer: usize, choice: usize, mut pieces: Pieces, now: Instant) {
+        let mut buffer = self.piece_buffer.take().expect("put back after each use");
+        while let Some(len) = pieces.next(frame_space(&mut buffer)) {
+            // One frame can make hundreds of small pieces, more than any queue holds unpacked.
+            self.enqueue(peer, choice, &mut buffer, len, len <= PACK_LIMIT, now);
+        }
+        self.piece_buffer = Some(buffer);
+    }
+
+    fn enqueue(
+        &mut self,
+        peer: usize,
+        choice: usize,
+        buffer: &mut TxBuffer,
+        len: usize,
+        pack: bool,
+        now: Instant,
+    ) {
+        if pack && self.pack(peer, choice, frame_in(buffer, len)) {
+            return;
+        }
+        match self.has_room(peer).then(|| self.fresh_buffer()).flatten() {
+            Some(fresh) => {
+                self.push(peer, message(std::mem::replace(buffer, fresh), len, choice), now)
+            }
+            None => self.counters.dropped(Some(&self.peers[peer].counters), Reason::QueueFull, 1),
+        }
+    }
+
+    /// Adds a frame to the newest message queued for its connection, if there is one with room.
+    fn pack(&mut self, peer: usize, choice: usize, frame: &[u8]) -> bool {
+        let newest = self.peers[peer].queue.iter_mut().rfind(|message| message.choice == choice);
+        let needed = LENGTH_LEN + frame.len();
+        let Some(message) = newest.filter(|m| !m.broadcast && m.len + needed <= PLACED_AT) else {
+            return false;
+        };
+        let (length, rest) =
+            message.buffer.bytes_mut()[message.len..][..needed].split_at_mut(LENGTH_LEN);
+        length.copy_from_slice(wire::length(frame.len()).as_bytes());
+        rest.copy_from_slice(frame);
+        message.len += needed;
+        message.load.packets += 1;
+        message.load.bytes += frame.len() - OFFLOAD_LEN;
+        true
+    }
+
+    fn push(&mut self, peer: usize, message: Message, now: Instant) {
+        self.peers[peer].queue.push_back(message);
+        self.peers.wake(peer);
+        if self.peers[peer].queue.len() >= POST_MESSAGES.min(self.tx.total() / 4) {
+            self.drain(peer, now);
+        }
+    }
+
+    /// Whether a peer may have one more buffer. None gets more than are left free, so peers that
+    /// have stopped taking messages share the pool instead of emptying it.
+    fn has_room(&self, peer: usize) -> bool {
+        let peer = &self.peers[peer];
+        let in_flight = |&conn: &usize| self.shares[self.conns[conn].share].port.in_flight(conn);
+        let held = peer.queue.len() + peer.conns.iter().map(in_flight).sum::<usize>();
+        peer.queue.len() < MAX_QUEUE && held < self.tx.available().max(self.tx.total() / 8)
+    }
+
+    /// A free buffer; if need be, at the expense of the peer with the longest queue.
+    fn fresh_buffer(&mut self) -> Option<TxBuffer> {
+        while self.tx.available() == 0 {
+            let (index, _) = self.peers.iter().max_by_key(|(_, peer)| peer.queue.len())?;
+            let peer = &mut self.peers[index];
+            let message = peer.queue.pop_back()?;
+            self.counters.dropped(Some(&peer.counters), Reason::QueueFull, message.load.packets);
+            self.tx.release(message.buffer);
+            self.peers.recount(index);
+        }
+        self.tx.take()
+    }
+
+    /// Gives every connected peer a handle to the same message.
+    fn flood(&mut self, buffer: &mut TxBuffer, len: usize, now: Instant) {
+        if !self.broadcast {
+            return self.counters.dropped(None, Reason::BroadcastOff, 1);
+        }
+        if self.peers.iter().all(|(_, peer)| peer.active.is_empty()) {
+            return self.counters.dropped(None, Reason::PeerDown, 1);
+        }
+        let Some(fresh) = self.fresh_buffer() else {
+            return self.counters.dropped(None, Reason::QueueFull, 1);
+        };
+        let mut shared = message(std::mem::replace(buffer, fresh), len, 0);
+        let hungry = self.peers.iter().any(|(_, peer)| !peer.stalled && peer.queue.len() > 1);
+        let header = Header::new(Kind::Data, None, hungry);
+        shared.buffer.bytes_mut()[..HEADER_LEN].copy_from_slice(header.as_bytes());
+        let bytes = frame_in(&shared.buffer, len);
+        let frame = Frame::parse(bytes).expect("it parsed a moment ago");
+
+        for peer in 0..self.peers.bound() {
+            if self.peers.get(peer).is_none_or(|peer| peer.active.is_empty()) {
+                continue;
+            }
+            let Some(choice) = self.fit(peer, &frame, now) else { continue };
+            if self.packs(len) && self.pack(peer, choice, bytes) {
+                continue;
+            }
+            if self.has_room(peer) {
+                let copy =
+                    Message { buffer: shared.buffer.share(), choice, broadcast: true, ..shared };
+                self.push(peer, copy, now);
+            } else {
+                self.counters.dropped(Some(&self.peers[peer].counters), Reason::QueueFull, 1);
+            }
+        }
+        self.tx.release(shared.buffer);
+    }
+
+    fn may_wait(&self, peer: usize, now: Instant) -> bool {
+        let peer = &self.peers[peer];
+        now < peer.grace
+            && peer.waiting.len() < MAX_WAITING
+            && self.tx.available() > self.tx.total() / 2
+    }
+
+    /// Sends what waited for a peer that is now connected.
+    pub(super) fn release_waiting(&mut self, peer: usize, now: Instant) {
+        for _ in 0..self.peers[peer].waiting.len() {
+            let Some((mut buffer, len)) = self.peers[peer].waiting.pop_front() else { break };
+            self.route(&mut buffer, len, now);
+            self.tx.release(buffer);
+        }
+    }
+
+    /// Answers what waited for a peer that did not come.
+    pub(super) fn give_up_waiting(&mut self, peer: usize, now: Instant) {
+        while let Some((buffer, len)) = self.peers[peer].waiting.pop_front() {
+            if let Ok(frame) = Frame::parse(frame_in(&buffer, len)) {
+                self.refuse(Some(peer), &frame, Reason::PeerDown, now);
+            }
+            self.tx.release(buffer);
+        }
+    }
+
+    /// Drops a frame, and tells its sender why if ICMP and the rate limit allow.
+    fn refuse(&mut self, peer: Option<usize>, frame: &Frame, reason: Reason, now: Instant) {
+        let peer = peer.map(|peer| &self.peers[peer]);
+        self.counters.dropped(peer.map(|peer| &*peer.counters), reason, 1);
+        let error = match peer {
+            Some(peer) if reason == Reason::TooBig => icmp::Error::TooBig(peer.mtu),
+            _ => icmp::Error::Unreachable,
+        };
+        let mut reply = [0; icmp::MAX_LEN];
+        if let Some(len) = icmp::reply(frame, error, &mut reply)
+            && self.icmp.allow(now)
+        {
+            // The drop is counted already, and an error about it is a courtesy.
+            let _ = self.tun.write(&[reply[..len].into()]);
+        }
+    }
+}
