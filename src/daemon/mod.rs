@@ -1,4 +1,145 @@
-//! The control thread.
+//! The control thread: it owns the interface, the fabrics' connection managers, signals and the
+//! control socket, and starts the lanes.
 
+mod event_loop;
+pub mod node;
+mod reload;
 pub mod socket;
 pub mod status;
+mod upkeep;
+
+use std::io;
+use std::num::NonZeroUsize;
+use std::os::fd::OwnedFd;
+use std::time::Instant;
+
+use self::node::{Fabrics, Node, Parts};
+use self::socket::Server;
+use self::upkeep::Upkeep;
+use crate::buffer::{CAPACITY, page_size};
+use crate::config::{Loaded, Source, Tuning};
+use crate::fabric;
+use crate::host::{self, Desired, Interface, Resolver, Signals, limits, systemd};
+use crate::lane::thread::Thread;
+use crate::lane::{Lane, mailbox};
+
+/// Why the daemon could not start.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Host(#[from] host::Error),
+    #[error(transparent)]
+    Fabric(#[from] fabric::Error),
+    #[error(transparent)]
+    Socket(#[from] socket::Error),
+    #[error("cannot {0}: {1}")]
+    System(&'static str, io::Error),
+}
+
+/// The number of lanes: as configured, or one per CPU up to four.
+pub fn lane_count(tuning: &Tuning) -> usize {
+    let cpus = || std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
+    tuning.lanes.unwrap_or_else(|| cpus().min(4))
+}
+
+/// The memory that a node with one busy peer locks, per device.
+pub fn working_set(tuning: &Tuning) -> usize {
+    // A receive is a little larger than a send buffer, and each connection has a few spare.
+    lane_count(tuning) * (tuning.send_buffers + 2 * tuning.window) * CAPACITY
+}
+
+/// Runs an interface in the calling thread's network namespace, until SIGTERM or SIGINT.
+/// `inherited` is the TUN descriptor that an earlier process left behind.
+pub fn run(
+    source: Source,
+    loaded: Loaded,
+    fabrics: Fabrics,
+    inherited: Option<OwnedFd>,
+) -> Result<(), Error> {
+    Daemon::start(source, loaded, fabrics, inherited)?.serve();
+    Ok(())
+}
+
+struct Daemon {
+    // Declared first: the lanes' queue pairs go before the node's connection ids.
+    lanes: Vec<Thread>,
+    node: Node,
+    interface: Interface,
+    source: Source,
+    server: Server,
+    signals: Signals,
+    resolver: Resolver,
+    upkeep: Upkeep,
+}
+
+impl Daemon {
+    fn start(
+        source: Source,
+        loaded: Loaded,
+        fabrics: Fabrics,
+        inherited: Option<OwnedFd>,
+    ) -> Result<Self, Error> {
+        let Loaded { config, keys } = loaded;
+        let system = |action| move |error| Error::System(action, error);
+        let signals = Signals::new().map_err(system("catch signals"))?;
+        limits::raise();
+        let mut interface =
+            Interface::open(&config.interface.name, config.tuning.offload, inherited)?;
+        let server = Server::bind(&config.interface.name)?;
+
+        let now = Instant::now();
+        let (reports, events) = mailbox::channel().map_err(system("create a mailbox"))?;
+        let (mut lanes, mut handles) = (Vec::new(), Vec::new());
+        for index in 0..lane_count(&config.tuning) {
+            let (lane, handle) =
+                Lane::new(index, &config.tuning, interface.queue()?, reports.clone(), now)
+                    .map_err(system("map the send buffers"))?;
+            lanes.push(lane);
+            handles.push(handle);
+        }
+        interface.apply(&Desired::new(&config))?;
+
+        let mut seed = [0; 32];
+        getrandom::fill(&mut seed)
+            .map_err(|error| Error::System("get random bytes", error.into()))?;
+        let (offloads, needed) = (interface.offloads(), working_set(&config.tuning));
+        let parts = Parts {
+            config,
+            keys,
+            fabrics,
+            lanes: handles,
+            events,
+            offloads,
+            page_size: page_size(),
+            seed,
+        };
+        let node = Node::new(parts, now);
+        // Only now, with the routes in their mailboxes, may the lanes read their first packets.
+        let lanes = lanes.into_iter().map(Thread::spawn).collect::<Result<_, _>>();
+        let mut daemon = Self {
+            lanes: lanes.map_err(system("start a lane"))?,
+            node,
+            interface,
+            source,
+            server,
+            signals,
+            resolver: Resolver::new().map_err(system("start the resolver"))?,
+            upkeep: Upkeep::new(now),
+        };
+        daemon.follow_underlay(now);
+        // CAP_IPC_LOCK lifts the limit, so only a try can tell.
+        if limits::locked_memory().is_some_and(|limit| limit < needed as u64) {
+            daemon.node.try_registering(needed)?;
+        }
+
+        systemd::store(daemon.interface.keeper());
+        systemd::ready();
+        let interface = &daemon.node.config().interface;
+        let (name, identity, lanes) = (&interface.name, interface.identity(), daemon.lanes.len());
+        log::info!(
+            "{name} is up as {identity}, with {lanes} lane{}",
+            if lanes == 1 { "" } else { "s" }
+        );
+        Ok(daemon)
+    }
+}

@@ -115,8 +115,12 @@ impl Interface {
     pub fn changes(&mut self) -> Changes {
         let mut changes = self.monitor.read(self.owner, self.netlink.port());
         changes.drifted |= changes.underlay && self.follows_underlay;
-        changes.deleted = changes.drifted && matches!(self.link(), Err(Error::Deleted(_)));
+        changes.deleted = changes.drifted && self.is_deleted();
         changes
+    }
+
+    pub fn is_deleted(&self) -> bool {
+        matches!(self.link(), Err(Error::Deleted(_)))
     }
 
     /// Changes whatever differs from `desired`, and nothing else. Addresses and routes that

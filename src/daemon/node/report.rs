@@ -1,0 +1,178 @@
+//! A node's state and its lanes' counters, gathered into a [`Status`].
+
+use std::collections::BTreeMap;
+use std::time::Instant;
+
+use super::Node;
+use super::peer::Peer;
+use crate::buffer::{CAPACITY, Layout};
+use crate::daemon::status::{self, PeerState, Reasons, Status, Traffic};
+use crate::lane::counters::{PeerCounters, Reason};
+use crate::lane::message::ConnKey;
+use crate::link::wire::OVERHEAD;
+use crate::packet::Offloads;
+
+fn traffic<'a>(counters: impl Iterator<Item = &'a PeerCounters>) -> Traffic {
+    counters.fold(Traffic::default(), |sum, PeerCounters { tx, rx, .. }| Traffic {
+        tx_packets: sum.tx_packets + tx.packets.get(),
+        tx_bytes: sum.tx_bytes + tx.bytes.get(),
+        rx_packets: sum.rx_packets + rx.packets.get(),
+        rx_bytes: sum.rx_bytes + rx.bytes.get(),
+        tx_messages: sum.tx_messages + tx.messages.get(),
+        rx_messages: sum.rx_messages + rx.messages.get(),
+        tx_writes: sum.tx_writes + tx.writes.get(),
+        rx_writes: sum.rx_writes + rx.writes.get(),
+    })
+}
+
+fn drops<'a>(counters: impl Iterator<Item = &'a PeerCounters> + Clone) -> Reasons {
+    let sum = |reason: usize| counters.clone().map(|counters| counters.drops[reason].get()).sum();
+    Reason::NAMES.into_iter().enumerate().map(|(reason, name)| (name.into(), sum(reason))).collect()
+}
+
+fn names(offloads: Offloads) -> Vec<String> {
+    offloads.names().map(String::from).collect()
+}
+
+impl Node {
+    /// Everything but what only the host knows: the kernel's drops, and its own warnings.
+    pub fn status(&self, now: Instant) -> Status {
+        let interface = &self.config.interface;
+        let mut peers: Vec<_> =
+            self.peers.iter().map(|(_, peer)| self.peer_status(peer, now)).collect();
+        peers.sort_by(|a, b| a.name.cmp(&b.name));
+        Status {
+            interface: interface.name.clone(),
+            version: env!("CARGO_PKG_VERSION").into(),
+            pid: std::process::id(),
+            uptime_seconds: (now - self.started).as_secs_f64(),
+            addresses: interface.addresses.clone(),
+            mtu: interface.mtu,
+            offloads: names(self.offloads),
+            authenticated: !self.keys.is_empty(),
+            listeners: self.listeners.report(),
+            warnings: self.warnings().cloned().collect(),
+            pool_bytes: self.pool_bytes(),
+            queue_pairs: self.conns.values().filter(|conn| conn.path.is_some()).count() as u64,
+            devices: self.devices(),
+            lanes: self.lanes.iter().map(lane_status).collect(),
+            peers,
+            drops: drops(self.lanes.iter().map(|lane| &lane.counters.total)),
+            kernel_drops: 0,
+            refusals: self.refusals.counts(),
+            last_refusal: self.refusals.last.clone(),
+        }
+    }
+
+    fn warnings(&self) -> impl Iterator<Item = &String> {
+        self.listeners.warnings.iter().chain(&self.memory_warning)
+    }
+
+    /// The state in one line.
+    pub fn summary(&self) -> String {
+        let up = self.peers.iter().filter(|(_, peer)| peer.state == PeerState::Up).count();
+        let warning = self.warnings().next().map(|warning| format!("; {warning}"));
+        format!("{up} of {} peers up{}", self.peers.len(), warning.unwrap_or_default())
+    }
+
+    fn pool_bytes(&self) -> u64 {
+        let tx = self.lanes.iter().map(|lane| lane.tx_region.size());
+        let rings = self.conns.values().map(|conn| conn.ring_bytes);
+        let rx = self
+            .ports
+            .values()
+            .map(|port| port.counters.receive_buffers.get() * port.layout.capacity() as u64);
+        tx.chain(rings).sum::<usize>() as u64 + rx.sum::<u64>()
+    }
+
+    fn devices(&self) -> Vec<status::Device> {
+        let mut devices = BTreeMap::new();
+        for (&(key, _), port) in &self.ports {
+            let layout = port.layout;
+            let device = devices.entry(key).or_insert_with(|| status::Device {
+                name: port.device.name.clone(),
+                kind: port.device.kind.into(),
+                numa_node: port.device.numa_node,
+                layout: status::Layout {
+                    head_bytes: layout.head() as u64,
+                    fragment_bytes: if layout.fragments() == 0 {
+                        0
+                    } else {
+                        layout.fragment() as u64
+                    },
+                    fragments: layout.fragments() as u64,
+                    tiny_bytes: Layout::TINY as u64,
+                    overhead_bytes: OVERHEAD as u64,
+                },
+                ..Default::default()
+            });
+            device.receive_buffers += port.counters.receive_buffers.get();
+            device.receive_buffers_free += port.counters.receive_buffers_free.get();
+            device.fragments_used += port.counters.fragments_used.get();
+            device.fragments_recycled += port.counters.fragments_recycled.get();
+            device.tiny_messages += port.counters.tiny_messages.get();
+        }
+        devices.into_values().collect()
+    }
+
+    fn peer_status(&self, peer: &Peer, now: Instant) -> status::Peer {
+        let current = peer.slots.iter().filter_map(|slot| slot.current);
+        let connections: Vec<_> = current.filter_map(|key| self.conn_status(key, now)).collect();
+        let known = peer.known.filter(|_| !connections.is_empty());
+        let counters = peer.counters.iter().map(|counters| &**counters);
+        let mut drops = drops(counters.clone());
+        drops.retain(|_, count| *count > 0);
+        status::Peer {
+            name: peer.config.name.clone(),
+            state: peer.state,
+            state_seconds: (now - peer.since).as_secs_f64(),
+            endpoints: peer.config.endpoints.iter().map(ToString::to_string).collect(),
+            allowed_ips: peer.config.allowed_ips.clone(),
+            identity: known.map(|(identity, _)| identity.address()),
+            mtu: known.map(|(_, terms)| terms.mtu),
+            offloads: known.map(|(_, terms)| names(terms.offloads)).unwrap_or_default(),
+            fallback: peer.fallback,
+            connections,
+            connects: peer.connects,
+            traffic: traffic(counters),
+            drops,
+            last_error: peer.journal.last.as_ref().map(|(text, _)| text.clone()),
+            last_error_seconds: peer
+                .journal
+                .last
+                .as_ref()
+                .map(|&(_, when)| (now - when).as_secs_f64()),
+        }
+    }
+
+    fn conn_status(&self, key: ConnKey, now: Instant) -> Option<status::Connection> {
+        let conn = &self.conns[&key];
+        let path = conn.path.as_ref()?;
+        Some(status::Connection {
+            index: conn.number as u64,
+            lane: conn.lane as u64,
+            transport: key.0.name().into(),
+            device: path.device.name.clone(),
+            local: path.local,
+            remote: path.remote,
+            bulk: if conn.counters.writing.get() == 0 { "send" } else { "write" }.into(),
+            stalled: conn.is_stalled(),
+            age_seconds: (now - conn.since).as_secs_f64(),
+            credits: conn.counters.credits.get(),
+            window: conn.counters.window.get(),
+        })
+    }
+}
+
+fn lane_status(lane: &crate::lane::Handle) -> status::Lane {
+    let counters = &lane.counters;
+    status::Lane {
+        traffic: traffic([&counters.total].into_iter()),
+        send_buffers: (lane.tx_region.size() / CAPACITY) as u64,
+        send_buffers_free: counters.send_buffers_free.get(),
+        sends: counters.sends.get(),
+        inline_sends: counters.inline_sends.get(),
+        send_completions: counters.send_completions.get(),
+        sleeps: counters.sleeps.get(),
+    }
+}

@@ -1,0 +1,103 @@
+//! Reloading the config: all of it, or nothing.
+
+use std::time::Instant;
+
+use super::Daemon;
+use super::socket::Response;
+use crate::config::{Config, Loaded, Snapshot, Tuning};
+use crate::host::systemd;
+
+/// Gives `new` the running values of the settings that are fixed at the start, and names those
+/// that differed.
+fn keep_fixed_settings(running: &Config, new: &mut Config) -> Vec<String> {
+    let mut differing = Vec::new();
+    macro_rules! keep {
+        ($table:ident: $($field:ident),*) => {$(
+            if new.$table.$field != running.$table.$field {
+                new.$table.$field = running.$table.$field.clone();
+                differing.push(concat!(stringify!($table), ".", stringify!($field)).replace('_', "-"));
+            }
+        )*};
+    }
+    macro_rules! keep_tuning {
+        ($($field:ident),*) => {
+            // A field that is not listed fails to compile.
+            let Tuning { $($field: _),* } = running.tuning;
+            keep!(tuning: $($field),*);
+        };
+    }
+    keep!(interface: name, mtu);
+    keep_tuning!(
+        lanes,
+        cpus,
+        offload,
+        packing,
+        busy_poll,
+        bulk,
+        window,
+        send_buffers,
+        receive_buffers,
+        fragment_size,
+        scatter_entries,
+        tos,
+        keepalive,
+        stall_timeout,
+        dead_timeout
+    );
+    differing
+}
+
+impl Daemon {
+    /// `sent` is the files as a client read them. Without, the daemon reads them.
+    pub(super) fn reload(&mut self, sent: Option<Snapshot>, now: Instant) -> Response {
+        systemd::reloading();
+        let outcome = self.try_reload(sent, now);
+        systemd::ready();
+        match outcome {
+            Ok(needs_restart) => {
+                log::info!("reloaded the configuration");
+                if !needs_restart.is_empty() {
+                    log::warn!("a restart is needed to change {}", needs_restart.join(", "));
+                }
+                Response::Reloaded { needs_restart }
+            }
+            Err(error) => {
+                log::error!("reload failed, and changed nothing: {error}");
+                Response::Failed { error }
+            }
+        }
+    }
+
+    fn try_reload(&mut self, sent: Option<Snapshot>, now: Instant) -> Result<Vec<String>, String> {
+        let Loaded { mut config, keys } =
+            self.source.reload(sent).map_err(|error| error.to_string())?;
+        let needs_restart = keep_fixed_settings(self.node.config(), &mut config);
+        // The kernel's part is the only one that can fail, so it goes first.
+        if let Err(error) = self.interface.apply(&self.desired(&config)) {
+            self.repair();
+            return Err(error.to_string());
+        }
+        self.node.reconfigure(config, keys, now);
+        self.follow_underlay(now);
+        Ok(needs_restart)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::{BusyPoll, Interface};
+
+    #[test]
+    fn fixed_settings_are_named_and_kept_while_the_rest_changes() {
+        let interface = Interface::new("rct0".into(), vec!["198.51.100.1/24".parse().unwrap()]);
+        let running = Config { interface, peers: Vec::new(), tuning: Tuning::default() };
+        let mut new = running.clone();
+        (new.interface.mtu, new.interface.port, new.tuning.busy_poll) = (9000, 1, BusyPoll::Never);
+        assert_eq!(keep_fixed_settings(&running, &mut new), ["interface.mtu", "tuning.busy-poll"]);
+        assert_eq!(
+            (new.interface.mtu, new.interface.port, &new.tuning),
+            (65_520, 1, &running.tuning)
+        );
+    }
+}
