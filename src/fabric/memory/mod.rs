@@ -1,0 +1,167 @@
+//! A network of make-believe devices in one process, for tests and benchmarks.
+//!
+//! It is stricter than any card: whatever one of them would punish is recorded as a
+//! [`Violation`]. Unsignalled sends keep their slots until a later completion is polled, a failed
+//! pair may never flush, and a destroyed pair leaves its completions behind.
+
+mod audit;
+mod bell;
+mod card;
+mod cq;
+mod node;
+mod pair;
+mod profile;
+mod queues;
+mod switch;
+mod wire;
+
+use std::net::IpAddr;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+pub use audit::{Rule, Violation};
+pub use card::{Census, Fault, Traffic};
+pub use node::Memory;
+pub use profile::Profile;
+use switch::{Signal, Switch};
+use wire::Wire;
+
+/// How a network moves, and how closely it looks.
+#[derive(Clone, Copy, Debug)]
+pub struct Options {
+    /// Whether nothing moves except in [`Network::step`]. Otherwise a post copies straight into
+    /// the peer's receive, on the caller's thread.
+    pub stepped: bool,
+    /// Decides the order of moves, which pairs flush, and where a failing chain breaks.
+    pub seed: u64,
+    /// How many leading bytes of each posted buffer are watched for changes. Zero also turns off
+    /// the checks of local keys and double posts, and with them all allocation per message.
+    pub watch: usize,
+}
+
+impl Options {
+    /// For benchmarks: immediate, with only the checks that cost next to nothing.
+    pub const FAST: Self = Self { stepped: false, seed: 0, watch: 0 };
+    /// Immediate, with every check.
+    pub const IMMEDIATE: Self = Self { watch: usize::MAX, ..Self::FAST };
+
+    /// Deterministic, with every check.
+    pub const fn stepped(seed: u64) -> Self {
+        Self { stepped: true, seed, ..Self::IMMEDIATE }
+    }
+}
+
+/// The network, and the test's hand on it. A device is named by its address.
+///
+/// Dropping it panics if there are violations that nobody took.
+pub struct Network {
+    switch: Arc<Mutex<Switch>>,
+    wire: Arc<Wire>,
+}
+
+impl Network {
+    pub fn new(options: Options) -> Self {
+        let wire = Arc::new(Wire::new(options));
+        Self { switch: Arc::new(Mutex::new(Switch::new(wire.clone()))), wire }
+    }
+
+    /// A node with one device for each address. It can take over from a node that was dropped.
+    pub fn node(&self, devices: &[(IpAddr, Profile)]) -> Memory {
+        let mailbox = Arc::default();
+        let mut switch = lock(&self.switch);
+        for &(address, profile) in devices {
+            let taken = switch.ports.get(&address).is_some_and(|p| p.mailbox.strong_count() > 0);
+            assert!(!taken, "another node has {address}");
+            switch.plug(address, profile, Arc::downgrade(&mailbox));
+        }
+        Memory::new(self.switch.clone(), mailbox, devices.iter().map(|device| device.0).collect())
+    }
+
+    /// Moves one event, message or acknowledgement. Returns false if none was on its way.
+    pub fn step(&self) -> bool {
+        lock(&self.switch).step()
+    }
+
+    /// Steps until nothing is on its way, and returns whether anything was.
+    pub fn settle(&self) -> bool {
+        let mut switch = lock(&self.switch);
+        std::iter::from_fn(|| switch.step().then_some(())).count() > 0
+    }
+
+    /// Takes the rules that were broken since the last call.
+    #[must_use]
+    pub fn violations(&self) -> Vec<Violation> {
+        self.wire.audit.take_violations()
+    }
+
+    /// What is alive on every device that has ever had `address`.
+    pub fn census(&self, address: IpAddr) -> Census {
+        *lock(&lock(&self.switch).port(address).card.counts.census)
+    }
+
+    /// Takes the counts of what `address` has sent since the last call.
+    pub fn traffic(&self, address: IpAddr) -> Traffic {
+        std::mem::take(&mut lock(&lock(&self.switch).port(address).card.counts.traffic))
+    }
+
+    /// Holds back everything between two addresses, and tells nobody.
+    pub fn cut(&self, a: IpAddr, b: IpAddr) {
+        lock(&self.switch).set_cut(a, b, true);
+    }
+
+    /// Lets what was held back go on.
+    pub fn heal(&self, a: IpAddr, b: IpAddr) {
+        let mut switch = lock(&self.switch);
+        switch.set_cut(a, b, false);
+        switch.run_on();
+    }
+
+    /// Ends one connection between two addresses, in whatever state it is, if there is any.
+    pub fn disconnect(&self, a: IpAddr, b: IpAddr) {
+        let mut switch = lock(&self.switch);
+        let ends = switch.ends_between(a, b);
+        if !ends.is_empty() {
+            let id = ends[self.wire.random_below(ends.len())];
+            for end in [Some(id), switch.ends[&id].peer].into_iter().flatten() {
+                switch.signal(end, Signal::Failed("the connection was reset"));
+            }
+        }
+        switch.run_on();
+    }
+
+    pub fn inject(&self, address: IpAddr, fault: Fault) {
+        lock(&self.switch).port(address).card.inject(fault);
+    }
+
+    /// Withdraws the faults that have not struck yet.
+    pub fn clear_faults(&self) {
+        lock(&self.switch).ports.values().for_each(|port| port.card.clear_faults());
+    }
+
+    /// Removes a device. Its peers find out only when they send, or when it closes its ends.
+    pub fn remove_device(&self, address: IpAddr) {
+        lock(&self.switch).unplug(address);
+    }
+
+    /// Brings a device back under a new id, if it was removed.
+    pub fn restore_device(&self, address: IpAddr) {
+        let mut switch = lock(&self.switch);
+        let port = switch.port(address);
+        if port.card.removed.load(Relaxed) {
+            let (profile, mailbox) = (port.card.profile, port.mailbox.clone());
+            switch.plug(address, profile, mailbox);
+        }
+    }
+}
+
+impl Drop for Network {
+    fn drop(&mut self) {
+        let violations = self.violations();
+        assert!(violations.is_empty() || std::thread::panicking(), "{violations:#?}");
+    }
+}
+
+/// Locks without minding poison, so that a failed test unwinds without a second panic.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

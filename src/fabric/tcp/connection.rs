@@ -1,0 +1,107 @@
+//! One connection as the control thread sees it, from its first packet to its last.
+
+use std::io::{self, Read};
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use nix::sys::epoll::EpollFlags;
+use socket2::Socket;
+
+use super::greeting::{self, Decoded, Kind};
+use super::{device, socket};
+use crate::fabric::{ConnId, Event, Path};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum State {
+    /// TCP's own handshake is under way.
+    Dialling,
+    Resolved,
+    /// Our request is out.
+    Asking,
+    /// Accepted by the kernel, but without a whole request yet. The caller knows nothing of it.
+    Stranger,
+    Requested,
+    /// The socket's bytes belong to the lane.
+    Established,
+    Ended,
+}
+
+pub(super) struct Connection {
+    pub socket: Arc<Socket>,
+    pub remote: SocketAddr,
+    pub state: State,
+    greeting: Vec<u8>,
+}
+
+impl Connection {
+    pub fn new(socket: Socket, remote: SocketAddr, state: State) -> Self {
+        Self { socket: Arc::new(socket), remote, state, greeting: Vec::new() }
+    }
+
+    /// What to wait for in the present state. Errors and hang-ups are reported unasked.
+    pub fn interest(&self) -> EpollFlags {
+        let wanted = match self.state {
+            State::Dialling => EpollFlags::EPOLLOUT,
+            State::Asking | State::Stranger => EpollFlags::EPOLLIN,
+            _ => EpollFlags::EPOLLRDHUP,
+        };
+        wanted | EpollFlags::EPOLLONESHOT
+    }
+
+    /// Sends a greeting. A new socket always has room for it.
+    pub fn greet(&self, kind: Kind, data: &[u8]) -> io::Result<()> {
+        let frame = greeting::encode(kind, data).ok_or(nix::Error::EMSGSIZE)?;
+        let sent = self.socket.send_with_flags(&frame, libc::MSG_NOSIGNAL)?;
+        if sent == frame.len() { Ok(()) } else { Err(nix::Error::ENOBUFS.into()) }
+    }
+
+    /// Acts on the readiness that [`Self::interest`] asked for.
+    pub fn advance(&mut self, id: ConnId) -> io::Result<Option<Event>> {
+        if let Some(error) = self.socket.take_error()? {
+            return Err(error);
+        }
+        let (state, event) = match self.state {
+            State::Dialling => (State::Resolved, Event::Resolved { id, path: self.path()? }),
+            State::Asking | State::Stranger => match (self.state, self.read_greeting()?) {
+                (_, Decoded::Partial) => return Ok(None),
+                (State::Stranger, Decoded::Whole(Kind::Request, data)) => {
+                    let data = data.into();
+                    (State::Requested, Event::Request { id, path: self.path()?, data })
+                }
+                (State::Asking, Decoded::Whole(Kind::Accept, data)) => {
+                    (State::Established, Event::Accepted { id, data: data.into() })
+                }
+                (State::Asking, Decoded::Whole(Kind::Reject, data)) => {
+                    (State::Ended, Event::Rejected { id, data: data.into() })
+                }
+                _ => return Err(io::Error::other("what answers there is not rctun's TCP port")),
+            },
+            _ => return Err(closed()),
+        };
+        self.state = state;
+        Ok(Some(event))
+    }
+
+    fn read_greeting(&mut self) -> io::Result<Decoded<'_>> {
+        let mut bytes = [0; greeting::READ_SIZE];
+        match (&*self.socket).read(&mut bytes) {
+            Ok(0) => return Err(closed()),
+            Ok(len) => self.greeting.extend(&bytes[..len]),
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+            Err(error) => return Err(error),
+        }
+        Ok(greeting::decode(&self.greeting))
+    }
+
+    fn path(&self) -> io::Result<Path> {
+        Ok(Path {
+            device: device(),
+            local: socket::local_address(&self.socket)?,
+            remote: self.remote,
+        })
+    }
+}
+
+fn closed() -> io::Error {
+    io::Error::other("the connection was closed")
+}

@@ -1,0 +1,54 @@
+//! Non-blocking TCP sockets, with the options that the fabric needs.
+
+use std::io;
+use std::net::SocketAddr;
+
+use socket2::{Domain, Socket, Type};
+
+/// The kernel lowers this to `net.core.somaxconn`.
+const BACKLOG: i32 = 4096;
+
+fn open(address: SocketAddr) -> io::Result<Socket> {
+    let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+    // Accepted sockets inherit this from their listener.
+    socket.set_tcp_nodelay(true)?;
+    Ok(socket)
+}
+
+pub(super) fn listen(address: SocketAddr) -> io::Result<Socket> {
+    let socket = open(address)?;
+    socket.set_reuse_address(true)?;
+    if address.is_ipv6() {
+        socket.set_only_v6(true)?;
+    }
+    socket.bind(&address.into())?;
+    socket.listen(BACKLOG)?;
+    Ok(socket)
+}
+
+/// Starts to connect. The socket becomes writable when that has worked or failed.
+pub(super) fn connect(remote: SocketAddr, tos: Option<u8>) -> io::Result<Socket> {
+    let socket = open(remote)?;
+    set_tos(&socket, remote, tos)?;
+    match socket.connect(&remote.into()) {
+        Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
+        _ => Ok(socket),
+    }
+}
+
+pub(super) fn accept(listener: &Socket) -> io::Result<(Socket, SocketAddr)> {
+    let (socket, remote) = listener.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK)?;
+    Ok((socket, remote.as_socket().ok_or(io::ErrorKind::InvalidData)?))
+}
+
+pub(super) fn local_address(socket: &Socket) -> io::Result<SocketAddr> {
+    Ok(socket.local_addr()?.as_socket().ok_or(io::ErrorKind::InvalidData)?)
+}
+
+pub(super) fn set_tos(socket: &Socket, remote: SocketAddr, tos: Option<u8>) -> io::Result<()> {
+    match tos {
+        None => Ok(()),
+        Some(tos) if remote.is_ipv4() => socket.set_tos_v4(tos.into()),
+        Some(tos) => socket.set_tclass_v6(tos.into()),
+    }
+}
