@@ -124,6 +124,8 @@ pub struct Source {
     interface: String,
     handover: Option<PathBuf>,
     latest: Snapshot,
+    /// What the last reload read, until that is in force.
+    offered: Option<Snapshot>,
 }
 
 impl Source {
@@ -135,7 +137,8 @@ impl Source {
             None => Snapshot::read(&locate(argument))?,
         };
         let loaded = latest.load()?;
-        Ok((Self { interface: loaded.config.interface.name.clone(), handover, latest }, loaded))
+        let interface = loaded.config.interface.name.clone();
+        Ok((Self { interface, handover, latest, offered: None }, loaded))
     }
 
     /// The configuration and keys for a reload: those `sent` with the request, or else what the
@@ -147,15 +150,21 @@ impl Source {
             None => Snapshot::read_after(path, Some(&self.latest)).map_err(|e| self.explain(e))?,
         };
         let loaded = snapshot.load()?;
-        if let Some(path) = &self.handover {
-            // A daemon that executes itself again starts from this file.
-            let interface = Some(self.interface.clone());
-            Handover { interface, snapshot: Ok(snapshot.clone()) }
-                .write(path)
-                .map_err(|error| Error::in_file(path, error))?;
-        }
-        self.latest = snapshot;
+        self.offered = Some(snapshot);
         Ok(loaded)
+    }
+
+    /// Records that the last reload is in force, so that a daemon that executes itself again
+    /// starts from there.
+    pub fn commit(&mut self) {
+        let Some(snapshot) = self.offered.take() else { return };
+        self.latest = snapshot.clone();
+        let handover = Handover { interface: Some(self.interface.clone()), snapshot: Ok(snapshot) };
+        if let Some(path) = &self.handover
+            && let Err(error) = handover.write(path)
+        {
+            log::warn!("cannot update {}: {error}; restart the service", path.display());
+        }
     }
 
     fn explain(&self, error: Error) -> Error {
