@@ -29,7 +29,7 @@ pub fn node_cpus(node: usize) -> io::Result<Vec<usize>> {
 }
 
 /// Reads a list such as `0-3,8`.
-fn parse_list(list: &str) -> Option<Vec<usize>> {
+pub fn parse_list(list: &str) -> Option<Vec<usize>> {
     let mut cpus = Vec::new();
     for range in list.trim().split_terminator(',') {
         let (first, last) = range.split_once('-').unwrap_or((range, range));

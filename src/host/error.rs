@@ -57,17 +57,4 @@ impl Error {
             _ => Self::System { action, cause },
         }
     }
-
-    /// The exit status that sysexits.h has for this.
-    pub fn exit_code(&self) -> u8 {
-        match self {
-            Self::NoDevice(_) | Self::InUse(_) => 69,
-            Self::Deleted(_) | Self::System { .. } => 71,
-            Self::NotPermitted(_) => 77,
-            Self::NameTaken(_)
-            | Self::NoIpv6 { .. }
-            | Self::Loop { .. }
-            | Self::RouteTaken { .. } => 78,
-        }
-    }
 }

@@ -23,7 +23,7 @@ mod tests {
 
     #[test]
     fn soft_limits_rise_to_the_hard_ones() {
-        if !alone(&[]) {
+        if !alone() {
             return;
         }
         setrlimit(Resource::RLIMIT_MEMLOCK, 4096, 65_536).unwrap();

@@ -45,7 +45,7 @@ mod tests {
 
     #[test]
     fn signals_arrive_through_the_descriptor() {
-        if !alone(&[]) {
+        if !alone() {
             return;
         }
         let mut signals = Signals::new().unwrap();

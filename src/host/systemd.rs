@@ -67,14 +67,14 @@ mod tests {
     use std::os::fd::AsFd;
     use std::os::unix::net::UnixDatagram;
 
-    use super::super::tests::alone;
+    use super::super::tests::alone_after;
     use super::*;
 
     #[test]
     fn messages_follow_the_protocol() {
         let directory = tempfile::tempdir().unwrap();
         let path = directory.path().join("notify");
-        if !alone(&[("NOTIFY_SOCKET", path.to_str().unwrap())]) {
+        if !alone_after(&format!("export NOTIFY_SOCKET='{}'", path.display())) {
             return;
         }
         let manager = UnixDatagram::bind(std::env::var_os("NOTIFY_SOCKET").unwrap()).unwrap();

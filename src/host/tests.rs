@@ -15,16 +15,22 @@ use super::*;
 use crate::buffer::Span;
 use crate::packet::{Fit, Frame, Offloads, icmp, link_local};
 
-/// For tests that change the whole process. Runs the calling test again in a process of its own
-/// with these variables, and checks that it passes. Returns true in that process.
-pub fn alone(variables: &[(&str, &str)]) -> bool {
+/// For tests that change the whole process. Runs the calling test again in a process of its own,
+/// and checks that it passes. Returns true in that process.
+pub fn alone() -> bool {
+    alone_after("true")
+}
+
+/// The same, in a process that a shell `script` has prepared.
+pub fn alone_after(script: &str) -> bool {
     const MARK: &str = "RCTUN_TEST_ALONE";
     if env::var_os(MARK).is_some() {
         return true;
     }
-    let mut command = Command::new(env::current_exe().unwrap());
-    command.args(["--exact", thread::current().name().unwrap()]);
-    let output = command.env(MARK, "1").envs(variables.iter().copied()).output().unwrap();
+    let mut command = Command::new("sh");
+    command.args(["-ec", &format!(r#"{script}; exec "$0" --exact "$1""#)]).env(MARK, "1");
+    command.arg(env::current_exe().unwrap()).arg(thread::current().name().unwrap());
+    let output = command.output().unwrap();
     let text = String::from_utf8_lossy(&output.stdout);
     assert!(output.status.success() && text.contains(" 1 passed"), "{text}");
     false
@@ -34,12 +40,12 @@ pub fn readable(fd: &impl AsFd, seconds: u16) -> bool {
     poll(&mut [PollFd::new(fd.as_fd(), PollFlags::POLLIN)], seconds * 1000).unwrap() > 0
 }
 
-pub fn enter_namespace() {
+fn enter_namespace() {
     unshare(CloneFlags::CLONE_NEWNET).expect("these tests need root, for network namespaces");
     ip("link set lo up");
 }
 
-pub fn ip(arguments: &str) -> String {
+fn ip(arguments: &str) -> String {
     let output = Command::new("ip").args(arguments.split(' ')).output().unwrap();
     assert!(output.status.success(), "ip {arguments}: {}", String::from_utf8_lossy(&output.stderr));
     String::from_utf8(output.stdout).unwrap()
@@ -49,7 +55,7 @@ fn parsed<T: std::str::FromStr<Err: std::fmt::Debug>>(texts: &[&str]) -> Vec<T> 
     texts.iter().map(|text| text.parse().unwrap()).collect()
 }
 
-pub fn desired(prefixes: &[&str], endpoints: &[&str]) -> Desired {
+fn desired(prefixes: &[&str], endpoints: &[&str]) -> Desired {
     Desired {
         mtu: 65_520,
         addresses: parsed(&["198.51.100.1/25", "2001:db8::1/64"]),
