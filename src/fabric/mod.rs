@@ -9,6 +9,7 @@ pub mod memory;
 mod port;
 mod queues;
 pub mod tcp;
+pub mod verbs;
 
 use std::any::Any;
 use std::net::SocketAddr;

@@ -1,0 +1,213 @@
+//! `rdma_cm_id`: a listener, or one end of a connection.
+
+use std::ffi::{c_int, c_void};
+use std::io;
+use std::net::SocketAddr;
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+
+use nix::sys::socket::{SockaddrLike, SockaddrStorage};
+
+use super::event_channel::EventChannel;
+use super::sys;
+use crate::fabric::{MAX_ACCEPT_DATA, MAX_CONNECT_DATA, MAX_REJECT_DATA};
+
+/// For each of the two steps of resolution.
+const RESOLVE_TIMEOUT_MS: c_int = 2000;
+/// 4.096 µs × 2^17 is 0.54 s. With [`RETRIES`], a dead path fails a send after 4 s or more.
+const ACK_TIMEOUT: u8 = 17;
+const RETRIES: u8 = 7;
+/// The kernel's default maximum. It drops the requests that do not fit.
+const BACKLOG: c_int = 1024;
+
+pub struct CmId {
+    raw: NonNull<sys::rdma_cm_id>,
+    channel: Arc<EventChannel>,
+}
+
+// SAFETY: librdmacm lets any thread use or destroy an id while another fetches events.
+unsafe impl Send for CmId {}
+// SAFETY: as above. The one field that we change after creation, `qp`, is under the channel's lock.
+unsafe impl Sync for CmId {}
+
+impl CmId {
+    /// A new id, whose events carry `key`.
+    pub fn new(channel: &Arc<EventChannel>, key: u64) -> io::Result<Self> {
+        let mut raw = ptr::null_mut();
+        // SAFETY: the channel is live, and the new id has no other owner.
+        unsafe {
+            let space = sys::RDMA_PS_TCP;
+            sys::succeeded(sys::rdma_create_id(
+                channel.as_ptr(),
+                &mut raw,
+                ptr::null_mut(),
+                space,
+            ))?;
+            Ok(Self::from_raw(channel.clone(), sys::created(raw)?, key))
+        }
+    }
+
+    /// # Safety
+    /// `raw` must be a live id on `channel` that nothing else owns.
+    pub unsafe fn from_raw(
+        channel: Arc<EventChannel>,
+        raw: NonNull<sys::rdma_cm_id>,
+        key: u64,
+    ) -> Self {
+        // SAFETY: the id is live, and this field is the application's.
+        unsafe { (*raw.as_ptr()).context = context_of(key) };
+        Self { raw, channel }
+    }
+
+    pub fn as_ptr(&self) -> *mut sys::rdma_cm_id {
+        self.raw.as_ptr()
+    }
+
+    pub fn channel(&self) -> &Arc<EventChannel> {
+        &self.channel
+    }
+
+    /// The device that the id is bound to. librdmacm keeps it open while the id lives.
+    pub fn verbs(&self) -> Option<NonNull<sys::ibv_context>> {
+        // SAFETY: the id is live.
+        NonNull::new(unsafe { (*self.as_ptr()).verbs })
+    }
+
+    pub fn port(&self) -> u8 {
+        // SAFETY: the id is live.
+        unsafe { (*self.as_ptr()).port_num }
+    }
+
+    /// The local and the remote address, once both are known.
+    pub fn addresses(&self) -> Option<(SocketAddr, SocketAddr)> {
+        // SAFETY: the id is live, and each union is a `sockaddr_storage` that started as zeros.
+        let (local, remote) = unsafe {
+            let pair = &raw const (*self.as_ptr()).route.addr;
+            (
+                SockaddrStorage::from_raw((&raw const (*pair).__bindgen_anon_1).cast(), None)?,
+                SockaddrStorage::from_raw((&raw const (*pair).__bindgen_anon_2).cast(), None)?,
+            )
+        };
+        let convert = |address: SockaddrStorage| {
+            let v4 = address.as_sockaddr_in().map(|&v4| SocketAddr::from(v4));
+            v4.or_else(|| address.as_sockaddr_in6().map(|&v6| v6.into()))
+        };
+        convert(local).zip(convert(remote))
+    }
+
+    pub fn bind(&self, address: SocketAddr) -> io::Result<()> {
+        let address = SockaddrStorage::from(address);
+        // SAFETY: the id is live, and the address is only read.
+        sys::succeeded(unsafe { sys::rdma_bind_addr(self.as_ptr(), sockaddr(&address)) })
+    }
+
+    pub fn listen(&self) -> io::Result<()> {
+        // SAFETY: the id is live.
+        sys::succeeded(unsafe { sys::rdma_listen(self.as_ptr(), BACKLOG) })
+    }
+
+    /// Sets the traffic class and the ACK timeout. Call it before resolving a route or accepting.
+    pub fn set_options(&self, tos: Option<u8>) -> io::Result<()> {
+        tos.map_or(Ok(()), |tos| self.set_option(sys::RDMA_OPTION_ID_TOS, tos))?;
+        match self.set_option(sys::RDMA_OPTION_ID_ACK_TIMEOUT, ACK_TIMEOUT) {
+            // A kernel without the option takes the timeout from the path.
+            Err(error) if error.raw_os_error() == Some(libc::ENOSYS) => Ok(()),
+            result => result,
+        }
+    }
+
+    fn set_option(&self, name: u32, mut value: u8) -> io::Result<()> {
+        let (level, name) = (sys::RDMA_OPTION_ID.cast_signed(), name.cast_signed());
+        // SAFETY: the id is live, and the value is one byte long.
+        sys::succeeded(unsafe {
+            sys::rdma_set_option(self.as_ptr(), level, name, (&raw mut value).cast(), 1)
+        })
+    }
+
+    pub fn resolve_address(&self, remote: SocketAddr) -> io::Result<()> {
+        let remote = SockaddrStorage::from(remote);
+        // SAFETY: the id is live, the address is only read, and the source is optional.
+        sys::succeeded(unsafe {
+            let source = ptr::null_mut();
+            sys::rdma_resolve_addr(self.as_ptr(), source, sockaddr(&remote), RESOLVE_TIMEOUT_MS)
+        })
+    }
+
+    pub fn resolve_route(&self) -> io::Result<()> {
+        self.verbs().ok_or(io::ErrorKind::NotConnected)?;
+        // SAFETY: the id is live, and has the device that the call looks at.
+        sys::succeeded(unsafe { sys::rdma_resolve_route(self.as_ptr(), RESOLVE_TIMEOUT_MS) })
+    }
+
+    /// # Safety
+    /// The id must have a queue pair throughout the call.
+    pub unsafe fn connect(&self, data: &[u8]) -> io::Result<()> {
+        let mut parameters = parameters(data, MAX_CONNECT_DATA)?;
+        // SAFETY: the id and its queue pair are live, and the data is copied.
+        sys::succeeded(unsafe { sys::rdma_connect(self.as_ptr(), &mut parameters) })
+    }
+
+    /// # Safety
+    /// The id must have a queue pair throughout the call.
+    pub unsafe fn accept(&self, data: &[u8]) -> io::Result<()> {
+        let mut parameters = parameters(data, MAX_ACCEPT_DATA)?;
+        // SAFETY: the id and its queue pair are live, and the data is copied.
+        sys::succeeded(unsafe { sys::rdma_accept(self.as_ptr(), &mut parameters) })
+    }
+
+    pub fn reject(&self, data: &[u8]) -> io::Result<()> {
+        let len = data_len(data, MAX_REJECT_DATA)?;
+        // SAFETY: the id is live, and the data is copied.
+        sys::succeeded(unsafe { sys::rdma_reject(self.as_ptr(), data.as_ptr().cast(), len) })
+    }
+
+    /// Says that data has arrived, in case the handshake's last message was lost. Usually it was
+    /// only late, and the call fails.
+    pub fn notify_established(&self) {
+        // SAFETY: the id is live.
+        unsafe { sys::rdma_notify(self.as_ptr(), sys::IBV_EVENT_COMM_EST) };
+    }
+
+    /// Tells the peer, or answers it. If that fails, the connection is already over.
+    pub fn disconnect(&self) {
+        let _pair_stays = self.channel.pause();
+        // SAFETY: the id is live, and so is its queue pair if it still has one.
+        unsafe { sys::rdma_disconnect(self.as_ptr()) };
+    }
+}
+
+impl Drop for CmId {
+    fn drop(&mut self) {
+        // SAFETY: a queue pair holds its id, so it is gone. Events are acknowledged when fetched.
+        unsafe { sys::rdma_destroy_id(self.as_ptr()) };
+    }
+}
+
+/// A key, in the pointer that an object keeps for the application.
+#[allow(clippy::cast_possible_truncation, reason = "keys count up from one")]
+pub fn context_of(key: u64) -> *mut c_void {
+    ptr::without_provenance_mut(key as usize)
+}
+
+fn sockaddr(address: &SockaddrStorage) -> *mut sys::sockaddr {
+    address.as_ptr().cast_mut().cast()
+}
+
+fn data_len(data: &[u8], most: usize) -> io::Result<u8> {
+    let len = u8::try_from(data.len()).ok().filter(|_| data.len() <= most);
+    len.ok_or_else(|| io::Error::from_raw_os_error(libc::EMSGSIZE))
+}
+
+fn parameters(data: &[u8], most: usize) -> io::Result<sys::rdma_conn_param> {
+    Ok(sys::rdma_conn_param {
+        private_data: data.as_ptr().cast(),
+        private_data_len: data_len(data, most)?,
+        // No RDMA READ and no atomics, in either direction.
+        responder_resources: 0,
+        initiator_depth: 0,
+        retry_count: RETRIES,
+        // Credits promise a receive for every send. A retry would only hide a broken promise.
+        rnr_retry_count: 0,
+        ..Default::default()
+    })
+}

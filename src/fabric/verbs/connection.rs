@@ -1,0 +1,110 @@
+//! One connection, as the control thread sees it.
+
+use std::convert::Infallible;
+use std::sync::{Arc, Weak, mpsc};
+use std::{io, thread};
+
+use super::cm_id::CmId;
+use super::explain;
+use super::mailbox::Mailbox;
+use super::queue_pair::Pair;
+use crate::fabric::{ConnId, DeviceId, Error, Event};
+
+/// The most iWARP handshakes in progress, abandoned ones included.
+const MAX_HANDSHAKES: usize = 2048;
+const HANDSHAKE_STACK: usize = 128 << 10;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Side {
+    Connecting,
+    Accepting,
+}
+
+pub struct Connection {
+    pub id: Arc<CmId>,
+    pub side: Side,
+    /// Known once the address is resolved.
+    pub device: Option<DeviceId>,
+    pub pair: Weak<Pair>,
+    /// Whether the caller has been told of its end.
+    pub ended: bool,
+    established: bool,
+    /// Dropping this ends the handshake's thread. Declared after `id`, so that the thread is the
+    /// last to hold that.
+    handshake: Option<mpsc::Sender<Infallible>>,
+}
+
+impl Connection {
+    pub fn new(id: CmId, side: Side, device: Option<DeviceId>) -> Self {
+        let (id, pair) = (Arc::new(id), Weak::new());
+        Self { id, side, device, pair, ended: false, established: false, handshake: None }
+    }
+
+    /// Connects or accepts, on a transport where neither that nor giving it up waits for the peer.
+    pub fn shake_hands(&self, data: &[u8]) -> Result<(), Error> {
+        self.side.call(&*self.pair()?, data).map_err(|error| Error::call(self.side.verb(), error))
+    }
+
+    /// Connects or accepts on a thread, which reports a failure to `mailbox`.
+    ///
+    /// siw makes its TCP connection inside `rdma_connect`, and on iWARP destroying a pair or an id
+    /// waits for the handshake to end. So the thread holds both until the connection is established
+    /// or closed, and destroys them if it is closed first.
+    pub fn shake_hands_aside(
+        &mut self,
+        id: ConnId,
+        data: &[u8],
+        mailbox: &Arc<Mailbox>,
+    ) -> Result<(), Error> {
+        if Arc::strong_count(mailbox) > MAX_HANDSHAKES {
+            return Err(Error::Other(format!("{MAX_HANDSHAKES} iWARP handshakes are unanswered")));
+        }
+        let (side, pair, data, mailbox) = (self.side, self.pair()?, data.to_vec(), mailbox.clone());
+        let (handshake, over) = mpsc::channel();
+        let run = move || {
+            if let Err(error) = side.call(&pair, &data) {
+                mailbox.push(Event::Failed { id, reason: explain::handshake(side.verb(), &error) });
+            }
+            let _ = over.recv();
+            drop(pair);
+        };
+        let thread = thread::Builder::new().name("handshake".into()).stack_size(HANDSHAKE_STACK);
+        thread.spawn(run).map_err(|error| Error::call("start a thread for a handshake", error))?;
+        self.handshake = Some(handshake);
+        Ok(())
+    }
+
+    pub fn on_established(&mut self) {
+        self.established = true;
+        self.handshake = None;
+    }
+
+    fn pair(&self) -> Result<Arc<Pair>, Error> {
+        self.pair.upgrade().ok_or_else(|| Error::Other("the connection has no queue pair".into()))
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        // In any earlier state, destroying the id withdraws or refuses the request.
+        if self.established {
+            self.id.disconnect();
+        }
+    }
+}
+
+impl Side {
+    fn verb(self) -> &'static str {
+        match self {
+            Self::Connecting => "connect",
+            Self::Accepting => "accept",
+        }
+    }
+
+    fn call(self, pair: &Pair, data: &[u8]) -> io::Result<()> {
+        match self {
+            Self::Connecting => pair.connect(data),
+            Self::Accepting => pair.accept(data),
+        }
+    }
+}

@@ -1,0 +1,184 @@
+//! `ibv_context`: an open device, borrowed from librdmacm.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::unix::fs::MetadataExt;
+use std::ptr::NonNull;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use super::cm_id::CmId;
+use super::sys;
+use crate::fabric::{Device, DeviceId};
+
+pub struct Context {
+    raw: NonNull<sys::ibv_context>,
+    name: String,
+    /// The character device's directory in sysfs, and its inode: a successor can take the name.
+    node: (String, u64),
+    removed: AtomicBool,
+    /// librdmacm may close a device that has no id. This one also hears of the device's removal.
+    anchor: CmId,
+}
+
+// SAFETY: libibverbs is thread-safe.
+unsafe impl Send for Context {}
+// SAFETY: as above.
+unsafe impl Sync for Context {}
+
+/// A copy of an asynchronous event, which is already acknowledged.
+pub enum AsyncEvent {
+    /// Data reached the queue pair with this key before its handshake ended.
+    FirstData(u64),
+    PairFailed(u64, &'static str),
+    QueueFailed(u64),
+    DeviceFailed,
+    Other(&'static str),
+}
+
+impl Context {
+    /// The device that `anchor` is bound to.
+    pub fn new(anchor: CmId) -> io::Result<Self> {
+        let raw = anchor.verbs().ok_or(io::Error::from_raw_os_error(libc::ENODEV))?;
+        // SAFETY: the anchor keeps the context open, and that keeps its device.
+        let device = unsafe { &*(*raw.as_ptr()).device };
+        let path = sys::text(&device.dev_path);
+        let inode = fs::metadata(&path)?.ino();
+        let name = sys::text(&device.name);
+        let context = Self { raw, name, node: (path, inode), removed: false.into(), anchor };
+        sys::set_nonblocking(context.as_fd())?;
+        Ok(context)
+    }
+
+    pub fn as_ptr(&self) -> *mut sys::ibv_context {
+        self.raw.as_ptr()
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn device(&self) -> &sys::ibv_device {
+        // SAFETY: an open context keeps its device, which never changes.
+        unsafe { &*(*self.as_ptr()).device }
+    }
+
+    pub fn is_iwarp(&self) -> bool {
+        self.device().transport_type == sys::IBV_TRANSPORT_IWARP
+    }
+
+    pub fn completion_vectors(&self) -> usize {
+        // SAFETY: the context is open.
+        count(unsafe { (*self.as_ptr()).num_comp_vectors }).max(1)
+    }
+
+    /// Asks the device for its limits.
+    pub fn describe(&self, id: DeviceId) -> io::Result<Device> {
+        let mut limits = sys::ibv_device_attr::default();
+        let mut port = sys::ibv_port_attr::default();
+        // SAFETY: the context is open. The exported `ibv_query_port` fills a prefix of the struct.
+        unsafe {
+            sys::returned(sys::ibv_query_device(self.as_ptr(), &mut limits))?;
+            let port = (&raw mut port).cast();
+            sys::returned(sys::ibv_query_port(self.as_ptr(), self.anchor.port(), port))?;
+        }
+        let kind = match u32::from(port.link_layer) {
+            _ if self.is_iwarp() => "iWARP",
+            sys::IBV_LINK_LAYER_ETHERNET => "RoCE",
+            _ => "InfiniBand",
+        };
+        let numa_node = format!("{}/device/numa_node", sys::text(&self.device().ibdev_path));
+        Ok(Device {
+            id,
+            name: self.name.clone(),
+            kind,
+            max_receive_entries: count(limits.max_sge),
+            max_completions: count(limits.max_cqe),
+            max_queue_depth: count(limits.max_qp_wr),
+            write: true,
+            // Some iWARP cards have it, but no verb tells which, or whether the peer's does.
+            write_immediate: !self.is_iwarp(),
+            numa_node: fs::read_to_string(numa_node).ok().and_then(|node| node.trim().parse().ok()),
+        })
+    }
+
+    /// Takes one asynchronous event, or fails with `WouldBlock`.
+    pub fn fetch(&self) -> io::Result<AsyncEvent> {
+        let mut event = sys::ibv_async_event::default();
+        // SAFETY: the context is open. The event's type says which object it names, and destroying
+        // that object waits for the acknowledgement.
+        unsafe {
+            sys::succeeded(sys::ibv_get_async_event(self.as_ptr(), &mut event))?;
+            let text = sys::async_event_text(event.event_type);
+            let pair = || (*event.element.qp).qp_context.addr() as u64;
+            let copy = match event.event_type {
+                sys::IBV_EVENT_COMM_EST => AsyncEvent::FirstData(pair()),
+                sys::IBV_EVENT_QP_FATAL
+                | sys::IBV_EVENT_QP_REQ_ERR
+                | sys::IBV_EVENT_QP_ACCESS_ERR => AsyncEvent::PairFailed(pair(), text),
+                sys::IBV_EVENT_CQ_ERR => {
+                    AsyncEvent::QueueFailed((*event.element.cq).cq_context.addr() as u64)
+                }
+                sys::IBV_EVENT_DEVICE_FATAL => AsyncEvent::DeviceFailed,
+                _ => AsyncEvent::Other(text),
+            };
+            sys::ibv_ack_async_event(&mut event);
+            Ok(copy)
+        }
+    }
+
+    /// Records that the kernel has announced the device's removal.
+    pub fn mark_removed(&self) {
+        self.removed.store(true, Ordering::Relaxed);
+    }
+
+    /// Whether the kernel is removing the device, or has done so.
+    pub fn is_removed(&self) -> bool {
+        let (path, inode) = &self.node;
+        self.removed.load(Ordering::Relaxed)
+            || match fs::metadata(path) {
+                Ok(node) => node.ino() != *inode,
+                Err(error) => error.kind() == io::ErrorKind::NotFound,
+            }
+    }
+
+    /// Makes the kernel see the device closed, while librdmacm still has two descriptors to close.
+    ///
+    /// Removing rxe or siw waits for every descriptor, and librdmacm closes a removed device only
+    /// once it finds another.
+    fn sever(&self) -> io::Result<()> {
+        let null = File::open("/dev/null")?;
+        // SAFETY: the anchor keeps the context allocated, so both numbers are still its own, and
+        // they stay open. Later calls on it fail, as they do on any removed device.
+        unsafe {
+            for fd in [(*self.as_ptr()).async_fd, (*self.as_ptr()).cmd_fd] {
+                nix::errno::Errno::result(libc::dup3(null.as_raw_fd(), fd, libc::O_CLOEXEC))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The descriptor of asynchronous events.
+impl AsFd for Context {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the descriptor is open as long as the context.
+        unsafe { BorrowedFd::borrow_raw((*self.as_ptr()).async_fd) }
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // A device that failed but is still there keeps its descriptors: it may recover, and
+        // librdmacm would then hand out this context again.
+        if self.is_removed()
+            && let Err(error) = self.sever()
+        {
+            log::warn!("cannot let go of {}: {error}; its removal waits for our exit", self.name);
+        }
+    }
+}
+
+fn count(value: i32) -> usize {
+    value.try_into().unwrap_or(0)
+}

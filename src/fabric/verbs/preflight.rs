@@ -1,0 +1,129 @@
+//! Finds out why RDMA cannot work on this host, before librdmacm is asked to try.
+//!
+//! The library answers every cause with ENODEV, and first waits five seconds for a device node that
+//! it cannot open.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind};
+use std::path::Path;
+use std::slice;
+
+use super::sys;
+
+/// Checks that some device can be used. The error is the cause and its fix.
+pub fn check() -> Result<(), String> {
+    let devices = check_kernel(Path::new("/"))?;
+    check_transports(&devices, &transports())
+}
+
+/// Returns the devices' names, as a list for a message.
+fn check_kernel(root: &Path) -> Result<String, String> {
+    let devices = entries(&root.join("sys/class/infiniband")).join(", ");
+    if devices.is_empty() {
+        return Err(
+            "this host has no RDMA device; load the card's driver, or make a software one \
+                    with `rdma link add rxe0 type rxe netdev INTERFACE`"
+                .into(),
+        );
+    }
+    if !root.join("sys/class/misc/rdma_cm").exists() {
+        return Err("the kernel module rdma_ucm is not loaded; run `modprobe rdma_ucm`".into());
+    }
+    let open = |node: &str| {
+        let path = root.join("dev/infiniband").join(node);
+        let opened = File::options().read(true).write(true).open(path);
+        opened.map(drop).map_err(|error| explain_node(node, &error))
+    };
+    open("rdma_cm")?;
+    let mut nodes = entries(&root.join("sys/class/infiniband_verbs"));
+    nodes.retain(|node| node.starts_with("uverbs"));
+    let none = Err(format!("user space has no access to {devices}; run `modprobe ib_uverbs`"));
+    nodes.iter().fold(none, |found, node| found.or_else(|_| open(node)))?;
+    Ok(devices)
+}
+
+fn entries(directory: &Path) -> Vec<String> {
+    let entries = fs::read_dir(directory).into_iter().flatten().flatten();
+    let mut names: Vec<_> = entries.map(|e| e.file_name().to_string_lossy().into_owned()).collect();
+    names.sort();
+    names
+}
+
+fn explain_node(node: &str, error: &io::Error) -> String {
+    let fix = match error.kind() {
+        ErrorKind::NotFound => "; start udev, or pass /dev/infiniband into the container",
+        ErrorKind::PermissionDenied => {
+            "; install rdma-core, whose udev rules open it to all users, and allow it in the unit \
+             or the container"
+        }
+        _ => "",
+    };
+    format!("cannot open /dev/infiniband/{node}: {error}{fix}")
+}
+
+/// The transport of each device that has a provider.
+fn transports() -> Vec<sys::ibv_transport_type> {
+    let mut count = 0;
+    // SAFETY: the list holds `count` devices, which are valid until it is freed.
+    unsafe {
+        let list = sys::ibv_get_device_list(&mut count);
+        if list.is_null() {
+            return Vec::new();
+        }
+        let devices = slice::from_raw_parts(list, count.try_into().unwrap_or(0));
+        let transports = devices.iter().map(|&device| (*device).transport_type).collect();
+        sys::ibv_free_device_list(list);
+        transports
+    }
+}
+
+fn check_transports(devices: &str, transports: &[sys::ibv_transport_type]) -> Result<(), String> {
+    if transports.is_empty() {
+        // libibverbs looks for providers only once.
+        return Err(format!(
+            "libibverbs has no provider for {devices}; install ibverbs-providers (libibverbs on \
+             Fedora and RHEL), then restart rctun"
+        ));
+    }
+    if !transports.iter().any(|&t| matches!(t, sys::IBV_TRANSPORT_IB | sys::IBV_TRANSPORT_IWARP)) {
+        return Err(format!(
+            "there are no reliable connections (RC) on {devices}, as on any EFA or usNIC device; \
+             use InfiniBand, RoCE or iWARP, or set transport = \"tcp\""
+        ));
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_missing_piece_is_named_until_none_is_left() {
+        let root = tempfile::tempdir().unwrap();
+        for (complaint, piece) in [
+            ("no RDMA device", "sys/class/infiniband/mlx5_0"),
+            ("modprobe rdma_ucm", "sys/class/misc/rdma_cm"),
+            ("/dev/infiniband/rdma_cm: No such file", "dev/infiniband/rdma_cm"),
+            ("modprobe ib_uverbs", "sys/class/infiniband_verbs/uverbs0"),
+            ("/dev/infiniband/uverbs0: No such file", "dev/infiniband/uverbs0"),
+        ] {
+            let error = check_kernel(root.path()).unwrap_err();
+            assert!(error.contains(complaint), "{error}");
+            let path = root.path().join(piece);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, "").unwrap();
+        }
+        // One device that opens is enough.
+        fs::write(root.path().join("sys/class/infiniband_verbs/uverbs1"), "").unwrap();
+        assert_eq!(check_kernel(root.path()).unwrap(), "mlx5_0");
+    }
+
+    #[test]
+    fn a_device_needs_a_provider_and_reliable_connections() {
+        let efa = sys::IBV_TRANSPORT_UNSPECIFIED;
+        assert!(check_transports("efa0", &[]).unwrap_err().contains("no provider for efa0"));
+        assert!(check_transports("efa0", &[efa]).unwrap_err().contains("(RC) on efa0"));
+        assert_eq!(check_transports("efa0, siw0", &[efa, sys::IBV_TRANSPORT_IWARP]), Ok(()));
+    }
+}

@@ -1,0 +1,136 @@
+//! `ibv_qp`: the send and receive queues of one reliable connection.
+
+use std::io;
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+
+use super::cm_id::{CmId, context_of};
+use super::completion_queue::CompletionQueue;
+use super::protection_domain::ProtectionDomain;
+use super::sys;
+use crate::fabric::Capacity;
+
+/// The inline sizes to try. No verb reports a device's limit; these are the common ones.
+const INLINE_SIZES: [u32; 7] = [256, 216, 128, 96, 80, 48, 0];
+
+pub struct Pair {
+    raw: NonNull<sys::ibv_qp>,
+    max_inline: usize,
+    id: Arc<CmId>,
+    _queue: Arc<CompletionQueue>,
+    _domain: Arc<ProtectionDomain>,
+}
+
+// SAFETY: libibverbs is thread-safe.
+unsafe impl Send for Pair {}
+// SAFETY: as above.
+unsafe impl Sync for Pair {}
+
+impl Pair {
+    /// The queue pair of `id`, ready for receives. Its asynchronous events carry `key`.
+    pub fn new(
+        id: &Arc<CmId>,
+        domain: &Arc<ProtectionDomain>,
+        queue: Arc<CompletionQueue>,
+        capacity: Capacity,
+        key: u64,
+    ) -> io::Result<Self> {
+        let int = |n| u32::try_from(n).map_err(|_| io::ErrorKind::InvalidInput);
+        let wanted = sys::ibv_qp_cap {
+            max_send_wr: int(capacity.sends)?,
+            max_recv_wr: int(capacity.receives)?,
+            max_send_sge: 1,
+            max_recv_sge: int(capacity.receive_entries)?,
+            max_inline_data: 0,
+        };
+        let create = |max_inline_data| {
+            let mut attr = sys::ibv_qp_init_attr {
+                qp_context: context_of(key),
+                send_cq: queue.as_ptr(),
+                recv_cq: queue.as_ptr(),
+                cap: sys::ibv_qp_cap { max_inline_data, ..wanted },
+                qp_type: sys::IBV_QPT_RC,
+                ..Default::default()
+            };
+            let _alone = id.channel().pause();
+            // SAFETY: all three are live and kept by the pair. The call refuses an id that has a
+            // pair already, or another device than the domain.
+            unsafe {
+                sys::succeeded(sys::rdma_create_qp(id.as_ptr(), domain.as_ptr(), &mut attr))?;
+                Ok((sys::created((*id.as_ptr()).qp)?, attr.cap))
+            }
+        };
+        let mut made: io::Result<_> = Err(io::ErrorKind::InvalidInput.into());
+        for size in INLINE_SIZES {
+            made = made.or_else(|_| create(size));
+        }
+        let (raw, granted) = made?;
+        let max_inline = granted.max_inline_data as usize;
+        let pair = Self { raw, max_inline, id: id.clone(), _queue: queue, _domain: domain.clone() };
+        let enough = granted.max_send_wr >= wanted.max_send_wr
+            && granted.max_recv_wr >= wanted.max_recv_wr
+            && granted.max_recv_sge >= wanted.max_recv_sge;
+        if enough { Ok(pair) } else { Err(io::Error::other("the device granted smaller queues")) }
+    }
+
+    pub fn as_ptr(&self) -> *mut sys::ibv_qp {
+        self.raw.as_ptr()
+    }
+
+    pub fn max_inline(&self) -> usize {
+        self.max_inline
+    }
+
+    pub fn connect(&self, data: &[u8]) -> io::Result<()> {
+        // SAFETY: this is the id's queue pair.
+        unsafe { self.id.connect(data) }
+    }
+
+    pub fn accept(&self, data: &[u8]) -> io::Result<()> {
+        // SAFETY: this is the id's queue pair.
+        unsafe { self.id.accept(data) }
+    }
+
+    /// Moves the pair to the error state, in which it touches no buffer.
+    fn halt(&self) {
+        let mut attr = sys::ibv_qp_attr { qp_state: sys::IBV_QPS_ERR, ..Default::default() };
+        // SAFETY: the pair is live. Every state leads to this one, unless the device is gone.
+        unsafe { sys::ibv_modify_qp(self.as_ptr(), &mut attr, sys::IBV_QP_STATE.cast_signed()) };
+    }
+}
+
+impl Drop for Pair {
+    fn drop(&mut self) {
+        // These are the two steps of `rdma_destroy_qp`, apart because the second can take seconds
+        // on iWARP and must not hold up events.
+        let paused = self.id.channel().pause();
+        // SAFETY: the id is live, and librdmacm is not looking at it.
+        unsafe { (*self.id.as_ptr()).qp = ptr::null_mut() };
+        drop(paused);
+        // SAFETY: nothing refers to the pair any more. Events are acknowledged when fetched.
+        sys::destroyed("a queue pair", unsafe { sys::ibv_destroy_qp(self.as_ptr()) });
+    }
+}
+
+/// A lane's hold on a pair. Once it is dropped the pair has let go of its buffers, even if an
+/// unfinished handshake keeps it alive for longer.
+pub struct PairHandle(Option<Arc<Pair>>);
+
+impl PairHandle {
+    pub fn new(pair: Arc<Pair>) -> Self {
+        Self(Some(pair))
+    }
+
+    #[inline]
+    pub fn pair(&self) -> &Pair {
+        self.0.as_ref().expect("only dropping empties a handle")
+    }
+}
+
+impl Drop for PairHandle {
+    fn drop(&mut self) {
+        if let Some(Err(shared)) = self.0.take().map(Arc::try_unwrap) {
+            shared.halt();
+        }
+    }
+}

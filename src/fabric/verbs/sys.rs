@@ -1,0 +1,106 @@
+//! The generated bindings, the functions that the headers define inline, and the three ways in
+//! which the libraries report failure.
+
+use std::ffi::{CStr, c_char, c_int};
+use std::io;
+use std::mem::offset_of;
+use std::os::fd::BorrowedFd;
+use std::ptr::NonNull;
+
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+
+#[allow(warnings, clippy::all, clippy::pedantic, clippy::restriction)]
+mod generated {
+    include!(concat!(env!("OUT_DIR"), "/rdma.rs"));
+}
+pub use generated::*;
+
+/// For a call that returns null and sets `errno`.
+pub fn created<T>(object: *mut T) -> io::Result<NonNull<T>> {
+    NonNull::new(object).ok_or_else(io::Error::last_os_error)
+}
+
+/// For a call that returns -1 and sets `errno`.
+pub fn succeeded(result: c_int) -> io::Result<()> {
+    if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
+
+/// For a call that returns the error's number, which some providers negate.
+#[inline]
+pub fn returned(result: c_int) -> io::Result<()> {
+    if result == 0 { Ok(()) } else { Err(io::Error::from_raw_os_error(result.saturating_abs())) }
+}
+
+/// The libraries open their event descriptors blocking.
+pub fn set_nonblocking(fd: BorrowedFd) -> io::Result<()> {
+    fcntl(fd, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
+    Ok(())
+}
+
+/// The text in one of the fixed arrays of `ibv_device`.
+pub fn text(array: &[c_char]) -> String {
+    let bytes = array.iter().map(|c| c.to_ne_bytes()[0]).take_while(|&byte| byte != 0);
+    String::from_utf8_lossy(&bytes.collect::<Vec<_>>()).into_owned()
+}
+
+pub fn status_text(status: ibv_wc_status) -> &'static str {
+    // SAFETY: the function returns a string literal for any value.
+    unsafe { CStr::from_ptr(ibv_wc_status_str(status)) }.to_str().unwrap_or("unknown")
+}
+
+pub fn async_event_text(kind: ibv_event_type) -> &'static str {
+    // SAFETY: the function returns a string literal for any value.
+    unsafe { CStr::from_ptr(ibv_event_type_str(kind)) }.to_str().unwrap_or("unknown")
+}
+
+/// Defines an inline function that calls the provider through the context of its first argument.
+macro_rules! provider_call {
+    ($name:ident = $op:ident($object:ident: $kind:ty $(, $arg:ident: $type:ty)*)) => {
+        /// # Safety
+        /// As for the C function of this name.
+        #[inline]
+        pub unsafe fn $name($object: $kind $(, $arg: $type)*) -> c_int {
+            // SAFETY: the caller passes a live object, whose context outlives it.
+            unsafe {
+                match (*(*$object).context).ops.$op {
+                    Some(op) => op($object $(, $arg)*),
+                    None => -libc::EOPNOTSUPP,
+                }
+            }
+        }
+    };
+}
+
+provider_call!(ibv_post_send = post_send(qp: *mut ibv_qp, wr: *mut ibv_send_wr, bad: *mut *mut ibv_send_wr));
+provider_call!(ibv_post_recv = post_recv(qp: *mut ibv_qp, wr: *mut ibv_recv_wr, bad: *mut *mut ibv_recv_wr));
+provider_call!(ibv_poll_cq = poll_cq(cq: *mut ibv_cq, entries: c_int, wc: *mut ibv_wc));
+provider_call!(ibv_req_notify_cq = req_notify_cq(cq: *mut ibv_cq, solicited_only: c_int));
+
+/// # Safety
+/// As for the C function of this name.
+pub unsafe fn ibv_modify_cq(cq: *mut ibv_cq, attr: *mut ibv_modify_cq_attr) -> c_int {
+    // SAFETY: a context marked with a pointer of all ones is the last field of a `verbs_context`.
+    // That grows at its front, and `sz` says how much of it this library has.
+    unsafe {
+        let context = (*cq).context;
+        if (*context).abi_compat.addr() != usize::MAX {
+            return libc::EOPNOTSUPP;
+        }
+        let extended = context.wrapping_byte_sub(offset_of!(verbs_context, context));
+        let extended = extended.cast::<verbs_context>();
+        if (*extended).sz < size_of::<verbs_context>() - offset_of!(verbs_context, modify_cq) {
+            return libc::EOPNOTSUPP;
+        }
+        (*extended).modify_cq.map_or(libc::EOPNOTSUPP, |op| op(cq, attr))
+    }
+}
+
+/// Takes the result of a destructor. EIO means that the object went with its device.
+pub fn destroyed(what: &str, result: c_int) {
+    match returned(result) {
+        Err(error) if error.raw_os_error() != Some(libc::EIO) => {
+            log::warn!("cannot destroy {what}: {error}");
+        }
+        _ => {}
+    }
+}
