@@ -10,6 +10,7 @@ mod init;
 mod logger;
 mod metrics;
 mod reload;
+mod run;
 mod status;
 mod text;
 mod top;
@@ -40,6 +41,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Init(init::Args),
+    Run(run::Args),
     Check(check::Args),
     Status(status::Args),
     Wait(wait::Args),
@@ -57,6 +59,7 @@ impl Command {
     fn run(self) -> Outcome {
         match self {
             Self::Init(args) => init::run(&args),
+            Self::Run(args) => run::run(&args),
             Self::Check(args) => check::run(&args),
             Self::Status(args) => status::run(&args),
             Self::Wait(args) => wait::run(&args),

@@ -97,7 +97,10 @@ impl Daemon {
 
     pub(super) fn follow_underlay(&mut self, now: Instant) {
         match self.interface.local_addresses() {
-            Ok(local) => self.upkeep.local = local,
+            // No peer calls there, and rdma_cm would bind it to whichever device comes first.
+            Ok(local) => {
+                self.upkeep.local = local.into_iter().filter(|ip| !ip.is_loopback()).collect()
+            }
             Err(error) => log::warn!("cannot list the host's addresses: {error}"),
         }
         self.node.listen(&self.upkeep.local, now);

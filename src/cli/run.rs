@@ -1,0 +1,50 @@
+//! `rctun run`.
+
+use std::path::PathBuf;
+
+use super::{Exit, Failure, Outcome};
+use crate::config::Source;
+use crate::daemon::node::Fabrics;
+use crate::daemon::{self, Error};
+use crate::fabric::tcp::Tcp;
+use crate::fabric::verbs::Verbs;
+use crate::host::{self, process};
+
+/// Run an interface in the foreground
+///
+/// SIGTERM and SIGINT stop it, and SIGHUP reloads the configuration.
+#[derive(clap::Args)]
+pub struct Args {
+    /// A path, or NAME for /etc/rctun/NAME.toml
+    config: PathBuf,
+}
+
+pub fn run(args: &Args) -> Outcome {
+    let inherited = process::inherited_tun();
+    let (source, loaded) = Source::open(&args.config)?;
+    let fabrics =
+        || Ok::<_, Error>(Fabrics { rdma: Box::new(Verbs::new()?), tcp: Box::new(Tcp::new()?) });
+    Ok(daemon::run(source, loaded, fabrics()?, inherited)?)
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        use host::Error as Host;
+        let exit = match error {
+            Error::Socket(error) => return error.into(),
+            Error::Host(Host::NoDevice(_) | Host::InUse(_)) => Exit::Unavailable,
+            Error::Host(Host::NotPermitted(_))
+            | Error::Fabric(crate::fabric::Error::LockedMemory(_)) => Exit::NoPermission,
+            Error::Host(
+                Host::NameTaken(_)
+                | Host::NoIpv6 { .. }
+                | Host::Loop { .. }
+                | Host::RouteTaken { .. },
+            ) => Exit::Config,
+            Error::Host(Host::Deleted(_) | Host::System { .. })
+            | Error::Fabric(_)
+            | Error::System(..) => Exit::Os,
+        };
+        Self::new(exit, error)
+    }
+}
