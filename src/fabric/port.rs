@@ -93,6 +93,7 @@ pub struct Port {
     stale: usize,
     staged: ArrayVec<SendRequest, MAX_CHAIN>,
     staged_for: usize,
+    longest_unsignalled: usize,
     completions: Vec<Completion>,
     taken: usize,
 }
@@ -101,6 +102,7 @@ impl Port {
     /// `tx` is the lane's transmit pool, registered with this device.
     pub fn new(queues: Box<dyn Queues>, entries: usize, layout: Layout, tx: Registration) -> Self {
         Self {
+            longest_unsignalled: queues.longest_unsignalled(),
             queues,
             pairs: Vec::new(),
             generation: 0,
@@ -261,7 +263,8 @@ impl Port {
         assert!(self.can_send(index, 1) && (self.staged.is_empty() || self.staged_for == index));
         let pair = attached(&mut self.pairs, index);
         let inline = data.length as usize <= pair.max_inline;
-        let signalled = (self.staged.len() + 1).is_multiple_of(SIGNAL_EVERY);
+        let signalled = (self.staged.len() + 1).is_multiple_of(SIGNAL_EVERY)
+            || data.length as usize > self.longest_unsignalled;
         let holds_note = buffer.is_none() && !inline;
         pair.note_busy |= holds_note;
         pair.sends.push_back(Sent { buffer, packets, signalled, holds_note });

@@ -58,6 +58,11 @@ pub struct PostError {
 ///
 /// Dropping it destroys the queue pairs that it still holds, then the completion queue.
 pub trait Queues: Send {
+    /// The longest send that a later send's completion vouches for. Longer ones must be signalled.
+    fn longest_unsignalled(&self) -> usize {
+        usize::MAX
+    }
+
     /// Takes over a pair that was created for these queues, under a small, unused `index`.
     fn adopt(&mut self, index: usize, pair: QueuePair);
 

@@ -212,10 +212,10 @@ impl Fabric for Verbs {
             let action = format!("create a queue of {entries} completions on {}", context.name());
             explain::pinning(action, error)
         })?;
-        let queue = Arc::new(queue);
+        let (queue, iwarp) = (Arc::new(queue), context.is_iwarp());
         self.queues.retain(|_, queue| queue.strong_count() > 0);
         self.queues.insert(QueuesId(key), Arc::downgrade(&queue));
-        Ok((QueuesId(key), Box::new(VerbsQueues::new(queue))))
+        Ok((QueuesId(key), Box::new(VerbsQueues::new(queue, iwarp))))
     }
 
     fn create_pair(

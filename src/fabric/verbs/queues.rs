@@ -27,6 +27,7 @@ const _: () = {
 pub struct VerbsQueues {
     pairs: Vec<Option<PairHandle>>,
     queue: Arc<CompletionQueue>,
+    iwarp: bool,
     sends: [sys::ibv_send_wr; MAX_CHAIN],
     receives: [sys::ibv_recv_wr; MAX_CHAIN],
     polled: [sys::ibv_wc; POLL_BATCH],
@@ -36,10 +37,11 @@ pub struct VerbsQueues {
 unsafe impl Send for VerbsQueues {}
 
 impl VerbsQueues {
-    pub fn new(queue: Arc<CompletionQueue>) -> Self {
+    pub fn new(queue: Arc<CompletionQueue>, iwarp: bool) -> Self {
         Self {
             pairs: Vec::new(),
             queue,
+            iwarp,
             sends: [Default::default(); MAX_CHAIN],
             receives: [Default::default(); MAX_CHAIN],
             polled: [Default::default(); POLL_BATCH],
@@ -52,6 +54,12 @@ impl VerbsQueues {
 }
 
 impl Queues for VerbsQueues {
+    /// Soft-iWARP lends TCP the very pages of an unsignalled send of a page or more, and later
+    /// sends complete while TCP still has them. A buffer used again then would change on the wire.
+    fn longest_unsignalled(&self) -> usize {
+        if self.iwarp { 4095 } else { usize::MAX }
+    }
+
     fn adopt(&mut self, index: usize, pair: QueuePair) {
         if self.pairs.len() <= index {
             self.pairs.resize_with(index + 1, || None);
