@@ -2,6 +2,7 @@
 //! signals, systemd, names, CPUs and limits.
 
 mod addresses;
+mod batch;
 pub mod cpu;
 mod desired;
 mod error;
@@ -19,6 +20,7 @@ pub mod systemd;
 mod tests;
 mod tun;
 
+pub use batch::BATCH;
 pub use desired::Desired;
 pub use error::Error;
 pub use interface::Interface;

@@ -191,6 +191,61 @@ fn the_kernel_takes_frames_whole_scattered_and_cut() {
     }
 }
 
+/// Returns whether the frames went through io_uring.
+fn turn_batches_around() -> bool {
+    enter_namespace();
+    fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1").unwrap();
+    let (mut interface, mut v4) = (open(), desired(&[], &[]));
+    v4.addresses.truncate(1);
+    interface.apply(&v4).unwrap();
+    let mut queue = interface.queue().unwrap();
+    let (own, peer, addresses) = PAIRS[0].clone();
+    let socket = socket(own, peer);
+    let mut buffers = [[0; 100]; BATCH + 2];
+    for count in 0..=buffers.len() {
+        (0..count).for_each(|len| assert_eq!(socket.send(&[7; 50][..len]).unwrap(), len));
+        let mut lens = [usize::MAX; BATCH + 2];
+        queue.read_many(&mut buffers.each_mut().map(|buffer| &mut buffer[..]), &mut lens);
+        assert_eq!(lens, std::array::from_fn(|n| if n < count { 38 + n } else { 0 }));
+
+        // Every third frame is scattered, and every fifth is no IP packet.
+        let is_sound = |n: &usize| n % 5 != 4;
+        let frames =
+            buffers.iter_mut().zip(lens).take(count).enumerate().map(|(n, (frame, len))| {
+                frame[addresses.clone()].rotate_left(4);
+                frame[10] *= u8::from(is_sound(&n));
+                frame[..len].chunks(if n % 3 == 0 { 7 } else { len }).map(Span::from).collect()
+            });
+        let frames: Vec<Vec<Span>> = frames.collect();
+        let mut written: Vec<_> = (0..count).map(|n| !is_sound(&n)).collect();
+        queue.write_many(&frames.iter().map(Vec::as_slice).collect::<Vec<_>>(), &mut written);
+        assert!(written.into_iter().eq((0..count).map(|n| is_sound(&n))));
+        for len in (0..count).filter(is_sound) {
+            assert_eq!(socket.recv(&mut [0; 100]).unwrap(), len);
+        }
+    }
+    ip("link del rct0");
+    let mut lens = [1; BATCH + 2];
+    queue.read_many(&mut buffers.each_mut().map(|buffer| &mut buffer[..]), &mut lens);
+    assert_eq!(lens, [0; BATCH + 2]);
+    queue.batches()
+}
+
+#[test]
+fn batches_keep_their_order_and_use_io_uring_where_it_serves() {
+    let release = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
+    let version: Vec<u32> = parsed(&release.split(['.', '-']).take(2).collect::<Vec<_>>());
+    let serves = version >= vec![6, 4] && io_uring::IoUring::new(1).is_ok();
+    assert_eq!(turn_batches_around(), serves);
+}
+
+#[test]
+fn batches_keep_their_order_without_io_uring() {
+    if alone_after("export RCTUN_IO_URING=0") {
+        assert!(!turn_batches_around());
+    }
+}
+
 #[test]
 fn the_kernel_believes_icmp_errors() {
     let interface = start(&desired(&[], &[]));

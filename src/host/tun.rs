@@ -8,17 +8,40 @@ use nix::errno::Errno;
 use tun_rs::DeviceBuilder;
 
 use super::Error;
+use super::batch::{Batcher, WORTHWHILE};
 use crate::buffer::Span;
 use crate::packet::{OFFLOAD_LEN, Offloads};
 
 const CLONE_DEVICE: &str = "/dev/net/tun";
 
-/// Where a lane gets frames from and delivers them to. Neither call blocks.
+/// Where a lane gets frames from and delivers them to. No call blocks.
 pub trait Tun: Send {
     /// Reads one frame, or fails with `WouldBlock`.
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize>;
     /// Delivers one frame.
     fn write(&mut self, frame: &[Span]) -> io::Result<()>;
+
+    /// Reads a frame into each buffer, in order, and sets its entry of `lens`. An entry is 0 where
+    /// nothing was read, which can be between two frames. A lasting error shows in the next `read`.
+    fn read_many(&mut self, into: &mut [&mut [u8]], lens: &mut [usize]) {
+        read_each(self, into, lens);
+    }
+
+    /// Delivers frames in order, and notes in `written` which of them the kernel took.
+    fn write_many(&mut self, frames: &[&[Span]], written: &mut [bool]) {
+        write_each(self, frames, written);
+    }
+}
+
+fn read_each(tun: &mut (impl Tun + ?Sized), into: &mut [&mut [u8]], lens: &mut [usize]) {
+    let mut frames = into.iter_mut().map_while(|buffer| tun.read(buffer).ok()).fuse();
+    lens.fill_with(|| frames.next().unwrap_or(0));
+}
+
+fn write_each(tun: &mut (impl Tun + ?Sized), frames: &[&[Span]], written: &mut [bool]) {
+    for (frame, written) in frames.iter().zip(written) {
+        *written = tun.write(frame).is_ok();
+    }
 }
 
 /// One queue of the interface. Its descriptor is readable while a frame waits.
@@ -30,13 +53,20 @@ pub struct TunQueue {
     /// A write to an attached queue would move that flow's outgoing packets to it. Hosts hash
     /// differently, so a two-way flow would keep changing lanes and be reordered.
     writer: Descriptor,
+    batcher: Batcher,
 }
 
 impl TunQueue {
     pub(super) fn open(name: &str) -> Result<Self, Error> {
         // The writer comes first, so that the queue number on its packets is the reader's.
         let writer = Descriptor::open_detached(name)?;
-        Ok(Self { reader: Descriptor::open(name)?, writer })
+        let reader = Descriptor::open(name)?;
+        Ok(Self { batcher: Batcher::new(reader.as_fd()), reader, writer })
+    }
+
+    /// Whether several frames take one system call.
+    pub fn batches(&self) -> bool {
+        self.batcher.is_on()
     }
 }
 
@@ -58,6 +88,19 @@ impl Tun for TunQueue {
             }
         };
         Ok(Errno::result(written).map(drop)?)
+    }
+
+    fn read_many(&mut self, into: &mut [&mut [u8]], lens: &mut [usize]) {
+        let batch = into.len() >= WORTHWHILE;
+        let tried = if batch { self.batcher.read(self.reader.as_fd(), into, lens) } else { 0 };
+        read_each(self, &mut into[tried..], &mut lens[tried..]);
+    }
+
+    fn write_many(&mut self, frames: &[&[Span]], written: &mut [bool]) {
+        let batch = frames.len() >= WORTHWHILE;
+        let tried =
+            if batch { self.batcher.write(self.writer.as_fd(), frames, written) } else { 0 };
+        write_each(self, &frames[tried..], &mut written[tried..]);
     }
 }
 
