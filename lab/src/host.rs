@@ -66,6 +66,15 @@ impl Host {
         wire_address6(self.number, wire)
     }
 
+    /// The address that [`Config::mesh`](crate::Config::mesh) gives it inside the tunnel.
+    pub fn tunnel(&self) -> Ipv4Addr {
+        Ipv4Addr::new(198, 51, 100, self.number)
+    }
+
+    pub fn tunnel6(&self) -> Ipv6Addr {
+        Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, self.number.into())
+    }
+
     /// Runs a script that must succeed within [`PATIENCE`], and gives its standard output.
     pub fn run(&self, script: &str) -> Result<String> {
         self.spawn(script)?.finish()

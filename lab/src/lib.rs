@@ -5,16 +5,23 @@
 //! ends when a pipe from this process closes, so nothing survives a drop, a signal or a crash.
 
 pub mod agent;
+mod config;
+mod daemon;
 mod guest;
 mod host;
 mod namespace;
 mod plan;
 mod programs;
 mod qmp;
+mod report;
+pub mod traffic;
 mod wait;
 
+pub use config::Config;
+pub use daemon::Daemon;
 pub use host::{Host, Output, Process};
 pub use nix::sys::signal::Signal;
 pub use plan::{Fabric, Lab, Plan};
-pub use programs::built;
+pub use programs::{built, exit_code};
+pub use report::Report;
 pub use wait::{PATIENCE, eventually, eventually_within, in_parallel};

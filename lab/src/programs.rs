@@ -2,7 +2,7 @@
 
 use std::env;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::{Command, ExitCode, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
@@ -16,6 +16,13 @@ pub fn built(name: &str) -> Result<PathBuf> {
     let path = directory.join(name);
     ensure!(path.is_file(), "{} is missing: run `cargo build --workspace` first", path.display());
     Ok(path)
+}
+
+/// Ends a `main`: an error is printed on one line, with its causes.
+pub fn exit_code(result: Result<()>) -> ExitCode {
+    let Err(error) = result else { return ExitCode::SUCCESS };
+    eprintln!("error: {error:#}");
+    ExitCode::FAILURE
 }
 
 /// The directory of the guest image, which is built on first use.

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Parser;
-use rctun_lab::{Host, Plan, Process, eventually_within};
+use rctun_lab::{Host, Plan, Process, eventually_within, exit_code};
 
 /// Starts guests or namespaces, runs the steps in order, and cleans up.
 #[derive(Parser)]
@@ -25,13 +25,7 @@ struct Options {
 }
 
 fn main() -> ExitCode {
-    match run(&Options::parse()) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("lab: {error:#}");
-            ExitCode::FAILURE
-        }
-    }
+    exit_code(run(&Options::parse()))
 }
 
 fn run(options: &Options) -> Result<()> {

@@ -1,0 +1,47 @@
+//! Traffic that checks itself, for use inside the lab's hosts.
+//!
+//! A command that listens prints `ready` to standard error once it does. Results go to standard
+//! output as JSON.
+
+mod call;
+mod datagrams;
+mod raw;
+mod stream;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+#[derive(Parser)]
+enum Command {
+    /// Send random bytes over TCP, and print their length and hash
+    TcpSend(stream::Send),
+    /// Take one TCP connection, and print the length and hash of what it brings
+    TcpReceive(stream::Receive),
+    /// Send numbered UDP datagrams one way
+    UdpSend(datagrams::Send),
+    /// Send numbered UDP datagrams to `udp-receive --echo`, and fail unless each comes back
+    UdpExchange(datagrams::Exchange),
+    /// Count and check numbered UDP datagrams, until SIGTERM or --count
+    UdpReceive(datagrams::Receive),
+    /// Send the IP packets of a file as they are
+    RawSend(raw::Packets),
+    /// Wait until each IP packet of a file has arrived, byte for byte
+    RawExpect(raw::Packets),
+    /// Ask for an RDMA connection with given private data, then stay silent
+    RdmaCall(call::Call),
+}
+
+fn main() -> ExitCode {
+    let result = match Command::parse() {
+        Command::TcpSend(options) => options.run(),
+        Command::TcpReceive(options) => options.run(),
+        Command::UdpSend(options) => options.run(),
+        Command::UdpExchange(options) => options.run(),
+        Command::UdpReceive(options) => options.run(),
+        Command::RawSend(packets) => packets.send(),
+        Command::RawExpect(packets) => packets.expect(),
+        Command::RdmaCall(options) => options.run(),
+    };
+    rctun_lab::exit_code(result)
+}

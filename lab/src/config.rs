@@ -1,0 +1,66 @@
+//! A daemon's configuration file.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde_json::{Value, json};
+
+use crate::{Fabric, Host};
+
+/// Tables of keys, by the table's name. It displays as TOML.
+#[derive(Clone, Debug)]
+pub struct Config(BTreeMap<String, BTreeMap<String, Value>>);
+
+impl Config {
+    /// For `host` in a full mesh on wire 0. The list of peers is the same for every member.
+    pub fn mesh<'a>(host: &Host, members: impl IntoIterator<Item = &'a Host>) -> Self {
+        let addresses = [format!("{}/24", host.tunnel()), format!("{}/64", host.tunnel6())];
+        let transport = if host.plan().fabric == Fabric::Native { "tcp" } else { "rdma" };
+        let config = Self(BTreeMap::new())
+            .interface("address", json!(addresses))
+            .interface("transport", transport);
+        members.into_iter().fold(config, |config, member| {
+            config.peer(member, "endpoint", member.address(0).to_string()).allow(member, &[])
+        })
+    }
+
+    pub fn interface(self, key: &str, value: impl Into<Value>) -> Self {
+        self.set("interface".into(), key, value.into())
+    }
+
+    pub fn tuning(self, key: &str, value: impl Into<Value>) -> Self {
+        self.set("tuning".into(), key, value.into())
+    }
+
+    /// A null value removes the key, here as in the other tables.
+    pub fn peer(self, peer: &Host, key: &str, value: impl Into<Value>) -> Self {
+        self.set(format!("peer.{}", peer.name()), key, value.into())
+    }
+
+    /// Sets a peer's `allowed-ips` to its own addresses and `more`.
+    pub fn allow(self, peer: &Host, more: &[&str]) -> Self {
+        let own = [format!("{}/32", peer.tunnel()), format!("{}/128", peer.tunnel6())];
+        let all: Vec<_> = own.iter().map(String::as_str).chain(more.iter().copied()).collect();
+        self.peer(peer, "allowed-ips", all)
+    }
+
+    fn set(mut self, table: String, key: &str, value: Value) -> Self {
+        let table = self.0.entry(table).or_default();
+        match value {
+            Value::Null => table.remove(key),
+            value => table.insert(key.into(), value),
+        };
+        self
+    }
+}
+
+impl fmt::Display for Config {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (name, table) in &self.0 {
+            writeln!(f, "[{name}]")?;
+            // JSON's strings, numbers, truth values and lists are also TOML's.
+            table.iter().try_for_each(|(key, value)| writeln!(f, "{key} = {value}"))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,143 @@
+//! Checked traffic between two hosts. `probe` must be among the plan's files.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::atomic::{AtomicU16, Ordering};
+
+use anyhow::{Result, ensure};
+
+use crate::{Host, Output, Process, Report, eventually};
+
+/// A port that nothing else in this process has been given lately.
+pub fn fresh_port() -> u16 {
+    static NEXT: AtomicU16 = AtomicU16::new(0);
+    10_000 + NEXT.fetch_add(1, Ordering::Relaxed) % 20_000
+}
+
+/// Starts a script, and returns once it has printed `ready` to standard error, as `probe` does.
+pub fn listen<'a>(host: &'a Host, script: &str) -> Result<Process<'a>> {
+    let is_ready = |output: &Output| output.stderr.lines().any(|line| line == "ready");
+    let process = host.spawn(script)?;
+    let output = eventually(script, || {
+        let output = process.peek()?;
+        ensure!(output.code.is_some() || is_ready(&output), "{output}");
+        Ok(output)
+    })?;
+    ensure!(is_ready(&output), "`{script}` on {}: {output}", host.name());
+    Ok(process)
+}
+
+/// One ping, with more `options` if need be, whose answer must come back intact.
+pub fn ping(from: &Host, to: impl Into<IpAddr>, options: &str) -> Result<()> {
+    let output = from.run(&format!("ping -n -c 1 -W 20 {options} {}", to.into()))?;
+    ensure!(!output.contains("wrong data") && !output.contains("BAD"), "{output}");
+    Ok(())
+}
+
+/// Pings until there is an answer.
+pub fn reach(from: &Host, to: impl Into<IpAddr>) -> Result<()> {
+    let to = to.into();
+    eventually(&format!("{} to reach {to}", from.name()), || ping(from, to, "-W 1"))
+}
+
+/// A TCP transfer of random bytes.
+pub struct Transfer<'a> {
+    from: &'a Host,
+    sender: Process<'a>,
+    receiver: Process<'a>,
+    port: u16,
+}
+
+impl<'a> Transfer<'a> {
+    /// Sends from `from` to `address`, which is on `to`, and checks what arrives.
+    pub fn run(from: &Host, to: &Host, address: impl Into<IpAddr>, mebibytes: u32) -> Result<()> {
+        let options = format!("--mebibytes {mebibytes}");
+        Transfer::start(from, to, address.into(), fresh_port(), &options)?.check()
+    }
+
+    /// Starts a transfer that trickles on until [`Transfer::finish`].
+    pub fn endless(from: &'a Host, to: &'a Host, address: impl Into<IpAddr>) -> Result<Self> {
+        let port = fresh_port();
+        let options = format!("--mebibytes 1 --until end-{port}");
+        let transfer = Self::start(from, to, address.into(), port, &options)?;
+        let script = format!("ss -Hti sport = {port} | grep bytes_received");
+        eventually("the transfer to begin", || to.run(&script))?;
+        Ok(transfer)
+    }
+
+    /// Sends a last mebibyte, and checks all that arrived.
+    pub fn finish(self) -> Result<()> {
+        self.from.put(&format!("end-{}", self.port), "")?;
+        self.check()
+    }
+
+    fn start(
+        from: &'a Host,
+        to: &'a Host,
+        address: IpAddr,
+        port: u16,
+        options: &str,
+    ) -> Result<Self> {
+        let receiver = listen(to, &format!("probe tcp-receive {port}"))?;
+        let sender =
+            from.spawn(&format!("probe tcp-send {} {options}", SocketAddr::new(address, port)))?;
+        Ok(Self { from, sender, receiver, port })
+    }
+
+    fn check(&self) -> Result<()> {
+        let (sent, received) = (self.sender.finish()?, self.receiver.finish()?);
+        ensure!(sent == received, "sent {sent}, but received {received}");
+        Report::parse(&received)?.expect_at_least("/bytes", 1 << 20)
+    }
+}
+
+/// Sends `count` datagrams to `address` on `to` and back. All must arrive intact and in order.
+/// `options` are those of `probe udp-exchange`.
+pub fn exchange(
+    from: &Host,
+    to: &Host,
+    address: impl Into<IpAddr>,
+    count: u32,
+    options: &str,
+) -> Result<()> {
+    let sink = Sink::new(to, address, count, "--echo")?;
+    let script = format!("probe udp-exchange {} --count {count} {options}", sink.address);
+    check_datagrams(&from.run(&script)?, count)?;
+    sink.check()
+}
+
+/// Waits for a known number of datagrams from `probe udp-send`.
+pub struct Sink<'a> {
+    pub address: SocketAddr,
+    process: Process<'a>,
+    count: u32,
+}
+
+impl<'a> Sink<'a> {
+    pub fn start(host: &'a Host, address: impl Into<IpAddr>, count: u32) -> Result<Self> {
+        Self::new(host, address, count, "")
+    }
+
+    fn new(host: &'a Host, address: impl Into<IpAddr>, count: u32, options: &str) -> Result<Self> {
+        let port = fresh_port();
+        let process = listen(host, &format!("probe udp-receive {port} --count {count} {options}"))?;
+        Ok(Self { address: SocketAddr::new(address.into(), port), process, count })
+    }
+
+    /// Sends all the datagrams at once. `options` are those of `probe udp-send`.
+    pub fn fill(&self, from: &Host, options: &str) -> Result<()> {
+        from.run(&format!("probe udp-send {} --count {} {options}", self.address, self.count))
+            .map(drop)
+    }
+
+    /// All must arrive intact and in order.
+    pub fn check(&self) -> Result<()> {
+        check_datagrams(&self.process.finish()?, self.count)
+    }
+}
+
+fn check_datagrams(json: &str, count: u32) -> Result<()> {
+    let report = Report::parse(json)?;
+    report.expect("/received", count)?;
+    report.expect("/corrupt", 0)?;
+    report.expect("/reordered", 0)
+}
