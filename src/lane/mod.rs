@@ -5,6 +5,7 @@
 
 mod conn;
 pub mod counters;
+mod deliver;
 mod lifecycle;
 pub mod mailbox;
 pub mod message;
@@ -63,12 +64,15 @@ pub struct Lane<T> {
     flowing: bool,
     /// Whether the last turn stopped at a bound on commands or reads, with more waiting.
     cut_short: bool,
+    /// If so, how many small packets in a row it had read.
+    small_run: usize,
     tx: TxPool,
     /// What the next packet is read into, and what a packet's pieces are built in. Each is absent
     /// only while a function works on it.
     read_buffer: Option<TxBuffer>,
     piece_buffer: Option<TxBuffer>,
     icmp: icmp::Limiter,
+    copies: Box<deliver::Copies>,
 
     routes: Arc<Routes>,
     broadcast: bool,
@@ -109,10 +113,12 @@ impl<T: Tun> Lane<T> {
             tun_failed: false,
             flowing: false,
             cut_short: false,
+            small_run: 0,
             read_buffer: tx.take(),
             piece_buffer: tx.take(),
             tx,
             icmp: icmp::Limiter::new(now),
+            copies: Box::new(deliver::NO_COPIES),
             routes: Arc::default(),
             broadcast: false,
             neighbours: HashMap::new(),

@@ -1,24 +1,16 @@
-//! From a completion to the TUN: trim, recycle, check, deliver, and post the next receive.
+//! From a completion to the next receive: trim, recycle, deliver, repost.
 
 use std::time::Instant;
 
-use zerocopy::little_endian::U32;
-
 use super::Lane;
-use super::conn::{Conn, Session, Stage};
-use super::counters::{LaneCounters, Load, PeerCounters, Reason};
+use super::conn::{Conn, Stage};
+use super::deliver::Delivery;
 use super::message::{Event, Failure};
-use super::ring::{LocalRing, RemoteRing};
-use crate::buffer::{Chain, Cursor, Layout, Spans};
+use crate::buffer::{Chain, Layout};
 use crate::fabric::Done;
 use crate::host::Tun;
 use crate::link::Violation;
-use crate::link::handshake::Confirm;
-use crate::link::wire::{self, Header, Kind, MAX_MESSAGE};
-use crate::packet::{HEADERS_LEN, OFFLOAD_LEN, Routes, check_received};
-
-/// A frame up to this long is copied whole with its headers, and goes to the TUN in one piece.
-const COPY_LIMIT: usize = 192;
+use crate::link::wire::MAX_MESSAGE;
 
 impl<T: Tun> Lane<T> {
     /// Handles one batch from each completion queue. Returns whether there was any completion.
@@ -91,6 +83,7 @@ impl<T: Tun> Lane<T> {
 
         let mut delivery = Delivery {
             tun: &mut self.tun,
+            copies: &mut self.copies,
             routes: &self.routes,
             counters: &self.counters,
             starved,
@@ -159,124 +152,4 @@ impl<T: Tun> Lane<T> {
             }
         }
     }
-}
-
-/// What it takes to act on a message, all of whose bytes are the peer's to choose.
-struct Delivery<'a, T> {
-    tun: &'a mut T,
-    routes: &'a Routes,
-    counters: &'a LaneCounters,
-    /// The receive could not be replaced: the packets are dropped, and the grant still counts.
-    starved: bool,
-}
-
-impl<T: Tun> Delivery<'_, T> {
-    /// Acts on a message, unless it is a confirmation, which is the control thread's to judge.
-    fn message(
-        &mut self,
-        conn: &mut Conn,
-        sent: Cursor,
-        immediate: Option<u32>,
-    ) -> Result<Option<Confirm>, Violation> {
-        conn.credits.receive_filled()?;
-        let mut message = sent;
-        let session = match &conn.session {
-            Some(session) if conn.confirm.is_none() => session,
-            _ => {
-                let kind = wire::read::<Header>(&mut message)?.kind()?;
-                let in_turn = conn.stage == Stage::Ready && kind == Kind::Confirm;
-                return if in_turn {
-                    wire::read(&mut message).map(Some)
-                } else {
-                    Err(Violation::OutOfTurn)
-                };
-            }
-        };
-        let from = Sender { peer: conn.peer, session, counters: &conn.peer_counters };
-
-        if let Some(len) = immediate {
-            let mut written = LocalRing::take(&mut conn.local_ring, len)?;
-            let header: Header = wire::read(&mut written)?;
-            if header.kind()? != Kind::Data {
-                return Err(Violation::OutOfTurn);
-            }
-            conn.credits.header_received(&header)?;
-            return self.frames(&from, written, true).map(|()| None);
-        }
-
-        let header: Header = wire::read(&mut message)?;
-        conn.credits.header_received(&header)?;
-        match header.kind()? {
-            Kind::Data => self.frames(&from, message, false)?,
-            Kind::Credit => {}
-            Kind::Placed => {
-                let len: U32 = wire::read(&mut message)?;
-                let mut written = LocalRing::take(&mut conn.local_ring, len.get())?;
-                wire::read::<Header>(&mut written)?;
-                self.frames(&from, written, true)?;
-            }
-            Kind::Ring if session.terms.write && conn.remote_ring.is_none() => {
-                let offer = wire::read(&mut message)?;
-                conn.remote_ring = Some(RemoteRing::new(offer, session.terms.write_immediate)?);
-                conn.counters.writing.set(1);
-            }
-            Kind::Ring | Kind::Confirm => return Err(Violation::OutOfTurn),
-        }
-        Ok(None)
-    }
-
-    fn frames(
-        &mut self,
-        from: &Sender,
-        mut message: Cursor,
-        written: bool,
-    ) -> Result<(), Violation> {
-        let mut load = Load::default();
-        let outcome = loop {
-            let len = match wire::frame_len(&mut message) {
-                Ok(len) => len,
-                Err(violation) => break Err(violation),
-            };
-            match self.frame(from, &mut message, len) {
-                Ok(()) => {
-                    (load.packets, load.bytes) = (load.packets + 1, load.bytes + len - OFFLOAD_LEN)
-                }
-                Err(reason) => self.counters.dropped(Some(from.counters), reason, 1),
-            }
-            if message.remaining() == 0 {
-                break Ok(());
-            }
-        };
-        self.counters.received(from.counters, load, written);
-        outcome
-    }
-
-    /// Takes a frame of `len` bytes, which `message` holds, and writes it to the TUN. The kernel
-    /// gets the very copy of the headers that was checked, whatever the peer writes meanwhile.
-    fn frame(&mut self, from: &Sender, message: &mut Cursor, len: usize) -> Result<(), Reason> {
-        let mut copy = [0; COPY_LIMIT];
-        let copy = &mut copy[..if len <= COPY_LIMIT { len } else { HEADERS_LEN }];
-        let mut whole = message.read(copy);
-        let mut spans = Spans::new();
-        spans.push((&*copy).into());
-        whole &= message.advance(len - copy.len(), |span| spans.push(span));
-        debug_assert!(whole);
-
-        if self.starved {
-            return Err(Reason::NoBuffer);
-        }
-        let headers = &copy[..len.min(HEADERS_LEN)];
-        let source = check_received(headers, len, from.session.terms.offloads)
-            .map_err(|_| Reason::Malformed)?;
-        if self.routes.peer(source) != Some(from.peer) && source != from.session.link_local {
-            return Err(Reason::ForeignSource);
-        }
-        self.tun.write(&spans).map_err(|_| Reason::TunRefused)
-    }
-}
-
-struct Sender<'a> {
-    peer: usize,
-    session: &'a Session,
-    counters: &'a PeerCounters,
 }

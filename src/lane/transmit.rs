@@ -3,6 +3,7 @@
 use std::io;
 use std::time::Instant;
 
+use arrayvec::ArrayVec;
 use zerocopy::IntoBytes;
 
 use super::Lane;
@@ -11,7 +12,7 @@ use super::message::Event;
 use super::peer::{MAX_QUEUE, MAX_WAITING, Message};
 use super::ring::PLACED_AT;
 use crate::buffer::TxBuffer;
-use crate::host::Tun;
+use crate::host::{BATCH, Tun};
 use crate::link::wire::{self, FIRST_FRAME, HEADER_LEN, Header, Kind, LENGTH_LEN};
 use crate::packet::{Fit, Frame, OFFLOAD_LEN, Pieces, icmp};
 
@@ -49,8 +50,21 @@ impl<T: Tun> Lane<T> {
     pub(super) fn transmit(&mut self, now: Instant) -> bool {
         let mut buffer = self.read_buffer.take().expect("put back after each use");
         let (mut packets, mut bytes) = (0, 0);
+        // Each empty read in a batch costs what a full one saves, so batches wait for a long run
+        // of small packets, which may have begun in a turn that was cut short.
+        let mut small = std::mem::take(&mut self.small_run);
         while packets < READ_BUDGET && self.wants_tun() {
+            if small >= BATCH && self.tx.available() > BATCH + self.tx.total() / 2 {
+                let (read, all_small) = self.transmit_batch(now);
+                packets += read;
+                small *= usize::from(all_small);
+                if read < BATCH {
+                    break;
+                }
+                continue;
+            }
             let Some(len) = self.read(&mut buffer) else { break };
+            small = if len <= PACK_LIMIT { small + 1 } else { 0 };
             self.route(&mut buffer, len, now);
             packets += 1;
             bytes += len;
@@ -62,9 +76,26 @@ impl<T: Tun> Lane<T> {
         }
         self.read_buffer = Some(buffer);
         self.drain_ready(now);
-        self.cut_short |= packets == READ_BUDGET;
+        if packets >= READ_BUDGET {
+            (self.cut_short, self.small_run) = (true, small);
+        }
         self.flowing = packets > 0;
         self.flowing
+    }
+
+    /// Reads and routes a batch. Returns how many packets it had, and whether all were small.
+    fn transmit_batch(&mut self, now: Instant) -> (usize, bool) {
+        let mut buffers: ArrayVec<_, BATCH> =
+            std::iter::from_fn(|| self.tx.take()).take(BATCH).collect();
+        let mut spaces: ArrayVec<_, BATCH> = buffers.iter_mut().map(frame_space).collect();
+        let lens = &mut [0; BATCH][..spaces.len()];
+        self.tun.read_many(&mut spaces, lens);
+        drop(spaces);
+        for (buffer, &len) in buffers.iter_mut().zip(&*lens).filter(|(_, len)| **len > 0) {
+            self.route(buffer, len, now);
+        }
+        buffers.into_iter().rev().for_each(|buffer| self.tx.release(buffer));
+        (lens.iter().filter(|&&len| len > 0).count(), lens.iter().all(|&len| len <= PACK_LIMIT))
     }
 
     fn read(&mut self, buffer: &mut TxBuffer) -> Option<usize> {
