@@ -1,0 +1,98 @@
+//! Faults of the wire, the device, the host and the daemon, under traffic whose hash is checked.
+
+use anyhow::{Result, ensure};
+use rctun_lab::traffic::{Transfer, reach};
+use rctun_lab::{Host, Signal, in_parallel};
+
+use crate::harness::scenarios;
+use crate::support::{defaults, flood, mesh, under_traffic, wait_lost};
+
+scenarios![
+    VERBS Pair(loss_delay_and_reordering),
+    EVERY Pair(a_cut_link),
+    VERBS Pair(a_guest_reset),
+    VERBS Pair(the_device_is_removed_and_made_again),
+    EVERY Pair(sigkill_and_sigstop),
+    EVERY Pair(a_wire_that_drops_large_frames_is_named),
+];
+
+fn loss_delay_and_reordering(a: &Host, b: &Host) -> Result<()> {
+    let _daemons = mesh([a, b], defaults)?;
+    let on_both = |script| in_parallel([a, b], |host| host.run(script));
+    on_both("tc qdisc add dev eth0 root netem loss 1% delay 2ms 1ms reorder 1%")?;
+    under_traffic(a, b, || Ok(()))?;
+    let statistics = on_both("tc -s qdisc show dev eth0; tc qdisc del dev eth0 root")?;
+    ensure!(statistics.iter().all(|it| it.contains("netem")), "{statistics:?}");
+    Ok(())
+}
+
+fn a_cut_link(a: &Host, b: &Host) -> Result<()> {
+    let [on_a, _on_b] = mesh([a, b], defaults)?;
+    under_traffic(a, b, || {
+        b.set_link(0, false)?;
+        wait_lost(&on_a, b)?;
+        b.set_link(0, true)
+    })
+}
+
+/// b's sockets die with it, so the checked transfers come after; a flood runs throughout.
+fn a_guest_reset(a: &Host, b: &Host) -> Result<()> {
+    let [on_a, mut on_b] = mesh([a, b], defaults)?;
+    let flood = flood(a, b)?;
+    on_b.wait_for("the flood", |status| status.expect_at_least("/peers/0/traffic/rx_packets", 50))?;
+    b.reset()?;
+    on_b.start_again()?;
+    on_b.wait_up()?;
+    drop(flood);
+    on_a.wait_for("one queue pair", |status| status.expect("/queue_pairs", 1))?;
+    reach(a, b.tunnel())?;
+    Transfer::run(a, b, b.tunnel(), 2)?;
+    Transfer::run(b, a, a.tunnel(), 2)
+}
+
+/// First while another device remains, then as the last one, which librdmacm treats differently.
+fn the_device_is_removed_and_made_again(a: &Host, b: &Host) -> Result<()> {
+    let fabric = a.plan().fabric;
+    let [_on_a, on_b] = mesh([a, b], defaults)?;
+    under_traffic(a, b, || {
+        for wires in [&[0][..], &[1, 0]] {
+            for wire in wires {
+                b.run(&format!("rdma link del {}{wire}", fabric.name()))?;
+            }
+            wait_lost(&on_b, a)?;
+            wires.iter().try_for_each(|&wire| b.run(&fabric.add_device(wire)).map(drop))?;
+            on_b.wait_up()?;
+        }
+        Ok(())
+    })
+}
+
+fn sigkill_and_sigstop(a: &Host, b: &Host) -> Result<()> {
+    let [mut on_a, on_b] = mesh([a, b], defaults)?;
+    under_traffic(a, b, || {
+        on_a.signal(Signal::SIGKILL)?;
+        on_a.start_again()?;
+        on_a.wait_up()?;
+        on_b.signal(Signal::SIGSTOP)?;
+        wait_lost(&on_a, b)?;
+        on_b.signal(Signal::SIGCONT)
+    })
+}
+
+fn a_wire_that_drops_large_frames_is_named(a: &Host, b: &Host) -> Result<()> {
+    let [on_a, _on_b] = mesh([a, b], |_, config| config.tuning("dead-timeout", 5))?;
+    b.run(
+        "nft 'add table ip lab; add chain ip lab in { type filter hook prerouting priority 0; };
+              add rule ip lab in iifname eth0 ip length > 1500 drop'",
+    )?;
+    let transfer = Transfer::endless(b, a, a.tunnel())?;
+    let flood = flood(a, b)?;
+    on_a.wait_for("a hint at the MTU", |status| {
+        let error = status.expect_words("/peers/0/last_error", "MTU");
+        error.or_else(|_| status.expect_words("/warnings", "MTU"))
+    })?;
+    drop(flood);
+    b.run("nft delete table ip lab")?;
+    reach(a, b.tunnel())?;
+    transfer.finish()
+}

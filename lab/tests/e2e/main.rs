@@ -1,0 +1,44 @@
+//! The daemon as its users meet it: the real binary, TUN devices and traffic, on each fabric.
+//!
+//! ```text
+//!          a                      b                      c (in a trio)
+//!   rct0   198.51.100.1           198.51.100.2           198.51.100.3     and 2001:db8::N
+//!   eth0   192.0.2.1 ------------ 192.0.2.2 ------------ 192.0.2.3        rxe0 or siw0
+//!   eth1   203.0.113.1 ---------- 203.0.113.2 ---------- 203.0.113.3      rxe1 or siw1
+//! ```
+//!
+//! A test is named FABRIC::MODULE::SCENARIO, so `-- siw::keys` runs one module on one fabric.
+
+mod admission;
+mod buffers;
+mod connections;
+mod faults;
+mod harness;
+mod healing;
+mod icmp;
+mod lanes;
+mod matrix;
+mod mesh;
+mod odd;
+mod paths;
+mod reload;
+mod startup;
+mod support;
+
+fn main() -> std::process::ExitCode {
+    harness::run(&[
+        matrix::SCENARIOS,
+        buffers::SCENARIOS,
+        connections::SCENARIOS,
+        startup::SCENARIOS,
+        lanes::SCENARIOS,
+        mesh::SCENARIOS,
+        icmp::SCENARIOS,
+        admission::SCENARIOS,
+        paths::SCENARIOS,
+        healing::SCENARIOS,
+        reload::SCENARIOS,
+        faults::SCENARIOS,
+        odd::SCENARIOS,
+    ])
+}

@@ -1,0 +1,125 @@
+//! Steps that many scenarios share.
+
+use std::net::IpAddr;
+
+use anyhow::{Result, ensure};
+use rctun_lab::traffic::{Transfer, ping, reach};
+use rctun_lab::{Config, Daemon, Fabric, Host, PATIENCE, Process, Report, eventually};
+
+/// Connected daemons on all of `hosts`.
+pub fn mesh<const N: usize>(
+    hosts: [&Host; N],
+    adjust: impl Fn(&Host, Config) -> Config,
+) -> Result<[Daemon<'_>; N]> {
+    let mut daemons = Daemon::mesh(&hosts, adjust)?.into_iter();
+    Ok(hosts.map(|_| daemons.next().expect("there is a daemon for each host")))
+}
+
+pub fn defaults(_: &Host, config: Config) -> Config {
+    config
+}
+
+/// For exact counts: the kernel's own multicast stays out of the tunnel.
+pub fn quiet(_: &Host, config: Config) -> Config {
+    config.interface("broadcast", false)
+}
+
+pub fn is_native(host: &Host) -> bool {
+    host.plan().fabric == Fabric::Native
+}
+
+pub fn both_families(host: &Host) -> [IpAddr; 2] {
+    [host.tunnel().into(), host.tunnel6().into()]
+}
+
+/// Pings `to` once over each IP version.
+pub fn ping_both(from: &Host, to: &Host) -> Result<()> {
+    both_families(to).into_iter().try_for_each(|address| ping(from, address, ""))
+}
+
+/// Runs a script that must fail, and gives all that it printed.
+pub fn refused(host: &Host, script: &str) -> Result<String> {
+    let output = host.try_run(script, PATIENCE)?;
+    ensure!(!output.success(), "`{script}` on {} should fail: {output}", host.name());
+    Ok(output.stdout + &output.stderr)
+}
+
+pub fn mentions(text: &str, words: &str) -> Result<()> {
+    ensure!(text.to_lowercase().contains(&words.to_lowercase()), "no {words:?} in: {text}");
+    Ok(())
+}
+
+/// Waits until the daemon no longer takes `peer` to be up.
+pub fn wait_lost(daemon: &Daemon, peer: &Host) -> Result<()> {
+    daemon.wait_for("the peer's loss to show", |status| {
+        ensure!(status.peer(peer.name())?["state"] != "up", "it is up");
+        Ok(())
+    })
+}
+
+/// Waits until `peer` has `count` connections, all of which pass `check`.
+pub fn wait_connections(
+    daemon: &Daemon,
+    peer: &Host,
+    count: usize,
+    check: impl Fn(&Report) -> Result<()>,
+) -> Result<()> {
+    daemon.wait_for("the connections to settle", |status| {
+        let connections = status.peer(peer.name())?.list("/connections")?;
+        ensure!(connections.len() == count, "{} connections, not {count}", connections.len());
+        connections.iter().try_for_each(|it| it.expect("/stalled", false).and_then(|()| check(it)))
+    })
+}
+
+/// A counter that rises with each new connection, to show that one was or was not replaced.
+pub fn connects(daemon: &Daemon, peer: &Host) -> Result<u64> {
+    daemon.peer(peer)?.count("/connects")
+}
+
+/// Sends large datagrams at nobody until dropped, faster than a frozen peer's queue can hold.
+pub fn flood<'a>(from: &'a Host, to: &Host) -> Result<Process<'a>> {
+    from.spawn(&format!("probe udp-send {}:9 --sizes 30000,200 --gap-us 1000", to.tunnel()))
+}
+
+/// Runs `fault` under a hashed transfer each way. Both must then arrive whole.
+pub fn under_traffic(a: &Host, b: &Host, fault: impl FnOnce() -> Result<()>) -> Result<()> {
+    let transfers = [Transfer::endless(a, b, b.tunnel())?, Transfer::endless(b, a, a.tunnel6())?];
+    fault()?;
+    reach(a, b.tunnel())?;
+    transfers.into_iter().try_for_each(Transfer::finish)
+}
+
+/// One iperf3 stream through the tunnel, which lasts until it is dropped.
+pub struct Iperf<'a> {
+    to: &'a Host,
+    client: Process<'a>,
+    _server: Process<'a>,
+}
+
+impl<'a> Iperf<'a> {
+    pub fn start(from: &'a Host, to: &'a Host) -> Result<Self> {
+        let server = to.spawn("iperf3 --server --one-off --forceflush")?;
+        eventually("iperf3 to listen", || mentions(&server.peek()?.stdout, "listening"))?;
+        let client = from.spawn(&format!("iperf3 -c {} --time 600 --bitrate 10M", to.tunnel()))?;
+        let stream = Self { to, client, _server: server };
+        stream.still_flows()?;
+        Ok(stream)
+    }
+
+    /// Waits until the server's socket has taken in more.
+    pub fn still_flows(&self) -> Result<()> {
+        let received = || -> Result<u64> {
+            let script =
+                "ss -Hti sport = 5201 | grep -oP 'bytes_received:\\K\\d+' | sort -n | tail -1";
+            Ok(self.to.run(script)?.trim().parse()?)
+        };
+        let before = eventually("iperf3 to connect", received)?;
+        eventually("iperf3 to move data", || {
+            ensure!(received()? > before + (256 << 10), "it is stuck: {}", self.client.peek()?);
+            Ok(())
+        })?;
+        let client = self.client.peek()?;
+        ensure!(client.code.is_none(), "iperf3 ended: {client}");
+        Ok(())
+    }
+}
