@@ -52,7 +52,7 @@ pub fn run(args: &Args) -> Outcome {
 fn service(wanted: &str) -> Option<(String, String)> {
     let running = |name: String| {
         let handover = Handover::read(&socket::directory().join(format!("{name}.handover")));
-        Some((name, handover.ok()?.interface?))
+        Some((name, handover.ok()?.interface()?))
     };
     let services: Vec<_> = config::names().into_iter().filter_map(running).collect();
     let by_name = services.iter().find(|(name, _)| name == wanted);

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
@@ -11,12 +11,12 @@ use serde::{Deserialize, Serialize};
 #[error("{message}")]
 pub struct Error {
     message: String,
-    denied: bool,
+    denied: Option<PathBuf>,
 }
 
 impl Error {
     pub(super) fn new(message: impl fmt::Display) -> Self {
-        Self { message: message.to_string(), denied: false }
+        Self { message: message.to_string(), denied: None }
     }
 
     pub(super) fn in_file(path: &Path, problem: impl fmt::Display) -> Self {
@@ -31,12 +31,17 @@ impl Error {
             _ if denied => "permission denied; run this as root".to_owned(),
             _ => error.to_string(),
         };
-        Self { message: format!("cannot read {}: {problem}", path.display()), denied }
+        let message = format!("cannot read {}: {problem}", path.display());
+        Self { message, denied: denied.then(|| path.to_owned()) }
     }
 
     /// Whether the file may well be right, and this user cannot read it.
     pub fn is_denied(&self) -> bool {
-        self.denied
+        self.denied.is_some()
+    }
+
+    pub(super) fn denied_file(&self) -> Option<&Path> {
+        self.denied.as_deref()
     }
 }
 

@@ -81,15 +81,10 @@ impl Snapshot {
     }
 }
 
-/// The content of a hand-over file.
+/// The content of a hand-over file. An error is handed over too, for the main process to fail
+/// with: only the exit status of that one can keep systemd from restarting the service.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Handover {
-    /// The interface that the daemon runs, which a reload does not change.
-    pub interface: Option<String>,
-    /// An error is handed over too, for the main process to fail with: only the exit status of
-    /// that one can keep systemd from restarting the service.
-    snapshot: Result<Snapshot, Error>,
-}
+pub struct Handover(Result<Snapshot, Error>);
 
 impl Handover {
     /// The hand-over file of this process, which the unit names.
@@ -99,9 +94,12 @@ impl Handover {
 
     /// Reads the configuration at `path` on the daemon's behalf.
     pub fn prepare(path: &Path) -> Self {
-        let snapshot = Snapshot::read(path);
-        let loaded = snapshot.as_ref().ok().and_then(|snapshot| snapshot.load().ok());
-        Self { interface: loaded.map(|loaded| loaded.config.interface.name), snapshot }
+        Self(Snapshot::read(path))
+    }
+
+    /// The interface that the daemon started with, which no reload changes.
+    pub fn interface(&self) -> Option<String> {
+        Some(self.0.as_ref().ok()?.files.parse().ok()?.interface.name)
     }
 
     pub fn read(path: &Path) -> Result<Self, Error> {
@@ -121,57 +119,38 @@ impl Handover {
 /// A daemon's supply of configurations.
 #[derive(Debug)]
 pub struct Source {
-    interface: String,
-    handover: Option<PathBuf>,
     latest: Snapshot,
-    /// What the last reload read, until that is in force.
-    offered: Option<Snapshot>,
 }
 
 impl Source {
     /// The configuration and keys to start with, for the `CONFIG` argument of `rctun run`.
     pub fn open(argument: &Path) -> Result<(Self, Loaded), Error> {
-        let handover = Handover::path();
-        let latest = match &handover {
-            Some(path) => Handover::read(path)?.snapshot?,
+        let latest = match Handover::path() {
+            Some(path) => Handover::read(&path)?.0?,
             None => Snapshot::read(&locate(argument))?,
         };
         let loaded = latest.load()?;
-        let interface = loaded.config.interface.name.clone();
-        Ok((Self { interface, handover, latest, offered: None }, loaded))
+        Ok((Self { latest }, loaded))
     }
 
     /// The configuration and keys for a reload: those `sent` with the request, or else what the
     /// daemon can read itself, as for SIGHUP.
     pub fn reload(&mut self, sent: Option<Snapshot>) -> Result<Loaded, Error> {
         let path = self.latest.files.path();
-        let snapshot = match sent.filter(|sent| sent.files.path() == path) {
+        self.latest = match sent.filter(|sent| sent.files.path() == path) {
             Some(sent) => sent,
-            None => Snapshot::read_after(path, Some(&self.latest)).map_err(|e| self.explain(e))?,
+            None => Snapshot::read_after(path, Some(&self.latest)).map_err(explain)?,
         };
-        let loaded = snapshot.load()?;
-        self.offered = Some(snapshot);
-        Ok(loaded)
+        self.latest.load()
     }
+}
 
-    /// Records that the last reload is in force, so that a daemon that executes itself again
-    /// starts from there.
-    pub fn commit(&mut self) {
-        let Some(snapshot) = self.offered.take() else { return };
-        self.latest = snapshot.clone();
-        let handover = Handover { interface: Some(self.interface.clone()), snapshot: Ok(snapshot) };
-        if let Some(path) = &self.handover
-            && let Err(error) = handover.write(path)
-        {
-            log::warn!("cannot update {}: {error}; restart the service", path.display());
-        }
-    }
-
-    fn explain(&self, error: Error) -> Error {
-        if !error.is_denied() || self.handover.is_none() {
-            return error;
-        }
-        let interface = &self.interface;
-        Error::new(format_args!("{error}: `rctun reload {interface}` hands the files over"))
+fn explain(error: Error) -> Error {
+    match error.denied_file() {
+        Some(file) => Error::in_file(
+            file,
+            "the daemon's user may not read this; under the unit, `systemctl reload` hands it over",
+        ),
+        None => error,
     }
 }

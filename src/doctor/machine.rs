@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use ipnet::IpNet;
 
 use super::sysfs::{self, Device, Port};
+use crate::fabric::verbs;
 use crate::host;
 
 /// The bit of `CAP_IPC_LOCK`, which lifts the locked-memory limit.
@@ -22,7 +23,6 @@ pub struct Machine {
     pub(super) verbs: Result<(), String>,
     /// The interface through which the kernel would send to an address.
     pub(super) route: fn(IpAddr) -> Option<String>,
-    pub(super) default_lanes: usize,
 }
 
 impl Machine {
@@ -32,9 +32,8 @@ impl Machine {
             root: root.to_owned(),
             devices: sysfs::devices(root),
             addresses: addresses()?,
-            verbs: Ok(()),
+            verbs: verbs::preflight(),
             route: |address| Some(host::route_to(address).ok()??.interface),
-            default_lanes: std::thread::available_parallelism().map_or(1, |n| n.get().min(4)),
         })
     }
 

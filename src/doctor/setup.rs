@@ -4,11 +4,12 @@ use std::fs::File;
 use std::io::ErrorKind;
 use std::net::{IpAddr, ToSocketAddrs};
 
-use super::sysfs::{self, lists_cpu};
-use super::{Instance, Level, Machine, Report, uses};
+use super::{Instance, Level, Machine, Report, sysfs, uses};
 use crate::buffer::CAPACITY;
 use crate::config::{Config, Host, Peer, Transport, read_keys};
 use crate::daemon::status::{PeerState, Status};
+use crate::daemon::{lane_count, working_set};
+use crate::host::cpu::parse_list;
 
 /// The first kernel whose TUN driver takes UDP segmentation offload.
 const UDP_OFFLOAD_SINCE: (u32, u32) = (6, 2);
@@ -84,11 +85,10 @@ fn locked_memory(report: &mut Report, machine: &Machine, config: &Config, daemon
         .devices
         .iter()
         .filter(|device| device.ports.iter().any(|port| !machine.addresses_of(port).is_empty()));
-    let receives = tuning.receive_buffers.min(tuning.window * config.peers.len())
-        + LEAST_WINDOW * config.peers.len();
-    let lanes = tuning.lanes.unwrap_or(machine.default_lanes);
-    let buffers = lanes * devices.count().max(1) * (tuning.send_buffers + receives);
-    let needed = (buffers as u64 * CAPACITY as u64).div_ceil(1 << 20);
+    let others = config.peers.len().saturating_sub(1);
+    let receives = tuning.receive_buffers.min(tuning.window * others) + LEAST_WINDOW * others;
+    let per_device = working_set(tuning) + lane_count(tuning) * receives * CAPACITY;
+    let needed = ((per_device * devices.count().max(1)) as u64).div_ceil(1 << 20);
 
     let process = daemon.map_or("self".to_owned(), |status| status.pid.to_string());
     let who = if daemon.is_some() { "the daemon" } else { "this user" };
@@ -112,6 +112,7 @@ fn locked_memory(report: &mut Report, machine: &Machine, config: &Config, daemon
 
 fn numa(report: &mut Report, machine: &Machine, config: &Config) {
     let cpus = &config.tuning.cpus;
+    let lists_cpu = |list: &str, cpu| parse_list(list).is_some_and(|list| list.contains(&cpu));
     let online = sysfs::read(machine.root.join("sys/devices/system/cpu/online"));
     if let Some(online) = online
         && let Some(cpu) = cpus.iter().find(|cpu| !lists_cpu(&online, **cpu))

@@ -160,11 +160,3 @@ impl Port {
         Some(self.nominal_rate()? * coding)
     }
 }
-
-/// Whether `cpu` is in a list such as `0-7,16`.
-pub fn lists_cpu(list: &str, cpu: usize) -> bool {
-    list.split(',').any(|range| {
-        let (first, last) = range.split_once('-').unwrap_or((range, range));
-        matches!((first.parse(), last.parse()), (Ok(first), Ok(last)) if (first..=last).contains(&cpu))
-    })
-}

@@ -85,7 +85,6 @@ impl Tree {
                 "203.0.113.2" => Some("eno1".into()),
                 _ => None,
             },
-            default_lanes: 4,
         }
     }
 
