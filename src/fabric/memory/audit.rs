@@ -24,6 +24,8 @@ pub enum Rule {
     BadRemoteWrite,
     TouchedWhilePosted,
     PostedTwice,
+    /// On iWARP a long send was unsignalled, so nothing would say when its buffer is free.
+    LongSendUnsignalled,
     /// A send came before the acceptance, or the accepting side sent first.
     SentTooEarly,
     /// An id was closed, memory deregistered or a device forgotten while still in use.

@@ -58,6 +58,19 @@ pub struct Census {
     pub writable: usize,
 }
 
+impl std::iter::Sum for Census {
+    fn sum<I: Iterator<Item = Self>>(parts: I) -> Self {
+        parts.fold(Self::default(), |a, b| Self {
+            ids: a.ids + b.ids,
+            pairs: a.pairs + b.pairs,
+            queues: a.queues + b.queues,
+            moderated: a.moderated + b.moderated,
+            registrations: a.registrations + b.registrations,
+            writable: a.writable + b.writable,
+        })
+    }
+}
+
 /// The work that was posted to send queues. It is counted only while buffers are watched.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Traffic {

@@ -205,7 +205,11 @@ impl Fabric for Memory {
     ) -> Result<QueuePair, Error> {
         let mut switch = lock(&self.switch);
         let cut = switch.is_cut(id);
-        let end = end_in(&mut switch, id, &[State::Resolved, State::Requested])?;
+        // As with rdma_cm, a connection whose end has not been noticed yet still gets its pair.
+        let end = match switch.ends.get_mut(&id) {
+            Some(end) if end.state == State::Ended && !end.card.removed.load(Relaxed) => end,
+            _ => end_in(&mut switch, id, &[State::Resolved, State::Requested])?,
+        };
         let (card, device) = (&end.card, &end.card.device);
         let cq = self.queues.get(&queues.0).filter(|(on, _)| *on == device.id);
         let cq = cq.and_then(|(_, cq)| cq.upgrade()).filter(|_| end.owner.strong_count() == 0);

@@ -49,6 +49,11 @@ impl Profile {
         Self::HFI1,
     ];
 
+    /// siw goes on reading a longer send after later ones have completed.
+    pub(super) fn longest_unsignalled(&self) -> usize {
+        if self.iwarp { 4095 } else { usize::MAX }
+    }
+
     const fn ib(name: &'static str, receive_entries: usize, max_inline: usize) -> Self {
         Self {
             name,

@@ -70,6 +70,8 @@ impl Handle {
         require(self.sends.taken < self.capacity.sends, Rule::SendQueueFull)?;
         require(!too_long && (!immediate || card.profile.write_immediate), Rule::BeyondDevice)?;
         self.check_entry(&send.data, !send.inline)?;
+        let is_short = send.data.length as usize <= card.profile.longest_unsignalled();
+        require(send.signalled || is_short, Rule::LongSendUnsignalled)?;
         if card.wire.audit.thorough() {
             // SAFETY: the caller vouches for the entry, and its key has been checked as well.
             let claim = (!send.inline).then(|| unsafe { card.wire.audit.claim_send(send.data) });
@@ -241,6 +243,10 @@ impl Queues for MemoryQueues {
             into.push(entry.completion);
         });
         Ok(())
+    }
+
+    fn longest_unsignalled(&self) -> usize {
+        self.card.profile.longest_unsignalled()
     }
 
     fn arm(&mut self) -> io::Result<()> {

@@ -116,12 +116,16 @@ impl Switch {
         let device = port.card.device.id;
         let listeners = std::mem::take(&mut port.listeners);
         let listeners = listeners.into_iter().map(|port| (address, port).into()).collect();
-        if let Some(mailbox) = port.mailbox.upgrade() {
-            mailbox.deliver(None, Event::DeviceRemoved { device, listeners });
-        }
-        for end in self.ends.values_mut().filter(|end| end.card.device.id == device) {
-            end.state = State::Ended;
+        let mailbox = port.mailbox.upgrade();
+        for (&id, end) in self.ends.iter_mut().filter(|(_, end)| end.card.device.id == device) {
+            // Without a path, its owner cannot know that the removal concerns it.
+            if std::mem::replace(&mut end.state, State::Ended) == State::Resolving {
+                end.mailbox.deliver(Some(id), Event::Failed { id, reason: "no route".into() });
+            }
             end.fail_pair();
+        }
+        if let Some(mailbox) = mailbox {
+            mailbox.deliver(None, Event::DeviceRemoved { device, listeners });
         }
     }
 

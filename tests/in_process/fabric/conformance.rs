@@ -81,16 +81,20 @@ fn chains_of_every_length_of_message_arrive_in_order() {
             let mut chain = Vec::new();
             for (n, message) in messages.iter().enumerate() {
                 to.receive(n);
-                let (signalled, inline) =
-                    (n + 1 == messages.len(), message.len() <= from.max_inline);
+                let signalled =
+                    n + 1 == messages.len() || message.len() > from.queues.longest_unsignalled();
+                let inline = message.len() <= from.max_inline;
                 chain.push(SendRequest { signalled, inline, ..from.request(n, message) });
             }
             from.post(&chain).unwrap();
             for (n, send) in chain.iter().enumerate().filter(|(_, send)| send.inline) {
                 from.write(DEPTH + n, &vec![0; send.data.length as usize]);
             }
-            let [sent, received] = bench.complete([(&mut from, 1), (&mut to, chain.len())]);
-            assert_eq!((sent[0].wr_id, sent[0].error), (chain[chain.len() - 1].wr_id, None));
+            let signalled =
+                Vec::from_iter(chain.iter().filter(|it| it.signalled).map(|it| (it.wr_id, None)));
+            let [sent, received] =
+                bench.complete([(&mut from, signalled.len()), (&mut to, chain.len())]);
+            assert_eq!(Vec::from_iter(sent.iter().map(|it| (it.wr_id, it.error))), signalled);
             assert!(received.iter().map(|completion| to.message(completion)).eq(messages));
             std::mem::swap(&mut from, &mut to);
         }

@@ -45,6 +45,9 @@ fn bad_sends_are_caught() {
     refuses_send(Rule::BeyondDevice, |send| send.inline = true);
     let op = SendOp::Write { addr: 0, rkey: 0, immediate: Some(1) };
     refuses_send(Rule::BeyondDevice, |send| send.op = op);
+    refuses_send(Rule::LongSendUnsignalled, |send| {
+        (send.signalled, send.data.length) = (false, 4096)
+    });
     breaks(Rule::MissingReceive, |_, caller, _| caller.send(0, b"x"));
     breaks(Rule::MessageTooLong, |_, caller, listener| {
         listener.receive(0);
