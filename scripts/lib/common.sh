@@ -2,6 +2,8 @@
 # Shared by the scripts of the checkout: messages, privileges and Debian packages.
 
 checkout=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
+# shellcheck disable=SC2034 # The scripts that source this use it.
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/rctun
 PATH=$PATH:/usr/sbin:/sbin
 
 say() {
