@@ -92,8 +92,8 @@ fn render(status: &Status) -> String {
     let uptime = duration(status.uptime_seconds);
     page.field("daemon", format!("version {}, pid {}, up {uptime}", status.version, status.pid));
     for listener in &status.listeners {
-        let (address, transport) = (listener.address, &listener.transport);
-        page.field("listening", format!("{address} ({transport} on {})", listener.device));
+        let via = via(&listener.transport, &listener.device);
+        page.field("listening", format!("{} ({via})", listener.address));
     }
     match status.authenticated {
         true => page.field("key", "peers must prove it"),
@@ -117,6 +117,11 @@ fn render(status: &Status) -> String {
         peer(&mut page, each);
     }
     page.0
+}
+
+/// The TCP transport's one device is named after it.
+fn via(transport: &str, device: &str) -> String {
+    if transport == device { transport.to_owned() } else { format!("{transport} on {device}") }
 }
 
 fn mtu(mtu: u16, offloads: &[String]) -> String {
@@ -170,7 +175,7 @@ fn peer(page: &mut Page, peer: &Peer) {
         paths.entry(path).or_default().push(each);
     }
     for ((transport, device, local, remote), connections) in paths {
-        let mut text = format!("{transport} on {device}, {local} to {remote}, ");
+        let mut text = format!("{}, {local} to {remote}, ", via(transport, device));
         text += &count(connections.len(), "connection");
         if connections.iter().any(|each| each.bulk == "write") {
             text += ", bulk by write";

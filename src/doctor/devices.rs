@@ -25,7 +25,7 @@ pub(super) fn examine(report: &mut Report, machine: &Machine, lack: Level) {
 
     // A spare port is no problem while another one serves.
     let serves = |port: &Port| port.is_active() && !machine.addresses_of(port).is_empty();
-    let lack = if machine.ports().any(serves) { Level::Warning } else { lack };
+    let lack = if machine.ports().any(serves) { lack.min(Level::Warning) } else { lack };
     for device in &machine.devices {
         report.subject.clone_from(&device.name);
         for port in &device.ports {

@@ -46,13 +46,16 @@ pub struct Instance {
 pub fn examine(machine: &Machine, instances: &[Instance]) -> Vec<Finding> {
     let mut report = Report { findings: Vec::new(), subject: "host".to_owned() };
     let configs = || instances.iter().filter_map(|instance| instance.config.as_ref().ok());
-    let needs_rdma = configs().next().is_none() || configs().any(|c| uses(c, &[Transport::Rdma]));
+    let any_uses = |transport| configs().any(|config| uses(config, &[transport]));
+    let without_rdma = if configs().next().is_none() || any_uses(Transport::Rdma) {
+        Level::Problem
+    } else if any_uses(Transport::Auto) {
+        Level::Warning
+    } else {
+        Level::Note
+    };
     setup::tun(&mut report, machine);
-    devices::examine(
-        &mut report,
-        machine,
-        if needs_rdma { Level::Problem } else { Level::Warning },
-    );
+    devices::examine(&mut report, machine, without_rdma);
     for instance in instances {
         report.subject.clone_from(&instance.name);
         setup::examine(&mut report, machine, instance);

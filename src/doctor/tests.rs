@@ -206,7 +206,7 @@ fn a_host_without_a_card_is_told_of_soft_roce() {
     let tree = Tree::bare();
     assert_finds(&tree.findings(), Problem, "no RDMA device", "type rxe netdev net0");
     let tcp = tree.findings_with("192.0.2.2", "transport = 'tcp'");
-    assert!(tcp.iter().all(|finding| finding.level < Problem), "{tcp:#?}");
+    assert_finds(&tcp, Note, "no RDMA device", "");
     tree.set("proc/sys/kernel", &[("osrelease", "6.1.0-28-amd64")]);
     assert_finds(&tree.findings(), Note, "Linux 6.1.0", "UDP segmentation");
     fs::remove_file(tree.0.path().join("dev/net/tun")).unwrap();

@@ -19,7 +19,7 @@ use crate::config::Snapshot;
 
 /// Past these, the oldest connection of that user, or of all untrusted users, makes room.
 pub(super) const CLIENTS_PER_USER: usize = 16;
-const UNTRUSTED_CLIENTS: usize = 64;
+pub(super) const UNTRUSTED_CLIENTS: usize = 64;
 const UNTRUSTED_REQUEST_BYTES: usize = 4096;
 /// How long a request may take to arrive.
 pub(super) const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
@@ -144,8 +144,17 @@ impl Server {
 
     fn accept(&mut self, now: Instant) -> io::Result<ClientId> {
         let (stream, _) = self.listener.accept()?;
-        stream.set_nonblocking(true)?;
         let user = getsockopt(&stream, PeerCredentials)?.uid();
+        self.admit(stream, user, now)
+    }
+
+    pub(super) fn admit(
+        &mut self,
+        stream: UnixStream,
+        user: u32,
+        now: Instant,
+    ) -> io::Result<ClientId> {
+        stream.set_nonblocking(true)?;
         let trusted = user == 0 || user == geteuid().as_raw();
         self.make_room(CLIENTS_PER_USER, |client| client.user == user);
         if !trusted {

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use tempfile::TempDir;
 
-use super::server::{CLIENTS_PER_USER, REQUEST_TIMEOUT};
+use super::server::{CLIENTS_PER_USER, REQUEST_TIMEOUT, UNTRUSTED_CLIENTS};
 use super::*;
 
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -90,6 +90,28 @@ fn silent_clients_make_room_and_expire() {
     assert!(is_closed(&silent[0]) && !silent[1..].iter().any(is_closed));
     assert_eq!(server.next_request(start + REQUEST_TIMEOUT), None);
     assert!(silent.iter().all(is_closed));
+}
+
+#[test]
+fn other_users_can_neither_reload_nor_crowd_out_root() {
+    let (_folder, _path, mut server) = bound();
+    let now = Instant::now();
+    let mut connect = |user| {
+        let (ours, theirs) = UnixStream::pair().unwrap();
+        server.admit(theirs, user, now).unwrap();
+        ours
+    };
+    let root = connect(0);
+    let crowd: Vec<_> = (0..200).map(|n| connect(u32::MAX - n % 10)).collect();
+    assert_eq!(crowd.iter().filter(|stream| !is_closed(stream)).count(), UNTRUSTED_CLIENTS);
+
+    let (stranger, reload) = (&crowd[199], Request::Reload { snapshot: None });
+    for mut stream in [stranger, &root] {
+        stream.write_all(&encode(&reload).unwrap()).unwrap();
+    }
+    assert_eq!(server.next_request(now).unwrap().1, reload);
+    assert_eq!(server.next_request(now), None);
+    assert_eq!(io::read_to_string(stranger).unwrap(), "{\"response\":\"denied\"}\n");
 }
 
 #[test]
