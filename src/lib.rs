@@ -4,6 +4,7 @@
 //! any release may change any of it.
 #![doc(hidden)]
 
+pub mod bench;
 #[allow(unsafe_code)]
 pub mod buffer;
 pub mod cli;

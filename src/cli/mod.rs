@@ -1,5 +1,6 @@
 //! The command line, with a file for each command.
 
+mod bench;
 mod check;
 mod completions;
 mod doctor;
@@ -49,6 +50,7 @@ enum Command {
     Top(top::Args),
     Metrics(metrics::Args),
     Doctor(doctor::Args),
+    Bench(bench::Args),
     Genkey(genkey::Args),
     Completions(completions::Args),
     #[command(hide = true)]
@@ -67,6 +69,7 @@ impl Command {
             Self::Top(args) => top::run(&args),
             Self::Metrics(args) => metrics::run(&args),
             Self::Doctor(args) => doctor::run(&args),
+            Self::Bench(args) => bench::run(&args),
             Self::Genkey(args) => genkey::run(&args),
             Self::Completions(args) => completions::run(&args),
             Self::HandOver(args) => hand_over::run(&args),

@@ -37,7 +37,8 @@ fn check_kernel(root: &Path) -> Result<String, String> {
     open("rdma_cm")?;
     let mut nodes = entries(&root.join("sys/class/infiniband_verbs"));
     nodes.retain(|node| node.starts_with("uverbs"));
-    let none = Err(format!("user space has no access to {devices}; run `modprobe ib_uverbs`"));
+    let none =
+        Err(format!("{devices} has no device node; if that lasts, run `modprobe ib_uverbs`"));
     nodes.iter().fold(none, |found, node| found.or_else(|_| open(node)))?;
     Ok(devices)
 }

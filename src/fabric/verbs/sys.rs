@@ -43,9 +43,15 @@ pub fn text(array: &[c_char]) -> String {
     String::from_utf8_lossy(&bytes.collect::<Vec<_>>()).into_owned()
 }
 
+/// Why a work request failed: in our words if a user is likely to meet it, else in the library's.
 pub fn status_text(status: ibv_wc_status) -> &'static str {
-    // SAFETY: the function returns a string literal for any value.
-    unsafe { CStr::from_ptr(ibv_wc_status_str(status)) }.to_str().unwrap_or("unknown")
+    match status {
+        IBV_WC_WR_FLUSH_ERR => "the connection ended",
+        IBV_WC_RETRY_EXC_ERR => "the peer's device acknowledged nothing, up to the retry limit",
+        IBV_WC_RNR_RETRY_EXC_ERR => "the peer had no receive posted",
+        // SAFETY: the function returns a string literal for any value.
+        _ => unsafe { CStr::from_ptr(ibv_wc_status_str(status)) }.to_str().unwrap_or("unknown"),
+    }
 }
 
 pub fn async_event_text(kind: ibv_event_type) -> &'static str {

@@ -1,0 +1,145 @@
+//! The side that asks for tests, and turns them into the rows of a report.
+
+use std::net::{IpAddr, SocketAddr, TcpStream};
+use std::time::{Duration, Instant};
+
+use super::protocol::{self, Carrier, Exercise, Flow, Opening, Reply, Test, VERSION, hear, say};
+use super::rdma::RdmaLink;
+use super::tcp::{self, TcpLink};
+use super::wait::Deadline;
+use super::{
+    Error, Latency, Link, MAX_PINGS, PATIENCE, Path, Result, Row, Target, Throughput, cpu,
+};
+use crate::fabric::Fabric;
+use crate::host::route_to;
+
+/// Round trips settle sooner than throughput.
+const MAX_PING_DURATION: Duration = Duration::from_secs(2);
+
+pub struct Client {
+    pub target: Target,
+    pub port: u16,
+    /// Of each test of throughput.
+    pub duration: Duration,
+    pub streams: u8,
+    pub fabric: Box<dyn Fabric>,
+}
+
+impl Client {
+    /// Checks that the server is there.
+    pub fn greet(&self) -> Result<()> {
+        self.open(&Opening::Hello { version: VERSION }).map(drop)
+    }
+
+    /// Measures one path, and tells `starting` of each of its three tests. The row keeps what was
+    /// measured before any failure.
+    pub fn measure(&mut self, path: Path, mut starting: impl FnMut(Exercise)) -> Row {
+        let mut row = Row::new(path);
+        let outcome = Exercise::ALL.into_iter().try_for_each(|exercise| {
+            starting(exercise);
+            self.test(exercise, &mut row)
+        });
+        row.error = outcome.err().map(|error| error.to_string());
+        row
+    }
+
+    fn test(&mut self, exercise: Exercise, row: &mut Row) -> Result<()> {
+        let address = match row.path {
+            Path::Tunnel => self.target.tunnel.clone().map_err(Error::Other)?,
+            Path::Rdma | Path::Tcp => self.target.underlay,
+        };
+        row.address = Some(address);
+        let (duration, streams) = match exercise {
+            Exercise::RoundTrip => (self.duration.min(MAX_PING_DURATION), 1),
+            Exercise::Send | Exercise::Receive => (self.duration, self.streams),
+        };
+        let carrier = if row.path == Path::Rdma { Carrier::Rdma } else { Carrier::Tcp { streams } };
+        let test = Test { carrier, exercise, duration };
+        let (control, Reply::Ready { token }) = self.open(&Opening::Test(test))? else {
+            return Err(out_of_turn());
+        };
+        let played = if row.path == Path::Rdma {
+            let server = SocketAddr::new(address, protocol::rdma_port(self.port));
+            RdmaLink::connect(&mut *self.fabric, server, token).and_then(|mut link| {
+                row.set_device(&link.device);
+                play(&mut link, &control, test, row)
+            })
+        } else {
+            row.via = route_to(address).ok().flatten().map(|egress| egress.interface);
+            let mut link = self.streams(address, streams, token)?;
+            reply(&control).and_then(|_| play(&mut link, &control, test, row))
+        };
+        // A server that gave up says why, which is better than the broken connection seen here.
+        played.map_err(|error| match hear(&control, Deadline::within(Duration::from_millis(300))) {
+            Ok(Reply::Failed(reason)) => Error::Server(reason),
+            _ => error,
+        })
+    }
+
+    fn open(&self, opening: &Opening) -> Result<(TcpStream, Reply)> {
+        let control = tcp::connect(SocketAddr::new(self.target.underlay, self.port))?;
+        say(&control, opening)?;
+        let reply = reply(&control)?;
+        Ok((control, reply))
+    }
+
+    fn streams(&self, address: IpAddr, count: u8, token: u64) -> Result<TcpLink> {
+        let open = |_| {
+            let stream = tcp::connect(SocketAddr::new(address, self.port))?;
+            say(&stream, &Opening::Stream { token }).map(|()| stream)
+        };
+        (0..count).map(open).collect::<Result<_>>().map(TcpLink)
+    }
+}
+
+fn reply(control: &TcpStream) -> Result<Reply> {
+    match hear(control, Deadline::within(PATIENCE))? {
+        Reply::Failed(reason) => Err(Error::Server(reason)),
+        reply => Ok(reply),
+    }
+}
+
+fn out_of_turn() -> Error {
+    Error::Other("the server answered out of turn".into())
+}
+
+fn play(link: &mut dyn Link, control: &TcpStream, test: Test, row: &mut Row) -> Result<()> {
+    let done = || match reply(control)? {
+        Reply::Done(flow) => Ok(flow),
+        _ => Err(out_of_turn()),
+    };
+    let meter = cpu::Meter::start();
+    let throughput =
+        |flow: Flow| Some(Throughput::new(flow, meter.as_ref().and_then(cpu::Meter::cores)));
+    match test.exercise {
+        Exercise::Send => {
+            link.source(test.duration)?;
+            row.send = throughput(done()?.ok_or_else(out_of_turn)?);
+        }
+        Exercise::Receive => {
+            let flow = link.sink(test.duration)?;
+            // A server that died also ends its streams.
+            done()?;
+            row.receive = throughput(flow);
+        }
+        Exercise::RoundTrip => {
+            let times = round_trips(link, test.duration)?;
+            done()?;
+            row.round_trip = Latency::new(times);
+        }
+    }
+    Ok(())
+}
+
+fn round_trips(link: &mut dyn Link, duration: Duration) -> Result<Vec<Duration>> {
+    // The first one also waits for the server to get ready.
+    link.ping()?;
+    let (start, mut times) = (Instant::now(), Vec::new());
+    while times.is_empty() || start.elapsed() < duration && times.len() < MAX_PINGS {
+        let sent = Instant::now();
+        link.ping()?;
+        times.push(sent.elapsed());
+    }
+    link.finish()?;
+    Ok(times)
+}

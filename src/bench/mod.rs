@@ -1,0 +1,77 @@
+//! `rctun bench`: raw RDMA, the tunnel and plain TCP, measured in the same way.
+//!
+//! Each test stands alone. The client opens a TCP control connection and describes it, both
+//! sides set up a [`Link`] and play opposite roles on it, and the server reports what it saw.
+
+mod client;
+mod cpu;
+mod protocol;
+mod rdma;
+mod report;
+mod server;
+mod target;
+mod tcp;
+mod wait;
+
+use std::io;
+use std::time::Duration;
+
+pub use client::Client;
+pub use protocol::{Exercise, MAX_DURATION, MAX_STREAMS};
+pub use report::{Latency, Path, Report, Row, Throughput};
+pub use server::Server;
+pub use target::Target;
+
+use self::protocol::Flow;
+use crate::fabric;
+
+/// The control port. Raw RDMA takes the next one, since iWARP shares its ports with TCP.
+pub const DEFAULT_PORT: u16 = 4757;
+
+/// How much longer than it should anything may take.
+const PATIENCE: Duration = Duration::from_secs(15);
+/// The length of a message that measures a round trip.
+const PING: usize = 64;
+/// The most round trips in one test.
+const MAX_PINGS: usize = 1_000_000;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Fabric(#[from] fabric::Error),
+    #[error("{0}")]
+    Io(io::Error),
+    #[error("the other side did not answer in time")]
+    Late,
+    #[error("the other side went away")]
+    Gone,
+    #[error("the server says: {0}")]
+    Server(String),
+    #[error("{0}")]
+    Other(String),
+}
+
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        use io::ErrorKind::{BrokenPipe, ConnectionReset, TimedOut, UnexpectedEof, WouldBlock};
+        match error.kind() {
+            WouldBlock | TimedOut => Self::Late,
+            UnexpectedEof | BrokenPipe | ConnectionReset => Self::Gone,
+            _ => Self::Io(error),
+        }
+    }
+}
+
+type Result<T> = std::result::Result<T, Error>;
+
+/// The connections of one test. One side calls `source` and the other `sink`; or one `ping` and
+/// the other `echo`. `duration` is the same on both.
+trait Link {
+    fn source(&mut self, duration: Duration) -> Result<()>;
+    fn sink(&mut self, duration: Duration) -> Result<Flow>;
+    /// One round trip.
+    fn ping(&mut self) -> Result<()>;
+    /// Tells `echo` that no ping follows.
+    fn finish(&mut self) -> Result<()>;
+    fn echo(&mut self, duration: Duration) -> Result<()>;
+}

@@ -1,0 +1,250 @@
+//! `rctun bench`.
+
+use std::fmt::Write;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use indicatif::{ProgressBar, ProgressStyle};
+
+use super::text::{self, BOLD, DIM, WARN, count, plain};
+use super::{Exit, Failure, Outcome, wait};
+use crate::bench::{
+    self, Client, DEFAULT_PORT, Exercise, MAX_DURATION, MAX_STREAMS, Path, Report, Row, Server,
+    Target, Throughput,
+};
+use crate::daemon::socket;
+use crate::fabric::Fabric;
+use crate::fabric::verbs::Verbs;
+
+/// Compare raw RDMA, the tunnel and plain TCP between two hosts
+///
+/// Run `rctun bench --server` on one host, and `rctun bench HOST` on the other. Each path is
+/// measured in both directions and for its round trip, in under half a minute in all. The server
+/// answers anyone who can reach it, until it is stopped.
+#[derive(clap::Args)]
+pub struct Args {
+    /// The server: a peer's name, or its address on the RDMA network or in the tunnel
+    #[arg(required_unless_present = "server")]
+    host: Option<String>,
+    /// Wait for clients, until interrupted
+    #[arg(long, conflicts_with_all = ["host", "tunnel", "only", "seconds", "streams", "json"])]
+    server: bool,
+    /// Serve on this address, and not on all; give it once for each
+    #[arg(long, value_name = "ADDRESS", conflicts_with = "host")]
+    listen: Vec<IpAddr>,
+    /// The server's TCP port; raw RDMA uses the next one
+    #[arg(long, default_value_t = DEFAULT_PORT)]
+    port: u16,
+    /// The server's tunnel address, if the daemon on this host does not know it
+    #[arg(long, value_name = "ADDRESS")]
+    tunnel: Option<IpAddr>,
+    /// Measure only these paths, and fail if any of them does
+    #[arg(long, value_name = "PATH", value_delimiter = ',')]
+    only: Vec<Path>,
+    /// How long to send in each direction
+    #[arg(long, default_value = "3", value_parser = seconds)]
+    seconds: Duration,
+    /// Parallel TCP streams
+    #[arg(long, value_name = "COUNT", default_value_t = 4)]
+    #[arg(value_parser = clap::value_parser!(u8).range(1..=i64::from(MAX_STREAMS)))]
+    streams: u8,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+fn seconds(text: &str) -> Result<Duration, String> {
+    let fits = |duration: &Duration| !duration.is_zero() && *duration <= MAX_DURATION;
+    wait::seconds(text).ok().filter(fits).ok_or_else(|| {
+        format!("expected a number of seconds above 0 and up to {}", MAX_DURATION.as_secs())
+    })
+}
+
+impl From<bench::Error> for Failure {
+    fn from(error: bench::Error) -> Self {
+        Self::new(Exit::Unavailable, plain(&error.to_string()))
+    }
+}
+
+pub fn run(args: &Args) -> Outcome {
+    let fabric = Box::new(Verbs::new().map_err(bench::Error::from)?);
+    match &args.host {
+        Some(host) => measure(args, host, fabric),
+        None => serve(args, fabric),
+    }
+}
+
+fn serve(args: &Args, fabric: Box<dyn Fabric>) -> Outcome {
+    let mut server = Server::bind(&args.listen, args.port, fabric)?;
+    let port = server.port()?;
+    let flag = if port == DEFAULT_PORT { String::new() } else { format!(" --port {port}") };
+    text::print(&format!(
+        "Listening on port {port}. On the other host, run: rctun bench{flag} THIS-HOST\n\
+         Stop with Ctrl-C.\n"
+    ))?;
+    loop {
+        server.serve(Duration::MAX)?;
+    }
+}
+
+fn measure(args: &Args, host: &str, fabric: Box<dyn Fabric>) -> Outcome {
+    let status = |name: &String| socket::status(name).inspect_err(|e| log::warn!("{e}")).ok();
+    let daemons: Vec<_> = socket::interfaces().iter().filter_map(status).collect();
+    let mut target = Target::find(host, &daemons)?;
+    target.tunnel = args.tunnel.map_or(target.tunnel, Ok);
+    let (server, duration, streams) = (target.underlay, args.seconds, args.streams);
+    let mut client = Client { target, port: args.port, duration, streams, fabric };
+    client.greet()?;
+
+    let mut paths = Path::ALL.to_vec();
+    paths.retain(|path| args.only.is_empty() || args.only.contains(path));
+    let bar = progress_bar(paths.len() * Exercise::ALL.len());
+    let row = |(index, path): (usize, Path)| {
+        let mut step = index * Exercise::ALL.len();
+        client.measure(path, |exercise| {
+            bar.set_position(step as u64);
+            bar.set_message(format!("{}: {}", name(path), activity(exercise)));
+            step += 1;
+        })
+    };
+    let paths = paths.into_iter().enumerate().map(row).collect();
+    bar.finish_and_clear();
+
+    let report = Report { server, seconds: duration.as_secs_f64(), streams, paths };
+    text::print(&if args.json { text::json(&report)? } else { render(&report) })?;
+    let failed = report.paths.iter().filter(|row| row.error.is_some()).count();
+    if failed == report.paths.len() || failed > 0 && !args.only.is_empty() {
+        let message = format!("{} could not be measured", count(failed, "path"));
+        return Err(Failure::new(Exit::Unavailable, message));
+    }
+    Ok(())
+}
+
+/// It draws on standard error, and only if that is a terminal.
+fn progress_bar(steps: usize) -> ProgressBar {
+    let style = ProgressStyle::with_template("{spinner} [{bar:27}] {msg}");
+    let style = style.expect("the template is valid").progress_chars("=> ");
+    let bar = ProgressBar::new(steps as u64).with_style(style);
+    if !bar.is_hidden() {
+        bar.enable_steady_tick(Duration::from_millis(250));
+    }
+    bar
+}
+
+fn name(path: Path) -> &'static str {
+    match path {
+        Path::Rdma => "raw RDMA",
+        Path::Tunnel => "tunnel",
+        Path::Tcp => "plain TCP",
+    }
+}
+
+fn activity(exercise: Exercise) -> &'static str {
+    match exercise {
+        Exercise::Send => "sending",
+        Exercise::Receive => "receiving",
+        Exercise::RoundTrip => "round trips",
+    }
+}
+
+fn render(report: &Report) -> String {
+    let heading = ["path", "via", "send", "cores", "receive", "cores", "round trip", "99%"];
+    let mut lines = vec![heading.map(String::from)];
+    lines.extend(report.paths.iter().map(cells));
+    let width = |column: usize| lines.iter().map(|line| line[column].chars().count()).max();
+    let mut out = String::new();
+    for (number, line) in lines.iter().enumerate() {
+        let padded = line.iter().enumerate().map(|(column, cell)| {
+            let width = width(column).unwrap_or(0);
+            if column < 2 { format!("{cell:<width$}") } else { format!("{cell:>width$}") }
+        });
+        let style = if number == 0 { BOLD } else { anstyle::Style::new() };
+        let _ = writeln!(out, "{style}{}{style:#}", padded.collect::<Vec<_>>().join("  "));
+    }
+    out.push('\n');
+    for row in &report.paths {
+        if let Some(error) = &row.error {
+            let _ = writeln!(out, "{WARN}{}:{WARN:#} {}", name(row.path), plain(error));
+        }
+    }
+    out.extend(comparisons(report));
+    if report.paths.iter().any(|row| row.software_device) {
+        out += "This RDMA device is software, so the figures say nothing about a card.\n";
+    }
+    let Report { server, seconds, .. } = report;
+    let streams = count(report.streams, "TCP stream");
+    let legend = format!("To {server}, {seconds} s each way, {streams}. Cores: busy on this host.");
+    let _ = writeln!(out, "{DIM}{legend}{DIM:#}");
+    out
+}
+
+fn cells(row: &Row) -> [String; 8] {
+    let rate = |flow: Option<Throughput>| Some(text::rate(flow?.bits_per_second, "bit/s"));
+    let cores = |flow: Option<Throughput>| Some(format!("{:.1}", flow?.client_cores?));
+    let time = |micros: f64| match micros {
+        ..99.95 => format!("{micros:.1} µs"),
+        ..999.5 => format!("{micros:.0} µs"),
+        _ => format!("{:.2} ms", micros / 1000.0),
+    };
+    [
+        Some(name(row.path).into()),
+        row.via.as_deref().map(plain),
+        rate(row.send),
+        cores(row.send),
+        rate(row.receive),
+        cores(row.receive),
+        row.round_trip.map(|latency| time(latency.median_micros)),
+        row.round_trip.map(|latency| time(latency.p99_micros)),
+    ]
+    .map(|cell| cell.unwrap_or_else(|| "-".into()))
+}
+
+/// The tunnel against each other path, with both directions taken together.
+fn comparisons(report: &Report) -> impl Iterator<Item = String> {
+    let figures = |path| {
+        let row = report.paths.iter().find(|row| row.path == path)?;
+        let rate = row.send?.bits_per_second + row.receive?.bits_per_second;
+        Some((rate, row.round_trip?.median_micros)).filter(|_| rate > 0.0)
+    };
+    [Path::Tcp, Path::Rdma].into_iter().filter_map(move |other| {
+        let ((rate, time), (other_rate, other_time)) = (figures(Path::Tunnel)?, figures(other)?);
+        Some(format!(
+            "Against {}, the tunnel has {:.2}x the throughput and {:.2}x the round trip.\n",
+            name(other),
+            rate / other_rate,
+            time / other_time
+        ))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::bench::Latency;
+
+    fn row(path: Path, via: &str, bits_per_second: f64, median_micros: f64) -> Row {
+        let flow = Throughput { bits_per_second, bytes: 1, seconds: 1.0, client_cores: Some(1.26) };
+        let round_trip = Some(Latency { median_micros, p99_micros: 2500.0, count: 1 });
+        let via = Some(via.into());
+        Row { via, send: Some(flow), receive: Some(flow), round_trip, ..Row::new(path) }
+    }
+
+    #[test]
+    fn the_table_lines_up_and_compares_what_was_measured() {
+        let failed = Row { error: Some("no\ndevice".into()), ..Row::new(Path::Rdma) };
+        let paths =
+            vec![failed, row(Path::Tunnel, "rct0", 5e8, 150.0), row(Path::Tcp, "ib0", 2e9, 30.0)];
+        let report = Report { server: [192, 0, 2, 2].into(), seconds: 3.0, streams: 4, paths };
+        let expected = "\
+path       via          send  cores      receive  cores  round trip      99%
+raw RDMA   -               -      -            -      -           -        -
+tunnel     rct0   500 Mbit/s    1.3   500 Mbit/s    1.3      150 µs  2.50 ms
+plain TCP  ib0   2.00 Gbit/s    1.3  2.00 Gbit/s    1.3     30.0 µs  2.50 ms
+
+raw RDMA: no\\ndevice
+Against plain TCP, the tunnel has 0.25x the throughput and 5.00x the round trip.
+To 192.0.2.2, 3 s each way, 4 TCP streams. Cores: busy on this host.
+";
+        assert_eq!(anstream::adapter::strip_str(&render(&report)).to_string(), expected);
+    }
+}
