@@ -10,6 +10,7 @@
 //! A test is named FABRIC::MODULE::SCENARIO, so `-- siw::keys` runs one module on one fabric.
 
 mod admission;
+mod bench;
 mod buffers;
 mod connections;
 mod faults;
@@ -40,5 +41,6 @@ fn main() -> std::process::ExitCode {
         reload::SCENARIOS,
         faults::SCENARIOS,
         odd::SCENARIOS,
+        bench::SCENARIOS,
     ])
 }
