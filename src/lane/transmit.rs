@@ -43,7 +43,24 @@ fn message(mut buffer: TxBuffer, len: usize, choice: usize) -> Message {
 
 impl<T: Tun> Lane<T> {
     pub(super) fn wants_tun(&self) -> bool {
-        !self.tun_failed && !self.peers.all_congested()
+        !self.tun_failed && !self.peers.all_congested() && !self.is_out_of_buffers()
+    }
+
+    /// Whether the next packet would find no buffer, whichever peer it is for. That ends with a
+    /// completion, a grant or a stall, each of which wakes the lane.
+    fn is_out_of_buffers(&self) -> bool {
+        // No peer can have had its share yet, even at two work requests for each buffer.
+        if self.tx.available() > self.tx.total() * 2 / 3 {
+            return false;
+        }
+        let mut responsive = self
+            .peers
+            .iter()
+            .filter(|(_, peer)| !peer.active.is_empty() && !peer.stalled)
+            .peekable();
+        (responsive.peek().is_some() && responsive.all(|(index, _)| !self.has_room(index)))
+            || (self.tx.available() == 0
+                && self.peers.iter().all(|(_, peer)| peer.queue.is_empty()))
     }
 
     /// Reads what the TUN has, up to a bound, and sends it. Returns whether it had anything.
@@ -69,7 +86,7 @@ impl<T: Tun> Lane<T> {
             packets += 1;
             bytes += len;
             // After a quiet spell the packet is probably alone: it goes before we look for more.
-            if bytes >= POST_BYTES || (packets == 1 && !self.flowing) {
+            if bytes >= POST_BYTES || self.tx.available() == 0 || (packets == 1 && !self.flowing) {
                 self.drain_ready(now);
                 bytes = 0;
             }
@@ -136,8 +153,10 @@ impl<T: Tun> Lane<T> {
             let fresh = self.tx.take().expect("half the pool is free");
             self.peers[peer].waiting.push_back((std::mem::replace(buffer, fresh), len));
             self.next_tick = self.next_tick.min(self.peers[peer].grace);
-        } else if let Some(choice) = self.fit(peer, &frame, now) {
-            self.enqueue(peer, choice, buffer, len, self.packs(len), now);
+        } else if let Some(choice) = self.fit(peer, &frame, now)
+            && !(self.packs(len) && self.pack(peer, choice, frame_in(buffer, len)))
+        {
+            self.enqueue(peer, choice, buffer, len, self.has_room(peer), now);
         }
     }
 
@@ -163,9 +182,14 @@ impl<T: Tun> Lane<T> {
 
     fn enqueue_pieces(&mut self, peer: usize, choice: usize, mut pieces: Pieces, now: Instant) {
         let mut buffer = self.piece_buffer.take().expect("put back after each use");
+        // A frame is worth little without all its pieces, so room is judged once for the lot.
+        let room = self.has_room(peer);
         while let Some(len) = pieces.next(frame_space(&mut buffer)) {
             // One frame can make hundreds of small pieces, more than any queue holds unpacked.
-            self.enqueue(peer, choice, &mut buffer, len, len <= PACK_LIMIT, now);
+            if !(len <= PACK_LIMIT && self.pack(peer, choice, frame_in(&buffer, len))) {
+                let room = room && self.peers[peer].queue.len() < MAX_QUEUE;
+                self.enqueue(peer, choice, &mut buffer, len, room, now);
+            }
         }
         self.piece_buffer = Some(buffer);
     }
@@ -176,13 +200,10 @@ impl<T: Tun> Lane<T> {
         choice: usize,
         buffer: &mut TxBuffer,
         len: usize,
-        pack: bool,
+        room: bool,
         now: Instant,
     ) {
-        if pack && self.pack(peer, choice, frame_in(buffer, len)) {
-            return;
-        }
-        match self.has_room(peer).then(|| self.fresh_buffer()).flatten() {
+        match room.then(|| self.fresh_buffer()).flatten() {
             Some(fresh) => {
                 self.push(peer, message(std::mem::replace(buffer, fresh), len, choice), now)
             }

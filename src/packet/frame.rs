@@ -50,7 +50,8 @@ impl<'a> Frame<'a> {
         let hash = words.fold(0, |hash: u64, word| {
             (hash.rotate_left(32) ^ u64::from(u32::from_be_bytes(*word))).wrapping_mul(GOLDEN_RATIO)
         });
-        (hash >> 32) as u32
+        // One product leaves neighbouring ports in step, and a small modulus would bunch them.
+        ((hash ^ (hash >> 32)).wrapping_mul(GOLDEN_RATIO) >> 32) as u32
     }
 }
 
