@@ -89,6 +89,8 @@ pub struct Port {
     /// complete whether they were signalled or not, so all count.
     entries: usize,
     outstanding: usize,
+    /// The part of `outstanding` that is sends of pairs not yet reclaimed.
+    sending: usize,
     /// The part of `outstanding` that destroyed pairs may have left in the completion queue.
     stale: usize,
     staged: ArrayVec<SendRequest, MAX_CHAIN>,
@@ -111,6 +113,7 @@ impl Port {
             tx,
             entries,
             outstanding: 0,
+            sending: 0,
             stale: 0,
             staged: ArrayVec::new(),
             staged_for: 0,
@@ -166,6 +169,7 @@ impl Port {
     pub fn reclaim(&mut self, index: usize, proof: Destroyed, tx: &mut TxPool) -> usize {
         let pair = self.pairs[index].take_if(|pair| pair.id == proof.0 && !pair.attached);
         let pair = pair.expect("the proof is this pair's");
+        self.sending -= pair.sends.len();
         self.stale += pair.receives.len() + pair.sends.len();
         pair.receives.into_iter().chain(pair.note).for_each(|chain| self.pool.release(chain));
         let packets = pair.sends.iter().map(|sent| sent.packets).sum();
@@ -207,6 +211,11 @@ impl Port {
     /// Sends posted or staged, and not yet known to be finished.
     pub fn in_flight(&self, index: usize) -> usize {
         self.pairs[index].as_ref().map_or(0, |pair| pair.sends.len())
+    }
+
+    /// The same, for all pairs together.
+    pub fn all_in_flight(&self) -> usize {
+        self.sending
     }
 
     /// Whether the send queue and the completion queue have room for `sends` more.
@@ -270,6 +279,7 @@ impl Port {
         pair.sends.push_back(Sent { buffer, packets, signalled, holds_note });
         self.staged.push(SendRequest { wr_id: pair.id | SEND_BIT, op, data, signalled, inline });
         self.staged_for = index;
+        self.sending += 1;
         self.outstanding += 1;
         inline
     }
@@ -281,6 +291,8 @@ impl Port {
         last.signalled = true;
         let sends = &mut attached(&mut self.pairs, self.staged_for).sends;
         sends.back_mut().expect("each staged send has its record").signalled = true;
+        // A header may grant a receive that is only staged. If that fails, no send may go.
+        self.post_receives(self.staged_for).inspect_err(|_| self.staged.clear())?;
         // SAFETY: each entry lies in `tx` or in a head of `pool`, both registered as long as the
         // port. A handle to it stays in `sends`, or the note stays busy, until a completion covers
         // it or the pair is destroyed. An inline note is not written again during the call.
@@ -322,7 +334,9 @@ impl Port {
                 Some(reason) => Done::Failed(reason),
                 None if pair.failed => continue,
                 None if completion.wr_id & SEND_BIT != 0 => {
-                    self.outstanding -= pair.finish_sends(tx);
+                    let finished = pair.finish_sends(tx);
+                    self.outstanding -= finished;
+                    self.sending -= finished;
                     Done::Sent
                 }
                 None => {

@@ -37,6 +37,11 @@ impl<T: Tun> Lane<T> {
 
     /// Stages the messages for one of a peer's connections. Returns whether the chain got full.
     fn stage_chain(&mut self, peer: usize, choice: usize, now: Instant) -> bool {
+        // Nothing takes a posted buffer back before the device gives up on a dead host. So the last
+        // quarter of the pool goes out one to a connection, and a lost rack cannot take it all.
+        let in_flight: usize =
+            self.shares.iter().map(|(_, share)| share.port.all_in_flight()).sum();
+        let mut plenty = (self.tx.total() * 3 / 4).saturating_sub(in_flight);
         let peer = &mut self.peers[peer];
         let (index, choices) = (peer.active[choice], peer.active.len());
         let conn = &mut self.conns[index];
@@ -48,7 +53,8 @@ impl<T: Tun> Lane<T> {
             let next = &peer.queue[at];
             let writes = conn.remote_ring.as_ref().and_then(|ring| ring.requests_for(next));
             let requests = writes.unwrap_or(1);
-            if !conn.credits.may_send(!next.broadcast) {
+            if !conn.credits.may_send(!next.broadcast) || (plenty == 0 && port.in_flight(index) > 0)
+            {
                 break;
             }
             if !port.can_send(index, requests) {
@@ -60,6 +66,7 @@ impl<T: Tun> Lane<T> {
             if !port.can_stage(requests) {
                 return true;
             }
+            plenty = plenty.saturating_sub(requests);
             let mut message = peer.queue.remove(at).expect("it was just found");
             self.counters.sent(&peer.counters, message.load, writes.is_some());
             conn.counters.large_sends.add((message.len > LARGE).into());
