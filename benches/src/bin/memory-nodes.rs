@@ -1,0 +1,44 @@
+//! Real daemons with real TUN devices, joined by the `memory` fabric. They show what rctun itself
+//! costs, at the machine's own speed.
+
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, ensure};
+use clap::Parser;
+use rctun::config::Source;
+use rctun::daemon::{self, node::Fabrics};
+use rctun::fabric::memory::{self, Network, Profile};
+
+/// Runs several daemons in one process, until SIGTERM or SIGINT.
+#[derive(Parser)]
+struct Options {
+    /// A file NAME.toml runs in the network namespace NAME, with a device for each address of its
+    /// `interface.listen`
+    #[arg(required = true)]
+    configs: Vec<PathBuf>,
+}
+
+fn main() -> ExitCode {
+    let network = Network::new(memory::Options::FAST);
+    let stopped = rctun_lab::in_parallel(Options::parse().configs, |config| {
+        // The other daemons would wait for this one for ever.
+        node(&network, &config).inspect_err(|error| {
+            eprintln!("error: {}: {error:#}", config.display());
+            std::process::exit(1)
+        })
+    });
+    rctun_lab::exit_code(stopped.map(drop))
+}
+
+fn node(network: &Network, config: &Path) -> Result<()> {
+    let name = config.file_stem().and_then(|stem| stem.to_str()).context("not a file's name")?;
+    rctun_bench::enter_namespace(name)?;
+    let (source, loaded) = Source::open(config)?;
+    let devices: Vec<_> =
+        loaded.config.interface.listen.iter().map(|&address| (address, Profile::MLX5)).collect();
+    ensure!(!devices.is_empty(), "interface.listen is not set");
+    let fabrics =
+        Fabrics { rdma: Box::new(network.node(&devices)), tcp: Box::new(network.node(&[])) };
+    Ok(daemon::run(source, loaded, fabrics, None)?)
+}

@@ -1,0 +1,195 @@
+//! The ways to carry IP between two hosts that the benchmark compares.
+
+use std::net::Ipv4Addr;
+
+use anyhow::{Result, bail};
+use rctun_lab::{Config, Daemon, Host, PATIENCE, Process, Signal, eventually, in_parallel};
+
+/// Changes a daemon's default configuration.
+pub type Adjust = fn(Config) -> Config;
+
+#[derive(Clone, Copy)]
+pub enum Contender {
+    /// No tunnel.
+    Wire,
+    Vxlan,
+    WireGuard,
+    /// With no cipher and no authentication.
+    OpenVpn,
+    Relay {
+        two_threads: bool,
+        mtu: u16,
+    },
+    /// Two daemons in one process, on the `memory` fabric.
+    Memory(Adjust),
+    /// The same with defaults, but with a system call for each frame.
+    MemoryWithoutIoUring,
+    /// A daemon on each host: on verbs in guests, and on the `tcp` fabric in namespaces. Each of
+    /// the lab's wires is a path.
+    Rctun(Adjust),
+}
+
+/// A started contender. Traffic goes from `near` to `address`.
+pub struct Link<'a> {
+    pub near: &'a Host,
+    pub far: &'a Host,
+    /// What runs a command at the far end. One process cannot span two of the lab's hosts, so for
+    /// such a contender the far end is a second network namespace of `near`.
+    pub enter_far: &'static str,
+    pub address: Ipv4Addr,
+    pub seconds: u8,
+    /// Near, then far, for [`Contender::Rctun`].
+    pub daemons: Vec<Daemon<'a>>,
+    processes: Vec<(&'a Host, Process<'a>)>,
+    undo: Vec<(&'a Host, &'static str)>,
+}
+
+impl Contender {
+    /// Returns once traffic passes.
+    pub fn start(self, hosts @ [near, far]: [&Host; 2], seconds: u8) -> Result<Link<'_>> {
+        let mut link = Link {
+            near,
+            far,
+            enter_far: "",
+            address: far.tunnel(),
+            seconds,
+            daemons: Vec::new(),
+            processes: Vec::new(),
+            undo: Vec::new(),
+        };
+        match self {
+            Self::Wire => link.address = far.address(0),
+            Self::Vxlan => link.in_kernel(|_, peer| {
+                let peer = peer.address(0);
+                format!("ip link add rival type vxlan id 1 dstport 4789 dev eth0 remote {peer}")
+            })?,
+            Self::WireGuard => link.in_kernel(wireguard)?,
+            Self::OpenVpn => {
+                link.spawn(near, &openvpn(near, far))?;
+                link.spawn(far, &openvpn(far, near))?;
+            }
+            Self::Relay { two_threads, mtu } => link.relay(two_threads, mtu)?,
+            Self::Memory(adjust) => link.memory_nodes(adjust, true)?,
+            Self::MemoryWithoutIoUring => link.memory_nodes(|config| config, false)?,
+            Self::Rctun(adjust) => {
+                link.daemons = Daemon::mesh(&hosts, |_, config| {
+                    adjust(hosts.iter().fold(config, |config, host| {
+                        let paths =
+                            (0..host.plan().wires).map(|wire| host.address(wire).to_string());
+                        config.peer(host, "endpoint", paths.collect::<Vec<_>>())
+                    }))
+                })?;
+            }
+        }
+        link.await_traffic()?;
+        Ok(link)
+    }
+}
+
+impl<'a> Link<'a> {
+    /// Returns within about 10 ms of when a ping can first get its answer.
+    pub fn await_traffic(&self) -> Result<()> {
+        // With a deadline, ping sends until it has an answer, or gets an error.
+        let ping = format!("ping -qn -c 1 -i 0.01 -w 1 {} &>/dev/null", self.address);
+        self.near.run(&format!("until {ping}; do sleep 0.01; done")).map(drop)
+    }
+
+    /// The contender's processes in user space, by host and id.
+    pub fn pids(&self) -> impl Iterator<Item = (&'a Host, i32)> {
+        let daemons = self.daemons.iter().map(|daemon| (daemon.host, daemon.pid()));
+        daemons.chain(self.processes.iter().map(|(host, process)| (*host, process.pid())))
+    }
+
+    /// Fails if a part of the contender has ended by itself.
+    pub fn stop(mut self) -> Result<()> {
+        in_parallel(&mut self.daemons, Daemon::stop)?;
+        for (_, process) in &self.processes {
+            if let output @ rctun_lab::Output { code: Some(_), .. } = process.peek()? {
+                bail!("the contender ended early: {output}");
+            }
+            process.signal(Signal::SIGTERM)?;
+            process.wait(PATIENCE)?;
+        }
+        self.undo.iter().try_for_each(|(host, script)| host.run(script).map(drop))
+    }
+
+    fn spawn(&mut self, host: &'a Host, command: &str) -> Result<()> {
+        self.processes.push((host, host.spawn(&format!("exec {command}"))?));
+        Ok(())
+    }
+
+    /// `create` gives the script that makes the device `rival` on a host, for a peer.
+    fn in_kernel(&mut self, create: impl Fn(&Host, &Host) -> String) -> Result<()> {
+        for (host, peer) in [(self.near, self.far), (self.far, self.near)] {
+            let configure = format!("ip address add {}/24 dev rival", host.tunnel());
+            host.run(&format!("{}\n{configure}\nip link set rival up", create(host, peer)))?;
+            self.undo.push((host, "ip link delete rival"));
+        }
+        Ok(())
+    }
+
+    /// Gives the near host the network namespaces `near`, which is its own, and `far`.
+    fn fold(&mut self) -> Result<()> {
+        self.near.run("ip netns attach near $$; ip netns add far; ip -n far link set lo up")?;
+        self.undo.push((self.near, "ip netns delete near; ip netns delete far"));
+        (self.far, self.enter_far) = (self.near, "ip netns exec far");
+        Ok(())
+    }
+
+    fn relay(&mut self, two_threads: bool, mtu: u16) -> Result<()> {
+        self.fold()?;
+        let form = if two_threads { "--two-threads" } else { "" };
+        self.spawn(self.near, &format!("relay {form} near far"))?;
+        eventually("the relay's devices", || self.near.run("ip -n far link show relay"))?;
+        for (namespace, address) in [("near", self.near.tunnel()), ("far", self.address)] {
+            let ip = format!("ip -n {namespace}");
+            self.near.run(&format!(
+                "{ip} link set relay mtu {mtu}; {ip} address add {address}/24 dev relay"
+            ))?;
+        }
+        Ok(())
+    }
+
+    fn memory_nodes(&mut self, adjust: Adjust, io_uring: bool) -> Result<()> {
+        let hosts = [self.near, self.far];
+        self.fold()?;
+        for (name, host) in ["near", "far"].into_iter().zip(hosts) {
+            let config = Config::mesh(host, hosts)
+                .interface("transport", "rdma")
+                .interface("listen", host.address(0).to_string());
+            self.near.put(&format!("{name}.toml"), adjust(config).to_string())?;
+        }
+        let environment = format!("env RCTUN_IO_URING={}", u8::from(io_uring));
+        self.spawn(self.near, &format!("{environment} memory-nodes ./near.toml ./far.toml"))?;
+        for name in ["near", "far"] {
+            self.near.run(&format!("rctun wait {name} --timeout 20"))?;
+        }
+        Ok(())
+    }
+}
+
+/// The keys protect nothing, so each host makes both from the hosts' numbers.
+fn wireguard(host: &Host, peer: &Host) -> String {
+    let key = |host: &Host| format!("printf %016d%016d {} 0 | base64", host.number());
+    format!(
+        "ip link add rival mtu 8920 type wireguard
+        {} >wireguard.key
+        wg set rival listen-port 51820 private-key wireguard.key peer $({} | wg pubkey) \\
+            endpoint {}:51820 allowed-ips {}",
+        key(host),
+        key(peer),
+        peer.address(0),
+        peer.tunnel()
+    )
+}
+
+fn openvpn(host: &Host, peer: &Host) -> String {
+    format!(
+        "openvpn --dev tun --disable-dco --cipher none --auth none --tun-mtu 8900 --mssfix 0 \
+         --fast-io --local {} --remote {} --ifconfig {} {}",
+        host.address(0),
+        peer.address(0),
+        host.tunnel(),
+        peer.tunnel()
+    )
+}

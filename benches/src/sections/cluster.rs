@@ -1,0 +1,137 @@
+//! What a node costs at rest, how that grows with its peers, and how soon it recovers.
+
+use std::fmt::Write;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use rctun_lab::{Config, Daemon, Process, Signal};
+
+use crate::contender::Contender::{self, Rctun};
+use crate::contender::Link;
+use crate::meter::figure;
+use crate::report::Unit;
+use crate::run::Run;
+
+const TWO_LANES: Contender = Rctun(|config| config.tuning("lanes", 2));
+
+/// A file that the near daemon merges into its configuration.
+const DROP_IN: &str = "rct0.toml.d/idle.toml";
+
+pub fn footprint(run: &mut Run) -> Result<()> {
+    let units = [Unit::Mebibytes, Unit::PercentOfCore];
+    let [[memory, cpu]] = run.race([("rctun", TWO_LANES)], units, |link| {
+        // Windows grow, and buffers become resident, only under load.
+        link.parallel_streams("--full-duplex")?;
+        let memory = link.memory()?;
+        thread::sleep(Duration::from_millis(500));
+        Ok([memory, link.idle_cpu()?])
+    })?;
+    run.state("Memory after load, 2 lanes and one peer", &memory).at_most(96.0);
+    run.state("Idle CPU", &cpu).at_most(0.5);
+    Ok(())
+}
+
+pub fn peers(run: &mut Run) -> Result<()> {
+    use Unit::{Gigabits, Mebibytes, Milliseconds, PercentOfCore};
+    let subjects = [("no idle peer", 0), ("16 idle peers", 16), ("64 idle peers", 64)];
+    let units = [Milliseconds, Mebibytes, Mebibytes, PercentOfCore, Gigabits];
+    let [none, few, many] = run.interleave(subjects, units, |&count| {
+        run.with(TWO_LANES, |link| {
+            let _peers = add_idle_peers(link, count)?;
+            let status = link.daemons[0].status()?;
+            let mut latest = f64::INFINITY;
+            for peer in status.list("/peers")? {
+                latest = latest.min(figure(&peer, "/state_seconds")?);
+            }
+            let connect = (figure(&status, "/uptime_seconds")? - latest) * 1e3;
+            let pools = figure(&status, "/pool_bytes")? / 1_048_576.0;
+            Ok([connect, pools, link.memory()?, link.idle_cpu()?, link.stream()?[0]])
+        })
+    })?;
+    run.state("Pools, 2 lanes", &many[1]).at_most(128.0);
+    run.state("Idle CPU", &many[3]).at_most(1.0);
+    run.compare("iperf3 to one more peer", &many[4], &none[4]).at_least(0.9);
+    run.compare("Time to connect all", &many[0], &few[0]).at_most(4.0);
+    run.compare("Resident memory", &many[2], &few[2]).at_most(4.0);
+    Ok(())
+}
+
+/// Starts `count` more daemons on the far host, then restarts the near one with them as its peers.
+fn add_idle_peers<'a>(link: &mut Link<'a>, count: u16) -> Result<Vec<Process<'a>>> {
+    let (near, far) = (link.near, link.far);
+    link.daemons[0].stop()?;
+    let (mut peers, mut entries) = (Vec::new(), String::new());
+    for number in 1..=count {
+        let (name, port) = (format!("idle{number}"), 5000 + number);
+        let address = format!("2001:db8:1::{number:x}/128");
+        let config = Config::mesh(far, [near])
+            .interface("address", address.as_str())
+            .interface("tcp-port", port)
+            .interface("table", "off")
+            .peer(near, "endpoint", format!("{}:4756", near.address(0)))
+            .tuning("lanes", 1)
+            .tuning("send-buffers", 16);
+        far.put(&format!("{name}.toml"), config.to_string())?;
+        peers.push(far.spawn(&format!("exec rctun run ./{name}.toml"))?);
+        let endpoint = far.address(0);
+        writeln!(
+            entries,
+            "[peer.{name}]\nendpoint = '{endpoint}:{port}'\nallowed-ips = '{address}'"
+        )?;
+    }
+    far.run(&format!(
+        "for n in $(seq {count}); do until rctun status idle$n &>/dev/null; do sleep 0.01; done; done"
+    ))?;
+    near.put(DROP_IN, entries)?;
+    link.daemons[0].start_again()?;
+    link.daemons[0].wait_up()?;
+    near.run(&format!("rm {DROP_IN}"))?;
+    Ok(peers)
+}
+
+pub fn recovery(run: &mut Run) -> Result<()> {
+    let [[restart, failover]] =
+        run.race([("rctun", TWO_LANES)], [Unit::Milliseconds; 2], |link| {
+            Ok([restart(link)?, lose_path(link, 0)?.max(lose_path(link, 1)?)])
+        })?;
+    run.state("Traffic back after a killed peer is started", &restart).at_most(1000.0);
+    run.state("Traffic back after losing one of two paths", &failover).at_most(3000.0);
+    Ok(())
+}
+
+fn restart(link: &mut Link) -> Result<f64> {
+    link.daemons[1].signal(Signal::SIGKILL)?;
+    // Long enough for the survivor to have backed off.
+    thread::sleep(Duration::from_secs(2));
+    let start = Instant::now();
+    link.daemons[1].start_again()?;
+    link.await_traffic()?;
+    Ok(start.elapsed().as_secs_f64() * 1e3)
+}
+
+/// A flow takes only one of the paths, so the caller has to cut each in turn.
+fn lose_path(link: &Link, wire: u8) -> Result<f64> {
+    link.daemons.iter().try_for_each(await_both_paths)?;
+    link.far.set_link(wire, false)?;
+    let start = Instant::now();
+    link.await_traffic()?;
+    let outage = start.elapsed();
+    link.far.set_link(wire, true)?;
+    Ok(outage.as_secs_f64() * 1e3)
+}
+
+fn await_both_paths(daemon: &Daemon) -> Result<()> {
+    daemon.wait_for("two working paths", |status| {
+        let connections = status.list("/peers/0/connections")?;
+        let working = |wire| {
+            let local = format!("{}:", daemon.host.address(wire));
+            connections.iter().any(|connection| {
+                connection["stalled"] == false
+                    && connection["local"].as_str().is_some_and(|it| it.starts_with(&local))
+            })
+        };
+        anyhow::ensure!(working(0) && working(1), "{status}");
+        Ok(())
+    })
+}
