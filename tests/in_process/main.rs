@@ -1,4 +1,11 @@
 //! Tests that need no privileges and no device: fabrics, lanes and whole nodes in one process.
 
+mod buffers;
+mod connections;
 mod fabric;
+mod flow;
+mod hostile;
+mod keys;
+mod routing;
+mod simulation;
 mod support;

@@ -2,8 +2,12 @@
 
 #[allow(unsafe_code, reason = "an allocator cannot be written without")]
 pub mod allocations;
+pub mod cluster;
 #[allow(unsafe_code, reason = "it posts work to a fabric")]
 pub mod endpoint;
+pub mod host;
+pub mod puppet;
+pub mod tun;
 
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};

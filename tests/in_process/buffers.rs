@@ -1,0 +1,109 @@
+//! Receive buffers, under a real lane on every device.
+
+use rctun::buffer::Layout;
+use rctun::config::Bulk;
+use rctun::fabric::memory::{Options, Profile};
+use rctun::link::wire::OVERHEAD;
+
+use crate::support::allocations;
+use crate::support::cluster::{Plan, SECOND};
+use crate::support::tun::Packet;
+
+const MTU: usize = 65_520;
+
+#[test]
+fn every_boundary_size_arrives_and_recycles_exactly_what_it_leaves_unused() {
+    for (plan, page) in Plan::every_pair().flat_map(|plan| [(plan, 4096), (plan, 65_536)]) {
+        let mut cluster = plan.up(|host| host.page_size = page);
+        let layout = Layout::new(page, plan.profile.receive_entries, 0);
+        let edges = (0..=layout.fragments()).map(|n| layout.head() + n * layout.fragment());
+        let edges = edges.chain([Layout::TINY, plan.profile.max_inline, MTU + OVERHEAD]);
+        let lengths = edges.flat_map(|edge| edge.saturating_sub(1)..=edge + 1);
+        let lengths = lengths.filter_map(|message| message.checked_sub(OVERHEAD));
+
+        let (mut used, mut recycled) = (0, 0);
+        for len in lengths.filter(|len| (Packet::SHORTEST..=MTU).contains(len)) {
+            cluster.pass(0, 1, &[len]);
+            if len + OVERHEAD > Layout::TINY {
+                let filled =
+                    (len + OVERHEAD).saturating_sub(layout.head()).div_ceil(layout.fragment());
+                (used, recycled) = (used + filled, recycled + layout.fragments() - filled);
+            }
+            let device = &cluster.status(1).devices[0];
+            let counted = (device.fragments_used, device.fragments_recycled);
+            assert_eq!(counted, (used as u64, recycled as u64), "after {len} bytes");
+        }
+        assert_eq!(cluster.status(1).devices[0].layout.fragments, layout.fragments() as u64);
+        (0..2).for_each(|host| cluster.stop(host));
+    }
+}
+
+#[test]
+fn tuning_can_shorten_the_scatter_list_without_lowering_the_mtu() {
+    for (entries, size, fragments) in [(1, 4096, 0), (5, 4096, 4), (32, 32_768, 2)] {
+        let mut cluster = Plan::PAIR.up(|host| {
+            host.config.tuning.scatter_entries = entries;
+            host.config.tuning.fragment_size = size;
+        });
+        cluster.pass(0, 1, &[MTU]);
+        assert_eq!(cluster.status(1).devices[0].layout.fragments, fragments);
+    }
+}
+
+#[test]
+fn an_empty_pool_drops_and_counts_but_keeps_the_window() {
+    for plan in Plan::every_pair() {
+        let mut cluster = plan.up(|host| host.config.tuning.window = 4);
+        let pool = cluster.daemon(1).lanes[0].receive_pools().next().unwrap();
+        let hoard: Vec<_> = std::iter::from_fn(|| pool.take_head()).collect();
+
+        // Far more than the window, so credit has to flow although nothing is delivered.
+        cluster.offer_all(0, 1, &[5000; 20]);
+        cluster.expect(1, &[]);
+        assert_eq!(cluster.drops(1), [("no_buffer", 20)]);
+        assert_eq!(cluster.peer(1, 0).connections[0].window, 4);
+        // A tiny message needs no replacement.
+        cluster.pass(0, 1, &[100]);
+
+        let pool = cluster.daemon(1).lanes[0].receive_pools().next().unwrap();
+        hoard.into_iter().for_each(|chain| pool.release(chain));
+        cluster.pass(0, 1, &[5000; 20]);
+        assert_eq!(cluster.peer(0, 1).connects, 1);
+        cluster.stop(1);
+    }
+}
+
+#[test]
+fn the_data_path_does_not_allocate() {
+    let mix = [[64; 40], [1500; 40], [MTU; 40]].concat();
+    for (profile, bulk) in [Profile::MLX5, Profile::SIW, Profile::HFI1]
+        .into_iter()
+        .flat_map(|profile| [(profile, Bulk::Send), (profile, Bulk::Write)])
+    {
+        let plan = Plan { options: Options::FAST, ..Plan::pair(profile) };
+        let mut cluster = plan.up(|host| {
+            (host.config.tuning.bulk, host.config.tuning.window) = (bulk, 16);
+            // Fragments for the peer's smaller MTU are part of the data path too.
+            host.config.interface.mtu = 65_000 - 100 * u16::try_from(host.index).unwrap();
+        });
+        let mut counts = Vec::new();
+        for _ in 0..4 {
+            for (from, to) in [(0, 1), (1, 0)] {
+                for &len in &mix {
+                    let packet = Packet { may_fragment: true, ..cluster.packet(from, to, len) };
+                    cluster.offer(from, packet);
+                }
+                for to in ["198.51.100.255", "203.0.113.1"] {
+                    let packet = Packet { to: to.parse().unwrap(), ..cluster.packet(from, 0, 300) };
+                    cluster.offer(from, packet);
+                }
+            }
+            cluster.now += SECOND / 2;
+            counts.push(allocations::during(|| cluster.settle()));
+            // Each large packet comes in two pieces; then there is a broadcast and an ICMP error.
+            assert_eq!([0, 1].map(|host| cluster.delivered(host).len()), [mix.len() + 42; 2]);
+        }
+        // The first round grows the windows, the pools and the test's own TUN.
+        assert_eq!(counts[1..], [0; 3], "on {} with {bulk:?}", profile.name);
+    }
+}

@@ -1,0 +1,307 @@
+//! The life of connections: first contact, restarts, failover, devices, reloads and many peers.
+
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use rctun::config::{self, Transport};
+use rctun::daemon::status::PeerState;
+use rctun::fabric::memory::{Fault, Options, Profile};
+
+use crate::support::cluster::{Cluster, Plan, SECOND};
+use crate::support::host::{self, Host, overlay, underlay};
+use crate::support::tun::{Packet, icmp};
+
+fn two_lanes(host: &mut Host) {
+    host.config.tuning.lanes = Some(2);
+}
+
+/// The path that each of host 0's connections to host 1 takes.
+fn paths(cluster: &Cluster) -> Vec<usize> {
+    let path = |local| (0..).find(|&path| underlay(0, path) == local).unwrap();
+    cluster.peer(0, 1).connections.iter().map(|it| path(it.local.ip())).collect()
+}
+
+fn last_error(cluster: &Cluster) -> String {
+    cluster.peer(0, 1).last_error.unwrap()
+}
+
+#[test]
+fn either_side_may_start_first() {
+    for (plan, first) in Plan::every_pair().zip([0, 1].into_iter().cycle()) {
+        let mut cluster = plan.mesh(two_lanes);
+        cluster.start(first);
+        cluster.run(20 * SECOND);
+        assert_eq!(cluster.peer(first, 1 - first).state, PeerState::Down);
+        cluster.start(1 - first);
+        cluster.converge(SECOND / 10);
+        cluster.ping(0, 1);
+    }
+}
+
+#[test]
+fn of_crossed_calls_exactly_one_survives_and_that_is_no_error() {
+    for seed in 0..48 {
+        let profile = Profile::ALL[seed % Profile::ALL.len()];
+        let options = Options { watch: 64, ..Options::stepped(seed as u64) };
+        let mut cluster = Plan { options, ..Plan::pair(profile) }.mesh(two_lanes);
+        (0..2).for_each(|host| cluster.start(host));
+        for _ in 0..200 {
+            match cluster.rng.usize(..4) {
+                host @ ..2 => cluster.hosts[host].turn(cluster.now),
+                _ => cluster.rdma.step(),
+            };
+        }
+        cluster.converge(SECOND);
+        cluster.run(10 * SECOND);
+        for peer in [cluster.peer(0, 1), cluster.peer(1, 0)] {
+            assert_eq!((peer.connections.len(), peer.last_error), (2, None), "seed {seed}");
+            assert!(peer.state_seconds >= 10.0);
+        }
+        cluster.ping(0, 1);
+    }
+}
+
+#[test]
+fn a_hundred_joint_restarts_leak_nothing() {
+    let plan = Plan { options: Options { watch: 64, ..Options::stepped(1) }, ..Plan::TRIO };
+    let mut cluster = plan.up(two_lanes);
+    let mut sizes = Vec::new();
+    for round in 0..100 {
+        cluster.offer_all(2, 0, &[9000; 10]);
+        cluster.hosts[2].turn(cluster.now);
+        (0..2)
+            .for_each(|host| if round % 2 == 0 { cluster.kill(host) } else { cluster.stop(host) });
+        (0..2).for_each(|host| cluster.start(host));
+        cluster.converge(SECOND);
+        cluster.delivered(0);
+        [(0, 1), (1, 2), (2, 0)].into_iter().for_each(|(a, b)| cluster.ping(a, b));
+        assert_eq!([0, 1, 2].map(|host| cluster.census(host).pairs), [4; 3]);
+        sizes.push((cluster.census(2), cluster.status(2).pool_bytes));
+    }
+    assert_eq!(sizes[99], sizes[9]);
+    cluster.stop(2);
+}
+
+#[test]
+fn a_new_run_of_a_peer_replaces_connections_that_never_ended() {
+    let mut cluster = Plan::PAIR.up(two_lanes);
+    cluster.hosts[0].frozen = true;
+    cluster.rdma.cut(underlay(0, 0), underlay(1, 0));
+    cluster.kill(1);
+    cluster.start(1);
+    cluster.settle();
+    cluster.rdma.heal(underlay(0, 0), underlay(1, 0));
+    cluster.hosts[0].frozen = false;
+    cluster.converge(SECOND);
+    cluster.ping(0, 1);
+}
+
+#[test]
+fn a_silent_peer_is_stalled_after_two_seconds_and_closed_after_thirty() {
+    let mut cluster = Plan::PAIR.up(|_| ());
+    cluster.ping(0, 1);
+    cluster.rdma.cut(underlay(0, 0), underlay(1, 0));
+    let cut = cluster.now;
+    for (state, seconds) in [(PeerState::Stalled, 2), (PeerState::Down, 30)] {
+        assert!(cluster.run_until(40 * SECOND, |cluster| cluster.peer(0, 1).state == state));
+        assert_eq!((cluster.now - cut).as_secs(), seconds);
+    }
+    cluster.rdma.heal(underlay(0, 0), underlay(1, 0));
+    cluster.converge(5 * SECOND);
+    cluster.ping(0, 1);
+}
+
+#[test]
+fn traffic_leaves_a_dead_path_within_three_seconds_and_returns_to_it() {
+    for (plan, lanes) in Plan::every_pair().zip([1, 2, 4].into_iter().cycle()) {
+        let mut cluster =
+            Plan { paths: 2, ..plan }.up(|host| host.config.tuning.lanes = Some(lanes));
+        let spread = Vec::from_iter((0..lanes.max(2)).map(|number| number % 2));
+        assert_eq!(paths(&cluster), spread);
+        for dead in 0..2 {
+            cluster.rdma.cut(underlay(0, dead), underlay(1, dead));
+            cluster.run(3 * SECOND);
+            assert_eq!(paths(&cluster), vec![1 - dead; spread.len()]);
+            cluster.ping(0, 1);
+            cluster.run(40 * SECOND);
+            cluster.rdma.heal(underlay(0, dead), underlay(1, dead));
+            assert!(cluster.run_until(10 * SECOND, |cluster| paths(cluster) == spread));
+            cluster.converge(SECOND);
+            cluster.ping(0, 1);
+        }
+    }
+}
+
+#[test]
+fn endpoint_lists_in_different_orders_come_to_rest() {
+    let mut cluster = Plan { paths: 2, ..Plan::PAIR }.started(|host| {
+        host.config.peers[0].endpoints.rotate_left(host.index);
+    });
+    cluster.run(5 * SECOND);
+    let connects = cluster.peer(0, 1).connects;
+    cluster.run(30 * SECOND);
+    assert_eq!(cluster.peer(0, 1).connects, connects);
+    assert_eq!(paths(&cluster).iter().sum::<usize>(), 1);
+}
+
+#[test]
+fn auto_falls_back_to_tcp_and_returns_unaided() {
+    let mut cluster = Plan::PAIR.up(|host| host.set_transport(Transport::Auto));
+    assert_eq!(cluster.peer(0, 1).connections[0].transport, "rdma");
+    cluster.rdma.cut(underlay(0, 0), underlay(1, 0));
+    cluster.run(3 * SECOND);
+    for peer in [cluster.peer(0, 1), cluster.peer(1, 0)] {
+        assert!(peer.fallback && peer.connections[0].transport == "tcp");
+    }
+    cluster.ping(0, 1);
+    cluster.run(60 * SECOND);
+    cluster.rdma.heal(underlay(0, 0), underlay(1, 0));
+    cluster.converge(10 * SECOND);
+    cluster.ping(0, 1);
+}
+
+#[test]
+fn tcp_is_never_used_unless_both_configs_allow_it() {
+    let mut cluster = Plan::PAIR.started(|host| {
+        host.set_transport([Transport::Tcp, Transport::Rdma][host.index]);
+    });
+    cluster.run(10 * SECOND);
+    assert_eq!(cluster.peer(1, 0).connects, 0);
+    cluster.hosts[1].set_transport(Transport::Tcp);
+    cluster.reload(1);
+    cluster.converge(SECOND);
+    cluster.ping(0, 1);
+    assert_eq!(cluster.rdma.census(underlay(1, 0)).pairs, 0);
+}
+
+#[test]
+fn a_device_may_go_and_come_back_under_traffic() {
+    for plan in Plan::every_pair() {
+        let mut cluster = plan.up(two_lanes);
+        cluster.offer_all(0, 1, &[9000; 10]);
+        cluster.hosts[0].turn(cluster.now);
+        cluster.rdma.remove_device(underlay(0, 0));
+        cluster.run(5 * SECOND);
+        assert_eq!(cluster.census(0), Default::default());
+        assert!(cluster.status(0).warnings[0].contains("no RDMA device"));
+        cluster.check_whole(0);
+
+        cluster.rdma.restore_device(underlay(0, 0));
+        cluster.converge(2 * SECOND);
+        assert_eq!(cluster.status(0).warnings, [""; 0]);
+        (0..2).for_each(|host| drop(cluster.delivered(host)));
+        cluster.ping(0, 1);
+    }
+}
+
+#[test]
+fn a_device_without_reliable_connections_is_named_in_status() {
+    let cluster = Plan::pair(Profile::EFA).started(|_| ());
+    assert!(cluster.status(0).warnings[0].contains("no reliable connections"));
+    assert!(last_error(&cluster).contains("no reliable connections"));
+}
+
+#[test]
+fn each_failure_of_a_device_is_survived() {
+    for (fault, host) in Fault::ALL.into_iter().flat_map(|fault| [(fault, 0), (fault, 1)]) {
+        println!("{fault:?} at host {host}");
+        let mut cluster = Plan::PAIR.mesh(|_| ());
+        (0..2).for_each(|host| cluster.start(host));
+        // Once during the handshake, and once under traffic.
+        for _ in 0..2 {
+            cluster.rdma.inject(underlay(host, 0), fault);
+            cluster.offer_all(0, 1, &[9000; 20]);
+            cluster.run(2 * SECOND);
+            cluster.converge(SECOND);
+            (0..2).for_each(|host| drop(cluster.delivered(host)));
+            cluster.ping(0, 1);
+        }
+        (0..2).for_each(|host| cluster.stop(host));
+    }
+}
+
+#[test]
+fn a_host_name_is_looked_up_again_when_its_address_fails() {
+    let mut cluster = Plan::PAIR.started(|host| {
+        host.keys = vec![config::Key([1; 32])];
+        let endpoints = &mut host.config.peers[0].endpoints;
+        endpoints[0].host = config::Host::Name("b.example".into());
+        endpoints.truncate(1 - host.index);
+    });
+    let unknown = Err(std::io::Error::other("no such host"));
+    for answer in [unknown, Ok(vec![underlay(7, 0)]), Ok(vec![underlay(1, 0)])] {
+        assert_eq!(cluster.peer(0, 1).state, PeerState::Down);
+        let now = cluster.now;
+        let node = &mut cluster.daemon(0).node;
+        assert_eq!(Vec::from_iter(node.take_lookups()), ["b.example"]);
+        node.name_resolved("b.example", answer, now);
+        cluster.run(5 * SECOND);
+    }
+    cluster.ping(0, 1);
+}
+
+#[test]
+fn a_reload_touches_only_the_peers_that_changed() {
+    let mut cluster = Plan::TRIO.up(two_lanes);
+    let connects = cluster.peer(0, 1).connects;
+    let stream = cluster.offer_all(0, 1, &[9000; 12]);
+    cluster.hosts[0].turn(cluster.now);
+    let removed = cluster.hosts[0].config.peers.pop().unwrap();
+    cluster.hosts[0].config.peers[0].allowed_ips.push("203.0.113.0/24".parse().unwrap());
+    cluster.reload(0);
+    cluster.expect(1, &stream);
+
+    let packet = Packet { to: "203.0.113.9".parse().unwrap(), ..cluster.packet(0, 1, 100) };
+    let frame = cluster.offer(0, packet);
+    cluster.expect(1, &[frame]);
+    cluster.offer_all(0, 2, &[100]);
+    cluster.run(5 * SECOND);
+    assert_eq!(icmp(&cluster.delivered(0)[0]), Some((3, 1, 0)));
+    assert_eq!((cluster.census(0).pairs, cluster.peer(2, 0).state), (2, PeerState::Down));
+
+    cluster.hosts[0].config.peers.push(removed);
+    cluster.reload(0);
+    cluster.converge(SECOND);
+    cluster.ping(0, 2);
+    assert_eq!(cluster.peer(0, 1).connects, connects);
+}
+
+#[test]
+fn a_reload_can_change_a_nodes_identity() {
+    let mut cluster = Plan::PAIR.up(|_| ());
+    assert_eq!(cluster.peer(0, 1).identity, Some(overlay(1)));
+    cluster.hosts[1].config.interface.addresses.reverse();
+    cluster.reload(1);
+    cluster.converge(SECOND);
+    assert_eq!(cluster.peer(0, 1).identity, Some(host::overlay6(1)));
+    cluster.ping(0, 1);
+}
+
+#[test]
+fn one_node_serves_a_thousand_peers() {
+    // Every peer is a whole node, whose mailboxes take two descriptors.
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
+    setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
+    let options = Options { watch: 64, ..Options::stepped(1) };
+    let mut cluster = Plan { options, hosts: 1001, ..Plan::PAIR }.strangers();
+    for peer in 1..=1000 {
+        cluster.hosts[0].config.peers.push(host::entry(peer, 1));
+        cluster.hosts[peer].config.peers.push(host::entry(0, 1));
+    }
+    (0..=1000).for_each(|host| cluster.start(host));
+    cluster.converge(5 * SECOND);
+    assert!(cluster.status(0).peers.iter().all(|peer| peer.connections[0].window == 4));
+
+    let mut packet = |from, to| {
+        let addresses = (host::overlay6(from), host::overlay6(to));
+        let packet = Packet { from: addresses.0, to: addresses.1, ..cluster.packet(0, 0, 100) };
+        cluster.offer(from, packet)
+    };
+    let (out, mut back): (Vec<_>, Vec<_>) =
+        (1..=1000).map(|n| (packet(0, n), packet(n, 0))).unzip();
+    cluster.settle();
+    assert_eq!(cluster.drops(0), []);
+    assert!((1..=1000).flat_map(|peer| cluster.delivered(peer)).eq(out));
+    let mut arrived = cluster.delivered(0);
+    [&mut arrived, &mut back].into_iter().for_each(|frames| frames.sort());
+    assert!(arrived == back);
+    cluster.stop(0);
+}

@@ -1,0 +1,139 @@
+//! One machine of a cluster: its addresses, its config, and its daemon while that runs.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::time::Instant;
+
+use ipnet::IpNet;
+use rctun::config::{self, Config, Endpoint, Interface, Key, Transport, Tuning};
+use rctun::daemon::node::{Fabrics, Node, Parts};
+use rctun::fabric::memory::Profile;
+use rctun::lane::{Lane, mailbox};
+use rctun::packet::Offloads;
+
+use super::tun::Queue;
+
+fn v6(network: usize, host: usize) -> IpAddr {
+    let [network, host] = [network, host + 1].map(|part| u16::try_from(part).unwrap());
+    Ipv6Addr::new(0x2001, 0xdb8, network, 0, 0, 0, 0, host).into()
+}
+
+/// A host's address on one path. Each path is a network that joins all hosts.
+pub fn underlay(host: usize, path: usize) -> IpAddr {
+    v6(path, host)
+}
+
+/// A host's first address in the tunnel: IPv4, as long as those last.
+pub fn overlay(host: usize) -> IpAddr {
+    match u8::try_from(host + 1) {
+        Ok(last @ ..=254) => Ipv4Addr::new(198, 51, 100, last).into(),
+        _ => v6(0xfe, host),
+    }
+}
+
+pub fn overlay6(host: usize) -> IpAddr {
+    v6(0xff, host)
+}
+
+/// The entry that other hosts have for `host`.
+pub fn entry(host: usize, paths: usize) -> config::Peer {
+    let endpoint =
+        |path| Endpoint { host: config::Host::Address(underlay(host, path)), port: None };
+    config::Peer {
+        name: name(host),
+        endpoints: (0..paths).map(endpoint).collect(),
+        allowed_ips: vec![overlay(host).into(), overlay6(host).into()],
+        transport: Transport::Rdma,
+    }
+}
+
+pub fn name(host: usize) -> String {
+    format!("host{host:04}")
+}
+
+pub struct Daemon {
+    pub lanes: Vec<Lane<Queue>>,
+    pub node: Node,
+}
+
+pub struct Host {
+    pub index: usize,
+    pub config: Config,
+    pub keys: Vec<Key>,
+    pub profile: Profile,
+    pub offloads: Offloads,
+    pub page_size: usize,
+    pub addresses: Vec<IpAddr>,
+    pub daemon: Option<Daemon>,
+    /// Whether the daemon gets no turns, as after SIGSTOP. Its device goes on working.
+    pub frozen: bool,
+}
+
+impl Host {
+    /// A host with one lane, small pools and no peers.
+    pub fn new(index: usize, profile: Profile, paths: usize) -> Self {
+        let subnet = |ip: IpAddr| IpNet::new(ip, if ip.is_ipv4() { 24 } else { 64 }).unwrap();
+        let addresses = [overlay(index), overlay6(index)].map(subnet).into();
+        let tuning =
+            Tuning { lanes: Some(1), send_buffers: 30, receive_buffers: 20, ..Tuning::default() };
+        let interface = Interface::new("rct0".into(), addresses);
+        Self {
+            index,
+            config: Config { interface, peers: Vec::new(), tuning },
+            keys: Vec::new(),
+            profile,
+            offloads: Offloads::ALL,
+            page_size: 4096,
+            addresses: (0..paths).map(|path| underlay(index, path)).collect(),
+            daemon: None,
+            frozen: false,
+        }
+    }
+
+    pub fn lanes(&self) -> usize {
+        self.config.tuning.lanes.unwrap()
+    }
+
+    pub fn set_transport(&mut self, transport: Transport) {
+        self.config.peers.iter_mut().for_each(|peer| peer.transport = transport);
+    }
+
+    pub fn start(&mut self, fabrics: Fabrics, seed: [u8; 32], now: Instant) {
+        let (reports, events) = mailbox::channel().unwrap();
+        let lane = |n| Lane::new(n, &self.config.tuning, Queue::default(), reports.clone(), now);
+        let (lanes, handles) = (0..self.lanes()).map(|n| lane(n).unwrap()).unzip();
+        let parts = Parts {
+            config: self.config.clone(),
+            keys: self.keys.clone(),
+            fabrics,
+            lanes: handles,
+            events,
+            offloads: self.offloads,
+            page_size: self.page_size,
+            seed,
+        };
+        self.daemon = Some(Daemon { lanes, node: Node::new(parts, now) });
+        self.listen(now);
+    }
+
+    /// The daemon, if it runs and is not frozen.
+    pub fn awake(&mut self) -> Option<&mut Daemon> {
+        self.daemon.as_mut().filter(|_| !self.frozen)
+    }
+
+    pub fn listen(&mut self, now: Instant) {
+        if let Some(daemon) = self.daemon.as_mut().filter(|_| !self.frozen) {
+            daemon.node.listen(&self.addresses, now);
+        }
+    }
+
+    /// Gives the control thread and each lane a turn, and returns whether any had work.
+    pub fn turn(&mut self, now: Instant) -> bool {
+        let Some(Daemon { lanes, node }) = self.awake() else { return false };
+        lanes.iter_mut().fold(node.turn(now), |busy, lane| lane.turn(now) | busy)
+    }
+
+    pub fn deadline(&mut self) -> Option<Instant> {
+        let Daemon { lanes, node } = self.awake()?;
+        lanes.iter().map(Lane::deadline).chain(node.deadline()).min()
+    }
+}

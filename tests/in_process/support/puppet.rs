@@ -1,0 +1,132 @@
+//! A peer without a daemon, which says whatever its test makes it say.
+
+use std::net::SocketAddr;
+
+use rctun::config::Key;
+use rctun::fabric::memory::Memory;
+use rctun::fabric::{ConnId, Event, Fabric, Path};
+use rctun::link::handshake::{Ends, Identity, Initiator, Terms};
+use rctun::link::refusal::Refusal;
+use rctun::link::wire::{self, Header, Kind, MIN_WINDOW};
+use rctun::packet::Offloads;
+use zerocopy::IntoBytes;
+
+use super::cluster::Cluster;
+use super::endpoint::{DEPTH, Endpoint};
+use super::host::{overlay, underlay};
+
+/// It offers writes, so that a node which wants them gives it a ring.
+pub const TERMS: Terms = Terms {
+    mtu: 65_520,
+    offloads: Offloads::ALL,
+    write: true,
+    write_immediate: true,
+    credits: 4 * MIN_WINDOW,
+    keepalive: None,
+    connections: 1,
+    endpoints: 1,
+};
+
+/// A message that grants nothing.
+pub fn message(kind: Kind, body: &[u8]) -> Vec<u8> {
+    [Header::new(kind, None, false).as_bytes(), body].concat()
+}
+
+pub fn data(frame: &[u8]) -> Vec<u8> {
+    message(Kind::Data, &[wire::length(frame.len()).as_bytes(), frame].concat())
+}
+
+/// The first step of a handshake in the name of `host`.
+pub fn initiator(host: usize, number: usize, keys: &[Key]) -> Initiator {
+    Initiator::new(Identity::new(overlay(host), 7), number, keys, [9; 16])
+}
+
+/// It has the address of a host that is not running, and talks to host 0.
+pub struct Puppet {
+    fabric: Memory,
+    host: usize,
+    /// Events that came while it waited for another.
+    events: Vec<Event>,
+}
+
+impl Puppet {
+    pub fn new(cluster: &Cluster, host: usize) -> Self {
+        let fabric = cluster.rdma.node(&[(underlay(host, 0), cluster.hosts[0].profile)]);
+        Self { fabric, host, events: Vec::new() }
+    }
+
+    fn address(cluster: &Cluster, host: usize) -> SocketAddr {
+        (underlay(host, 0), cluster.hosts[0].config.interface.port).into()
+    }
+
+    fn event(&mut self, cluster: &mut Cluster, wanted: impl Fn(&Event) -> bool) -> Option<Event> {
+        cluster.settle();
+        self.events.extend(std::iter::from_fn(|| self.fabric.next_event()));
+        Some(self.events.remove(self.events.iter().position(wanted)?))
+    }
+
+    fn endpoint(&mut self, id: ConnId, path: &Path) -> Endpoint {
+        let mut end = Endpoint::new(&mut self.fabric, id, &path.device, 2 * DEPTH);
+        (0..TERMS.credits as usize).for_each(|slot| end.receive(slot));
+        end
+    }
+
+    /// Calls host 0, and returns the connection with the acceptance's data.
+    pub fn call(
+        &mut self,
+        cluster: &mut Cluster,
+        request: &[u8],
+    ) -> Result<(Endpoint, Vec<u8>), Refusal> {
+        self.fabric.resolve(Self::address(cluster, 0), None).unwrap();
+        let resolved = self.event(cluster, |event| matches!(event, Event::Resolved { .. }));
+        let Some(Event::Resolved { id, path }) = resolved else { panic!("no path") };
+        let end = self.endpoint(id, &path);
+        self.fabric.connect(id, request).unwrap();
+        match self
+            .event(cluster, |it| matches!(it, Event::Accepted { .. } | Event::Rejected { .. }))
+        {
+            Some(Event::Accepted { data, .. }) => Ok((end, data)),
+            Some(Event::Rejected { data, .. }) => {
+                end.close(&mut self.fabric);
+                Err(Refusal::decode(&data))
+            }
+            _ => panic!("no answer"),
+        }
+    }
+
+    /// The message that confirms an acceptance.
+    pub fn confirmation(&self, initiator: &Initiator, acceptance: &[u8]) -> Vec<u8> {
+        let ends = Ends { connecting: underlay(self.host, 0), accepting: underlay(0, 0) };
+        message(Kind::Confirm, initiator.accepted(acceptance, ends, &TERMS).unwrap().1.as_bytes())
+    }
+
+    /// Goes through a whole, honest handshake.
+    pub fn connect(&mut self, cluster: &mut Cluster, keys: &[Key]) -> Endpoint {
+        let initiator = initiator(self.host, 0, keys);
+        let (mut end, acceptance) = self.call(cluster, initiator.request()).unwrap();
+        end.send(DEPTH - 1, &self.confirmation(&initiator, &acceptance));
+        cluster.settle();
+        assert_eq!(cluster.peer(0, self.host).connections.len(), 1);
+        end
+    }
+
+    /// Listens until host 0 calls, and returns the connection with the request's data.
+    pub fn await_call(&mut self, cluster: &mut Cluster) -> (Endpoint, Vec<u8>) {
+        let (address, now) = (Self::address(cluster, self.host), cluster.now);
+        self.fabric.listen(address).unwrap();
+        cluster.daemon(0).node.hurry(now);
+        let request = self.event(cluster, |event| matches!(event, Event::Request { .. }));
+        let Some(Event::Request { id, path, data }) = request else { panic!("no call") };
+        self.fabric.unlisten(address);
+        (self.endpoint(id, &path), data)
+    }
+
+    pub fn accept(&mut self, end: &Endpoint, acceptance: &[u8]) {
+        self.fabric.accept(end.id, acceptance, None).unwrap();
+    }
+
+    /// Whether host 0 has ended the connection.
+    pub fn was_dropped(&mut self, cluster: &mut Cluster, end: &Endpoint) -> bool {
+        self.event(cluster, |it| matches!(it, Event::Failed { id, .. } if *id == end.id)).is_some()
+    }
+}
