@@ -16,6 +16,8 @@ use crate::link::wire::MIN_WINDOW;
 
 /// The size of a completion queue, where the device allows it: enough for some 7,000 connections.
 const COMPLETIONS: usize = 32_767;
+/// A queue that is refused is halved down to this: cxgb4 needs contiguous memory for it.
+const FEWEST_COMPLETIONS: usize = 1024;
 /// Send queue slots beyond the window, for messages that the peer has taken and the device has
 /// not yet reported.
 const SEND_SLACK: usize = 8;
@@ -102,10 +104,17 @@ impl Node {
         let tuning = &self.config.tuning;
         let entries = device.max_receive_entries.min(tuning.scatter_entries);
         let layout = Layout::new(self.page_size, entries, tuning.fragment_size);
-        let completions = device.max_completions.min(COMPLETIONS);
+        let mut completions = device.max_completions.min(COMPLETIONS);
         let fabric = self.fabrics.get(key.0);
         let tx = fabric.register(key.1, tx_region, Access::Local)?;
-        let (id, queues) = fabric.create_queues(key.1, completions, lane)?;
+        let (id, queues) = loop {
+            match fabric.create_queues(key.1, completions, lane) {
+                Err(_) if completions > FEWEST_COMPLETIONS => {
+                    completions = (completions / 2).max(FEWEST_COMPLETIONS);
+                }
+                outcome => break outcome?,
+            }
+        };
 
         let port = Box::new(Port::new(queues, completions, layout, tx));
         let counters = Arc::<PortCounters>::default();

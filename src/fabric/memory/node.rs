@@ -190,6 +190,9 @@ impl Fabric for Memory {
         if entries > card.device.max_completions {
             return Err(refuse(&card, Rule::BeyondDevice, format!("hold {entries} completions")));
         }
+        if entries > card.profile.affordable_completions {
+            return Err(Error::call(format!("create a queue of {entries} entries"), Errno::ENOMEM));
+        }
         let cq = Arc::new(Cq::new(entries, !card.wire.audit.thorough()));
         let id = card.wire.serial().into();
         self.queues.retain(|_, (_, cq)| cq.strong_count() > 0);

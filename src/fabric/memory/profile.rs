@@ -12,6 +12,8 @@ pub struct Profile {
     pub write_immediate: bool,
     pub moderation: bool,
     pub max_completions: usize,
+    /// The largest completion queue that it finds memory for, whatever it advertises.
+    pub affordable_completions: usize,
     /// iWARP delivers private data at its exact length. The others pad it with zeros.
     pub iwarp: bool,
 }
@@ -63,6 +65,7 @@ impl Profile {
             write_immediate: true,
             moderation: false,
             max_completions: 1 << 20,
+            affordable_completions: usize::MAX,
             iwarp: false,
         }
     }
