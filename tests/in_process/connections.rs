@@ -200,6 +200,16 @@ fn a_device_without_reliable_connections_is_named_in_status() {
 }
 
 #[test]
+fn a_completion_queue_that_is_refused_is_made_smaller() {
+    let affording =
+        |entries| Plan::pair(Profile { affordable_completions: entries, ..Profile::CXGB4 });
+    for entries in [5000, 1024] {
+        affording(entries).up(|_| ()).ping(0, 1);
+    }
+    assert!(last_error(&affording(1023).started(|_| ())).contains("1024 entries"));
+}
+
+#[test]
 fn each_failure_of_a_device_is_survived() {
     for (fault, host) in Fault::ALL.into_iter().flat_map(|fault| [(fault, 0), (fault, 1)]) {
         println!("{fault:?} at host {host}");

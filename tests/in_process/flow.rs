@@ -237,6 +237,26 @@ fn a_frozen_and_flooded_peer_costs_the_others_nothing() {
 }
 
 #[test]
+fn hosts_that_are_cut_off_at_full_window_do_not_starve_a_healthy_one() {
+    let options = Options { watch: 64, ..Options::stepped(1) };
+    let mut cluster = Plan { options, hosts: 10, ..Plan::PAIR }.up(roomy);
+    for lost in 2..10 {
+        cluster.pass(0, lost, &[5000; 100]);
+        assert_eq!(cluster.peer(lost, 0).connections[0].window, 64);
+    }
+    for lost in 2..10 {
+        cluster.rdma.cut(underlay(0, 0), underlay(lost, 0));
+        cluster.offer_all(0, lost, &[5000; 100]);
+    }
+    // Before they count as stalled, and after.
+    for _ in 0..3 {
+        cluster.pass(0, 1, &[5000; 8]);
+        cluster.ping(0, 1);
+        cluster.run(2 * SECOND);
+    }
+}
+
+#[test]
 fn a_small_completion_queue_is_never_overrun() {
     let plan = Plan { profile: Profile { max_completions: 48, ..Profile::MLX5 }, ..Plan::TRIO };
     let mut cluster = plan.up(roomy);
