@@ -53,6 +53,7 @@ impl<T: Tun> Lane<T> {
         if self.tx.available() > self.tx.total() * 2 / 3 {
             return false;
         }
+        // An empty pool is refilled from a backlog, but a live peer's only message is none.
         let mut responsive = self
             .peers
             .iter()
@@ -60,7 +61,10 @@ impl<T: Tun> Lane<T> {
             .peekable();
         (responsive.peek().is_some() && responsive.all(|(index, _)| !self.has_room(index)))
             || (self.tx.available() == 0
-                && self.peers.iter().all(|(_, peer)| peer.queue.is_empty()))
+                && self
+                    .peers
+                    .iter()
+                    .all(|(_, peer)| peer.queue.len() <= usize::from(!peer.stalled)))
     }
 
     /// Reads what the TUN has, up to a bound, and sends it. Returns whether it had anything.
