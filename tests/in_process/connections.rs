@@ -1,5 +1,7 @@
 //! The life of connections: first contact, restarts, failover, devices, reloads and many peers.
 
+use std::time::Duration;
+
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use rctun::config::{self, Transport};
 use rctun::daemon::status::PeerState;
@@ -38,7 +40,7 @@ fn either_side_may_start_first() {
 
 #[test]
 fn of_crossed_calls_exactly_one_survives_and_that_is_no_error() {
-    for seed in 0..48 {
+    for seed in 0..120 {
         let profile = Profile::ALL[seed % Profile::ALL.len()];
         let options = Options { watch: 64, ..Options::stepped(seed as u64) };
         let mut cluster = Plan { options, ..Plan::pair(profile) }.mesh(two_lanes);
@@ -49,7 +51,8 @@ fn of_crossed_calls_exactly_one_survives_and_that_is_no_error() {
                 _ => cluster.rdma.step(),
             };
         }
-        cluster.converge(SECOND);
+        // No time passes, so no back-off or deadline has a part in this.
+        cluster.converge(Duration::ZERO);
         cluster.run(10 * SECOND);
         for peer in [cluster.peer(0, 1), cluster.peer(1, 0)] {
             assert_eq!((peer.connections.len(), peer.last_error), (2, None), "seed {seed}");
@@ -92,6 +95,25 @@ fn a_new_run_of_a_peer_replaces_connections_that_never_ended() {
     cluster.hosts[0].frozen = false;
     cluster.converge(SECOND);
     cluster.ping(0, 1);
+}
+
+#[test]
+fn completions_that_a_destroyed_pair_left_do_not_touch_its_successor() {
+    // Only some seeds flush.
+    for seed in 0..8 {
+        let mut cluster = Plan { options: Options::stepped(seed), ..Plan::PAIR }.up(|_| ());
+        cluster.hosts[0].config.peers[0].endpoints[0].port = Some(4755);
+        cluster.reload(0);
+        let now = cluster.now;
+        cluster.daemon(0).lanes[0].turn(now);
+        // The lane does not poll between the end of one pair and the start of the next.
+        for _ in 0..2 {
+            cluster.daemon(0).node.turn(now);
+            cluster.rdma.settle();
+        }
+        cluster.converge(SECOND);
+        assert_eq!(cluster.peer(0, 1).last_error, None);
+    }
 }
 
 #[test]
