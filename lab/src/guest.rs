@@ -154,6 +154,7 @@ fn machine_options(plan: &Plan, image: &Path) -> Vec<String> {
         plan.cpus
     );
     let image = image.display();
+    // With norandmaps a program is always at the same address, so QEMU translates it only once.
     let with_paths = [
         ("-L", format!("{image}/qemu")),
         ("-kernel", format!("{image}/vmlinuz")),
@@ -164,7 +165,7 @@ fn machine_options(plan: &Plan, image: &Path) -> Vec<String> {
             "-append",
             format!(
                 "console=ttyS0 quiet loglevel=5 mitigations=off net.ifnames=0 no_timer_check \
-                 cryptomgr.notests tsc=reliable lab_init={init}"
+                 cryptomgr.notests tsc=reliable norandmaps lab_init={init}"
             ),
         ),
     ];

@@ -106,6 +106,9 @@ pub fn run(modules: &[&'static [Scenario]]) -> ExitCode {
             })
         }));
     }
+    if let Some(filters) = arguments.filter.take_if(|filter| filter.contains(',')) {
+        trials.retain(|trial| filters.split(',').any(|filter| trial.name().contains(filter)));
+    }
     let conclusion = libtest_mimic::run(&arguments, trials);
     IDLE.lock().unwrap().clear();
     conclusion.exit_code()

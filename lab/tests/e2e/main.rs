@@ -8,6 +8,7 @@
 //! ```
 //!
 //! A test is named FABRIC::MODULE::SCENARIO, so `-- siw::keys` runs one module on one fabric.
+//! Commas separate several such filters.
 
 mod admission;
 mod bench;

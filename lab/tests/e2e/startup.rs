@@ -48,7 +48,7 @@ fn no_privileges(a: &Host, b: &Host) -> Result<()> {
 fn a_second_daemon_on_the_interface(a: &Host, b: &Host) -> Result<()> {
     let daemon = Daemon::start(a, Config::mesh(a, [b]))?;
     daemon.wait_for("an answer", |_| Ok(()))?;
-    fails(a, "", &[69, 71, 73, 75], &["already", "rct0"])?;
+    fails(a, "", &[69], &["another process", "rct0", "stop"])?;
     daemon.status()?.expect("/pid", daemon.pid())
 }
 
