@@ -1,5 +1,6 @@
 //! The side that asks for tests, and turns them into the rows of a report.
 
+use std::io;
 use std::net::{IpAddr, SocketAddr, TcpStream};
 use std::time::{Duration, Instant};
 
@@ -37,7 +38,10 @@ impl Client {
         let mut row = Row::new(path);
         let outcome = Exercise::ALL.into_iter().try_for_each(|exercise| {
             starting(exercise);
-            self.test(exercise, &mut row)
+            match self.test(exercise, &mut row) {
+                Err(error) if is_port_clash(&error) => self.test(exercise, &mut row),
+                outcome => outcome,
+            }
         });
         row.error = outcome.err().map(|error| error.to_string());
         row
@@ -62,12 +66,13 @@ impl Client {
             let server = SocketAddr::new(address, protocol::rdma_port(self.port));
             RdmaLink::connect(&mut *self.fabric, server, token).and_then(|mut link| {
                 row.set_device(&link.device);
+                link.start(&control)?;
                 play(&mut link, &control, test, row)
             })
         } else {
             row.via = route_to(address).ok().flatten().map(|egress| egress.interface);
             let mut link = self.streams(address, streams, token)?;
-            reply(&control).and_then(|_| play(&mut link, &control, test, row))
+            play(&mut link, &control, test, row)
         };
         // A server that gave up says why, which is better than the broken connection seen here.
         played.map_err(|error| match hear(&control, Deadline::within(Duration::from_millis(300))) {
@@ -99,6 +104,13 @@ fn reply(control: &TcpStream) -> Result<Reply> {
     }
 }
 
+/// rdma_cm picks a source port at random and without asking TCP, where siw may then find it taken.
+/// A fabric's events carry only text.
+fn is_port_clash(error: &Error) -> bool {
+    let clash = io::Error::from_raw_os_error(libc::EADDRINUSE).to_string();
+    matches!(error, Error::Other(reason) if reason.ends_with(&clash))
+}
+
 fn out_of_turn() -> Error {
     Error::Other("the server answered out of turn".into())
 }
@@ -108,6 +120,7 @@ fn play(link: &mut dyn Link, control: &TcpStream, test: Test, row: &mut Row) -> 
         Reply::Done(flow) => Ok(flow),
         _ => Err(out_of_turn()),
     };
+    let Reply::Go = reply(control)? else { return Err(out_of_turn()) };
     let meter = cpu::Meter::start();
     let throughput =
         |flow: Flow| Some(Throughput::new(flow, meter.as_ref().and_then(cpu::Meter::cores)));

@@ -64,6 +64,8 @@ pub enum Reply {
     Ready {
         token: u64,
     },
+    /// The link is up, and both sides start their clocks.
+    Go,
     /// With what arrived, if the server was the sink.
     Done(Option<Flow>),
     Failed(String),

@@ -14,6 +14,9 @@ use crate::fabric::{Access, Capacity, Chunk, ConnId, Device, Done, Event, Fabric
 
 /// The client's first message. iWARP lets the server send only after it.
 const START: usize = 1;
+/// How long to wait for an answer to each `START`. siw overlooks a message that arrives while it is
+/// still accepting, until another follows.
+const START_WAITS_MS: [u64; 4] = [100, 400, 1500, 4000];
 const END: usize = 2;
 /// Says that the sink has posted [`GRANTED`] receives again.
 const GRANT: usize = 3;
@@ -23,7 +26,8 @@ const DATA: usize = 64 << 10;
 const WINDOW: usize = 64;
 const GRANTED: usize = 16;
 /// `START` and `END` need no credit.
-const CAPACITY: Capacity = Capacity { sends: 16, receives: WINDOW + 2, receive_entries: 1 };
+const CAPACITY: Capacity =
+    Capacity { sends: 16, receives: WINDOW + START_WAITS_MS.len() + 1, receive_entries: 1 };
 /// Sends in one post, of which only the last is signalled.
 const CHAIN: usize = 4;
 /// How long to poll before sleeping: several round trips of any card.
@@ -109,8 +113,18 @@ impl<'a> RdmaLink<'a> {
         let mut link = Self::new(call, path.device)?;
         link.call.fabric.connect(id, &token.to_be_bytes())?;
         link.call.wait(deadline)?;
-        link.send(START, 1)?;
         Ok(link)
+    }
+
+    /// Speaks first, until the server has something to say on `control`.
+    pub fn start(&mut self, control: &TcpStream) -> Result<()> {
+        for wait in START_WAITS_MS.map(Duration::from_millis) {
+            self.send(START, 1)?;
+            if first_readable([control.as_fd()], wait)?.is_some() {
+                break;
+            }
+        }
+        Ok(())
     }
 
     /// Takes the request that carries `token`, unless the client closes `control` first.

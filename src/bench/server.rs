@@ -120,8 +120,6 @@ impl Server {
                 None => {}
             }
         }
-        // Both sides start their clocks on this.
-        say(control, &Reply::Ready { token })?;
         Ok(TcpLink(streams))
     }
 }
@@ -158,6 +156,7 @@ fn turn_away(stream: &TcpStream, opening: &Opening) {
 }
 
 fn play(link: &mut dyn Link, mut control: &TcpStream, test: Test) -> Result<()> {
+    say(control, &Reply::Go)?;
     let flow = match test.exercise {
         Exercise::Send => Some(link.sink(test.duration)?),
         Exercise::Receive => link.source(test.duration).map(|()| None)?,
