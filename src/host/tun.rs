@@ -65,7 +65,8 @@ impl TunQueue {
     }
 
     /// Whether several frames take one system call.
-    pub fn batches(&self) -> bool {
+    #[cfg(test)]
+    pub(super) fn batches(&self) -> bool {
         self.batcher.is_on()
     }
 }
