@@ -9,6 +9,7 @@ use super::lock;
 
 #[derive(Default)]
 pub(super) struct Bell {
+    /// The state, until there is a descriptor to hold it.
     ringing: Mutex<bool>,
     fd: OnceLock<EventFd>,
 }
@@ -16,12 +17,11 @@ pub(super) struct Bell {
 impl Bell {
     pub fn set(&self, on: bool) {
         let mut ringing = lock(&self.ringing);
-        if std::mem::replace(&mut *ringing, on) != on
-            && let Some(fd) = self.fd.get()
-        {
-            if on { fd.write(1).map(drop) } else { fd.read().map(drop) }
-                .expect("the counter is only ever 0 or 1");
-        }
+        let Some(fd) = self.fd.get() else { return *ringing = on };
+        // The sleeper may run at once, on this very CPU, and must not find the lock taken.
+        drop(ringing);
+        // Only reading a bell that is silent fails.
+        let _ = if on { fd.write(1).map(drop) } else { fd.read().map(drop) };
     }
 
     pub fn fd(&self) -> BorrowedFd<'_> {
