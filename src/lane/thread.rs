@@ -106,6 +106,8 @@ impl Runner {
                 self.spin.found_work();
                 return true;
             }
+            // Whoever is about to give us work may be waiting for this very CPU.
+            std::thread::yield_now();
             if now - start >= allowance {
                 self.spin.found_nothing();
                 return !self.spin.ever_sleeps();
