@@ -14,7 +14,7 @@ pub(super) struct Upkeep {
     due: Instant,
     /// The host's addresses, outside the tunnel.
     local: Vec<IpAddr>,
-    /// The lanes' queues are of a device that was deleted.
+    /// The lanes' queues have failed, or are of a device that was deleted.
     needs_queues: bool,
     /// Why the interface is not as it should be.
     fault: Option<String>,
@@ -48,14 +48,12 @@ impl Upkeep {
 
 impl Daemon {
     pub(super) fn keep_up(&mut self, now: Instant) {
-        if self.node.take_tun_failure() {
-            self.host_changed(now);
-        }
         if now < self.upkeep.due {
             return;
         }
         self.upkeep.due = now + INTERVAL;
-        if self.upkeep.fault.is_some() {
+        self.upkeep.needs_queues |= self.node.needs_tun();
+        if self.upkeep.fault.is_some() || self.upkeep.needs_queues {
             self.repair();
         }
         self.node.listen(&self.upkeep.local, now);

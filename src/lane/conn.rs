@@ -17,7 +17,7 @@ pub(super) enum Stage {
     Starved,
     /// Receives are posted. The only message in turn is a confirmation.
     Ready,
-    /// The control thread is checking the confirmation. No message is in turn.
+    /// The control thread is checking the confirmation. Only a nudge is in turn.
     Proving,
     /// Our confirmation is due or sent, and any answer completes the handshake.
     Confirming,

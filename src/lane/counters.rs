@@ -94,6 +94,8 @@ pub struct LaneCounters {
     pub inline_sends: Counter,
     pub send_completions: Counter,
     pub sleeps: Counter,
+    /// One from when a read fails for good until the queue is replaced.
+    pub tun_failed: Counter,
     /// A live lane turns at least once a second, which the watchdog relies on.
     pub turns: Counter,
 }

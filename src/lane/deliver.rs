@@ -43,11 +43,10 @@ impl<T: Tun> Delivery<'_, T> {
             Some(session) if conn.confirm.is_none() => session,
             _ => {
                 let kind = wire::read::<Header>(&mut message)?.kind()?;
-                let in_turn = conn.stage == Stage::Ready && kind == Kind::Confirm;
-                return if in_turn {
-                    wire::read(&mut message).map(Some)
-                } else {
-                    Err(Violation::OutOfTurn)
+                return match (conn.stage, kind) {
+                    (Stage::Ready, Kind::Confirm) => wire::read(&mut message).map(Some),
+                    (Stage::Proving, Kind::Credit) => Ok(None),
+                    _ => Err(Violation::OutOfTurn),
                 };
             }
         };

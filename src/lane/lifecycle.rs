@@ -14,7 +14,7 @@ use crate::fabric::Chunk;
 use crate::host::Tun;
 use crate::link::credits::Credits;
 use crate::link::handshake::{Confirm, Identity, Terms};
-use crate::link::timers::{GRACE, Timers};
+use crate::link::timers::{GRACE, NUDGE, Timers};
 use crate::link::wire::{MAX_CONNECTIONS, MIN_WINDOW};
 use crate::packet::link_local;
 
@@ -200,6 +200,7 @@ impl<T: Tun> Lane<T> {
         conn.touch(index, &mut self.touched);
         if confirm.is_some() {
             conn.stage = Stage::Confirming;
+            self.next_tick = self.next_tick.min(now + NUDGE);
         } else {
             // Any message tells the connecting side that its proof was taken.
             conn.keepalive_due = true;

@@ -139,7 +139,6 @@ pub enum Event {
         lane: usize,
         device: DeviceKey,
     },
-    TunFailed,
 }
 
 /// Why a lane gave a connection up.

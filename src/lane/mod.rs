@@ -58,8 +58,6 @@ pub struct Lane<T> {
     counters: Arc<LaneCounters>,
 
     tun: T,
-    /// Set when a read fails for good, until the queue is replaced.
-    tun_failed: bool,
     /// Whether the last turn read anything.
     flowing: bool,
     /// Whether the last turn stopped at a bound on commands or reads, with more waiting.
@@ -110,7 +108,6 @@ impl<T: Tun> Lane<T> {
             events,
             counters,
             tun,
-            tun_failed: false,
             flowing: false,
             cut_short: false,
             small_run: 0,
@@ -192,7 +189,7 @@ impl<T: Tun> Lane<T> {
     /// Continues on a queue of a new TUN device.
     pub fn replace_tun(&mut self, tun: T) {
         self.tun = tun;
-        self.tun_failed = false;
+        self.counters.tun_failed.set(0);
     }
 
     /// The receive pools, for tests that empty them.

@@ -119,8 +119,6 @@ impl<T: Tun> Lane<T> {
         let (kind, body) = if let Some(due) = conn.confirm.take() {
             confirm = due;
             (Kind::Confirm, confirm.as_bytes())
-        } else if conn.stage != Stage::Up {
-            return Ok(());
         } else if let Some(ring) = conn.local_ring.as_mut().filter(|ring| !ring.offered) {
             offer = ring.offer();
             (Kind::Ring, offer.as_bytes())

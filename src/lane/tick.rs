@@ -42,6 +42,11 @@ impl<T: Tun> Lane<T> {
         let conn = self.conns.get_mut(index)?;
         // Whatever found the completion queue full gets another try.
         conn.touch(index, &mut self.touched);
+        if let (Stage::Confirming, Some(session)) = (conn.stage, &conn.session) {
+            let nudge = session.timers.nudge();
+            conn.keepalive_due |= now >= nudge;
+            return Some(nudge).filter(|&nudge| now < nudge);
+        }
         let timers = &conn.session.as_ref().filter(|_| conn.stage == Stage::Up)?.timers;
         let (health, silence, deadline) =
             (timers.health(now), timers.silence(now), timers.deadline(now));

@@ -8,7 +8,6 @@ use zerocopy::IntoBytes;
 
 use super::Lane;
 use super::counters::{Load, Reason};
-use super::message::Event;
 use super::peer::{MAX_QUEUE, MAX_WAITING, Message};
 use super::ring::PLACED_AT;
 use crate::buffer::TxBuffer;
@@ -43,7 +42,9 @@ fn message(mut buffer: TxBuffer, len: usize, choice: usize) -> Message {
 
 impl<T: Tun> Lane<T> {
     pub(super) fn wants_tun(&self) -> bool {
-        !self.tun_failed && !self.peers.all_congested() && !self.is_out_of_buffers()
+        self.counters.tun_failed.get() == 0
+            && !self.peers.all_congested()
+            && !self.is_out_of_buffers()
     }
 
     /// Whether the next packet would find no buffer, whichever peer it is for. That ends with a
@@ -124,8 +125,7 @@ impl<T: Tun> Lane<T> {
             Ok(len) => Some(len),
             Err(error) => {
                 if !matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) {
-                    self.tun_failed = true;
-                    self.events.send(Event::TunFailed);
+                    self.counters.tun_failed.set(1);
                 }
                 None
             }

@@ -6,6 +6,9 @@ use crate::config::Tuning;
 
 /// From the first step of a connection to its proof.
 pub const HANDSHAKE: Duration = Duration::from_secs(5);
+/// An unanswered confirmation is followed by a keepalive after this long. Soft-iWARP accepts before
+/// it watches the socket, and a first message that lands in between lies unread until a second.
+pub const NUDGE: Duration = Duration::from_millis(250);
 /// The wait after a first failure to connect. It doubles with each further one.
 pub const FIRST_RETRY: Duration = Duration::from_millis(100);
 pub const LAST_RETRY: Duration = Duration::from_secs(4);
@@ -67,6 +70,11 @@ impl Timers {
 
     pub fn message_sent(&mut self, now: Instant) {
         self.sent = now;
+    }
+
+    /// When to follow up a confirmation.
+    pub fn nudge(&self) -> Instant {
+        self.sent + NUDGE
     }
 
     pub fn silence(&self, now: Instant) -> Duration {

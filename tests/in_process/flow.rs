@@ -290,7 +290,7 @@ fn a_packet_that_the_tun_refuses_is_counted_and_ends_nothing() {
 
     cluster.tun(1, 0).deleted = true;
     cluster.run(5 * SECOND);
-    assert!(cluster.daemon(1).node.take_tun_failure());
+    assert!(cluster.daemon(1).node.needs_tun());
     cluster.daemon(1).lanes[0].replace_tun(Default::default());
     cluster.ping(0, 1);
     assert_eq!(cluster.peer(0, 1).connects, 1);

@@ -6,6 +6,7 @@ mod fabric;
 mod flow;
 mod hostile;
 mod keys;
+mod nudge;
 mod routing;
 mod simulation;
 mod support;

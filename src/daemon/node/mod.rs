@@ -93,7 +93,6 @@ pub struct Node {
     refusals: Refusals,
     /// Why a receive pool could not grow, until one can.
     memory_warning: Option<String>,
-    tun_failed: bool,
     stopping: bool,
 }
 
@@ -124,7 +123,6 @@ impl Node {
             lookups: BTreeSet::new(),
             refusals: Refusals::default(),
             memory_warning: None,
-            tun_failed: false,
             stopping: false,
         };
         node.reconfigure(config, keys, now);
@@ -187,7 +185,6 @@ impl Node {
             Event::PoolLow { lane, device, receives } => self.grow_pool(device, lane, receives),
             Event::PortFailed { lane, device } => self.retire_port(device, lane, now),
             Event::PortRemoved { lane, device } => self.port_removed(device, lane),
-            Event::TunFailed => self.tun_failed = true,
         }
     }
 
@@ -207,9 +204,9 @@ impl Node {
         }
     }
 
-    /// Whether a lane has found its TUN queue dead since the last call.
-    pub fn take_tun_failure(&mut self) -> bool {
-        std::mem::take(&mut self.tun_failed)
+    /// Whether a lane has found its TUN queue dead, and waits for another.
+    pub fn needs_tun(&self) -> bool {
+        self.lanes.iter().any(|lane| lane.counters.tun_failed.get() != 0)
     }
 
     /// Closes every connection, and makes no more. Turn it and its lanes until [`Self::is_stopped`].
