@@ -4,6 +4,8 @@ use super::{CAPACITY, MAX_ENTRIES};
 
 /// The head of a scattered receive. It holds any packet of a 1,500-byte network.
 const HEAD: usize = 4096;
+/// The binary places of a reciprocal.
+const SCALE: u32 = 40;
 
 /// A head followed by `fragments` equal fragments, together at least [`CAPACITY`] bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -11,6 +13,9 @@ pub struct Layout {
     head: usize,
     fragment: usize,
     fragments: usize,
+    /// 2^40 / `fragment`, rounded up. Multiplying by it divides exactly while the product of a
+    /// length and `fragment` is below 2^40, and takes a fraction of a division's time.
+    reciprocal: u64,
 }
 
 /// How a message of some length lies in a receive.
@@ -32,12 +37,12 @@ impl Layout {
     /// bytes, whose scatter list has at most `max_entries` entries. One entry is a flat buffer.
     pub fn new(page: usize, max_entries: usize, min_fragment: usize) -> Self {
         let most = max_entries.min(MAX_ENTRIES).saturating_sub(1);
-        if most == 0 {
-            return Self { head: CAPACITY.next_multiple_of(HEAD), fragment: page, fragments: 0 };
-        }
-        let rest = CAPACITY - HEAD;
-        let fragment = rest.div_ceil(most).max(min_fragment.min(rest)).next_multiple_of(page);
-        Self { head: HEAD, fragment, fragments: rest.div_ceil(fragment) }
+        let head = if most == 0 { CAPACITY.next_multiple_of(HEAD) } else { HEAD };
+        let rest = CAPACITY.saturating_sub(head);
+        let fragment =
+            rest.div_ceil(most.max(1)).max(min_fragment.min(rest)).max(1).next_multiple_of(page);
+        let reciprocal = (1_u64 << SCALE).div_ceil(fragment as u64);
+        Self { head, fragment, fragments: rest.div_ceil(fragment), reciprocal }
     }
 
     /// The head's size in bytes.
@@ -65,8 +70,8 @@ impl Layout {
     pub fn trim(&self, byte_len: usize) -> Trim {
         let head_len = byte_len.min(self.head);
         let frag_len = byte_len - head_len;
-        let used = frag_len.div_ceil(self.fragment);
-        // Equal to (frag_len - 1) mod F + 1, without a second division or a case for zero.
+        let used = (((frag_len + self.fragment - 1) as u64 * self.reciprocal) >> SCALE) as usize;
+        // Equal to (frag_len - 1) mod F + 1, without a division or a case for zero.
         let last_len = frag_len - used.saturating_sub(1) * self.fragment;
         Trim { head_len, used, last_len }
     }
