@@ -163,6 +163,7 @@ fn init_with_bad_flags_writes_nothing() {
     with("192.0.2.2").fails(64, "ADDRESS@ENDPOINT");
     with("198.51.100.1@192.0.2.2").fails(64, "own address");
     with("198.51.100.2@198.51.100.1").fails(64, "the tunnel itself");
+    with("198.51.100.2@198.51.100.9").fails(64, "the tunnel itself");
     assert_eq!(fs::read_dir(node.0.path()).unwrap().count(), 0);
 }
 
@@ -198,7 +199,21 @@ fn reload_reports_the_outcome_and_hands_a_service_its_files() {
     }
     fs::write(node.path("unit.toml"), format!("{text}mtu = 1")).unwrap();
     node.run_against("reload rct0", |_| reloaded()).fails(78, "unit.toml:5: interface.mtu");
-    node.run("check unit").fails(78, "unit.toml:5: interface.mtu");
+}
+
+#[test]
+fn check_refuses_what_the_daemon_would() {
+    let node = Node::new();
+    let check = |rest: &str| {
+        let text = format!("[interface]\naddress = '198.51.100.1/24'\n{rest}");
+        fs::write(node.path("x.toml"), text).unwrap();
+        node.run("check x")
+    };
+    assert!(check("").ok().contains("is valid: interface x"));
+    check("mtu = 1").fails(78, "x.toml:3: interface.mtu");
+    check("key-file = 'none'").fails(78, "no such file");
+    let looping = "[peer.b]\nendpoint = '198.51.100.2'\nallowed-ips = '198.51.100.2'";
+    check(looping).fails(78, "into the tunnel itself");
 }
 
 #[test]

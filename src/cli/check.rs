@@ -3,9 +3,10 @@
 use std::fmt::Write;
 use std::path::PathBuf;
 
-use super::Outcome;
 use super::text::{GOOD, count, join, plain, print};
+use super::{Exit, Failure, Outcome};
 use crate::config::{self, Files};
+use crate::host::Desired;
 
 /// Validate a configuration and its key file, and change nothing
 ///
@@ -20,6 +21,9 @@ pub struct Args {
 pub fn run(args: &Args) -> Outcome {
     let files = Files::read(&config::locate(&args.config))?;
     let config = files.parse()?;
+    let looping =
+        |error| Failure::new(Exit::Config, format!("{}: {error}", files.path().display()));
+    Desired::new(&config).check().map_err(looping)?;
     let interface = &config.interface;
     let keys = match interface.key_file.as_deref().map(config::read_keys) {
         None => "no key".to_owned(),

@@ -13,6 +13,7 @@ use super::genkey::{create, new_key_line};
 use super::text::{BOLD, join, plain, print};
 use super::{Exit, Failure, Outcome, doctor};
 use crate::config::{self, Config, Endpoint, Host, parse_interface_name, parse_prefix};
+use crate::host::Desired;
 
 /// Write a configuration and a key, and print what to run on the other nodes
 ///
@@ -105,9 +106,11 @@ pub fn run(args: &Args) -> Outcome {
     let key_file = args.key_file.clone().unwrap_or(path.with_extension("key"));
     let key_file = std::path::absolute(&key_file).unwrap_or(key_file);
     let text = config_text(args, &key_file);
-    Config::parse(&text, &args.name).map_err(|error| {
+    let invalid = |error: &dyn Display| {
         Failure::new(Exit::Usage, format!("these flags give no valid configuration: {error}"))
-    })?;
+    };
+    let config = Config::parse(&text, &args.name).map_err(|error| invalid(&error))?;
+    Desired::new(&config).check().map_err(|error| invalid(&error))?;
     if args.peer.iter().any(|peer| peer.endpoint.port.is_some()) {
         log::warn!("an endpoint has a port; set `port` or `tcp-port` to match on that node");
     }

@@ -9,6 +9,7 @@ use crate::buffer::CAPACITY;
 use crate::config::{Config, Host, Peer, Transport, read_keys};
 use crate::daemon::status::{PeerState, Status};
 use crate::daemon::{lane_count, working_set};
+use crate::host::Desired;
 use crate::host::cpu::parse_list;
 
 /// The first kernel whose TUN driver takes UDP segmentation offload.
@@ -56,6 +57,9 @@ pub(super) fn examine(report: &mut Report, machine: &Machine, instance: &Instanc
         numa(report, machine, config);
     }
     listen(report, machine, config);
+    if let Err(error) = Desired::new(config).check() {
+        return report.error(Level::Problem, error);
+    }
     routes(report, machine, config);
     match &instance.status {
         Some(status) => daemon(report, status),

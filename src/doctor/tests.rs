@@ -81,7 +81,7 @@ impl Tree {
             verbs: Ok(()),
             route: |address| match address.to_string().as_str() {
                 "192.0.2.2" => Some("net0".into()),
-                "198.51.100.2" => Some("rct0".into()),
+                "203.0.113.1" => Some("rct0".into()),
                 "203.0.113.2" => Some("eno1".into()),
                 _ => None,
             },
@@ -217,7 +217,8 @@ fn a_host_without_a_card_is_told_of_soft_roce() {
 fn a_configuration_is_held_against_its_host() {
     let tree = Tree::roce();
     let to = |endpoint| tree.findings_with(endpoint, "");
-    assert_finds(&to("198.51.100.2"), Problem, "loop", "underlay");
+    assert_finds(&to("198.51.100.9"), Problem, "into the tunnel itself", "change it");
+    assert_finds(&to("203.0.113.1"), Problem, "loop", "underlay");
     assert_finds(&to("203.0.113.2"), Problem, "through eno1, which has no RDMA", "RDMA network");
     assert_finds(&to("203.0.113.9"), Problem, "no route", "subnet");
 
