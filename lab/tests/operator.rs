@@ -1,0 +1,292 @@
+//! rctun as an operator meets it: the packages, the README's steps, the unit, and what is said
+//! when a host lacks something.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use rctun_lab::{Fabric, Host, PATIENCE, Plan, built, eventually, in_parallel};
+
+const README: &str = include_str!("../../README.md");
+const AS_NOBODY: &str = "setpriv --reuid nobody --regid nogroup --clear-groups";
+const UNIT: &str = "rctun@rct0";
+
+/// Runs a script on the machine itself, in `folder`.
+fn locally(folder: &Path, script: &str) -> Result<String> {
+    let output = Command::new("bash")
+        .args(["-e", "-o", "pipefail", "-c", script])
+        .current_dir(folder)
+        .env("CHECKOUT", concat!(env!("CARGO_MANIFEST_DIR"), "/.."))
+        .env("BINARY", built("rctun")?)
+        .output()?;
+    ensure!(output.status.success(), "`{script}`: {}", String::from_utf8_lossy(&output.stderr));
+    Ok(String::from_utf8(output.stdout)?)
+}
+
+fn package(folder: &Path, format: &str) -> Result<PathBuf> {
+    let script = format!(r#""$CHECKOUT/scripts/package" --binary "$BINARY" --output . {format}"#);
+    Ok(locally(folder, &script)?.trim_end().into())
+}
+
+fn contains(text: &str, parts: &[&str]) -> Result<()> {
+    parts.iter().try_for_each(|part| {
+        ensure!(text.contains(part), "{part:?} is not in:\n{text}");
+        Ok(())
+    })
+}
+
+/// Runs a script that must end with `code`, and gives all that it printed.
+fn fails(host: &Host, script: &str, code: i32) -> Result<String> {
+    let output = host.try_run(script, PATIENCE)?;
+    ensure!(output.code == Some(code), "`{script}` should give {code}: {output}");
+    Ok(output.stdout + &output.stderr)
+}
+
+fn property(host: &Host, name: &str) -> Result<String> {
+    Ok(host.run(&format!("systemctl show --value -p {name} {UNIT}"))?.trim().to_owned())
+}
+
+fn reaches_b(a: &Host) -> Result<()> {
+    eventually("a ping", || a.run("rctun wait rct0 && ping -c 1 -W 5 198.51.100.2")).map(drop)
+}
+
+#[test]
+fn both_packages_hold_the_same_working_files() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let run = |script| locally(folder.path(), script);
+    package(folder.path(), "deb rpm")?;
+    run("dpkg-deb -x ./*.deb deb && mkdir rpm && rpm2archive - <./*.rpm | tar -xz -C rpm")?;
+    run("diff -r -x zsh deb rpm && diff deb/usr/share/zsh/*/_rctun rpm/usr/share/zsh/*/_rctun")?;
+    let libraries = ["libibverbs", "librdmacm", "rdma-core"];
+    contains(&run("rpm -qpR ./*.rpm")?, &libraries)?;
+    let depends = run("dpkg-deb -f ./*.deb Depends")?;
+    contains(&depends, &libraries)?;
+    contains(&depends, &["ibverbs-providers"])?;
+
+    run("cd deb/usr/share; bash -n bash-completion/*/rctun; zsh -n zsh/*/_rctun")?;
+    let completed = run("fish -N -c 'source deb/usr/share/fish/*/*; complete -C \"rctun doc\"'")?;
+    contains(&completed, &["doctor"])?;
+    run("find deb/usr/share/man -type f | xargs -n 1 mandoc -Tlint -Werror >&2")?;
+    contains(&run("zcat deb/usr/share/man/man8/rctun.8.gz")?, &["EXIT STATUS", "doctor"])?;
+    contains(&run("zcat deb/usr/share/man/man5/rctun.toml.5.gz")?, &["[tuning]", "keepalive"])
+}
+
+#[test]
+fn from_the_package_to_its_removal() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let start = Instant::now();
+    let deb = package(folder.path(), "deb")?;
+    let later = "dpkg-deb -R ./*.deb later && sed -i '/^Version/s/$/+1/' later/DEBIAN/control && \
+                 dpkg-deb --root-owner-group -Znone -b later later.deb";
+    locally(folder.path(), later)?;
+    let files = vec![deb, folder.path().join("later.deb")];
+    let lab = Plan { systemd: true, files, ..Plan::new(Fabric::Rxe) }.start()?;
+    let (a, b) = (&lab.hosts[0], &lab.hosts[1]);
+
+    type Step = fn(&Host, &Host) -> Result<()>;
+    let steps: [(&str, Step); 8] = [
+        ("the README's steps", follow_the_readme),
+        ("the sandbox", the_unit_is_confined),
+        ("reloading", root_only_files_reload),
+        ("restarts", the_interface_outlives_all_but_a_stop),
+        ("a bad configuration", a_bad_config_fails_once),
+        ("a reboot", a_reboot_brings_the_tunnel_back),
+        ("an upgrade", an_upgrade_keeps_everything),
+        ("removal", removal_leaves_nothing_running),
+    ];
+    for (name, step) in steps {
+        eprintln!("{:.0?}: {name}", start.elapsed());
+        let journal = || a.run(&format!("journalctl -n 40 -u {UNIT}")).unwrap_or_default();
+        step(a, b).with_context(|| format!("{name} failed. The journal of a:\n{}", journal()))?;
+    }
+    Ok(())
+}
+
+fn follow_the_readme(a: &Host, b: &Host) -> Result<()> {
+    let steps = |heading: &str| -> Result<Vec<&str>> {
+        let (_, rest) = README.split_once(heading).context("the README's steps have moved")?;
+        Ok(rest.lines().take_while(|line| !line.is_empty() && *line != "```").collect())
+    };
+    let install = format!("cd /opt/lab\n{}", steps("# On both\n")?.join("\n"));
+    in_parallel([a, b], |host| host.run(&install))?;
+    for line in steps("# On a\n")? {
+        // The guests have no ssh, so this one step is done for them.
+        if line == "scp -p /etc/rctun/rct0.key 192.0.2.2:/etc/rctun/" {
+            b.put("/run/copy", a.run("cat /etc/rctun/rct0.key")?)?;
+            b.run("install -m600 /run/copy /etc/rctun/rct0.key")?;
+        } else if line.starts_with("rctun init") {
+            contains(
+                &a.run(line)?,
+                &["--address 198.51.100.2/24 --peer a=198.51.100.1@192.0.2.1"],
+            )?;
+        } else {
+            a.run(line)?;
+        }
+    }
+    contains(&b.run(&steps("# On b\n")?.join("\n"))?, &[" 3 received"])?;
+
+    let server = b.spawn("iperf3 --server --one-off")?;
+    eventually("iperf3", || a.run("iperf3 --client 198.51.100.2 --bytes 16M"))?;
+    server.finish()?;
+    a.run(
+        "rctun status rct0 --json | jq -e '.authenticated and .peers[0].traffic.tx_bytes > 8e6'",
+    )?;
+    contains(&a.run("rctun")?, &["state: up", "rdma on rxe0"])?;
+    contains(&a.run("rctun doctor")?, &["eth0 has 192.0.2.1/24", "0 problems, 0 warnings"])
+}
+
+fn the_unit_is_confined(a: &Host, _: &Host) -> Result<()> {
+    a.run(&format!("systemd-analyze security --threshold=25 {UNIT}"))?;
+    let process = a.run(&format!("cat /proc/{}/status", property(a, "MainPID")?))?;
+    contains(&process, &["CapEff:\t0000000000001000", "CapBnd:\t0000000000001000", "Seccomp:\t2"])?;
+    ensure!(!process.contains("Uid:\t0"), "{process}");
+    ensure!(a.run("sysctl -n net.ipv6.conf.rct0.accept_ra")? == "0\n");
+    eventually("the status line", || contains(&property(a, "StatusText")?, &["1 of 1 peers up"]))?;
+    let fed = || property(a, "WatchdogTimestampMonotonic");
+    let before = fed()?;
+    eventually("the watchdog to be fed", || (fed()? != before).then_some(()).context("not yet"))?;
+    ensure!(property(a, "NRestarts")? == "0");
+
+    contains(&a.run(&format!("{AS_NOBODY} rctun status"))?, &["peer: b"])?;
+    contains(&fails(a, &format!("{AS_NOBODY} rctun reload rct0"), 77)?, &["only root"])?;
+    fails(a, &format!("{AS_NOBODY} cat /run/rctun/rct0.handover"), 1)?;
+    contains(&a.run(&format!("{AS_NOBODY} rctun check rct0"))?, &["key not checked"])
+}
+
+fn root_only_files_reload(a: &Host, b: &Host) -> Result<()> {
+    let pid = property(a, "MainPID")?;
+    let hang_up_logs = |priority: &str, text: &str| {
+        a.run(&format!("kill -HUP {pid}"))?;
+        eventually(text, || {
+            contains(&a.run(&format!("journalctl -p {priority} -u {UNIT}"))?, &[text])
+        })
+    };
+    hang_up_logs("info..info", "reloaded")?;
+
+    // The nodes can only meet again if each has taken the new key from its new place.
+    let key = a.run("rctun genkey")?;
+    let change = format!(
+        "umask 077; echo {} >/root/new.key; chmod 600 /etc/rctun/rct0.toml
+         sed -i 's|^key-file.*|key-file = \"/root/new.key\"|' /etc/rctun/rct0.toml",
+        key.trim()
+    );
+    in_parallel([a, b], |host| host.run(&change))?;
+    hang_up_logs("err", "`systemctl reload` hands it over")?;
+    b.run(&format!("systemctl restart {UNIT}"))?;
+    eventually("a refusal", || contains(&a.run("rctun status")?, &["wrong key"]))?;
+    a.run(&format!("systemctl reload {UNIT}"))?;
+    reaches_b(a)?;
+    ensure!(property(a, "MainPID")? == pid);
+    ensure!(!a.run("journalctl; rctun status --json")?.contains(key.trim()), "the key has leaked");
+
+    a.put("/etc/rctun/rct0.toml.d/more.toml", "interface.mut = 9000")?;
+    fails(a, &format!("systemctl reload {UNIT}"), 1)?;
+    contains(&fails(a, "rctun reload rct0", 78)?, &["more.toml:1", "did you mean \"mtu\""])?;
+    let more = "tuning.window = 32\npeer.b.allowed-ips = ['198.51.100.2', '203.0.113.128/25']";
+    a.put("/etc/rctun/rct0.toml.d/more.toml", more)?;
+    contains(&a.run("rctun reload rct0 2>&1")?, &["restart: tuning.window"])?;
+    contains(&a.run("ip route show dev rct0")?, &["203.0.113.128/25"])
+}
+
+/// The interface's index, addresses and routes.
+fn interface(host: &Host) -> Result<String> {
+    host.run("ip -4 -o address show dev rct0; ip route show dev rct0 | sed 's/ linkdown//'")
+}
+
+fn the_interface_outlives_all_but_a_stop(a: &Host, _: &Host) -> Result<()> {
+    let before = interface(a)?;
+    for event in ["restart", "kill --kill-who=main --signal=KILL"] {
+        let pid = property(a, "MainPID")?;
+        a.run(&format!("systemctl {event} {UNIT}"))?;
+        eventually("a new daemon", || {
+            a.run(&format!("rctun status rct0 --json | jq -e '.pid != {pid}'"))
+        })?;
+        reaches_b(a)?;
+        ensure!(interface(a)? == before, "{event} changed {before} to {}", interface(a)?);
+    }
+    a.run(&format!("systemctl stop {UNIT}"))?;
+    ensure!(property(a, "Result")? == "success");
+    nothing_is_left(a)
+}
+
+fn nothing_is_left(host: &Host) -> Result<()> {
+    eventually("the interface to go", || fails(host, "ip link show rct0", 1))?;
+    fails(host, "pgrep -x rctun", 1)?;
+    let files = host.run("find /run -path '/run/rctun/*'")?;
+    ensure!(files.is_empty(), "{files}");
+    Ok(())
+}
+
+fn a_bad_config_fails_once(a: &Host, _: &Host) -> Result<()> {
+    a.put("/etc/rctun/rct0.toml.d/wrong.toml", "[interface]\nmtu = 1")?;
+    fails(a, &format!("systemctl start {UNIT}"), 1)?;
+    // A unit that is to be restarted is in the state "auto-restart" instead.
+    ensure!(property(a, "SubState")? == "failed" && property(a, "ExecMainStatus")? == "78");
+    let errors = || a.run(&format!("journalctl -p err -u {UNIT}"));
+    eventually("the message", || contains(&errors()?, &["wrong.toml:2: interface.mtu"]))?;
+    nothing_is_left(a)?;
+    a.run("rm /etc/rctun/rct0.toml.d/wrong.toml").map(drop)
+}
+
+/// The daemon starts before the lab gives the guest its address and its device.
+fn a_reboot_brings_the_tunnel_back(a: &Host, _: &Host) -> Result<()> {
+    a.run(&format!("systemctl start {UNIT}"))?;
+    a.reboot()?;
+    reaches_b(a)
+}
+
+fn an_upgrade_keeps_everything(a: &Host, _: &Host) -> Result<()> {
+    let state = || Ok::<_, anyhow::Error>(interface(a)? + &a.run("grep -r . /etc/rctun")?);
+    let (before, pid) = (state()?, property(a, "MainPID")?);
+    a.run("dpkg --install /opt/lab/later.deb")?;
+    ensure!(property(a, "MainPID")? != pid, "the old daemon still runs");
+    ensure!(state()? == before);
+    reaches_b(a)
+}
+
+fn removal_leaves_nothing_running(a: &Host, _: &Host) -> Result<()> {
+    a.run("dpkg --remove rctun")?;
+    nothing_is_left(a)?;
+    a.run("dpkg --purge rctun; test -f /etc/rctun/rct0.toml")?;
+    let left =
+        a.run("find /etc/systemd /usr/bin /usr/lib/systemd /usr/share/doc -name '*rctun*'")?;
+    ensure!(left.is_empty(), "{left}");
+    Ok(())
+}
+
+#[test]
+fn each_thing_that_a_host_lacks_is_named_with_its_fix() -> Result<()> {
+    let lab = Plan { hosts: 1, files: vec![built("rctun")?], ..Plan::new(Fabric::Siw) }.start()?;
+    let a = &lab.hosts[0];
+    let says = |script: &str, code, parts: &[&str]| {
+        let text = fails(a, &format!("export RCTUN_LOG=warn; {script}"), code)?;
+        ensure!(text.lines().count() == 1, "`{script}` says more than one thing:\n{text}");
+        contains(&text, parts)
+    };
+    let init = a.run("rctun init --address 198.51.100.1/24 --peer b=198.51.100.2@192.0.2.2")?;
+    contains(&init, &["@192.0.2.1"])?;
+    contains(&a.run("rctun doctor")?, &["iWARP", "a software device", "0 problems"])?;
+
+    a.put("/run/bad.toml", "[interface]\nadress = '198.51.100.1/24'")?;
+    says("rctun run /run/bad.toml", 78, &["bad.toml:2", "did you mean \"address\""])?;
+    let without_tun = "unshare --mount bash -c 'mount -t tmpfs none /dev/net; rctun run rct0'";
+    says(without_tun, 69, &["/dev/net/tun", "modprobe tun"])?;
+    says("setpriv --bounding-set -net_admin rctun run rct0", 77, &["CAP_NET_ADMIN", "as root"])?;
+    let little = "ulimit -l 8192; setpriv --bounding-set -ipc_lock rctun";
+    says(&format!("{little} run rct0"), 77, &["limit is 8 MiB", "LimitMEMLOCK=infinity"])?;
+    contains(&a.run(&format!("{little} doctor"))?, &["may lock 8 MiB"])?;
+
+    let without_provider =
+        "unshare --mount bash -c 'mount -t tmpfs none /etc/libibverbs.d; rctun doctor'";
+    contains(&fails(a, without_provider, 69)?, &["no provider", "ibverbs-providers"])?;
+    a.run("ip link set eth0 down")?;
+    eventually("the port to go down", || contains(&fails(a, "rctun doctor", 69)?, &["eth0 up"]))?;
+
+    a.run("ip link set eth0 up; rdma link delete siw0")?;
+    contains(&fails(a, "rctun doctor", 69)?, &["no RDMA device", "type rxe netdev eth0"])?;
+    let daemon = a.spawn("exec rctun run rct0")?;
+    let missing = ["no RDMA device", "rdma link add"];
+    eventually("the daemon's warning", || contains(&daemon.peek()?.stderr, &missing))?;
+    contains(&a.run("rctun status rct0")?, &missing)
+}
