@@ -10,7 +10,7 @@ mod upkeep;
 
 use std::io;
 use std::num::NonZeroUsize;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::time::Instant;
 
 use self::node::{Fabrics, Node, Parts};
@@ -83,6 +83,7 @@ impl Daemon {
         let system = |action| move |error| Error::System(action, error);
         let signals = Signals::new().map_err(system("catch signals"))?;
         limits::raise();
+        limits::reserve_descriptors(signals.as_fd());
         let mut interface =
             Interface::open(&config.interface.name, config.tuning.offload, inherited)?;
         let server = Server::bind(&config.interface.name)?;
