@@ -78,7 +78,7 @@ pub fn dismiss(fabric: &mut dyn Fabric, event: &Event) {
     match *event {
         Event::Request { id, .. } => fabric.reject(id, b"rctun bench"),
         // At worst the device's removal waits for the user to stop us.
-        Event::DeviceRemoved { device, .. } => _ = fabric.forget(device),
+        Event::DeviceRemoved { device, .. } => fabric.forget(device),
         _ => {}
     }
 }

@@ -222,8 +222,6 @@ pub trait Fabric: Send {
     /// Ends the connection in whatever state it is, and tells the peer.
     fn close(&mut self, id: ConnId);
 
-    /// Lets go of a removed device, once nothing made on it is left. Returns false if the process
-    /// still holds the device open and can only let go by executing itself anew.
-    #[must_use]
-    fn forget(&mut self, device: DeviceId) -> bool;
+    /// Lets go of a removed device, once nothing made on it is left. The removal waits for this.
+    fn forget(&mut self, device: DeviceId);
 }

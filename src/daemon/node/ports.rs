@@ -226,7 +226,7 @@ impl Node {
 
     fn forget_if_unused(&mut self, device: DeviceKey) {
         if self.ports.keys().all(|&(other, _)| other != device) {
-            let _ = self.fabrics.get(device.0).forget(device.1);
+            self.fabrics.get(device.0).forget(device.1);
         }
     }
 }

@@ -268,13 +268,12 @@ impl Fabric for Memory {
         self.finish(id, |_| Signal::Failed("the peer disconnected"));
     }
 
-    fn forget(&mut self, device: DeviceId) -> bool {
+    fn forget(&mut self, device: DeviceId) {
         if let Some(card) = self.cards.remove(&device)
             && card.objects.load(Relaxed) > 0
         {
             card.report(Rule::DestroyedTooEarly, "a device was forgotten while in use");
         }
-        true
     }
 }
 

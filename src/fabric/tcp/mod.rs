@@ -303,7 +303,5 @@ impl Fabric for Tcp {
         }
     }
 
-    fn forget(&mut self, _device: DeviceId) -> bool {
-        true
-    }
+    fn forget(&mut self, _device: DeviceId) {}
 }

@@ -257,11 +257,10 @@ impl Fabric for Verbs {
         self.connections.remove(&id);
     }
 
-    fn forget(&mut self, device: DeviceId) -> bool {
-        // The last holder of the context closes it, so no new process is ever needed.
+    fn forget(&mut self, device: DeviceId) {
+        // The last holder of the context closes it.
         if self.devices.get(&device).is_some_and(|device| device.lost) {
             self.devices.remove(&device);
         }
-        true
     }
 }

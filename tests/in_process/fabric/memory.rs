@@ -123,7 +123,7 @@ fn destroying_in_the_wrong_order_is_caught() {
     breaks(Rule::DestroyedTooEarly, |bench, caller, _| bench.caller.close(caller.id));
     breaks(Rule::DestroyedTooEarly, |bench, _, _| {
         let device = bench.caller.listen((CALLER, 1).into()).unwrap();
-        assert!(bench.caller.forget(device.id));
+        bench.caller.forget(device.id);
     });
     let (bench, mut caller, _listener) = connected(Profile::RXE);
     caller.receive(0);
@@ -242,7 +242,7 @@ fn a_removed_device_returns_under_a_new_id_and_leaves_nothing_behind() {
     assert_eq!(listeners, [bench.address]);
     assert!(matches!(bench.listener.listen(bench.address), Err(Error::NoDevice(_))));
     listener.close(&mut *bench.listener);
-    assert!(bench.listener.forget(device));
+    bench.listener.forget(device);
     assert_eq!(bench.network().census(LISTENER), Census::default());
     bench.network().restore_device(LISTENER);
     assert_ne!(bench.listener.listen(bench.address).unwrap().id, device);
