@@ -1,8 +1,8 @@
 //! Faults of the wire, the device, the host and the daemon, under traffic whose hash is checked.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use rctun_lab::traffic::{Transfer, reach};
-use rctun_lab::{Host, Signal, in_parallel};
+use rctun_lab::{Host, Signal, eventually, in_parallel};
 
 use crate::harness::scenarios;
 use crate::support::{defaults, flood, mesh, under_traffic, wait_lost};
@@ -16,14 +16,16 @@ scenarios![
     EVERY Pair(a_wire_that_drops_large_frames_is_named),
 ];
 
+/// The delay has no jitter: that would reorder every burst, and RoCE then all but stops.
 fn loss_delay_and_reordering(a: &Host, b: &Host) -> Result<()> {
     let _daemons = mesh([a, b], defaults)?;
     let on_both = |script| in_parallel([a, b], |host| host.run(script));
-    on_both("tc qdisc add dev eth0 root netem loss 1% delay 2ms 1ms reorder 1%")?;
-    under_traffic(a, b, || Ok(()))?;
-    let statistics = on_both("tc -s qdisc show dev eth0; tc qdisc del dev eth0 root")?;
-    ensure!(statistics.iter().all(|it| it.contains("netem")), "{statistics:?}");
-    Ok(())
+    on_both("tc qdisc add dev eth0 root netem loss 1% delay 2ms reorder 1%")?;
+    under_traffic(a, b, || {
+        let lost_some = "test $(tc -s -j qdisc show dev eth0 | jq '.[0].drops') -ge 5";
+        eventually("each side to lose frames", || on_both(lost_some)).map(drop)
+    })?;
+    on_both("tc qdisc del dev eth0 root").map(drop)
 }
 
 fn a_cut_link(a: &Host, b: &Host) -> Result<()> {

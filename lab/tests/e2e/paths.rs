@@ -16,7 +16,8 @@ scenarios![
     NATIVE Pair(auto_uses_tcp_where_there_is_no_device),
     EVERY Pair(a_host_name_is_resolved_again),
     EVERY Pair(ports_and_listening_addresses_can_be_chosen),
-    EVERY Pair(tos_marks_the_wire),
+    // The siw driver ignores the traffic class.
+    ALL_BUT_SIW Pair(tos_marks_the_wire),
 ];
 
 /// Waits until the working connections to `peer` are on exactly these wires.
