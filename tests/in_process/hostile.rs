@@ -1,32 +1,18 @@
 //! A peer that breaks the protocol loses its own connection, and harms no other.
 
-use rctun::config::Bulk;
 use rctun::daemon::status::PeerState;
-use rctun::fabric::memory::{Options, Profile, Rule};
+use rctun::fabric::memory::{Profile, Rule};
 use rctun::fabric::{SendOp, SendRequest};
 use rctun::link::handshake::{Ends, Identity, Matched, Request};
 use rctun::link::refusal::Refusal;
 use rctun::link::timers::HANDSHAKE;
 use rctun::link::wire::{HEADER_LEN, Header, Kind, MAX_MESSAGE, MAX_WINDOW, RingOffer};
-use zerocopy::{FromBytes, IntoBytes};
+use zerocopy::IntoBytes;
 
 use crate::support::cluster::{Cluster, Plan, SECOND};
 use crate::support::endpoint::Endpoint;
 use crate::support::host::{overlay, underlay};
-use crate::support::puppet::{Puppet, TERMS, data, initiator, message};
-
-const WATCHED: Options = Options { watch: 64, ..Options::stepped(1) };
-
-/// Hosts 0 and 1 are connected, and a puppet stands in for host 2.
-fn scene(profile: Profile) -> (Cluster, Puppet) {
-    let mut cluster = Plan { profile, options: WATCHED, ..Plan::TRIO }.mesh(|host| {
-        (host.config.tuning.bulk, host.config.tuning.window) = (Bulk::Write, 8);
-    });
-    (0..2).for_each(|host| cluster.start(host));
-    cluster.run(SECOND);
-    let puppet = Puppet::new(&cluster, 2);
-    (cluster, puppet)
-}
+use crate::support::puppet::{Puppet, TERMS, data, initiator, message, ring_offer, scene};
 
 /// Checks that the puppet has lost its connection for `reason`, and that host 1 noticed nothing.
 #[track_caller]
@@ -44,13 +30,6 @@ fn is_unharmed(cluster: &mut Cluster) {
     cluster.pass(1, 0, &[9000; 3]);
     let census = cluster.census(0);
     assert_eq!((census.pairs, census.writable, cluster.peer(0, 1).connects), (1, 1, 1));
-}
-
-fn ring_offer(end: &mut Endpoint) -> RingOffer {
-    let received =
-        end.poll().into_iter().filter(|completion| completion.wr_id < TERMS.credits.into());
-    let offer = received.map(|it| end.message(&it)).find(|message| message[0] == Kind::Ring as u8);
-    RingOffer::read_from_bytes(&offer.unwrap()[HEADER_LEN..]).unwrap()
 }
 
 #[test]

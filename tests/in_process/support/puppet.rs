@@ -2,16 +2,16 @@
 
 use std::net::SocketAddr;
 
-use rctun::config::Key;
-use rctun::fabric::memory::Memory;
+use rctun::config::{Bulk, Key};
+use rctun::fabric::memory::{Memory, Options, Profile};
 use rctun::fabric::{ConnId, Event, Fabric, Path};
 use rctun::link::handshake::{Ends, Identity, Initiator, Terms};
 use rctun::link::refusal::Refusal;
-use rctun::link::wire::{self, Header, Kind, MIN_WINDOW};
+use rctun::link::wire::{self, HEADER_LEN, Header, Kind, MIN_WINDOW, RingOffer};
 use rctun::packet::Offloads;
-use zerocopy::IntoBytes;
+use zerocopy::{FromBytes, IntoBytes};
 
-use super::cluster::Cluster;
+use super::cluster::{Cluster, Plan, SECOND};
 use super::endpoint::{DEPTH, Endpoint};
 use super::host::{overlay, underlay};
 
@@ -39,6 +39,27 @@ pub fn data(frame: &[u8]) -> Vec<u8> {
 /// The first step of a handshake in the name of `host`.
 pub fn initiator(host: usize, number: usize, keys: &[Key]) -> Initiator {
     Initiator::new(Identity::new(overlay(host), 7), number, keys, [9; 16])
+}
+
+const WATCHED: Options = Options { watch: 64, ..Options::stepped(1) };
+
+/// Hosts 0 and 1 are connected, and a puppet stands in for host 2.
+pub fn scene(profile: Profile) -> (Cluster, Puppet) {
+    let mut cluster = Plan { profile, options: WATCHED, ..Plan::TRIO }.mesh(|host| {
+        (host.config.tuning.bulk, host.config.tuning.window) = (Bulk::Write, 8);
+    });
+    (0..2).for_each(|host| cluster.start(host));
+    cluster.run(SECOND);
+    let puppet = Puppet::new(&cluster, 2);
+    (cluster, puppet)
+}
+
+/// The ring that host 0 has offered.
+pub fn ring_offer(end: &mut Endpoint) -> RingOffer {
+    let received =
+        end.poll().into_iter().filter(|completion| completion.wr_id < TERMS.credits.into());
+    let offer = received.map(|it| end.message(&it)).find(|message| message[0] == Kind::Ring as u8);
+    RingOffer::read_from_bytes(&offer.unwrap()[HEADER_LEN..]).unwrap()
 }
 
 /// It has the address of a host that is not running, and talks to host 0.
