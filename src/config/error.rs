@@ -15,8 +15,14 @@ pub struct Error {
 }
 
 impl Error {
-    pub(super) fn new(message: impl fmt::Display) -> Self {
-        Self { message: message.to_string(), denied: None }
+    /// Control characters are escaped: a file's name may have them, and so may what the TOML parser
+    /// takes for a number.
+    pub(super) fn new(text: impl fmt::Display) -> Self {
+        let mut message = String::new();
+        for c in text.to_string().chars() {
+            if c.is_control() { message.extend(c.escape_debug()) } else { message.push(c) }
+        }
+        Self { message, denied: None }
     }
 
     pub(super) fn in_file(path: &Path, problem: impl fmt::Display) -> Self {
@@ -32,7 +38,7 @@ impl Error {
             _ => error.to_string(),
         };
         let message = format!("cannot read {}: {problem}", path.display());
-        Self { message, denied: denied.then(|| path.to_owned()) }
+        Self { denied: denied.then(|| path.to_owned()), ..Self::new(message) }
     }
 
     /// Whether the file may well be right, and this user cannot read it.

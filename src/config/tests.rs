@@ -91,6 +91,7 @@ fn a_mistake_names_its_place_and_its_fix() {
         ("mtu = 1500.7", &["rct0.toml:3: interface.mtu", "576 to 65520", "1500.7"]),
         ("mtu = '1500'", &["without quotes"]),
         ("mtu = 99999999999999999999999", &["576 to 65520"]),
+        ("mtu = 1_0x\u{1b}c", &["found 10x\\u{1b}c"]),
         ("broadcast = 'on'", &["true or false"]),
         ("broadcast = 1", &["true or false"]),
         ("transport = 'RDMA'", &["\"rdma\" or \"tcp\" or \"auto\"", "did you mean \"rdma\""]),
