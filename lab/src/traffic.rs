@@ -33,10 +33,10 @@ pub fn ping(from: &Host, to: impl Into<IpAddr>, options: &str) -> Result<()> {
     Ok(())
 }
 
-/// Pings until there is an answer.
+/// Pings until there is an answer, however long the queue that it waited in.
 pub fn reach(from: &Host, to: impl Into<IpAddr>) -> Result<()> {
     let to = to.into();
-    eventually(&format!("{} to reach {to}", from.name()), || ping(from, to, "-W 1"))
+    eventually(&format!("{} to reach {to}", from.name()), || ping(from, to, "-w 20 -i 0.3"))
 }
 
 /// A TCP transfer of random bytes.
