@@ -3,21 +3,24 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
+use log::Level;
+
 use crate::daemon::status::Reasons;
 use crate::link::refusal::Refusal;
 
 /// The same words about the same peer are not logged again within this time.
 const REPEAT_AFTER: Duration = Duration::from_secs(600);
-/// The most lines about one peer's errors within that time.
+/// The most lines about one peer's errors within that time, and the same about its state.
 const REMEMBERED: usize = 16;
 /// Anyone can cause a refusal, so they are logged no more often than this, whatever they say.
 const REFUSAL_INTERVAL: Duration = Duration::from_secs(60);
 
-/// One peer's errors.
+/// One peer's errors and changes of state.
 #[derive(Default)]
 pub(super) struct Journal {
     pub last: Option<(String, Instant)>,
     logged: VecDeque<(String, Instant)>,
+    changes: VecDeque<Instant>,
 }
 
 impl Journal {
@@ -28,6 +31,22 @@ impl Journal {
             self.logged.push_back((error.clone(), now));
         }
         self.last = Some((error, now));
+    }
+
+    /// Logs a change of state, unless the peer is flapping. Returns whether it did.
+    pub fn announce(&mut self, level: Level, peer: &str, change: &str, now: Instant) -> bool {
+        self.changes.retain(|when| now - *when < REPEAT_AFTER);
+        let room = REMEMBERED - self.changes.len();
+        if room > 0 {
+            let last = if room == 1 {
+                "; it keeps changing, so see `rctun status` for a while"
+            } else {
+                ""
+            };
+            log::log!(level, "peer {peer}{change}{last}");
+            self.changes.push_back(now);
+        }
+        room > 0
     }
 }
 
@@ -64,6 +83,14 @@ impl Refusals {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_flapping_peer_falls_silent_for_a_while() {
+        let (mut journal, now) = (Journal::default(), Instant::now());
+        let logged = (0..100).filter(|_| journal.announce(Level::Info, "b", " is up", now));
+        assert_eq!(logged.count(), REMEMBERED);
+        assert!(journal.announce(Level::Info, "b", " is up", now + REPEAT_AFTER));
+    }
 
     #[test]
     fn repeats_and_floods_are_kept_but_not_logged() {

@@ -5,6 +5,8 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
+use log::Level;
+
 use super::conn::{Conn, Step};
 use super::peer::Slot;
 use super::{Node, random};
@@ -123,20 +125,21 @@ impl Node {
             PeerState::Up
         };
         let fallback = conns.iter().any(|(key, _)| peer.is_fallback(key.0));
-        let name = &peer.config.name;
-        if state != peer.state && !self.stopping {
-            match state {
-                PeerState::Up => log::info!("peer {name} is up"),
-                PeerState::Down => log::info!("peer {name} is down"),
-                PeerState::Connecting | PeerState::Stalled => {}
-            }
-        }
-        if fallback && !peer.fallback {
-            log::warn!("peer {name}: falling back to TCP until RDMA works");
-        } else if peer.fallback && !fallback && !conns.is_empty() {
-            log::info!("peer {name} is back on RDMA");
-        }
+        let of_state = match state {
+            _ if state == peer.state || self.stopping => None,
+            PeerState::Up => Some((Level::Info, " is up")),
+            PeerState::Down => Some((Level::Info, " is down")),
+            PeerState::Connecting | PeerState::Stalled => None,
+        };
+        let of_transport = match (peer.fallback, fallback) {
+            (false, true) => Some((Level::Warn, ": falling back to TCP until RDMA works")),
+            (true, false) if !conns.is_empty() => Some((Level::Info, " is back on RDMA")),
+            _ => None,
+        };
         let peer = &mut self.peers[index];
+        for (level, change) in of_state.into_iter().chain(of_transport) {
+            peer.journal.announce(level, &peer.config.name, change, now);
+        }
         peer.fallback = fallback;
         if std::mem::replace(&mut peer.state, state) != state {
             peer.since = now;
