@@ -35,13 +35,16 @@ impl<T: Tun> Lane<T> {
         self.peers.recount(peer);
     }
 
+    /// The sends that the devices have not yet reported as finished.
+    pub(super) fn in_flight(&self) -> usize {
+        self.shares.iter().map(|(_, share)| share.port.all_in_flight()).sum()
+    }
+
     /// Stages the messages for one of a peer's connections. Returns whether the chain got full.
     fn stage_chain(&mut self, peer: usize, choice: usize, now: Instant) -> bool {
         // Nothing takes a posted buffer back before the device gives up on a dead host. So the last
         // quarter of the pool goes out one to a connection, and a lost rack cannot take it all.
-        let in_flight: usize =
-            self.shares.iter().map(|(_, share)| share.port.all_in_flight()).sum();
-        let mut plenty = (self.tx.total() * 3 / 4).saturating_sub(in_flight);
+        let mut plenty = (self.tx.total() * 3 / 4).saturating_sub(self.in_flight());
         let peer = &mut self.peers[peer];
         let (index, choices) = (peer.active[choice], peer.active.len());
         let conn = &mut self.conns[index];

@@ -17,9 +17,9 @@ use crate::packet::{Fit, Frame, OFFLOAD_LEN, Pieces, icmp};
 
 /// Packets read in one turn.
 const READ_BUDGET: usize = 128;
-/// What is queued is posted once this many bytes or messages have been read, so that the wire
-/// works while we read on.
-const POST_BYTES: usize = 128 << 10;
+/// Just less than a full offloaded frame.
+const STRIDE: usize = 63 << 10;
+/// What is queued for a peer is posted once it is this many messages.
 const POST_MESSAGES: usize = 16;
 /// The longest frame that is copied in order to share a message.
 const PACK_LIMIT: usize = 4096;
@@ -68,6 +68,13 @@ impl<T: Tun> Lane<T> {
                     .all(|(_, peer)| peer.queue.len() <= usize::from(!peer.stalled)))
     }
 
+    /// The bytes to read in one turn. An idle device gets each large frame at once, and the same
+    /// few buffers go round and stay in the cache. One with a backlog loses nothing by waiting for a
+    /// longer chain, which saves doorbells and completions.
+    fn read_allowance(&self) -> usize {
+        STRIDE * (1 + self.in_flight() / 2).min(POST_MESSAGES)
+    }
+
     /// Reads what the TUN has, up to a bound, and sends it. Returns whether it had anything.
     pub(super) fn transmit(&mut self, now: Instant) -> bool {
         let mut buffer = self.read_buffer.take().expect("put back after each use");
@@ -75,7 +82,9 @@ impl<T: Tun> Lane<T> {
         // Each empty read in a batch costs what a full one saves, so batches wait for a long run
         // of small packets, which may have begun in a turn that was cut short.
         let mut small = std::mem::take(&mut self.small_run);
-        while packets < READ_BUDGET && self.wants_tun() {
+        let allowance = self.read_allowance();
+        let is_spent = |packets, bytes| packets >= READ_BUDGET || bytes >= allowance;
+        while !is_spent(packets, bytes) && self.wants_tun() {
             if small >= BATCH && self.tx.available() > BATCH + self.tx.total() / 2 {
                 let (read, all_small) = self.transmit_batch(now);
                 packets += read;
@@ -91,14 +100,13 @@ impl<T: Tun> Lane<T> {
             packets += 1;
             bytes += len;
             // After a quiet spell the packet is probably alone: it goes before we look for more.
-            if bytes >= POST_BYTES || self.tx.available() == 0 || (packets == 1 && !self.flowing) {
+            if self.tx.available() == 0 || (packets == 1 && !self.flowing) {
                 self.drain_ready(now);
-                bytes = 0;
             }
         }
         self.read_buffer = Some(buffer);
         self.drain_ready(now);
-        if packets >= READ_BUDGET {
+        if is_spent(packets, bytes) {
             (self.cut_short, self.small_run) = (true, small);
         }
         self.flowing = packets > 0;
