@@ -12,7 +12,7 @@ use super::peer::{MAX_QUEUE, MAX_WAITING, Message};
 use super::ring::PLACED_AT;
 use crate::buffer::TxBuffer;
 use crate::host::{BATCH, Tun};
-use crate::link::wire::{self, FIRST_FRAME, HEADER_LEN, Header, Kind, LENGTH_LEN};
+use crate::link::wire::{self, FIRST_FRAME, FULL_MESSAGE, HEADER_LEN, Header, Kind, LENGTH_LEN};
 use crate::packet::{Fit, Frame, OFFLOAD_LEN, Pieces, icmp};
 
 /// Packets read in one turn.
@@ -35,7 +35,7 @@ fn frame_in(buffer: &TxBuffer, len: usize) -> &[u8] {
 
 /// Makes a buffer that holds a frame of `len` bytes a message.
 fn message(mut buffer: TxBuffer, len: usize, choice: usize) -> Message {
-    buffer.bytes_mut()[HEADER_LEN..FIRST_FRAME].copy_from_slice(wire::length(len).as_bytes());
+    buffer.bytes_mut()[HEADER_LEN..FIRST_FRAME].copy_from_slice(wire::frame_prefix(len).as_bytes());
     let load = Load { packets: 1, bytes: len - OFFLOAD_LEN };
     Message { buffer, len: FIRST_FRAME + len, load, choice, broadcast: false }
 }
@@ -227,12 +227,13 @@ impl<T: Tun> Lane<T> {
     fn pack(&mut self, peer: usize, choice: usize, frame: &[u8]) -> bool {
         let newest = self.peers[peer].queue.iter_mut().rfind(|message| message.choice == choice);
         let needed = LENGTH_LEN + frame.len();
-        let Some(message) = newest.filter(|m| !m.broadcast && m.len + needed <= PLACED_AT) else {
+        let Some(message) = newest.filter(|m| !m.broadcast && m.len + needed <= FULL_MESSAGE)
+        else {
             return false;
         };
         let (length, rest) =
             message.buffer.bytes_mut()[message.len..][..needed].split_at_mut(LENGTH_LEN);
-        length.copy_from_slice(wire::length(frame.len()).as_bytes());
+        length.copy_from_slice(wire::frame_prefix(frame.len()).as_bytes());
         rest.copy_from_slice(frame);
         message.len += needed;
         message.load.packets += 1;

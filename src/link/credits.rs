@@ -81,7 +81,7 @@ impl Credits {
         self.spend_without_grant();
         self.granted = self.posted;
         let carries_data = matches!(kind, Kind::Data | Kind::Placed);
-        Header::new(kind, Some(self.granted), carries_data && self.available() <= 1)
+        Header::new(kind, Some(on_the_wire(self.granted)), carries_data && self.available() <= 1)
     }
 
     /// Spends a credit on a broadcast, whose header is not this connection's to write.
@@ -104,11 +104,11 @@ impl Credits {
     /// Takes the grant and the wish in a message's header.
     pub fn header_received(&mut self, header: &Header) -> Result<(), Violation> {
         if let Some(limit) = header.grant() {
-            let available = limit.wrapping_sub(self.sent);
+            let available = limit.wrapping_sub(on_the_wire(self.sent)).into();
             if !(self.available()..=MAX_WINDOW).contains(&available) {
                 return Err(Violation::BadGrant);
             }
-            self.limit = limit;
+            self.limit = self.sent.wrapping_add(available);
         }
         if header.hungry() {
             self.target = (self.target * 2).min(self.cap);
@@ -123,6 +123,11 @@ impl Credits {
         }
         self.reviewed = self.received;
     }
+}
+
+/// A header has a count's low half, which is enough: the two ends are at most a window apart.
+fn on_the_wire(count: u32) -> u16 {
+    (count & 0xffff) as u16
 }
 
 #[cfg(test)]
@@ -216,7 +221,7 @@ mod tests {
     fn a_peer_cannot_overdraw_or_take_a_grant_back() {
         let mut credits = Credits::new(64);
         credits.open(MIN_WINDOW);
-        let grant = |limit| Header::new(Kind::Credit, Some(limit), false);
+        let grant = |limit| Header::new(Kind::Credit, Some(on_the_wire(limit)), false);
         assert_eq!(credits.header_received(&grant(3)), Err(Violation::BadGrant));
         assert_eq!(credits.header_received(&grant(MAX_WINDOW + 1)), Err(Violation::BadGrant));
         for _ in 0..MIN_WINDOW {

@@ -1,8 +1,8 @@
 //! The messages that cross an established connection, and the protocol's limits.
 //!
-//! Every number is little-endian. Reserved fields and unknown flags are sent as zero and ignored.
+//! Every number is little-endian. Unknown flags are sent as zero and ignored.
 
-use zerocopy::little_endian::{U32, U64};
+use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
 use super::Violation;
@@ -18,11 +18,15 @@ pub const MAX_CONNECTIONS: usize = 32;
 
 pub const HEADER_LEN: usize = size_of::<Header>();
 /// The length that precedes each frame of a data message.
-pub const LENGTH_LEN: usize = size_of::<U32>();
+pub const LENGTH_LEN: usize = size_of::<U16>();
 /// Where the first frame of a data message starts.
 pub const FIRST_FRAME: usize = HEADER_LEN + LENGTH_LEN;
 /// What a message with one IP packet is longer than the packet.
 pub const OVERHEAD: usize = FIRST_FRAME + OFFLOAD_LEN;
+/// A message with a packet of the largest MTU. One byte more would take a further packet on the
+/// wire and a further page at the receiver, so packing stops here too.
+pub const FULL_MESSAGE: usize = 65_536;
+const _: () = assert!(FULL_MESSAGE == 65_520 + OVERHEAD);
 /// The longest message, and the size of a ring's slot.
 pub const MAX_MESSAGE: usize = 65_600;
 const _: () = assert!(MAX_MESSAGE == CAPACITY);
@@ -48,8 +52,7 @@ pub enum Kind {
 pub struct Header {
     kind: u8,
     flags: u8,
-    reserved: [u8; 2],
-    credit: U32,
+    credit: U16,
 }
 
 impl Header {
@@ -58,9 +61,9 @@ impl Header {
 
     /// `grant` is the number of receives that the sender has ever posted, wrapping. A broadcast
     /// has none, since the same bytes go to every peer. `hungry` asks for a larger window.
-    pub fn new(kind: Kind, grant: Option<u32>, hungry: bool) -> Self {
+    pub fn new(kind: Kind, grant: Option<u16>, hungry: bool) -> Self {
         let flags = (u8::from(grant.is_some()) * Self::GRANT) | (u8::from(hungry) * Self::HUNGRY);
-        Self { kind: kind as u8, flags, reserved: [0; 2], credit: grant.unwrap_or(0).into() }
+        Self { kind: kind as u8, flags, credit: grant.unwrap_or(0).into() }
     }
 
     pub fn kind(&self) -> Result<Kind, Violation> {
@@ -70,7 +73,7 @@ impl Header {
             .ok_or(Violation::UnknownKind(self.kind))
     }
 
-    pub fn grant(&self) -> Option<u32> {
+    pub fn grant(&self) -> Option<u16> {
         (self.flags & Self::GRANT != 0).then(|| self.credit.get())
     }
 
@@ -104,11 +107,19 @@ pub fn read<T: FromBytes + IntoBytes>(message: &mut Cursor) -> Result<T, Violati
 
 /// Reads the length of a data message's next frame, and checks that the message holds the frame.
 pub fn frame_len(message: &mut Cursor) -> Result<usize, Violation> {
-    let len = read::<U32>(message)?.get() as usize;
+    let len = match read::<U16>(message)?.get() {
+        0 => message.remaining(),
+        len => len.into(),
+    };
     (len > OFFLOAD_LEN && len <= message.remaining()).then_some(len).ok_or(Violation::Truncated)
 }
 
-/// The field for a length, which is at most [`MAX_MESSAGE`].
+/// What precedes a frame. One that is too long for the field gets zero, and must end its message.
+pub fn frame_prefix(len: usize) -> U16 {
+    u16::try_from(len).unwrap_or(0).into()
+}
+
+/// The field for a message's length, which is at most [`MAX_MESSAGE`].
 pub fn length(len: usize) -> U32 {
     u32::try_from(len).expect("no message comes near 4 GiB").into()
 }
@@ -125,37 +136,40 @@ mod tests {
     #[test]
     fn golden_bytes() {
         let header = |kind, grant, hungry| Header::new(kind, grant, hungry).as_bytes().to_vec();
-        assert_eq!(header(Kind::Data, Some(0x0403_0201), true), [1, 3, 0, 0, 1, 2, 3, 4]);
-        assert_eq!(header(Kind::Data, None, false), [1, 0, 0, 0, 0, 0, 0, 0]);
-        assert_eq!(header(Kind::Credit, Some(5), false), [2, 1, 0, 0, 5, 0, 0, 0]);
-        assert_eq!(header(Kind::Confirm, Some(4), false), [3, 1, 0, 0, 4, 0, 0, 0]);
-        assert_eq!(header(Kind::Ring, Some(6), false), [4, 1, 0, 0, 6, 0, 0, 0]);
-        assert_eq!(length(65_530).as_bytes(), [0xfa, 0xff, 0, 0]);
+        assert_eq!(header(Kind::Data, Some(0x0201), true), [1, 3, 1, 2]);
+        assert_eq!(header(Kind::Data, None, false), [1, 0, 0, 0]);
+        assert_eq!(header(Kind::Credit, Some(5), false), [2, 1, 5, 0]);
+        assert_eq!(header(Kind::Confirm, Some(4), false), [3, 1, 4, 0]);
+        assert_eq!(header(Kind::Ring, Some(6), false), [4, 1, 6, 0]);
+        assert_eq!(frame_prefix(65_530).as_bytes(), [0xfa, 0xff]);
+        assert_eq!(frame_prefix(65_545).as_bytes(), [0, 0]);
 
         let offer =
             RingOffer { addr: 0x0807_0605_0403_0201.into(), rkey: 9.into(), slots: 64.into() };
         assert_eq!(offer.as_bytes(), [1, 2, 3, 4, 5, 6, 7, 8, 9, 0, 0, 0, 64, 0, 0, 0]);
         let placed = Placed { header: Header::new(Kind::Placed, Some(7), false), len: length(258) };
-        assert_eq!(placed.as_bytes(), [5, 1, 0, 0, 7, 0, 0, 0, 2, 1, 0, 0]);
+        assert_eq!(placed.as_bytes(), [5, 1, 7, 0, 2, 1, 0, 0]);
     }
 
     #[test]
     fn unknown_flags_are_ignored_and_unknown_kinds_are_not() {
-        let header: Header = read(&mut cursor(&[2, 0xfd, 9, 9, 5, 0, 0, 0])).unwrap();
+        let header: Header = read(&mut cursor(&[2, 0xfd, 5, 0])).unwrap();
         assert_eq!(
             (header.kind(), header.grant(), header.hungry()),
             (Ok(Kind::Credit), Some(5), false)
         );
-        let header: Header = read(&mut cursor(&[6, 0, 0, 0, 0, 0, 0, 0])).unwrap();
+        let header: Header = read(&mut cursor(&[6, 0, 0, 0])).unwrap();
         assert_eq!(header.kind(), Err(Violation::UnknownKind(6)));
     }
 
     #[test]
     fn a_frame_must_fit_its_message_and_hold_a_packet() {
-        let message = |len: u8, present| [&[len, 0, 0, 0][..], &vec![0; present]].concat();
+        let message = |len: u8, present| [&[len, 0][..], &vec![0; present]].concat();
         assert_eq!(frame_len(&mut cursor(&message(30, 30))), Ok(30));
         assert_eq!(frame_len(&mut cursor(&message(30, 29))), Err(Violation::Truncated));
         assert_eq!(frame_len(&mut cursor(&message(10, 10))), Err(Violation::Truncated));
-        assert_eq!(frame_len(&mut cursor(&[30, 0, 0])), Err(Violation::Truncated));
+        assert_eq!(frame_len(&mut cursor(&[30])), Err(Violation::Truncated));
+        assert_eq!(frame_len(&mut cursor(&message(0, 65_545))), Ok(65_545));
+        assert_eq!(frame_len(&mut cursor(&message(0, 10))), Err(Violation::Truncated));
     }
 }

@@ -6,7 +6,7 @@ use rctun::fabric::{SendOp, SendRequest};
 use rctun::link::handshake::{Ends, Identity, Matched, Request};
 use rctun::link::refusal::Refusal;
 use rctun::link::timers::HANDSHAKE;
-use rctun::link::wire::{HEADER_LEN, Header, Kind, MAX_MESSAGE, MAX_WINDOW, RingOffer};
+use rctun::link::wire::{HEADER_LEN, Header, Kind, MAX_MESSAGE, MAX_WINDOW, OVERHEAD, RingOffer};
 use zerocopy::IntoBytes;
 
 use crate::support::cluster::{Cluster, Plan, SECOND};
@@ -53,7 +53,7 @@ fn each_malformed_message_ends_its_own_connection() {
         ([&[99][..], &[0; 9000]].concat(), "unknown kind 99"),
         (message(Kind::Confirm, &[0; 48]), "out of turn"),
         (grant(0), "impossible credit"),
-        (grant(2 * MAX_WINDOW), "impossible credit"),
+        (grant((2 * MAX_WINDOW).try_into().unwrap()), "impossible credit"),
         (message(Kind::Placed, &[0xff; 4]), "outside its ring"),
         (ring(0, 0), "outside its ring"),
         (ring(u64::MAX, 1), "outside its ring"),
@@ -93,7 +93,7 @@ fn random_messages_harm_nobody_else() {
         let len = cluster.rng.usize(60..6000);
         let mut bytes = data(&cluster.packet(2, 0, len).frame());
         for _ in 0..3 {
-            bytes[cluster.rng.usize(..42)] = cluster.rng.u8(..6);
+            bytes[cluster.rng.usize(..OVERHEAD + 20)] = cluster.rng.u8(..6);
         }
         end.send(0, &bytes);
         cluster.settle();

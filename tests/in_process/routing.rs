@@ -2,7 +2,9 @@
 
 use std::net::IpAddr;
 
-use etherparse::{Ipv4HeaderSlice, PacketBuilder, SlicedPacket, TransportSlice};
+use etherparse::{
+    IpNumber, Ipv4Header, Ipv4HeaderSlice, PacketBuilder, SlicedPacket, TransportSlice,
+};
 use rctun::packet::{OFFLOAD_LEN, Offloads, link_local};
 
 use crate::support::cluster::{Cluster, Plan, SECOND};
@@ -187,4 +189,30 @@ fn nonsense_from_the_tun_is_counted() {
     cluster.tun(0, 0).waiting.extend([vec![0; 3], vec![0xff; 100], cut_short]);
     cluster.ping(0, 1);
     assert_eq!(cluster.drops(0), [("malformed", 3)]);
+}
+
+#[test]
+fn a_frame_too_long_for_its_prefix_arrives_and_takes_no_other_along() {
+    let mut cluster = Plan::PAIR.up(|_| ());
+    // The longest IPv6 packet, as UDP segments of 1,000 bytes.
+    let packet = Packet { from: overlay6(0), to: overlay6(1), ..cluster.packet(0, 1, 65_575) };
+    let mut long = packet.frame();
+    long[..OFFLOAD_LEN].copy_from_slice(&[1, 5, 48, 0, 0xe8, 3, 40, 0, 6, 0]);
+    let mut barely = Packet { len: 65_526, ..packet }.frame();
+    barely[..OFFLOAD_LEN].copy_from_slice(&long[..OFFLOAD_LEN]);
+    // An IPv4 header and nothing else, which the buffer would have room for.
+    let mut short = vec![0; OFFLOAD_LEN];
+    let header = Ipv4Header::new(0, 64, IpNumber(253), [198, 51, 100, 1], [198, 51, 100, 2]);
+    header.unwrap().write(&mut short).unwrap();
+
+    // Without credit they wait in the queue, which is where packing happens.
+    cluster.hosts[1].frozen = true;
+    let mut frames = cluster.offer_all(0, 1, &[9000; 4]);
+    for frame in [barely, short.clone(), long, short] {
+        cluster.tun(0, 0).waiting.push_back(frame.clone());
+        frames.push(frame);
+    }
+    cluster.settle();
+    cluster.hosts[1].frozen = false;
+    cluster.expect(1, &frames);
 }

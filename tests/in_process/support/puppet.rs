@@ -33,7 +33,7 @@ pub fn message(kind: Kind, body: &[u8]) -> Vec<u8> {
 }
 
 pub fn data(frame: &[u8]) -> Vec<u8> {
-    message(Kind::Data, &[wire::length(frame.len()).as_bytes(), frame].concat())
+    message(Kind::Data, &[wire::frame_prefix(frame.len()).as_bytes(), frame].concat())
 }
 
 /// The first step of a handshake in the name of `host`.
