@@ -72,7 +72,7 @@ impl<T: Tun> Lane<T> {
     /// few buffers go round and stay in the cache. One with a backlog loses nothing by waiting for a
     /// longer chain, which saves doorbells and completions.
     fn read_allowance(&self) -> usize {
-        STRIDE * (1 + self.in_flight() / 2).min(POST_MESSAGES)
+        STRIDE * (1 + self.in_flight()).min(POST_MESSAGES)
     }
 
     /// Reads what the TUN has, up to a bound, and sends it. Returns whether it had anything.
