@@ -96,8 +96,13 @@ impl Share {
     pub fn ask_for_memory(&mut self) -> Option<usize> {
         (self.growing == Growth::Idle).then(|| {
             self.growing = Growth::Asked;
-            let missing = (self.budget() + SPARE).saturating_sub(self.port.pool.total());
-            missing.clamp(PER_CONNECTION, CHUNK)
+            let total = self.port.pool.total();
+            let missing = (self.budget() + SPARE).saturating_sub(total);
+            // For new connections the pool only doubles. They may stay idle, and should not wait
+            // for huge pages to be cleared.
+            let only_starting = total < self.conns * PER_CONNECTION + SPARE;
+            let wanted = if only_starting { missing.min(total) } else { missing };
+            wanted.clamp(PER_CONNECTION + SPARE, CHUNK)
         })
     }
 

@@ -51,6 +51,14 @@ fn tuning_can_shorten_the_scatter_list_without_lowering_the_mtu() {
 }
 
 #[test]
+fn a_pool_is_small_until_there_is_load() {
+    let mut cluster = Plan::PAIR.up(|host| host.config.tuning.receive_buffers = 480);
+    assert_eq!(cluster.status(1).devices[0].receive_buffers, 6);
+    cluster.pass(0, 1, &[5000; 20]);
+    assert!(cluster.status(1).devices[0].receive_buffers >= 66);
+}
+
+#[test]
 fn an_empty_pool_drops_and_counts_but_keeps_the_window() {
     for plan in Plan::every_pair() {
         let mut cluster = plan.up(|host| host.config.tuning.window = 4);
