@@ -85,6 +85,8 @@ fn add_idle_peers<'a>(link: &mut Link<'a>, count: u16) -> Result<Vec<Process<'a>
     ))?;
     near.put(DROP_IN, entries)?;
     link.daemons[0].start_again()?;
+    // The daemon times its connecting itself, and asking it meanwhile would take a core away.
+    thread::sleep(Duration::from_millis(500));
     link.daemons[0].wait_up()?;
     near.run(&format!("rm {DROP_IN}"))?;
     Ok(peers)

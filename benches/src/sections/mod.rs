@@ -33,7 +33,10 @@ const fn rxe(name: &'static str, title: &'static str, body: fn(&mut Run) -> Resu
 }
 
 pub const SECTIONS: &[Section] = &[
-    native("throughput", "Memory fabric: one TCP stream", speed::throughput),
+    Section {
+        rounds: 15,
+        ..native("throughput", "Memory fabric: one TCP stream", speed::throughput)
+    },
     native("packets", "Memory fabric: small packets", speed::packets),
     native("latency", "Memory fabric: round trips and polling", speed::latency),
     Section {
@@ -42,19 +45,19 @@ pub const SECTIONS: &[Section] = &[
     },
     native("lanes", "Memory fabric: lanes", techniques::lanes),
     native("buffers", "Memory fabric: receive buffers and WRITE", techniques::buffers),
-    native("tcp", "TCP fabric on a veth pair: rivals", speed::tcp),
+    Section { rounds: 9, ..native("tcp", "TCP fabric on a veth pair: rivals", speed::tcp) },
     Section {
         rounds: 3,
         ..native("footprint", "TCP fabric: idle CPU and memory", cluster::footprint)
     },
-    native("peers", "TCP fabric: many idle peers", cluster::peers),
+    Section { rounds: 9, ..native("peers", "TCP fabric: many idle peers", cluster::peers) },
     Section {
         rounds: 3,
         wires: 2,
         ..native("recovery", "TCP fabric: recovery", cluster::recovery)
     },
     Section { rounds: 25, ..native("trim", "No fabric: trimming a receive", techniques::trim) },
-    Section { rounds: 9, seconds: 3, ..rxe("rxe", "Soft-RoCE: against raw RDMA", speed::rxe) },
+    Section { rounds: 9, seconds: 10, ..rxe("rxe", "Soft-RoCE: against raw RDMA", speed::rxe) },
     rxe("rxe-packing", "Soft-RoCE: packing", techniques::packing),
     rxe("rxe-buffers", "Soft-RoCE: receive buffers and WRITE", techniques::buffers),
     Section { rounds: 3, ..rxe("rxe-rivals", "Soft-RoCE: rivals", speed::rivals) },
