@@ -15,7 +15,7 @@ use crate::agent::client::Client;
 use crate::agent::{Reply, Request};
 use crate::guest::Guest;
 use crate::namespace::Namespace;
-use crate::plan::{Plan, host_name, wire_address, wire_address6};
+use crate::plan::{Fabric, Plan, host_name, wire_address, wire_address6};
 
 pub(crate) enum Machine {
     Guest(Guest),
@@ -114,6 +114,18 @@ impl Host {
                 self.run(&format!("ip link set eth{wire} {state}")).map(drop)
             }
         }
+    }
+
+    /// Gives a guest the devices of `fabric` in place of those that it has.
+    pub fn change_devices(&mut self, fabric: Fabric) -> Result<()> {
+        let old = std::mem::replace(&mut self.plan.fabric, fabric);
+        if old != fabric {
+            for wire in 0..self.plan.wires {
+                self.run(&format!("rdma link del {}{wire}", old.name()))?;
+            }
+            self.run(&self.plan.devices_script())?;
+        }
+        Ok(())
     }
 
     /// Presses a guest's reset button, and returns when it is back with its addresses and devices.

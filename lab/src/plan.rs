@@ -148,11 +148,16 @@ impl Plan {
         }
         lines.push("END".into());
         if self.fabric != Fabric::Native {
-            let driver = if self.fabric == Fabric::Rxe { "rdma_rxe" } else { "siw" };
-            lines.push(format!("modprobe -a tun rdma_ucm {driver}"));
-            lines.extend((0..self.wires).map(|wire| self.fabric.add_device(wire)));
+            lines.push(self.devices_script());
         }
         lines.join("\n")
+    }
+
+    /// What gives a guest an RDMA device on each wire.
+    pub(crate) fn devices_script(&self) -> String {
+        let driver = if self.fabric == Fabric::Rxe { "rdma_rxe" } else { "siw" };
+        let devices: Vec<_> = (0..self.wires).map(|wire| self.fabric.add_device(wire)).collect();
+        format!("modprobe -a tun rdma_ucm {driver}\n{}", devices.join("\n"))
     }
 }
 

@@ -2,9 +2,15 @@
 # Shared by the scripts of the checkout: messages, privileges and Debian packages.
 
 checkout=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
-# shellcheck disable=SC2034 # The scripts that source this use it.
-cache=${XDG_CACHE_HOME:-$HOME/.cache}/rctun
 PATH=$PATH:/usr/sbin:/sbin
+# shellcheck disable=SC2034 # The scripts that source this use them.
+{
+    cache=${XDG_CACHE_HOME:-$HOME/.cache}/rctun
+    build_packages=(gcc libc6-dev pkg-config libclang-dev libibverbs-dev librdmacm-dev)
+    # What the lab's network namespaces need. Guests bring their own.
+    namespace_packages=(iproute2 iputils-ping iperf3 nftables ethtool procps)
+    image_packages=(mmdebstrap debian-archive-keyring e2fsprogs xz-utils)
+}
 
 say() {
     printf '[%d:%02d] %s\n' $((SECONDS / 60)) $((SECONDS % 60)) "$*" >&2
@@ -50,12 +56,7 @@ need_packages() {
 # What `cargo build` needs.
 need_build_packages() {
     command -v cargo >/dev/null || die "cargo is not on PATH: install Rust first"
-    need_packages gcc libc6-dev pkg-config libclang-dev libibverbs-dev librdmacm-dev
-}
-
-# What the lab's network namespaces need. Guests bring their own.
-need_namespace_packages() {
-    need_packages iproute2 iputils-ping iperf3 nftables ethtool procps
+    need_packages "${build_packages[@]}"
 }
 
 # Builds the guest image unless it is cached.

@@ -93,13 +93,24 @@ fn add_idle_peers<'a>(link: &mut Link<'a>, count: u16) -> Result<Vec<Process<'a>
 }
 
 pub fn recovery(run: &mut Run) -> Result<()> {
-    let [[restart, failover]] =
-        run.race([("rctun", TWO_LANES)], [Unit::Milliseconds; 2], |link| {
-            Ok([restart(link)?, lose_path(link, 0)?.max(lose_path(link, 1)?)])
+    let [[restart, failover, stop]] =
+        run.race([("rctun", TWO_LANES)], [Unit::Milliseconds; 3], |link| {
+            Ok([restart(link)?, lose_path(link, 0)?.max(lose_path(link, 1)?), stop(link)?])
         })?;
     run.state("Traffic back after a killed peer is started", &restart).at_most(1000.0);
     run.state("Traffic back after losing one of two paths", &failover).at_most(3000.0);
+    run.state("Exit after SIGTERM, with the peer frozen", &stop).at_most(2000.0);
     Ok(())
+}
+
+fn stop(link: &mut Link) -> Result<f64> {
+    let mut near = link.daemons.remove(0);
+    link.daemons[0].signal(Signal::SIGSTOP)?;
+    let start = Instant::now();
+    near.stop()?;
+    let taken = start.elapsed();
+    link.daemons[0].signal(Signal::SIGCONT)?;
+    Ok(taken.as_secs_f64() * 1e3)
 }
 
 fn restart(link: &mut Link) -> Result<f64> {

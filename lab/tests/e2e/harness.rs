@@ -1,7 +1,7 @@
 //! Runs scenarios, with as few boots as it can.
 //!
-//! Guests serve one scenario after another, so a scenario that passes must leave their wires and
-//! devices as it found them. After a failure they are thrown away.
+//! Guests serve one scenario after another, on both kinds of device, so a scenario that passes must
+//! leave their wires and devices as it found them. After a failure they are thrown away.
 
 use std::process::ExitCode;
 use std::sync::Mutex;
@@ -44,24 +44,34 @@ macro_rules! scenarios {
 }
 pub(crate) use scenarios;
 
-/// What decides whether a lab can serve a scenario: the fabric, hosts and processors.
-type Shape = (Fabric, u8, u8);
+/// A test that makes its own hosts, if it needs any: its path and its function.
+pub type Standalone = (&'static str, fn() -> Result<()>);
+
+macro_rules! standalone {
+    ($($function:ident),* $(,)?) => {
+        &[$((concat!(module_path!(), "::", stringify!($function)), $function)),*]
+    };
+}
+pub(crate) use standalone;
+
+/// What decides whether guests can serve a scenario: how many they are, and their processors.
+type Shape = (u8, u8);
 
 static IDLE: Mutex<Vec<(Shape, Lab)>> = Mutex::new(Vec::new());
 
 impl Scenario {
-    fn shape(&self, fabric: Fabric) -> Shape {
+    fn shape(&self) -> Shape {
         match self.body {
-            Body::Pair(_) => (fabric, 2, 1),
-            Body::SmpPair(_) => (fabric, 2, 2),
-            Body::Trio(_) => (fabric, 3, 1),
-            Body::Crowd(_) => (fabric, 64, 1),
+            Body::Pair(_) => (2, 1),
+            Body::SmpPair(_) => (2, 2),
+            Body::Trio(_) => (3, 1),
+            Body::Crowd(_) => (64, 1),
         }
     }
 
     fn run(&self, fabric: Fabric) -> Result<()> {
-        let shape = self.shape(fabric);
-        let lab = lab_for(shape)?;
+        let shape = self.shape();
+        let lab = lab_for(fabric, shape)?;
         let hosts = &lab.hosts;
         let result = match self.body {
             Body::Pair(body) | Body::SmpPair(body) => body(&hosts[0], &hosts[1]),
@@ -79,34 +89,21 @@ impl Scenario {
     }
 }
 
-pub fn run(modules: &[&'static [Scenario]]) -> ExitCode {
+pub fn run(standalone: &[Standalone], modules: &[&'static [Scenario]]) -> ExitCode {
     let mut arguments = Arguments::from_args();
     // Most scenarios wait more than they work, so two at once suit even a small machine.
     arguments.test_threads.get_or_insert(2);
-    let mut trials = Vec::new();
-    for &fabric in EVERY {
-        let scenarios = modules.iter().copied().flatten();
-        let mut scenarios: Vec<_> = scenarios.filter(|it| it.fabrics.contains(&fabric)).collect();
-        scenarios.sort_by_key(|scenario| {
-            let (_, hosts, cpus) = scenario.shape(fabric);
-            (hosts, cpus)
-        });
-        trials.extend(scenarios.into_iter().map(|scenario| {
-            let name = scenario.path.replacen(
-                module_path!().split("::").next().unwrap(),
-                fabric.name(),
-                1,
-            );
-            Trial::test(name.clone(), move || {
-                let start = Instant::now();
-                let result = scenario.run(fabric);
-                if std::env::var_os("RCTUN_LAB_TIMES").is_some() {
-                    eprintln!("{:5.1} s {name}", start.elapsed().as_secs_f64());
-                }
-                Ok(result?)
-            })
-        }));
-    }
+    let scenarios = modules.iter().copied().flatten();
+    let mut runs: Vec<_> =
+        scenarios.flat_map(|it| it.fabrics.iter().map(move |&fabric| (it, fabric))).collect();
+    runs.sort_by_key(|&(it, fabric)| (fabric != Fabric::Native, it.shape(), fabric.name()));
+
+    // The standalone tests are long and leave a core idle, which the native scenarios then use.
+    let standalone = standalone.iter().map(|&(path, body)| trial("", path, body));
+    let scenarios = runs.into_iter().map(|(scenario, fabric)| {
+        trial(&format!("{}::", fabric.name()), scenario.path, move || scenario.run(fabric))
+    });
+    let mut trials: Vec<_> = standalone.chain(scenarios).collect();
     if let Some(filters) = arguments.filter.take_if(|filter| filter.contains(',')) {
         trials.retain(|trial| filters.split(',').any(|filter| trial.name().contains(filter)));
     }
@@ -115,15 +112,30 @@ pub fn run(modules: &[&'static [Scenario]]) -> ExitCode {
     conclusion.exit_code()
 }
 
-/// Scenarios come sorted by shape, so an idle lab of another shape will not be needed again.
-fn lab_for(shape: Shape) -> Result<Lab> {
+/// Its name is `path`, with `prefix` in place of the crate.
+fn trial(prefix: &str, path: &str, body: impl FnOnce() -> Result<()> + Send + 'static) -> Trial {
+    let name = format!("{prefix}{}", path.split_once("::").expect("a module's path").1);
+    Trial::test(name.clone(), move || {
+        let start = Instant::now();
+        let result = body();
+        if std::env::var_os("RCTUN_LAB_TIMES").is_some() {
+            eprintln!("{:5.1} s {name}", start.elapsed().as_secs_f64());
+        }
+        result.map_err(|error| format!("{error:#}").into())
+    })
+}
+
+/// Scenarios come sorted by shape, so idle guests of another shape will not be needed again.
+fn lab_for(fabric: Fabric, shape: Shape) -> Result<Lab> {
     let mut idle = IDLE.lock().unwrap();
     idle.retain(|(other, _)| *other == shape);
-    if let Some((_, lab)) = idle.pop() {
+    let reused = idle.pop_if(|_| fabric != Fabric::Native);
+    drop(idle);
+    if let Some((_, mut lab)) = reused {
+        in_parallel(&mut lab.hosts, |host| host.change_devices(fabric))?;
         return Ok(lab);
     }
-    drop(idle);
-    let (fabric, hosts, cpus) = shape;
+    let (hosts, cpus) = shape;
     let files = vec![built("rctun")?, built("probe")?];
     Plan { hosts, cpus, wires: 2, files, ..Plan::new(fabric) }.start()
 }

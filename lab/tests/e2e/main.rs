@@ -7,7 +7,7 @@
 //!   eth1   203.0.113.1 ---------- 203.0.113.2 ---------- 203.0.113.3      rxe1 or siw1
 //! ```
 //!
-//! A test is named FABRIC::MODULE::SCENARIO, so `-- siw::keys` runs one module on one fabric.
+//! A test is named FABRIC::MODULE::SCENARIO, so `-- siw::faults` runs one module on one fabric.
 //! Commas separate several such filters.
 
 mod admission;
@@ -22,26 +22,32 @@ mod lanes;
 mod matrix;
 mod mesh;
 mod odd;
+mod operator;
 mod paths;
 mod reload;
 mod startup;
 mod support;
+mod top;
 
 fn main() -> std::process::ExitCode {
-    harness::run(&[
-        matrix::SCENARIOS,
-        buffers::SCENARIOS,
-        connections::SCENARIOS,
-        startup::SCENARIOS,
-        lanes::SCENARIOS,
-        mesh::SCENARIOS,
-        icmp::SCENARIOS,
-        admission::SCENARIOS,
-        paths::SCENARIOS,
-        healing::SCENARIOS,
-        reload::SCENARIOS,
-        faults::SCENARIOS,
-        odd::SCENARIOS,
-        bench::SCENARIOS,
-    ])
+    harness::run(
+        operator::TESTS,
+        &[
+            matrix::SCENARIOS,
+            buffers::SCENARIOS,
+            connections::SCENARIOS,
+            startup::SCENARIOS,
+            lanes::SCENARIOS,
+            mesh::SCENARIOS,
+            icmp::SCENARIOS,
+            admission::SCENARIOS,
+            paths::SCENARIOS,
+            healing::SCENARIOS,
+            reload::SCENARIOS,
+            faults::SCENARIOS,
+            odd::SCENARIOS,
+            bench::SCENARIOS,
+            top::SCENARIOS,
+        ],
+    )
 }

@@ -3,12 +3,19 @@
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use rctun_lab::{Fabric, Host, PATIENCE, Plan, built, eventually, in_parallel};
 
-const README: &str = include_str!("../../README.md");
+use crate::harness::{Standalone, standalone};
+
+pub const TESTS: &[Standalone] = standalone![
+    from_the_package_to_its_removal,
+    both_packages_hold_the_same_working_files,
+    each_thing_that_a_host_lacks_is_named_with_its_fix,
+];
+
+const README: &str = include_str!("../../../README.md");
 const AS_NOBODY: &str = "setpriv --reuid nobody --regid nogroup --clear-groups";
 const UNIT: &str = "rctun@rct0";
 
@@ -51,7 +58,6 @@ fn reaches_b(a: &Host) -> Result<()> {
     eventually("a ping", || a.run("rctun wait rct0 && ping -c 1 -W 5 198.51.100.2")).map(drop)
 }
 
-#[test]
 fn both_packages_hold_the_same_working_files() -> Result<()> {
     let folder = tempfile::tempdir()?;
     let run = |script| locally(folder.path(), script);
@@ -72,10 +78,8 @@ fn both_packages_hold_the_same_working_files() -> Result<()> {
     contains(&run("zcat deb/usr/share/man/man5/rctun.toml.5.gz")?, &["[tuning]", "keepalive"])
 }
 
-#[test]
 fn from_the_package_to_its_removal() -> Result<()> {
     let folder = tempfile::tempdir()?;
-    let start = Instant::now();
     let deb = package(folder.path(), "deb")?;
     let later = "dpkg-deb -R ./*.deb later && sed -i '/^Version/s/$/+1/' later/DEBIAN/control && \
                  dpkg-deb --root-owner-group -Znone -b later later.deb";
@@ -85,18 +89,18 @@ fn from_the_package_to_its_removal() -> Result<()> {
     let (a, b) = (&lab.hosts[0], &lab.hosts[1]);
 
     type Step = fn(&Host, &Host) -> Result<()>;
-    let steps: [(&str, Step); 8] = [
+    let steps: [(&str, Step); 9] = [
         ("the README's steps", follow_the_readme),
         ("the sandbox", the_unit_is_confined),
         ("reloading", root_only_files_reload),
         ("restarts", the_interface_outlives_all_but_a_stop),
+        ("the watchdog", a_hung_lane_gets_the_daemon_restarted),
         ("a bad configuration", a_bad_config_fails_once),
         ("a reboot", a_reboot_brings_the_tunnel_back),
         ("an upgrade", an_upgrade_keeps_everything),
         ("removal", removal_leaves_nothing_running),
     ];
     for (name, step) in steps {
-        eprintln!("{:.0?}: {name}", start.elapsed());
         let journal = || a.run(&format!("journalctl -n 40 -u {UNIT}")).unwrap_or_default();
         step(a, b).with_context(|| format!("{name} failed. The journal of a:\n{}", journal()))?;
     }
@@ -199,15 +203,36 @@ fn the_interface_outlives_all_but_a_stop(a: &Host, _: &Host) -> Result<()> {
     for event in ["restart", "kill --kill-who=main --signal=KILL"] {
         let pid = property(a, "MainPID")?;
         a.run(&format!("systemctl {event} {UNIT}"))?;
-        eventually("a new daemon", || {
-            a.run(&format!("rctun status rct0 --json | jq -e '.pid != {pid}'"))
-        })?;
-        reaches_b(a)?;
+        await_successor(a, &pid)?;
         ensure!(interface(a)? == before, "{event} changed {before} to {}", interface(a)?);
     }
     a.run(&format!("systemctl stop {UNIT}"))?;
     ensure!(property(a, "Result")? == "success");
     nothing_is_left(a)
+}
+
+/// The control thread goes on answering, so only the lane's silence can stop the feeding.
+fn a_hung_lane_gets_the_daemon_restarted(a: &Host, _: &Host) -> Result<()> {
+    let drop_in = format!("/run/systemd/system/{UNIT}.service.d/impatient.conf");
+    a.put(&drop_in, "[Service]\nWatchdogSec=8")?;
+    a.run(&format!("systemctl daemon-reload; systemctl start {UNIT}"))?;
+    let pid = property(a, "MainPID")?;
+    let lane = a.run(&format!("grep -lx lane0 /proc/{pid}/task/*/comm | cut -d/ -f5"))?;
+    let hang = format!("strace -o /dev/null -e inject=poll:delay_enter=60s -p {}", lane.trim());
+    let tracer = a.spawn(&hang)?;
+    eventually("the lane to be held", || contains(&tracer.peek()?.stderr, &["attached"]))?;
+    a.run(&format!("rctun status rct0 --json | jq -e '.pid == {pid}'"))?;
+    let journal = || a.run(&format!("journalctl -u {UNIT}"));
+    eventually("the watchdog", || contains(&journal()?, &["Watchdog timeout"]))?;
+    drop(tracer);
+    await_successor(a, &pid)?;
+    a.run(&format!("systemctl stop {UNIT}; rm {drop_in}; systemctl daemon-reload")).map(drop)
+}
+
+fn await_successor(a: &Host, pid: &str) -> Result<()> {
+    let is_new = format!("rctun status rct0 --json | jq -e '.pid != {pid}'");
+    eventually("a new daemon", || a.run(&is_new))?;
+    reaches_b(a)
 }
 
 fn nothing_is_left(host: &Host) -> Result<()> {
@@ -255,7 +280,6 @@ fn removal_leaves_nothing_running(a: &Host, _: &Host) -> Result<()> {
     Ok(())
 }
 
-#[test]
 fn each_thing_that_a_host_lacks_is_named_with_its_fix() -> Result<()> {
     let lab = Plan { hosts: 1, files: vec![built("rctun")?], ..Plan::new(Fabric::Siw) }.start()?;
     let a = &lab.hosts[0];
