@@ -153,7 +153,8 @@ fn broadcast_and_multicast_reach_every_peer_unless_turned_off() {
     let groups = ["198.51.100.255", "255.255.255.255", "224.0.0.1", "ff02::1"].map(ip);
     let source = |to: IpAddr| if to.is_ipv4() { overlay(0) } else { link_local(overlay(0)).into() };
     for plan in Plan::every_pair() {
-        let mut cluster = Plan { hosts: 3, ..plan }.up(|_| ());
+        // A peer that lags may hold half of the pool, and all the frames have to fit in that.
+        let mut cluster = Plan { hosts: 3, ..plan }.up(|host| host.config.tuning.send_buffers = 64);
         // More than a window of them, and no broadcast can carry a grant.
         let frames: Vec<_> = (0..24)
             .map(|n| {
