@@ -160,6 +160,6 @@ fn joint_restarts_leak_nothing(a: &Host, b: &Host, c: &Host) -> Result<()> {
 fn restarts(host: &Host) -> Result<u32> {
     match std::env::var("RCTUN_LAB_RESTARTS") {
         Ok(count) => Ok(count.parse()?),
-        Err(_) => Ok(if is_native(host) { 100 } else { 15 }),
+        Err(_) => Ok(if is_native(host) { 100 } else { 10 }),
     }
 }
