@@ -116,6 +116,14 @@ impl Host {
         }
     }
 
+    /// Has netem treat what a guest sends on `eth0` as `options` say, which may be nothing.
+    ///
+    /// The first call must come before any RDMA traffic. The kernel refuses frames while it puts a
+    /// queue discipline in place, which Soft-RoCE does not survive: see docs/devices.md.
+    pub fn impair(&self, options: &str) -> Result<()> {
+        self.run(&format!("tc qdisc replace dev eth0 root handle 1: netem {options}")).map(drop)
+    }
+
     /// Gives a guest the devices of `fabric` in place of those that it has.
     pub fn change_devices(&mut self, fabric: Fabric) -> Result<()> {
         let old = std::mem::replace(&mut self.plan.fabric, fabric);

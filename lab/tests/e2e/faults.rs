@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use rctun_lab::traffic::{Transfer, reach};
-use rctun_lab::{Host, Signal, eventually, in_parallel};
+use rctun_lab::{Daemon, Host, Signal, eventually, in_parallel};
 
 use crate::harness::scenarios;
 use crate::support::{defaults, flood, mesh, under_traffic, wait_lost};
@@ -18,13 +18,17 @@ scenarios![
 
 /// The delay has no jitter: that would reorder every burst, and RoCE then all but stops.
 fn loss_delay_and_reordering(a: &Host, b: &Host) -> Result<()> {
-    let _daemons = mesh([a, b], defaults)?;
+    let impair = |options| in_parallel([a, b], |host| host.impair(options));
     let on_both = |script| in_parallel([a, b], |host| host.run(script));
-    on_both("tc qdisc add dev eth0 root netem loss 1% delay 2ms reorder 1%")?;
+    impair("")?;
+    let mut daemons = mesh([a, b], defaults)?;
+    impair("loss 1% delay 2ms reorder 1%")?;
     under_traffic(a, b, || {
         let lost_some = "test $(tc -s -j qdisc show dev eth0 | jq '.[0].drops') -ge 5";
         eventually("each side to lose frames", || on_both(lost_some)).map(drop)
     })?;
+    impair("")?;
+    daemons.iter_mut().try_for_each(Daemon::stop)?;
     on_both("tc qdisc del dev eth0 root").map(drop)
 }
 

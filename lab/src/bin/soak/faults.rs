@@ -40,9 +40,7 @@ impl Fault {
         let fabric = host.plan().fabric;
         let run = |script: &str| host.run(script).map(drop);
         match self {
-            Self::BadWire => {
-                run("tc qdisc add dev eth0 root netem loss 1% delay 2ms 1ms reorder 1%")
-            }
+            Self::BadWire => host.impair("loss 1% delay 2ms 1ms reorder 1%"),
             Self::CutLink => host.set_link(0, false),
             Self::DeviceRemoved => run(&format!("rdma link del {}0", fabric.name())),
             Self::InterfaceDown => run("ip link set rct0 down"),
@@ -53,7 +51,7 @@ impl Fault {
         }?;
         sleep(hold);
         match self {
-            Self::BadWire => run("tc qdisc del dev eth0 root"),
+            Self::BadWire => host.impair(""),
             Self::CutLink => host.set_link(0, true),
             Self::DeviceRemoved => run(&fabric.add_device(0)),
             // The daemon mends that itself.

@@ -78,6 +78,7 @@ fn without_peers(host: &Host) -> Config {
 }
 
 fn soak(a: &Host, b: &Host, length: Duration, seed: u64) -> Result<()> {
+    [a, b].into_iter().try_for_each(|host| host.impair(""))?;
     let mut daemons = Daemon::mesh(&[a, b], tune)?;
     let (mut rng, mut totals) = (fastrand::Rng::with_seed(seed), Totals::default());
     under_traffic(a, b, &mut totals, || Ok(()))?;
