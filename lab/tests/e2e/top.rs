@@ -12,8 +12,8 @@ fn draws_and_ends_with_a_key_or_with_its_terminal(a: &Host, b: &Host) -> Result<
     let _daemons = mesh([a, b], defaults)?;
     a.run("mkfifo keys")?;
     for hang_up in [false, true] {
-        let terminal =
-            a.spawn("exec script -qec 'stty rows 30 cols 100; exec rctun top' /dev/null <>keys")?;
+        let top = "stty rows 30 cols 100; exec env --ignore-signal=HUP rctun top";
+        let terminal = a.spawn(&format!("exec script -qec '{top}' /dev/null <>keys"))?;
         eventually("the screen", || mentions(&terminal.peek()?.stdout, "lane"))?;
         let running = "pgrep -fx 'rctun top'";
         a.run(running)?;

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event, KeyCode, KeyModifiers};
 use ratatui::widgets::TableState;
-use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use self::history::History;
 use super::status::NONE_RUNNING;
@@ -87,7 +87,9 @@ fn show(
     samples: &Receiver<Sample>,
 ) -> io::Result<()> {
     let stop = Arc::new(AtomicBool::new(false));
-    // SIGHUP must stay fatal: on a terminal that is gone, the wait for a key never returns.
+    // SIGHUP must be fatal, even if the parent ignored it: on a terminal that is gone, the wait for
+    // a key never returns.
+    signal_hook::flag::register_conditional_default(SIGHUP, Arc::new(AtomicBool::new(true)))?;
     for signal in [SIGINT, SIGTERM] {
         signal_hook::flag::register(signal, Arc::clone(&stop))?;
     }
