@@ -56,6 +56,13 @@ impl<'a> Link<'a> {
         Ok(figure(&tally, "/received")? / figure(&tally, "/seconds")? / 1e3)
     }
 
+    /// The same, and then the contender's microseconds of CPU for each.
+    pub fn datagrams_and_cpu(&self, sizes: &str) -> Result<[f64; 2]> {
+        let before = self.own_cpu()?;
+        let rate = self.datagrams(sizes)?;
+        Ok([rate, (self.own_cpu()? - before) * 1e3 / (rate * f64::from(self.seconds))])
+    }
+
     /// Of 64-byte datagrams, one at a time.
     pub fn round_trips(&self) -> Result<[f64; 2]> {
         self.ping_pong("")

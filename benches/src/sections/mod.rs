@@ -37,7 +37,7 @@ pub const SECTIONS: &[Section] = &[
         rounds: 15,
         ..native("throughput", "Memory fabric: one TCP stream", speed::throughput)
     },
-    native("packets", "Memory fabric: small packets", speed::packets),
+    Section { rounds: 15, ..native("packets", "Memory fabric: small packets", speed::packets) },
     native("latency", "Memory fabric: round trips and polling", speed::latency),
     Section {
         rounds: 3,

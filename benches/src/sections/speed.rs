@@ -26,13 +26,14 @@ pub fn throughput(run: &mut Run) -> Result<()> {
 pub fn packets(run: &mut Run) -> Result<()> {
     let unpacked = ("packing off", Memory(|config| config.tuning("packing", false)));
     let plain = ("io_uring off", Contender::MemoryWithoutIoUring);
-    let [[rctun], [relay], [unpacked], [plain]] =
-        run.race([ON_MEMORY, TWO_THREADS, unpacked, plain], [Unit::Kilopackets], |link| {
-            Ok([link.datagrams("64")?])
-        })?;
-    run.compare("64-byte UDP delivered", &rctun, &relay).at_least(1.0);
-    run.compare("64-byte UDP delivered", &rctun, &unpacked);
-    run.compare("64-byte UDP delivered", &rctun, &plain);
+    let contenders = [ON_MEMORY, TWO_THREADS, unpacked, plain];
+    let units = [Unit::Kilopackets, Unit::CpuPerPacket];
+    let [rctun, relay, unpacked, plain] =
+        run.race(contenders, units, |link| link.datagrams_and_cpu("64"))?;
+    run.compare("64-byte UDP delivered", &rctun[0], &relay[0]).at_least(1.0);
+    run.compare("64-byte UDP delivered", &rctun[0], &unpacked[0]);
+    run.compare("64-byte UDP delivered", &rctun[0], &plain[0]);
+    run.compare("CPU of the tunnel", &rctun[1], &plain[1]);
     Ok(())
 }
 
