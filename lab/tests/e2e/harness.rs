@@ -146,8 +146,11 @@ fn check_and_tidy(host: &Host) -> Result<()> {
     eventually("the interface to go with its daemon", || {
         host.run("test ! -e /sys/class/net/rct0")
     })?;
-    let console = host.console();
-    ensure!(!console.contains("BUG:") && !console.contains("Oops"), "the kernel crashed");
+    // An idle guest that the emulator held up reports a soft lockup, and is unharmed.
+    let was_held_up = |line: &str| line.contains("soft lockup") && line.contains("[swapper/");
+    let is_crash = |line: &str| line.contains("BUG:") || line.contains("Oops");
+    let crashed = host.console().lines().any(|line| is_crash(line) && !was_held_up(line));
+    ensure!(!crashed, "the kernel crashed");
     host.run("rm -rf ./*").map(drop)
 }
 
