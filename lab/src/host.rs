@@ -10,12 +10,12 @@ use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use crate::PATIENCE;
 use crate::agent::client::Client;
 use crate::agent::{Reply, Request};
 use crate::guest::Guest;
 use crate::namespace::Namespace;
 use crate::plan::{Fabric, Plan, host_name, wire_address, wire_address6};
+use crate::{PATIENCE, console};
 
 pub(crate) enum Machine {
     Guest(Guest),
@@ -155,6 +155,14 @@ impl Host {
     /// What a guest's kernel has printed: warnings and worse. Empty for a namespace.
     pub fn console(&self) -> String {
         self.guest().map(Guest::console).unwrap_or_default()
+    }
+
+    /// Fails if a guest's kernel has reported a crash.
+    pub fn check_kernel(&self) -> Result<()> {
+        match console::crash(&self.console()) {
+            Some(line) => bail!("the kernel of {} crashed: {line}", self.name),
+            None => Ok(()),
+        }
     }
 
     /// Gives the terminal to a shell on this host until the user leaves it.

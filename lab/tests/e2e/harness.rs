@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use std::sync::Mutex;
 use std::time::Instant;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use libtest_mimic::{Arguments, Trial};
 use rctun_lab::{Daemon, Fabric, Host, Lab, Plan, built, eventually, in_parallel};
 
@@ -146,11 +146,7 @@ fn check_and_tidy(host: &Host) -> Result<()> {
     eventually("the interface to go with its daemon", || {
         host.run("test ! -e /sys/class/net/rct0")
     })?;
-    // An idle guest that the emulator held up reports a soft lockup, and is unharmed.
-    let was_held_up = |line: &str| line.contains("soft lockup") && line.contains("[swapper/");
-    let is_crash = |line: &str| line.contains("BUG:") || line.contains("Oops");
-    let crashed = host.console().lines().any(|line| is_crash(line) && !was_held_up(line));
-    ensure!(!crashed, "the kernel crashed");
+    host.check_kernel()?;
     host.run("rm -rf ./*").map(drop)
 }
 

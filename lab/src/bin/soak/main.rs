@@ -116,6 +116,7 @@ fn soak(a: &Host, b: &Host, length: Duration, seed: u64) -> Result<()> {
         println!("{name} at first: {first}\n{name} at last:  {last}");
         let buffers = empty_out(daemon)?;
         daemon.stop()?;
+        daemon.host.check_kernel()?;
         let lines = daemon.log()?.lines().count();
         ensure!(lines <= LINES_PER_FAULT * (count + 1), "{name} logged {lines} lines");
         println!("{name} has all {buffers} buffers back, and logged {lines} lines");
