@@ -129,7 +129,7 @@ impl Host {
         let old = std::mem::replace(&mut self.plan.fabric, fabric);
         if old != fabric {
             for wire in 0..self.plan.wires {
-                self.run(&format!("rdma link del {}{wire}", old.name()))?;
+                self.run(&old.remove_device(wire))?;
             }
             self.run(&self.plan.devices_script())?;
         }

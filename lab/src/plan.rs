@@ -36,6 +36,11 @@ impl Fabric {
         let kind = self.name();
         format!("rdma link add {kind}{wire} type {kind} netdev eth{wire}")
     }
+
+    /// The command that takes it away again.
+    pub fn remove_device(self, wire: u8) -> String {
+        format!("rdma link del {}{wire}", self.name())
+    }
 }
 
 #[derive(Clone, Debug, clap::Args)]

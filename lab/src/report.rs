@@ -40,6 +40,18 @@ impl Report {
         peer.with_context(|| format!("no peer {name}"))
     }
 
+    /// Fails unless a status shows no queue pair, and every buffer free. Counts the buffers.
+    pub fn whole_pools(&self) -> Result<u64> {
+        self.expect("/queue_pairs", 0)?;
+        let whole = |list, buffers| {
+            let (all, free) =
+                (self.sum(list, buffers)?, self.sum(list, &format!("{buffers}_free"))?);
+            ensure!(all > 0 && free == all, "{free} of {all} {buffers} are free");
+            Ok(all)
+        };
+        Ok(whole("/lanes", "/send_buffers")? + whole("/devices", "/receive_buffers")?)
+    }
+
     pub fn expect(&self, path: &str, wanted: impl Into<Value>) -> Result<()> {
         let (found, wanted) = (self.at(path)?, wanted.into());
         ensure!(*found == wanted, "{path} is {found}, not {wanted}");

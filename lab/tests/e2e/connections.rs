@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use rctun_lab::traffic::{Transfer, ping, reach};
-use rctun_lab::{Config, Daemon, Host, Signal, eventually, in_parallel};
+use rctun_lab::{Config, Daemon, Host, Report, Signal, eventually, in_parallel};
 
 use crate::harness::scenarios;
 use crate::support::{
@@ -139,16 +139,9 @@ fn joint_restarts_leak_nothing(a: &Host, b: &Host, c: &Host) -> Result<()> {
     let [on_a, on_b, on_c] = &mut daemons;
     on_a.stop()?;
     on_b.stop()?;
-    on_c.wait_for("whole pools", |status| {
-        status.expect("/queue_pairs", 0)?;
-        // A connection overlaps the one that it replaces, and pools keep their greatest size.
-        ensure!(status.count("/pool_bytes")? <= 2 * pool_bytes, "the pools have kept growing");
-        for (list, all) in [("/devices", "/receive_buffers"), ("/lanes", "/send_buffers")] {
-            let (all, free) = (status.sum(list, all)?, status.sum(list, &format!("{all}_free"))?);
-            ensure!(all > 0 && free == all, "{list}: {free} of {all} buffers are free");
-        }
-        Ok(())
-    })?;
+    on_c.wait_for("whole pools", Report::whole_pools)?;
+    // A connection overlaps the one that it replaces, and pools keep their greatest size.
+    ensure!(on_c.status()?.count("/pool_bytes")? <= 2 * pool_bytes, "the pools have kept growing");
     if !is_native(c) {
         let script = "test $(rdma resource show qp | grep -c 'type RC') = 0";
         eventually("the kernel to hold no queue pair", || c.run(script))?;

@@ -62,9 +62,7 @@ fn the_device_is_removed_and_made_again(a: &Host, b: &Host) -> Result<()> {
     let [_on_a, on_b] = mesh([a, b], defaults)?;
     under_traffic(a, b, || {
         for wires in [&[0][..], &[1, 0]] {
-            for wire in wires {
-                b.run(&format!("rdma link del {}{wire}", fabric.name()))?;
-            }
+            wires.iter().try_for_each(|&wire| b.run(&fabric.remove_device(wire)).map(drop))?;
             wait_lost(&on_b, a)?;
             wires.iter().try_for_each(|&wire| b.run(&fabric.add_device(wire)).map(drop))?;
             on_b.wait_up()?;

@@ -35,7 +35,7 @@ fn warns_then_connects(a: &Host, b: &Host, config: Config, words: &str, mend: &s
 
 fn starts_before_its_device_exists(a: &Host, b: &Host) -> Result<()> {
     let fabric = a.plan().fabric;
-    a.run(&format!("rdma link del {0}0; rdma link del {0}1", fabric.name()))?;
+    a.run(&format!("{}; {}", fabric.remove_device(0), fabric.remove_device(1)))?;
     let mend = format!("{}; {}", fabric.add_device(0), fabric.add_device(1));
     warns_then_connects(a, b, Config::mesh(a, [b]), "rdma link add", &mend)
 }

@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use rctun_lab::{Fabric, Host, PATIENCE, Plan, built, eventually, in_parallel};
+use rctun_lab::{Fabric, Host, Plan, built, eventually, in_parallel};
 
 use crate::harness::{Standalone, standalone};
+use crate::support::{exits_with, mentions_all};
 
 pub const TESTS: &[Standalone] = standalone![
     from_the_package_to_its_removal,
@@ -36,20 +37,6 @@ fn package(folder: &Path, format: &str) -> Result<PathBuf> {
     Ok(locally(folder, &script)?.trim_end().into())
 }
 
-fn contains(text: &str, parts: &[&str]) -> Result<()> {
-    parts.iter().try_for_each(|part| {
-        ensure!(text.contains(part), "{part:?} is not in:\n{text}");
-        Ok(())
-    })
-}
-
-/// Runs a script that must end with `code`, and gives all that it printed.
-fn fails(host: &Host, script: &str, code: i32) -> Result<String> {
-    let output = host.try_run(script, PATIENCE)?;
-    ensure!(output.code == Some(code), "`{script}` should give {code}: {output}");
-    Ok(output.stdout + &output.stderr)
-}
-
 fn property(host: &Host, name: &str) -> Result<String> {
     Ok(host.run(&format!("systemctl show --value -p {name} {UNIT}"))?.trim().to_owned())
 }
@@ -65,17 +52,17 @@ fn both_packages_hold_the_same_working_files() -> Result<()> {
     run("dpkg-deb -x ./*.deb deb && mkdir rpm && rpm2archive - <./*.rpm | tar -xz -C rpm")?;
     run("diff -r -x zsh deb rpm && diff deb/usr/share/zsh/*/_rctun rpm/usr/share/zsh/*/_rctun")?;
     let libraries = ["libibverbs", "librdmacm", "rdma-core"];
-    contains(&run("rpm -qpR ./*.rpm")?, &libraries)?;
+    mentions_all(&run("rpm -qpR ./*.rpm")?, &libraries)?;
     let depends = run("dpkg-deb -f ./*.deb Depends")?;
-    contains(&depends, &libraries)?;
-    contains(&depends, &["ibverbs-providers"])?;
+    mentions_all(&depends, &libraries)?;
+    mentions_all(&depends, &["ibverbs-providers"])?;
 
     run("cd deb/usr/share; bash -n bash-completion/*/rctun; zsh -n zsh/*/_rctun")?;
     let completed = run("fish -N -c 'source deb/usr/share/fish/*/*; complete -C \"rctun doc\"'")?;
-    contains(&completed, &["doctor"])?;
+    mentions_all(&completed, &["doctor"])?;
     run("find deb/usr/share/man -type f | xargs -n 1 mandoc -Tlint -Werror >&2")?;
-    contains(&run("zcat deb/usr/share/man/man8/rctun.8.gz")?, &["EXIT STATUS", "doctor"])?;
-    contains(&run("zcat deb/usr/share/man/man5/rctun.toml.5.gz")?, &["[tuning]", "keepalive"])
+    mentions_all(&run("zcat deb/usr/share/man/man8/rctun.8.gz")?, &["EXIT STATUS", "doctor"])?;
+    mentions_all(&run("zcat deb/usr/share/man/man5/rctun.toml.5.gz")?, &["[tuning]", "keepalive"])
 }
 
 fn from_the_package_to_its_removal() -> Result<()> {
@@ -120,7 +107,7 @@ fn follow_the_readme(a: &Host, b: &Host) -> Result<()> {
             b.put("/run/copy", a.run("cat /etc/rctun/rct0.key")?)?;
             b.run("install -m600 /run/copy /etc/rctun/rct0.key")?;
         } else if line.starts_with("rctun init") {
-            contains(
+            mentions_all(
                 &a.run(line)?,
                 &["--address 198.51.100.2/24 --peer a=198.51.100.1@192.0.2.1"],
             )?;
@@ -128,7 +115,7 @@ fn follow_the_readme(a: &Host, b: &Host) -> Result<()> {
             a.run(line)?;
         }
     }
-    contains(&b.run(&steps("# On b\n")?.join("\n"))?, &[" 3 received"])?;
+    mentions_all(&b.run(&steps("# On b\n")?.join("\n"))?, &[" 3 received"])?;
 
     let server = b.spawn("iperf3 --server --one-off")?;
     eventually("iperf3", || a.run("iperf3 --client 198.51.100.2 --bytes 16M"))?;
@@ -136,26 +123,31 @@ fn follow_the_readme(a: &Host, b: &Host) -> Result<()> {
     a.run(
         "rctun status rct0 --json | jq -e '.authenticated and .peers[0].traffic.tx_bytes > 8e6'",
     )?;
-    contains(&a.run("rctun")?, &["state: up", "rdma on rxe0"])?;
-    contains(&a.run("rctun doctor")?, &["eth0 has 192.0.2.1/24", "0 problems, 0 warnings"])
+    mentions_all(&a.run("rctun")?, &["state: up", "rdma on rxe0"])?;
+    mentions_all(&a.run("rctun doctor")?, &["eth0 has 192.0.2.1/24", "0 problems, 0 warnings"])
 }
 
 fn the_unit_is_confined(a: &Host, _: &Host) -> Result<()> {
     a.run(&format!("systemd-analyze security --threshold=25 {UNIT}"))?;
     let process = a.run(&format!("cat /proc/{}/status", property(a, "MainPID")?))?;
-    contains(&process, &["CapEff:\t0000000000001000", "CapBnd:\t0000000000001000", "Seccomp:\t2"])?;
+    mentions_all(
+        &process,
+        &["CapEff:\t0000000000001000", "CapBnd:\t0000000000001000", "Seccomp:\t2"],
+    )?;
     ensure!(!process.contains("Uid:\t0"), "{process}");
     ensure!(a.run("sysctl -n net.ipv6.conf.rct0.accept_ra")? == "0\n");
-    eventually("the status line", || contains(&property(a, "StatusText")?, &["1 of 1 peers up"]))?;
+    eventually("the status line", || {
+        mentions_all(&property(a, "StatusText")?, &["1 of 1 peers up"])
+    })?;
     let fed = || property(a, "WatchdogTimestampMonotonic");
     let before = fed()?;
     eventually("the watchdog to be fed", || (fed()? != before).then_some(()).context("not yet"))?;
     ensure!(property(a, "NRestarts")? == "0");
 
-    contains(&a.run(&format!("{AS_NOBODY} rctun status"))?, &["peer: b"])?;
-    contains(&fails(a, &format!("{AS_NOBODY} rctun reload rct0"), 77)?, &["only root"])?;
-    fails(a, &format!("{AS_NOBODY} cat /run/rctun/rct0.handover"), 1)?;
-    contains(&a.run(&format!("{AS_NOBODY} rctun check rct0"))?, &["key not checked"])
+    mentions_all(&a.run(&format!("{AS_NOBODY} rctun status"))?, &["peer: b"])?;
+    mentions_all(&exits_with(a, &format!("{AS_NOBODY} rctun reload rct0"), 77)?, &["only root"])?;
+    exits_with(a, &format!("{AS_NOBODY} cat /run/rctun/rct0.handover"), 1)?;
+    mentions_all(&a.run(&format!("{AS_NOBODY} rctun check rct0"))?, &["key not checked"])
 }
 
 fn root_only_files_reload(a: &Host, b: &Host) -> Result<()> {
@@ -163,7 +155,7 @@ fn root_only_files_reload(a: &Host, b: &Host) -> Result<()> {
     let hang_up_logs = |priority: &str, text: &str| {
         a.run(&format!("kill -HUP {pid}"))?;
         eventually(text, || {
-            contains(&a.run(&format!("journalctl -p {priority} -u {UNIT}"))?, &[text])
+            mentions_all(&a.run(&format!("journalctl -p {priority} -u {UNIT}"))?, &[text])
         })
     };
     hang_up_logs("info..info", "reloaded")?;
@@ -178,19 +170,22 @@ fn root_only_files_reload(a: &Host, b: &Host) -> Result<()> {
     in_parallel([a, b], |host| host.run(&change))?;
     hang_up_logs("err", "`systemctl reload` hands it over")?;
     b.run(&format!("systemctl restart {UNIT}"))?;
-    eventually("a refusal", || contains(&a.run("rctun status")?, &["wrong key"]))?;
+    eventually("a refusal", || mentions_all(&a.run("rctun status")?, &["wrong key"]))?;
     a.run(&format!("systemctl reload {UNIT}"))?;
     reaches_b(a)?;
     ensure!(property(a, "MainPID")? == pid);
     ensure!(!a.run("journalctl; rctun status --json")?.contains(key.trim()), "the key has leaked");
 
     a.put("/etc/rctun/rct0.toml.d/more.toml", "interface.mut = 9000")?;
-    fails(a, &format!("systemctl reload {UNIT}"), 1)?;
-    contains(&fails(a, "rctun reload rct0", 78)?, &["more.toml:1", "did you mean \"mtu\""])?;
+    exits_with(a, &format!("systemctl reload {UNIT}"), 1)?;
+    mentions_all(
+        &exits_with(a, "rctun reload rct0", 78)?,
+        &["more.toml:1", "did you mean \"mtu\""],
+    )?;
     let more = "tuning.window = 32\npeer.b.allowed-ips = ['198.51.100.2', '203.0.113.128/25']";
     a.put("/etc/rctun/rct0.toml.d/more.toml", more)?;
-    contains(&a.run("rctun reload rct0 2>&1")?, &["restart: tuning.window"])?;
-    contains(&a.run("ip route show dev rct0")?, &["203.0.113.128/25"])
+    mentions_all(&a.run("rctun reload rct0 2>&1")?, &["restart: tuning.window"])?;
+    mentions_all(&a.run("ip route show dev rct0")?, &["203.0.113.128/25"])
 }
 
 /// The interface's index, addresses and routes.
@@ -220,10 +215,10 @@ fn a_hung_lane_gets_the_daemon_restarted(a: &Host, _: &Host) -> Result<()> {
     let lane = a.run(&format!("grep -lx lane0 /proc/{pid}/task/*/comm | cut -d/ -f5"))?;
     let hang = format!("strace -o /dev/null -e inject=poll:delay_enter=60s -p {}", lane.trim());
     let tracer = a.spawn(&hang)?;
-    eventually("the lane to be held", || contains(&tracer.peek()?.stderr, &["attached"]))?;
+    eventually("the lane to be held", || mentions_all(&tracer.peek()?.stderr, &["attached"]))?;
     a.run(&format!("rctun status rct0 --json | jq -e '.pid == {pid}'"))?;
     let journal = || a.run(&format!("journalctl -u {UNIT}"));
-    eventually("the watchdog", || contains(&journal()?, &["Watchdog timeout"]))?;
+    eventually("the watchdog", || mentions_all(&journal()?, &["Watchdog timeout"]))?;
     drop(tracer);
     await_successor(a, &pid)?;
     a.run(&format!("systemctl stop {UNIT}; rm {drop_in}; systemctl daemon-reload")).map(drop)
@@ -236,8 +231,8 @@ fn await_successor(a: &Host, pid: &str) -> Result<()> {
 }
 
 fn nothing_is_left(host: &Host) -> Result<()> {
-    eventually("the interface to go", || fails(host, "ip link show rct0", 1))?;
-    fails(host, "pgrep -x rctun", 1)?;
+    eventually("the interface to go", || exits_with(host, "ip link show rct0", 1))?;
+    exits_with(host, "pgrep -x rctun", 1)?;
     let files = host.run("find /run -path '/run/rctun/*'")?;
     ensure!(files.is_empty(), "{files}");
     Ok(())
@@ -245,11 +240,11 @@ fn nothing_is_left(host: &Host) -> Result<()> {
 
 fn a_bad_config_fails_once(a: &Host, _: &Host) -> Result<()> {
     a.put("/etc/rctun/rct0.toml.d/wrong.toml", "[interface]\nmtu = 1")?;
-    fails(a, &format!("systemctl start {UNIT}"), 1)?;
+    exits_with(a, &format!("systemctl start {UNIT}"), 1)?;
     // A unit that is to be restarted is in the state "auto-restart" instead.
     ensure!(property(a, "SubState")? == "failed" && property(a, "ExecMainStatus")? == "78");
     let errors = || a.run(&format!("journalctl -p err -u {UNIT}"));
-    eventually("the message", || contains(&errors()?, &["wrong.toml:2: interface.mtu"]))?;
+    eventually("the message", || mentions_all(&errors()?, &["wrong.toml:2: interface.mtu"]))?;
     nothing_is_left(a)?;
     a.run("rm /etc/rctun/rct0.toml.d/wrong.toml").map(drop)
 }
@@ -284,13 +279,13 @@ fn each_thing_that_a_host_lacks_is_named_with_its_fix() -> Result<()> {
     let lab = Plan { hosts: 1, files: vec![built("rctun")?], ..Plan::new(Fabric::Siw) }.start()?;
     let a = &lab.hosts[0];
     let says = |script: &str, code, parts: &[&str]| {
-        let text = fails(a, &format!("export RCTUN_LOG=warn; {script}"), code)?;
+        let text = exits_with(a, &format!("export RCTUN_LOG=warn; {script}"), code)?;
         ensure!(text.lines().count() == 1, "`{script}` says more than one thing:\n{text}");
-        contains(&text, parts)
+        mentions_all(&text, parts)
     };
     let init = a.run("rctun init --address 198.51.100.1/24 --peer b=198.51.100.2@192.0.2.2")?;
-    contains(&init, &["@192.0.2.1"])?;
-    contains(&a.run("rctun doctor")?, &["iWARP", "a software device", "0 problems"])?;
+    mentions_all(&init, &["@192.0.2.1"])?;
+    mentions_all(&a.run("rctun doctor")?, &["iWARP", "a software device", "0 problems"])?;
 
     a.put("/run/bad.toml", "[interface]\nadress = '198.51.100.1/24'")?;
     says("rctun run /run/bad.toml", 78, &["bad.toml:2", "did you mean \"address\""])?;
@@ -299,18 +294,20 @@ fn each_thing_that_a_host_lacks_is_named_with_its_fix() -> Result<()> {
     says("setpriv --bounding-set -net_admin rctun run rct0", 77, &["CAP_NET_ADMIN", "as root"])?;
     let little = "ulimit -l 8192; setpriv --bounding-set -ipc_lock rctun";
     says(&format!("{little} run rct0"), 77, &["limit is 8 MiB", "LimitMEMLOCK=infinity"])?;
-    contains(&a.run(&format!("{little} doctor"))?, &["may lock 8 MiB"])?;
+    mentions_all(&a.run(&format!("{little} doctor"))?, &["may lock 8 MiB"])?;
 
     let without_provider =
         "unshare --mount bash -c 'mount -t tmpfs none /etc/libibverbs.d; rctun doctor'";
-    contains(&fails(a, without_provider, 69)?, &["no provider", "ibverbs-providers"])?;
+    mentions_all(&exits_with(a, without_provider, 69)?, &["no provider", "ibverbs-providers"])?;
     a.run("ip link set eth0 down")?;
-    eventually("the port to go down", || contains(&fails(a, "rctun doctor", 69)?, &["eth0 up"]))?;
+    eventually("the port to go down", || {
+        mentions_all(&exits_with(a, "rctun doctor", 69)?, &["eth0 up"])
+    })?;
 
-    a.run("ip link set eth0 up; rdma link delete siw0")?;
-    contains(&fails(a, "rctun doctor", 69)?, &["no RDMA device", "type rxe netdev eth0"])?;
+    a.run(&format!("ip link set eth0 up; {}", Fabric::Siw.remove_device(0)))?;
+    mentions_all(&exits_with(a, "rctun doctor", 69)?, &["no RDMA device", "type rxe netdev eth0"])?;
     let daemon = a.spawn("exec rctun run rct0")?;
     let missing = ["no RDMA device", "rdma link add"];
-    eventually("the daemon's warning", || contains(&daemon.peek()?.stderr, &missing))?;
-    contains(&a.run("rctun status rct0")?, &missing)
+    eventually("the daemon's warning", || mentions_all(&daemon.peek()?.stderr, &missing))?;
+    mentions_all(&a.run("rctun status rct0")?, &missing)
 }

@@ -85,7 +85,7 @@ fn auto_falls_back_to_tcp_and_returns(a: &Host, b: &Host) -> Result<()> {
     let [on_a, _on_b] = mesh([a, b], auto)?;
     wait_on_transport(&on_a, b, "rdma")?;
     let transfer = Transfer::endless(a, b, b.tunnel())?;
-    b.run(&format!("rdma link del {}0", fabric.name()))?;
+    b.run(&fabric.remove_device(0))?;
     wait_on_transport(&on_a, b, "tcp")?;
     reach(a, b.tunnel())?;
     mentions(&on_a.log()?, "tcp")?;

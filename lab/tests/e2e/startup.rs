@@ -1,10 +1,10 @@
 //! What stops a daemon from starting gets one message, with the cause and the fix.
 
 use anyhow::{Result, ensure};
-use rctun_lab::{Config, Daemon, Host, PATIENCE};
+use rctun_lab::{Config, Daemon, Host};
 
 use crate::harness::scenarios;
-use crate::support::mentions;
+use crate::support::{exits_with, mentions_all};
 
 scenarios![
     NATIVE Pair(a_bad_config),
@@ -15,15 +15,11 @@ scenarios![
 ];
 
 /// Runs the daemon behind `prefix`, and expects one line with all of `words`.
-fn fails(host: &Host, prefix: &str, codes: &[i32], words: &[&str]) -> Result<()> {
-    let output = host.try_run(&format!("{prefix} rctun run {}", Daemon::FILE), PATIENCE)?;
-    ensure!(
-        output.code.is_some_and(|code| codes.contains(&code)),
-        "not one of {codes:?}: {output}"
-    );
-    let errors: Vec<_> = output.stderr.lines().filter(|line| line.contains(words[0])).collect();
+fn fails(host: &Host, prefix: &str, code: i32, words: &[&str]) -> Result<()> {
+    let output = exits_with(host, &format!("{prefix} rctun run {}", Daemon::FILE), code)?;
+    let errors: Vec<_> = output.lines().filter(|line| line.contains(words[0])).collect();
     ensure!(errors.len() == 1, "not one message about {:?}: {output}", words[0]);
-    words.iter().try_for_each(|word| mentions(errors[0], word))
+    mentions_all(errors[0], words)
 }
 
 fn configure(a: &Host, b: &Host) -> Result<()> {
@@ -32,28 +28,28 @@ fn configure(a: &Host, b: &Host) -> Result<()> {
 
 fn a_bad_config(a: &Host, b: &Host) -> Result<()> {
     a.put(Daemon::FILE, Config::mesh(a, [b]).interface("mtu", 70_000).to_string())?;
-    fails(a, "", &[78], &["mtu", Daemon::FILE, "576"])
+    fails(a, "", 78, &["mtu", Daemon::FILE, "576"])
 }
 
 fn no_tun_device(a: &Host, b: &Host) -> Result<()> {
     configure(a, b)?;
-    fails(a, "mount -t tmpfs none /dev/net;", &[69, 71, 72], &["/dev/net/tun", "modprobe"])
+    fails(a, "mount -t tmpfs none /dev/net;", 69, &["/dev/net/tun", "modprobe"])
 }
 
 fn no_privileges(a: &Host, b: &Host) -> Result<()> {
     configure(a, b)?;
-    fails(a, "setpriv --bounding-set -all", &[77], &["CAP_NET_ADMIN", "root"])
+    fails(a, "setpriv --bounding-set -all", 77, &["CAP_NET_ADMIN", "root"])
 }
 
 fn a_second_daemon_on_the_interface(a: &Host, b: &Host) -> Result<()> {
     let daemon = Daemon::start(a, Config::mesh(a, [b]))?;
     daemon.wait_for("an answer", |_| Ok(()))?;
-    fails(a, "", &[69], &["another process", "rct0", "stop"])?;
+    fails(a, "", 69, &["another process", "rct0", "stop"])?;
     daemon.status()?.expect("/pid", daemon.pid())
 }
 
 fn too_little_locked_memory(a: &Host, b: &Host) -> Result<()> {
     configure(a, b)?;
     let prefix = "ulimit -l 1024; setpriv --bounding-set -ipc_lock,-sys_resource";
-    fails(a, prefix, &[69, 71, 77], &["locked-memory", "1 MiB", "LimitMEMLOCK"])
+    fails(a, prefix, 77, &["locked-memory", "1 MiB", "LimitMEMLOCK"])
 }

@@ -44,6 +44,21 @@ pub fn refused(host: &Host, script: &str) -> Result<String> {
     Ok(output.stdout + &output.stderr)
 }
 
+/// The same, where it must end with `code`.
+pub fn exits_with(host: &Host, script: &str, code: i32) -> Result<String> {
+    let output = host.try_run(script, PATIENCE)?;
+    ensure!(
+        output.code == Some(code),
+        "`{script}` on {} should give {code}: {output}",
+        host.name()
+    );
+    Ok(output.stdout + &output.stderr)
+}
+
+pub fn mentions_all(text: &str, phrases: &[&str]) -> Result<()> {
+    phrases.iter().try_for_each(|words| mentions(text, words))
+}
+
 pub fn mentions(text: &str, words: &str) -> Result<()> {
     ensure!(text.to_lowercase().contains(&words.to_lowercase()), "no {words:?} in: {text}");
     Ok(())

@@ -42,7 +42,7 @@ impl Fault {
         match self {
             Self::BadWire => host.impair("loss 1% delay 2ms 1ms reorder 1%"),
             Self::CutLink => host.set_link(0, false),
-            Self::DeviceRemoved => run(&format!("rdma link del {}0", fabric.name())),
+            Self::DeviceRemoved => run(&fabric.remove_device(0)),
             Self::InterfaceDown => run("ip link set rct0 down"),
             Self::Frozen => daemon.signal(Signal::SIGSTOP),
             Self::Killed => daemon.signal(Signal::SIGKILL),

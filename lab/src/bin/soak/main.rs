@@ -176,14 +176,5 @@ impl<'a> Drizzle<'a> {
 /// Takes the daemon's peer away, waits until its pools are whole, and counts their buffers.
 fn empty_out(daemon: &mut Daemon) -> Result<u64> {
     daemon.reload(without_peers(daemon.host))?;
-    daemon.wait_for("whole pools", |status| {
-        status.expect("/queue_pairs", 0)?;
-        let whole = |list, buffers| {
-            let (all, free) =
-                (status.sum(list, buffers)?, status.sum(list, &format!("{buffers}_free"))?);
-            ensure!(all > 0 && free == all, "{free} of {all} {buffers} are free");
-            Ok(all)
-        };
-        Ok(whole("/lanes", "/send_buffers")? + whole("/devices", "/receive_buffers")?)
-    })
+    daemon.wait_for("whole pools", Report::whole_pools)
 }
