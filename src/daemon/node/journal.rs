@@ -33,8 +33,8 @@ impl Journal {
         self.last = Some((error, now));
     }
 
-    /// Logs a change of state, unless the peer is flapping. Returns whether it did.
-    pub fn announce(&mut self, level: Level, peer: &str, change: &str, now: Instant) -> bool {
+    /// Logs a change of state, unless the peer is flapping.
+    pub fn announce(&mut self, level: Level, peer: &str, change: &str, now: Instant) {
         self.changes.retain(|when| now - *when < REPEAT_AFTER);
         let room = REMEMBERED - self.changes.len();
         if room > 0 {
@@ -46,7 +46,6 @@ impl Journal {
             log::log!(level, "peer {peer}{change}{last}");
             self.changes.push_back(now);
         }
-        room > 0
     }
 }
 
@@ -87,9 +86,10 @@ mod tests {
     #[test]
     fn a_flapping_peer_falls_silent_for_a_while() {
         let (mut journal, now) = (Journal::default(), Instant::now());
-        let logged = (0..100).filter(|_| journal.announce(Level::Info, "b", " is up", now));
-        assert_eq!(logged.count(), REMEMBERED);
-        assert!(journal.announce(Level::Info, "b", " is up", now + REPEAT_AFTER));
+        (0..100).for_each(|_| journal.announce(Level::Info, "b", " is up", now));
+        assert_eq!(journal.changes.len(), REMEMBERED);
+        journal.announce(Level::Info, "b", " is up", now + REPEAT_AFTER);
+        assert_eq!(journal.changes, [now + REPEAT_AFTER]);
     }
 
     #[test]

@@ -1,0 +1,164 @@
+//! Frames through the TUN's queues.
+
+use std::fs;
+
+use nix::sys::socket::{setsockopt, sockopt};
+
+use super::*;
+use crate::buffer::Span;
+use crate::packet::{Fit, Offloads, icmp};
+
+/// Each own address with a peer's, and where a frame holds the two.
+const PAIRS: [(&str, &str, std::ops::Range<usize>); 2] =
+    [("198.51.100.1", "198.51.100.2", 22..30), ("2001:db8::1", "2001:db8::2", 18..50)];
+
+#[test]
+fn the_kernel_takes_frames_whole_scattered_and_cut() {
+    let interface = start(&desired(&[], &[]));
+    let mut queue = interface.queue().unwrap();
+    for (own, peer, addresses) in PAIRS {
+        let socket = socket(own, peer);
+        let sent: Vec<u8> = (0..=250).cycle().take(3000).collect();
+        let mut received = [0; 4000];
+        for (segment, mtu, offloads) in [
+            (3000_u16, 9000, Offloads::ALL),
+            (3000, 9000, Offloads::NONE),
+            (1001, 1280, Offloads::ALL),
+            (1001, 1280, Offloads::NONE),
+        ] {
+            setsockopt(&socket, sockopt::UdpGsoSegment, &i32::from(segment)).unwrap();
+            socket.send(&sent).unwrap();
+            let mut frame = next_frame(&mut queue);
+            // Swapping the addresses turns the frame around and keeps its sums.
+            frame[addresses.clone()].rotate_left(addresses.len() / 2);
+            match Frame::parse(&frame).unwrap().fit(mtu, offloads) {
+                Fit::Whole => {
+                    queue.write(&frame.chunks(700).map(Span::from).collect::<Vec<_>>()).unwrap();
+                }
+                Fit::Pieces(mut pieces) => {
+                    while let Some(len) = pieces.next(&mut received) {
+                        queue.write(&[received[..len].into()]).unwrap();
+                    }
+                }
+                other => panic!("{other:?}"),
+            }
+            for datagram in sent.chunks(segment.into()) {
+                let len = socket.recv(&mut received).unwrap();
+                assert_eq!(&received[..len], datagram);
+            }
+        }
+    }
+}
+
+/// Returns whether the frames went through io_uring.
+fn turn_batches_around() -> bool {
+    enter_namespace();
+    fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1").unwrap();
+    let (mut interface, mut v4) = (open(), desired(&[], &[]));
+    v4.addresses.truncate(1);
+    interface.apply(&v4).unwrap();
+    let mut queue = interface.queue().unwrap();
+    let (own, peer, addresses) = PAIRS[0].clone();
+    let socket = socket(own, peer);
+    let mut buffers = [[0; 100]; BATCH + 2];
+    for count in 0..=buffers.len() {
+        (0..count).for_each(|len| assert_eq!(socket.send(&[7; 50][..len]).unwrap(), len));
+        let mut lens = [usize::MAX; BATCH + 2];
+        queue.read_many(&mut buffers.each_mut().map(|buffer| &mut buffer[..]), &mut lens);
+        assert_eq!(lens, std::array::from_fn(|n| if n < count { 38 + n } else { 0 }));
+
+        // Every third frame is scattered, and every fifth is no IP packet.
+        let is_sound = |n: &usize| n % 5 != 4;
+        let frames =
+            buffers.iter_mut().zip(lens).take(count).enumerate().map(|(n, (frame, len))| {
+                frame[addresses.clone()].rotate_left(4);
+                frame[10] *= u8::from(is_sound(&n));
+                frame[..len].chunks(if n % 3 == 0 { 7 } else { len }).map(Span::from).collect()
+            });
+        let frames: Vec<Vec<Span>> = frames.collect();
+        let mut written: Vec<_> = (0..count).map(|n| !is_sound(&n)).collect();
+        queue.write_many(&frames.iter().map(Vec::as_slice).collect::<Vec<_>>(), &mut written);
+        assert!(written.into_iter().eq((0..count).map(|n| is_sound(&n))));
+        for len in (0..count).filter(is_sound) {
+            assert_eq!(socket.recv(&mut [0; 100]).unwrap(), len);
+        }
+    }
+    ip("link del rct0");
+    let mut lens = [1; BATCH + 2];
+    queue.read_many(&mut buffers.each_mut().map(|buffer| &mut buffer[..]), &mut lens);
+    assert_eq!(lens, [0; BATCH + 2]);
+    queue.batches()
+}
+
+#[test]
+fn batches_keep_their_order_and_use_io_uring_where_it_serves() {
+    let release = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
+    let version: Vec<u32> = parsed(&release.split(['.', '-']).take(2).collect::<Vec<_>>());
+    let serves = version >= vec![6, 4] && io_uring::IoUring::new(1).is_ok();
+    assert_eq!(turn_batches_around(), serves);
+}
+
+#[test]
+fn batches_keep_their_order_without_io_uring() {
+    if alone_after("export RCTUN_IO_URING=0") {
+        assert!(!turn_batches_around());
+    }
+}
+
+#[test]
+fn the_kernel_believes_icmp_errors() {
+    let interface = start(&desired(&[], &[]));
+    fs::write("/proc/sys/net/ipv4/conf/all/rp_filter", "1").unwrap();
+    let mut queue = interface.queue().unwrap();
+    for (own, peer, _) in PAIRS {
+        socket(own, peer).send(&[0; 3000]).unwrap();
+        let (frame, mut out) = (next_frame(&mut queue), [0; icmp::MAX_LEN]);
+        let len = icmp::reply(&Frame::parse(&frame).unwrap(), icmp::Error::TooBig(1400), &mut out);
+        queue.write(&[out[..len.unwrap()].into()]).unwrap();
+        eventually(|| ip(&format!("route get {peer}")).contains("mtu 1400"));
+    }
+}
+
+#[test]
+fn offloads_are_set_anew_and_drops_are_counted() {
+    let first = start(&desired(&[], &[]));
+    assert!(first.offloads().contains(Offloads::CHECKSUM | Offloads::TSO));
+    let socket = socket("198.51.100.1", "198.51.100.2");
+    let kept = first.keeper().try_clone_to_owned().unwrap();
+    drop(first);
+
+    let second = Interface::open("rct0", false, Some(kept)).unwrap();
+    let mut queue = second.queue().unwrap();
+    assert_eq!(second.offloads(), Offloads::NONE);
+    socket.send(b"x").unwrap();
+    assert_eq!(next_frame(&mut queue)[..10], [0; 10]);
+
+    let before = second.kernel_drops().unwrap();
+    (0..2000).for_each(|_| drop(socket.send(b"x")));
+    assert!(second.kernel_drops().unwrap() >= before + 1000);
+    drop((second, queue));
+    eventually(|| !ip("link").contains("rct0"));
+}
+
+#[test]
+fn a_write_does_not_move_its_flow() {
+    let interface = start(&desired(&[], &[]));
+    let mut queues = [interface.queue().unwrap(), interface.queue().unwrap()];
+    let (own, peer, addresses) = PAIRS[0].clone();
+    let socket = socket(own, peer);
+    let send = |queues: &mut [TunQueue]| {
+        socket.send(b"x").unwrap();
+        let (mut frame, mut taker) = ([0; 200], None);
+        eventually(|| {
+            taker =
+                queues.iter_mut().position(|queue| queue.read(&mut frame).is_ok_and(|n| n == 39));
+            taker.is_some()
+        });
+        (taker.unwrap(), frame)
+    };
+    let (usual, mut frame) = send(&mut queues);
+    frame[addresses].rotate_left(4);
+    queues[1 - usual].write(&[frame[..39].into()]).unwrap();
+    assert_eq!(socket.recv(&mut frame).unwrap(), 1);
+    assert_eq!(send(&mut queues).0, usual);
+}
