@@ -48,7 +48,8 @@ impl Upkeep {
 
 impl Daemon {
     pub(super) fn keep_up(&mut self, now: Instant) {
-        if now < self.upkeep.due {
+        // It may go early, and so shares the wake-up of the fabric's own look at its devices.
+        if now + INTERVAL / 2 < self.upkeep.due {
             return;
         }
         self.upkeep.due = now + INTERVAL;
