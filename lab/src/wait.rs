@@ -21,9 +21,12 @@ pub fn eventually_within<T>(
 ) -> Result<T> {
     let start = Instant::now();
     loop {
+        let began = Instant::now();
         match attempt() {
             Err(_) if start.elapsed() < limit => {
-                thread::sleep((start.elapsed() / 8).clamp(SHORTEST_PAUSE, LONGEST_PAUSE));
+                // Asking takes a guest's one processor, which whatever is awaited needs too.
+                let pause = began.elapsed().max(start.elapsed() / 8);
+                thread::sleep(pause.clamp(SHORTEST_PAUSE, LONGEST_PAUSE));
             }
             result => return result.with_context(|| format!("waited {limit:?} for {what}")),
         }

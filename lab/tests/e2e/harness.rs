@@ -1,15 +1,14 @@
-//! Runs scenarios, with as few boots as it can.
-//!
-//! Guests serve one scenario after another, on both kinds of device, so a scenario that passes must
-//! leave their wires and devices as it found them. After a failure they are thrown away.
+//! Declares scenarios, puts them in order, and checks what must hold after each.
 
+use std::collections::BTreeMap;
 use std::process::ExitCode;
-use std::sync::Mutex;
 use std::time::Instant;
 
 use anyhow::Result;
 use libtest_mimic::{Arguments, Trial};
-use rctun_lab::{Daemon, Fabric, Host, Lab, Plan, built, eventually, in_parallel};
+use rctun_lab::{Daemon, Fabric, Host, eventually, in_parallel};
+
+use crate::fleet::{self, Shape, Turn};
 
 pub const EVERY: &[Fabric] = &[Fabric::Native, Fabric::Rxe, Fabric::Siw];
 pub const VERBS: &[Fabric] = &[Fabric::Rxe, Fabric::Siw];
@@ -54,24 +53,18 @@ macro_rules! standalone {
 }
 pub(crate) use standalone;
 
-/// What decides whether guests can serve a scenario: how many they are, and their processors.
-type Shape = (u8, u8);
-
-static IDLE: Mutex<Vec<(Shape, Lab)>> = Mutex::new(Vec::new());
-
 impl Scenario {
     fn shape(&self) -> Shape {
         match self.body {
-            Body::Pair(_) => (2, 1),
-            Body::SmpPair(_) => (2, 2),
-            Body::Trio(_) => (3, 1),
-            Body::Crowd(_) => (64, 1),
+            Body::Pair(_) => Shape::PAIR,
+            Body::SmpPair(_) => Shape { hosts: 2, cpus: 2 },
+            Body::Trio(_) => Shape { hosts: 3, cpus: 1 },
+            Body::Crowd(_) => Shape { hosts: 64, cpus: 1 },
         }
     }
 
     fn run(&self, fabric: Fabric) -> Result<()> {
-        let shape = self.shape();
-        let lab = lab_for(fabric, shape)?;
+        let lab = fleet::borrow(fabric, self.shape())?;
         let hosts = &lab.hosts;
         let result = match self.body {
             Body::Pair(body) | Body::SmpPair(body) => body(&hosts[0], &hosts[1]),
@@ -82,40 +75,60 @@ impl Scenario {
             let evidence: String = hosts.iter().take(3).map(evidence).collect();
             anyhow::bail!("{error:#}\n{evidence}");
         }
-        if fabric != Fabric::Native {
-            IDLE.lock().unwrap().push((shape, lab));
-        }
+        fleet::give_back(self.shape(), lab);
         Ok(())
     }
 }
 
 pub fn run(standalone: &[Standalone], modules: &[&'static [Scenario]]) -> ExitCode {
     let mut arguments = Arguments::from_args();
-    // Most scenarios wait more than they work, so two at once suit even a small machine.
-    arguments.test_threads.get_or_insert(2);
-    let scenarios = modules.iter().copied().flatten();
-    let mut runs: Vec<_> =
-        scenarios.flat_map(|it| it.fabrics.iter().map(move |&fabric| (it, fabric))).collect();
-    runs.sort_by_key(|&(it, fabric)| (fabric != Fabric::Native, it.shape(), fabric.name()));
-
-    // The standalone tests are long and leave a core idle, which the native scenarios then use.
-    let standalone = standalone.iter().map(|&(path, body)| trial("", path, body));
-    let scenarios = runs.into_iter().map(|(scenario, fabric)| {
-        trial(&format!("{}::", fabric.name()), scenario.path, move || scenario.run(fabric))
+    // One more thread, for the scenarios that need no turn.
+    arguments.test_threads.get_or_insert(fleet::MOST_TURNS + 1);
+    let standalone =
+        standalone.iter().map(|&(path, body)| trial("", path, || Turn::take(None), body));
+    let scenarios = in_order(modules).into_iter().map(|(scenario, fabric)| {
+        // A few namespaces mostly wait.
+        let is_heavy = fabric != Fabric::Native || matches!(scenario.body, Body::Crowd(_));
+        let turn = move || is_heavy.then(|| Turn::take(Some(scenario.shape())));
+        trial(&format!("{}::", fabric.name()), scenario.path, turn, move || scenario.run(fabric))
     });
     let mut trials: Vec<_> = standalone.chain(scenarios).collect();
     if let Some(filters) = arguments.filter.take_if(|filter| filter.contains(',')) {
         trials.retain(|trial| filters.split(',').any(|filter| trial.name().contains(filter)));
     }
     let conclusion = libtest_mimic::run(&arguments, trials);
-    IDLE.lock().unwrap().clear();
+    fleet::dismiss();
     conclusion.exit_code()
 }
 
+/// Spreads each kind of host evenly over the run, so that scenarios seldom wait for the same ones.
+/// Guests change their devices once, half-way through.
+fn in_order(modules: &[&'static [Scenario]]) -> Vec<(&'static Scenario, Fabric)> {
+    let mut kinds = BTreeMap::<_, Vec<_>>::new();
+    for &fabric in EVERY {
+        for it in modules.iter().copied().flatten().filter(|it| it.fabrics.contains(&fabric)) {
+            let guests = (fabric != Fabric::Native).then(|| it.shape());
+            kinds.entry(guests).or_default().push((it, fabric));
+        }
+    }
+    let mut placed = Vec::new();
+    for runs in kinds.values() {
+        placed.extend(runs.iter().enumerate().map(|(at, &run)| (1000 * at / runs.len(), run)));
+    }
+    placed.sort_by_key(|&(place, _)| place);
+    placed.into_iter().map(|(_, run)| run).collect()
+}
+
 /// Its name is `path`, with `prefix` in place of the crate.
-fn trial(prefix: &str, path: &str, body: impl FnOnce() -> Result<()> + Send + 'static) -> Trial {
+fn trial<T>(
+    prefix: &str,
+    path: &str,
+    turn: impl FnOnce() -> T + Send + 'static,
+    body: impl FnOnce() -> Result<()> + Send + 'static,
+) -> Trial {
     let name = format!("{prefix}{}", path.split_once("::").expect("a module's path").1);
     Trial::test(name.clone(), move || {
+        let _turn = turn();
         let start = Instant::now();
         let result = body();
         if std::env::var_os("RCTUN_LAB_TIMES").is_some() {
@@ -123,21 +136,6 @@ fn trial(prefix: &str, path: &str, body: impl FnOnce() -> Result<()> + Send + 's
         }
         result.map_err(|error| format!("{error:#}").into())
     })
-}
-
-/// Scenarios come sorted by shape, so idle guests of another shape will not be needed again.
-fn lab_for(fabric: Fabric, shape: Shape) -> Result<Lab> {
-    let mut idle = IDLE.lock().unwrap();
-    idle.retain(|(other, _)| *other == shape);
-    let reused = idle.pop_if(|_| fabric != Fabric::Native);
-    drop(idle);
-    if let Some((_, mut lab)) = reused {
-        in_parallel(&mut lab.hosts, |host| host.change_devices(fabric))?;
-        return Ok(lab);
-    }
-    let (hosts, cpus) = shape;
-    let files = vec![built("rctun")?, built("probe")?];
-    Plan { hosts, cpus, wires: 2, files, ..Plan::new(fabric) }.start()
 }
 
 /// What must hold after every scenario.

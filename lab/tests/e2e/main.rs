@@ -15,6 +15,7 @@ mod bench;
 mod buffers;
 mod connections;
 mod faults;
+mod fleet;
 mod harness;
 mod healing;
 mod icmp;
