@@ -1,13 +1,13 @@
 //! Results: what they are, and how they get into docs/.
 
 mod chart;
+pub(crate) mod machine;
 mod row;
 
 use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use rctun_lab::{Fabric, Host};
 pub use row::{Row, Series, Unit};
 use serde::{Deserialize, Serialize};
 
@@ -23,21 +23,6 @@ pub struct Record {
     pub title: String,
     pub machine: String,
     pub rows: Vec<Row>,
-}
-
-/// The processor and the kernel that `host` runs on.
-pub(crate) fn describe_machine(host: &Host) -> Result<String> {
-    let cpuinfo = fs::read_to_string("/proc/cpuinfo")?;
-    let model = cpuinfo.lines().find_map(|line| line.strip_prefix("model name")?.split_once(": "));
-    let model = model.map_or(std::env::consts::ARCH, |(_, model)| model);
-    let machine = format!("{} cores of {model}", std::thread::available_parallelism()?);
-    let release = host.run("uname -r")?;
-    let version: Vec<_> = release.trim().split('.').take(2).collect();
-    let linux = format!("Linux {}", version.join("."));
-    Ok(match host.plan().fabric {
-        Fabric::Native => format!("{linux} on {machine}"),
-        _ => format!("{linux} in two one-processor QEMU guests, on {machine}"),
-    })
 }
 
 /// A section as Markdown, aligned so that it reads in a terminal too.

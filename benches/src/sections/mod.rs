@@ -7,7 +7,8 @@ mod techniques;
 use anyhow::Result;
 use rctun_lab::{Fabric, Plan, built};
 
-use crate::report::{Record, describe_machine};
+use crate::report::Record;
+use crate::report::machine::{self, Ticks};
 use crate::run::Run;
 
 pub struct Section {
@@ -90,11 +91,12 @@ impl Section {
             seconds: seconds.unwrap_or(self.seconds),
             rows: Vec::new(),
         };
+        let start = Ticks::now()?;
         (self.body)(&mut run)?;
         Ok(Record {
             section: self.name.into(),
             title: self.title.into(),
-            machine: describe_machine(&lab.hosts[0])?,
+            machine: machine::describe(&lab.hosts[0], start)?,
             rows: run.rows,
         })
     }
