@@ -17,7 +17,7 @@ mod routes;
 mod signals;
 pub mod systemd;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 mod tun;
 
 pub use batch::BATCH;

@@ -49,6 +49,8 @@ pub struct Server {
     path: PathBuf,
     inode: u64,
     listener: UnixListener,
+    /// Whether the last `accept` failed, as it does when no descriptor is left.
+    starved: bool,
     epoll: Epoll,
     clients: BTreeMap<ClientId, Client>,
     last_id: u64,
@@ -89,6 +91,7 @@ impl Server {
             path: path.to_owned(),
             inode: fs::metadata(path)?.ino(),
             listener,
+            starved: false,
             epoll,
             clients: BTreeMap::new(),
             last_id: LISTENER,
@@ -102,7 +105,7 @@ impl Server {
     }
 
     /// Call this until it gives `None`, which it does after a bounded amount of work however busy
-    /// the socket is. Each request is to get a [`Self::reply`].
+    /// the socket is, and every second or so in any case. Each request is to get a [`Self::reply`].
     pub fn next_request(&mut self, now: Instant) -> Option<(ClientId, Request)> {
         let mut round = self.round.take().unwrap_or_else(|| self.poll(now));
         let request = round.pop_front()?;
@@ -129,23 +132,38 @@ impl Server {
         let mut events = [EpollEvent::empty(); UNTRUSTED_CLIENTS];
         let count = self.epoll.wait(&mut events, EpollTimeout::ZERO).unwrap_or(0);
         let mut requests = VecDeque::new();
+        let mut called = self.starved;
         for event in &events[..count] {
-            if event.data() != LISTENER {
-                requests.extend(self.serve(ClientId(event.data()), now));
-                continue;
+            match event.data() {
+                LISTENER => called = true,
+                id => requests.extend(self.serve(ClientId(id), now)),
             }
-            for _ in 0..BATCH {
-                let Ok(id) = self.accept(now) else { break };
-                requests.extend(self.serve(id, now));
-            }
+        }
+        for _ in (0..BATCH).filter(|_| called) {
+            let Some(id) = self.accept(now) else { break };
+            requests.extend(self.serve(id, now));
         }
         requests
     }
 
-    fn accept(&mut self, now: Instant) -> io::Result<ClientId> {
-        let (stream, _) = self.listener.accept()?;
-        let user = getsockopt(&stream, PeerCredentials)?.uid();
-        self.admit(stream, user, now)
+    fn accept(&mut self, now: Instant) -> Option<ClientId> {
+        let accepted = self.listener.accept();
+        self.set_starved(accepted.as_ref().err().filter(|it| it.kind() != ErrorKind::WouldBlock));
+        let (stream, _) = accepted.ok()?;
+        let user = getsockopt(&stream, PeerCredentials).ok()?.uid();
+        self.admit(stream, user, now).ok()
+    }
+
+    /// A starved listener stays readable, and would keep the caller from sleeping. So it is not
+    /// watched, but tried in every round.
+    fn set_starved(&mut self, cause: Option<&io::Error>) {
+        if std::mem::replace(&mut self.starved, cause.is_some()) == cause.is_some() {
+            return;
+        }
+        cause.inspect(|error| log::warn!("cannot answer on {}: {error}", self.path.display()));
+        let interest = if self.starved { EpollFlags::empty() } else { EpollFlags::EPOLLIN };
+        // The listener is in the set, so this cannot fail.
+        let _ = self.epoll.modify(&self.listener, &mut EpollEvent::new(interest, LISTENER));
     }
 
     pub(super) fn admit(

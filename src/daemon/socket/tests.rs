@@ -3,10 +3,12 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::thread;
 use std::time::Instant;
 
+use nix::sys::resource::{Resource, setrlimit};
 use tempfile::TempDir;
 
 use super::server::{CLIENTS_PER_USER, REQUEST_TIMEOUT, UNTRUSTED_CLIENTS};
 use super::*;
+use crate::host::tests::{alone, readable};
 
 const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -112,6 +114,29 @@ fn other_users_can_neither_reload_nor_crowd_out_root() {
     assert_eq!(server.next_request(now).unwrap().1, reload);
     assert_eq!(server.next_request(now), None);
     assert_eq!(io::read_to_string(stranger).unwrap(), "{\"response\":\"denied\"}\n");
+}
+
+#[test]
+fn without_a_descriptor_to_spare_it_sleeps_and_answers_later() {
+    if !alone() {
+        return;
+    }
+    let (_folder, path, mut server) = bound();
+    let request = || {
+        let mut stream = UnixStream::connect(&path).unwrap();
+        stream.write_all(&encode(&Request::Status).unwrap()).unwrap();
+        stream
+    };
+    let early = request();
+    setrlimit(Resource::RLIMIT_NOFILE, 64, 64).unwrap();
+    let hoard: Vec<_> = std::iter::from_fn(|| early.try_clone().ok()).collect();
+    assert_eq!(server.next_request(Instant::now()), None);
+    assert!(!readable(&server.fd(), 0));
+
+    drop(hoard);
+    assert_eq!(server.next_request(Instant::now()).unwrap().1, Request::Status);
+    let _late = request();
+    assert!(readable(&server.fd(), 0));
 }
 
 #[test]
