@@ -25,18 +25,20 @@ impl Usage {
         let output = daemon.host.run(&format!(
             "awk '/^RssAnon/ {{ print $2 }}' /proc/{pid}/status
              ls /proc/{pid}/fd | wc -l
-             rdma resource show qp | grep -c 'type RC'"
+             rdma resource show qp | awk '/type RC/ {{ n++ }} END {{ print n + 0 }}'"
         ))?;
         let numbers = output.lines().map(str::parse).collect::<Result<Vec<u64>, _>>()?;
-        let [memory_kib, descriptors, queue_pairs] = numbers[..] else {
+        let [memory_kib, descriptors, listed] = numbers[..] else {
             bail!("expected three numbers: {output}");
         };
-        status.expect("/queue_pairs", queue_pairs)?;
+        // The kernel may list fewer. siw reuses a queue pair's number while the old one is still
+        // being destroyed, and the new one then goes unlisted.
+        status.expect_at_least("/queue_pairs", listed)?;
         Ok(Self {
             memory_kib,
             pool_kib: status.count("/pool_bytes")? >> 10,
             descriptors,
-            queue_pairs,
+            queue_pairs: status.count("/queue_pairs")?,
         })
     }
 
