@@ -14,9 +14,10 @@ scenarios![
     VERBS Pair(too_little_locked_memory),
 ];
 
-/// Runs the daemon behind `prefix`, and expects one line with all of `words`.
+/// Runs the daemon behind `prefix`, and expects one line on standard error with all of `words`.
 fn fails(host: &Host, prefix: &str, code: i32, words: &[&str]) -> Result<()> {
-    let output = exits_with(host, &format!("{prefix} rctun run {}", Daemon::FILE), code)?;
+    let output =
+        exits_with(host, &format!("{prefix} rctun run {} >/dev/null", Daemon::FILE), code)?;
     let errors: Vec<_> = output.lines().filter(|line| line.contains(words[0])).collect();
     ensure!(errors.len() == 1, "not one message about {:?}: {output}", words[0]);
     mentions_all(errors[0], words)

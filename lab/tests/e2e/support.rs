@@ -55,8 +55,12 @@ pub fn exits_with(host: &Host, script: &str, code: i32) -> Result<String> {
     Ok(output.stdout + &output.stderr)
 }
 
+/// Unlike [`mentions`], this minds the case.
 pub fn mentions_all(text: &str, phrases: &[&str]) -> Result<()> {
-    phrases.iter().try_for_each(|words| mentions(text, words))
+    for words in phrases {
+        ensure!(text.contains(words), "no {words:?} in: {text}");
+    }
+    Ok(())
 }
 
 pub fn mentions(text: &str, words: &str) -> Result<()> {
