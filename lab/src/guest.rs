@@ -9,35 +9,40 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::sync::Mutex;
 use std::thread;
+use std::time::Instant;
 
 use anyhow::{Context, Result};
+use command_fds::CommandFdExt;
 use nix::sys::termios::{SetArg, cfmakeraw, tcgetattr, tcsetattr};
 use serde_json::json;
 
 use crate::agent::client::Client;
-use crate::eventually;
-use crate::plan::{Plan, mac_address};
+use crate::plan::Plan;
 use crate::programs::{self, SYSTEM_PATH, built};
 use crate::qmp::Qmp;
+use crate::wires::Plugs;
+use crate::{eventually, tsc};
 
 /// Runs its arguments until standard input closes, then removes the directory `$0`.
 const LIFELINE: &str = r#""$@" & read -r _; kill -9 $!; wait; rm -rf "$0""#;
 
 pub(crate) struct Guest {
+    pub started: Instant,
     directory: PathBuf,
     lifeline: Child,
     agent_socket: Mutex<Option<UnixStream>>,
 }
 
 impl Guest {
-    /// Starts QEMU for host `number`. The first guest holds the wires, and the others plug into it.
-    pub fn start(plan: &Plan, number: u8, first: Option<&Guest>) -> Result<Self> {
+    /// Starts QEMU, and leaves the guest booting.
+    pub fn start(plan: &Plan, plugs: Plugs) -> Result<Self> {
         let image = programs::image()?;
         let directory = tempfile::Builder::new().prefix("rctun-lab-").tempdir()?;
         make_program_disk(plan, directory.path())?;
         let log =
             File::options().create(true).append(true).open(directory.path().join("console"))?;
         let qemu = image.join("qemu");
+        let started = Instant::now();
         let lifeline = Command::new("bash")
             .args(["-c", LIFELINE])
             .arg(directory.path())
@@ -45,7 +50,8 @@ impl Guest {
             .arg("--library-path")
             .args([&qemu, &qemu.join("qemu-system-x86_64")])
             .args(machine_options(plan, &image))
-            .args(wire_options(plan, number, first))
+            .args(plugs.options)
+            .preserved_fds(plugs.sockets)
             .env("QEMU_MODULE_DIR", &qemu)
             .current_dir(directory.path())
             .stdin(Stdio::piped())
@@ -54,8 +60,9 @@ impl Guest {
             // Out of reach of a Ctrl-C, which would end the shell before it has cleaned up.
             .process_group(0)
             .spawn()?;
-        let guest = Self { directory: directory.keep(), lifeline, agent_socket: Mutex::new(None) };
-        // An answer shows that QEMU is past its options, so its wires can be plugged into.
+        let guest =
+            Self { started, directory: directory.keep(), lifeline, agent_socket: Mutex::new(None) };
+        // An answer shows that QEMU has taken its options.
         guest.qmp().with_context(|| guest.console())?;
         Ok(guest)
     }
@@ -165,7 +172,8 @@ fn machine_options(plan: &Plan, image: &Path) -> Vec<String> {
             "-append",
             format!(
                 "console=ttyS0 quiet loglevel=5 mitigations=off net.ifnames=0 no_timer_check \
-                 cryptomgr.notests tsc=reliable norandmaps lab_init={init}"
+                 cryptomgr.notests tsc=reliable tsc_early_khz={} norandmaps lab_init={init}",
+                *tsc::KILOHERTZ
             ),
         ),
     ];
@@ -178,34 +186,4 @@ fn has_kvm() -> bool {
     let cpuinfo = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
     cpuinfo.split_whitespace().any(|flag| flag == "vmx" || flag == "svm")
         && File::options().write(true).open("/dev/kvm").is_ok()
-}
-
-/// Two guests are joined directly; more go through a hub inside the first guest's QEMU.
-fn wire_options(plan: &Plan, number: u8, first: Option<&Guest>) -> Vec<String> {
-    let mut options = Vec::new();
-    for wire in 0..plan.wires {
-        let mut netdev = |value: String| options.extend(["-netdev".into(), value]);
-        let listen = "server=on,addr.type=unix,addr.path";
-        match first {
-            Some(first) => netdev(format!(
-                "stream,id=wire{wire},addr.type=unix,addr.path={}/wire{wire}-{number}",
-                first.directory.display()
-            )),
-            None if plan.hosts == 2 => {
-                netdev(format!("stream,id=wire{wire},{listen}=wire{wire}-2"))
-            }
-            None => {
-                netdev(format!("hubport,id=wire{wire},hubid={wire}"));
-                for other in 2..=plan.hosts {
-                    let id = format!("wire{wire}-{other}");
-                    netdev(format!("stream,id={id},{listen}={id}"));
-                    netdev(format!("hubport,id=port-{id},hubid={wire},netdev={id}"));
-                }
-            }
-        }
-        let mac = mac_address(number, wire);
-        let nic = format!("virtio-net-pci,id=nic{wire},netdev=wire{wire},mac={mac},romfile=");
-        options.extend(["-device".into(), nic]);
-    }
-    options
 }

@@ -10,12 +10,12 @@ use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
+use crate::PATIENCE;
 use crate::agent::client::Client;
 use crate::agent::{Reply, Request};
 use crate::guest::Guest;
 use crate::namespace::Namespace;
 use crate::plan::{Fabric, Plan, host_name, wire_address, wire_address6};
-use crate::{PATIENCE, console};
 
 pub(crate) enum Machine {
     Guest(Guest),
@@ -136,6 +136,11 @@ impl Host {
         Ok(())
     }
 
+    /// Halts a whole guest, or lets it go on. Meanwhile frames for it back up into their senders.
+    pub fn set_paused(&self, paused: bool) -> Result<()> {
+        self.guest()?.qmp()?.execute(if paused { "stop" } else { "cont" }, &json!({}))
+    }
+
     /// Presses a guest's reset button, and returns when it is back with its addresses and devices.
     pub fn reset(&self) -> Result<()> {
         let mut qmp = self.guest()?.qmp()?;
@@ -157,12 +162,17 @@ impl Host {
         self.guest().map(Guest::console).unwrap_or_default()
     }
 
-    /// Fails if a guest's kernel has reported a crash.
+    /// Fails if a guest's kernel has reported a crash or a lockup, or if its clock runs fast.
     pub fn check_kernel(&self) -> Result<()> {
-        match console::crash(&self.console()) {
-            Some(line) => bail!("the kernel of {} crashed: {line}", self.name),
-            None => Ok(()),
+        let Machine::Guest(guest) = &self.machine else { return Ok(()) };
+        let is_crash = |line: &&str| line.contains("BUG:") || line.contains("Oops");
+        if let Some(line) = guest.console().lines().find(is_crash) {
+            bail!("the kernel of {} crashed: {line}", self.name);
         }
+        let uptime: f64 = self.run("read -r up _ </proc/uptime; printf $up")?.parse()?;
+        let age = guest.started.elapsed().as_secs_f64();
+        ensure!(uptime < 1.05 * age, "{} has counted {uptime} s in {age:.0} s", self.name);
+        Ok(())
     }
 
     /// Gives the terminal to a shell on this host until the user leaves it.

@@ -6,7 +6,6 @@
 
 pub mod agent;
 mod config;
-mod console;
 mod daemon;
 mod guest;
 mod host;
@@ -16,7 +15,9 @@ mod programs;
 mod qmp;
 mod report;
 pub mod traffic;
+mod tsc;
 mod wait;
+mod wires;
 
 pub use config::Config;
 pub use daemon::Daemon;

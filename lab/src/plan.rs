@@ -11,6 +11,7 @@ use crate::guest::Guest;
 use crate::host::{Host, Machine};
 use crate::in_parallel;
 use crate::namespace::Namespace;
+use crate::wires::Plugs;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Fabric {
@@ -90,10 +91,8 @@ impl Plan {
     }
 
     fn start_guests(&self) -> Result<Lab> {
-        let mut guests = Vec::new();
-        for number in 1..=self.hosts {
-            guests.push(Guest::start(self, number, guests.first())?);
-        }
+        let guests = Plugs::of_all(self)?.into_iter().map(|plugs| Guest::start(self, plugs));
+        let guests = guests.collect::<Result<Vec<_>>>()?;
         let hosts = in_parallel(guests.into_iter().zip(1..), |(guest, number)| {
             let agent = guest.connect()?;
             Ok(Host::new(self, number, Machine::Guest(guest), agent))

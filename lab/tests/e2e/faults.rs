@@ -10,6 +10,7 @@ use crate::support::{defaults, flood, mesh, under_traffic, wait_lost};
 scenarios![
     VERBS Pair(loss_delay_and_reordering),
     EVERY Pair(a_cut_link),
+    VERBS Pair(a_wire_that_backs_up),
     VERBS Pair(a_guest_reset),
     VERBS Pair(the_device_is_removed_and_made_again),
     EVERY Pair(sigkill_and_sigstop),
@@ -38,6 +39,19 @@ fn a_cut_link(a: &Host, b: &Host) -> Result<()> {
         b.set_link(0, false)?;
         wait_lost(&on_a, b)?;
         b.set_link(0, true)
+    })
+}
+
+/// As under a storm of pause frames, a's card takes no more. Its host must run on all the same.
+fn a_wire_that_backs_up(a: &Host, b: &Host) -> Result<()> {
+    let [on_a, _on_b] = mesh([a, b], defaults)?;
+    under_traffic(a, b, || {
+        b.set_paused(true)?;
+        let _filler = a.spawn(&format!("probe udp-send {}:9 --sizes 8000", b.address(0)))?;
+        let backed_up = "ss -Hua | awk '$3 > 100000' | grep .";
+        eventually("the wire to back up", || a.run(backed_up))?;
+        wait_lost(&on_a, b)?;
+        b.set_paused(false)
     })
 }
 
