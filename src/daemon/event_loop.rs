@@ -3,6 +3,7 @@
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
+use arrayvec::ArrayVec;
 use nix::poll::{PollFd, PollFlags, poll};
 
 use super::Daemon;
@@ -14,11 +15,13 @@ use crate::lane::thread::timeout;
 const FAREWELL: Duration = Duration::from_secs(1);
 
 /// Sleeps until a descriptor is readable or `deadline`, and says which are.
-fn wait<const N: usize>(fds: [BorrowedFd; N], deadline: Instant) -> [bool; N] {
-    let mut fds = fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN));
+fn wait<const N: usize>(fds: [Option<BorrowedFd>; N], deadline: Instant) -> [bool; N] {
+    let mut watched: ArrayVec<_, N> =
+        fds.into_iter().flatten().map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
     // An interrupted wait is an early one.
-    let _ = poll(&mut fds, timeout(deadline, Instant::now()));
-    fds.map(|fd| fd.any() == Some(true))
+    let _ = poll(&mut watched, timeout(deadline, Instant::now()));
+    let mut ready = watched.iter().map(|fd| fd.any() == Some(true));
+    fds.map(|fd| fd.is_some() && ready.next() == Some(true))
 }
 
 impl Daemon {
@@ -29,12 +32,14 @@ impl Daemon {
             self.node.take_lookups().for_each(|name| self.resolver.request(&name));
             self.keep_up(now);
 
+            let rest = self.upkeep.rests_until(now);
             let due =
-                self.node.deadline().map_or(self.upkeep.due(), |due| due.min(self.upkeep.due()));
-            let [lanes, rdma, tcp] = self.node.fds();
-            let (signals, interface) = (self.signals.as_fd(), self.interface.as_fd());
-            let fds =
-                [signals, interface, self.resolver.as_fd(), self.server.fd(), lanes, rdma, tcp];
+                self.node.deadline().into_iter().chain(rest).fold(self.upkeep.due(), Ord::min);
+            let [lanes, rdma, tcp] = self.node.fds().map(Some);
+            let [signals, names, clients] =
+                [self.signals.as_fd(), self.resolver.as_fd(), self.server.fd()].map(Some);
+            let host = rest.is_none().then(|| self.interface.as_fd());
+            let fds = [signals, host, names, clients, lanes, rdma, tcp];
             let [signalled, changed, resolved, ..] = wait(fds, if busy { now } else { due });
 
             let now = Instant::now();
@@ -82,7 +87,7 @@ impl Daemon {
                 return;
             }
             if !busy {
-                wait(self.node.fds(), deadline);
+                wait(self.node.fds().map(Some), deadline);
             }
         }
         // A lane may be stuck, or have thousands of queue pairs to go: the kernel is quicker.

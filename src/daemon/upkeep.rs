@@ -6,12 +6,19 @@ use std::time::{Duration, Instant};
 use super::Daemon;
 use crate::config::Config;
 use crate::host::{self, Desired, systemd};
+use crate::link::timers::FIRST_RETRY;
 
 /// How often to retry what nothing announces, such as a new RDMA device or a failed repair.
 const INTERVAL: Duration = Duration::from_secs(1);
 
+/// After following a change of the host, the daemon looks at no other for this long, or for ten
+/// times as long as that took, up to `INTERVAL`. A storm of changes thus costs little, and hurries
+/// no peer's calls more often than a first retry would.
+const SHORTEST_REST: Duration = FIRST_RETRY;
+
 pub(super) struct Upkeep {
     due: Instant,
+    rest_ends: Instant,
     /// The host's addresses, outside the tunnel.
     local: Vec<IpAddr>,
     /// The lanes' queues have failed, or are of a device that was deleted.
@@ -28,6 +35,7 @@ impl Upkeep {
     pub fn new(now: Instant) -> Self {
         Self {
             due: now,
+            rest_ends: now,
             local: Vec::new(),
             needs_queues: false,
             fault: None,
@@ -39,6 +47,11 @@ impl Upkeep {
 
     pub fn due(&self) -> Instant {
         self.due
+    }
+
+    /// When the host's changes are to be looked at again, if not at once.
+    pub fn rests_until(&self, now: Instant) -> Option<Instant> {
+        Some(self.rest_ends).filter(|&end| now < end)
     }
 
     pub fn warnings(&self) -> impl Iterator<Item = &String> {
@@ -92,6 +105,8 @@ impl Daemon {
             self.follow_underlay(now);
             self.node.hurry(now);
         }
+        self.upkeep.rest_ends =
+            Instant::now() + (10 * now.elapsed()).clamp(SHORTEST_REST, INTERVAL);
     }
 
     pub(super) fn follow_underlay(&mut self, now: Instant) {

@@ -25,8 +25,7 @@ pub(super) struct Address {
 
 impl Address {
     pub fn all(netlink: &Netlink) -> io::Result<Vec<Self>> {
-        let answers = netlink.dump(&Message::GetAddress(AddressMessage::default()))?;
-        Ok(answers.iter().filter_map(Self::read).collect())
+        netlink.dump(&Message::GetAddress(AddressMessage::default()), |it| Self::read(&it))
     }
 
     fn read(message: &Message) -> Option<Self> {

@@ -1,6 +1,6 @@
 //! The TUN interface: making it, keeping it, and bringing it to the desired state.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::io;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -37,6 +37,8 @@ pub struct Interface {
     monitor: Monitor,
     /// The addresses that this process has asked for, since older kernels keep no mark on them.
     addresses: HashSet<IpNet>,
+    /// The endpoints, and a prefix that another's route has taken. Only routes to these matter.
+    watched: BTreeSet<IpAddr>,
     /// Whether a change of the underlay may call for other routes, or let a failed one succeed.
     follows_underlay: bool,
 }
@@ -58,6 +60,7 @@ impl Interface {
             netlink,
             monitor,
             addresses: HashSet::new(),
+            watched: BTreeSet::new(),
             follows_underlay: false,
         };
         interface.offloads = interface.set_offloads()?;
@@ -113,7 +116,7 @@ impl Interface {
 
     /// What others have changed since the last call.
     pub fn changes(&mut self) -> Changes {
-        let mut changes = self.monitor.read(self.owner, self.netlink.port());
+        let mut changes = self.monitor.read(self.owner, &self.watched, self.netlink.port());
         changes.drifted |= changes.underlay && self.follows_underlay;
         changes.deleted = changes.drifted && self.is_deleted();
         changes
@@ -130,10 +133,14 @@ impl Interface {
     /// mix, which applying the previous one undoes.
     pub fn apply(&mut self, desired: &Desired) -> Result<(), Error> {
         desired.check()?;
+        self.watched = desired.endpoints.iter().copied().collect();
         self.follows_underlay = true;
         let has_ipv6 = self.apply_link(desired.mtu.into())?;
         let addresses = self.apply_addresses(desired, has_ipv6);
         let routes = self.apply_routes(desired, has_ipv6);
+        if let Err(Error::RouteTaken { prefix, .. }) = &routes {
+            self.watched.insert(prefix.addr());
+        }
         self.follows_underlay = addresses.and(routes)?;
         Ok(())
     }
@@ -191,8 +198,11 @@ impl Interface {
 
     /// Returns whether the routes depend on the underlay's.
     fn apply_routes(&self, desired: &Desired, has_ipv6: bool) -> Result<bool, Error> {
-        let all = Route::all(&self.netlink).map_err(self.failed("list the routes of"))?;
-        let (ours, foreign): (Vec<_>, Vec<_>) = all.into_iter().partition(|it| self.owner.owns(it));
+        let without_underlay = desired.routes(self.owner, has_ipv6, &[]);
+        let needs_pins = without_underlay.iter().any(|route| self.owner.owns_pin(route));
+        let present = self.present_routes(needs_pins).map_err(self.failed("list the routes of"))?;
+        let (ours, foreign): (Vec<_>, Vec<_>) =
+            present.into_iter().partition(|it| self.owner.owns(it));
         let wanted = desired.routes(self.owner, has_ipv6, &foreign);
 
         let key = |route: &Route| (route.table, route.prefix, route.metric);
@@ -220,9 +230,17 @@ impl Interface {
                 _ => self.failed(&format!("add a route to {prefix} for"))(cause),
             })?;
         }
+        Ok(needs_pins)
+    }
 
-        let without_underlay = desired.routes(self.owner, has_ipv6, &[]);
-        Ok(without_underlay.iter().any(|route| self.owner.owns_pin(route)))
+    /// Those that bear on the interface, some of them twice.
+    fn present_routes(&self, with_underlay: bool) -> io::Result<Vec<Route>> {
+        let mut routes = Route::all_into(&self.netlink, self.owner.index)?;
+        routes.extend(Route::all_marked(&self.netlink)?);
+        if with_underlay {
+            routes.extend(Route::all_covering(&self.netlink, &self.watched)?);
+        }
+        Ok(routes)
     }
 
     fn remove_routes<'a>(&self, routes: impl Iterator<Item = &'a Route>) -> io::Result<()> {
@@ -256,7 +274,7 @@ impl AsFd for Interface {
 impl Drop for Interface {
     /// Pins lie on other interfaces, so they would not go with the device.
     fn drop(&mut self) {
-        let removed = Route::all(&self.netlink).and_then(|routes| {
+        let removed = Route::all_marked(&self.netlink).and_then(|routes| {
             self.remove_routes(routes.iter().filter(|route| self.owner.owns_pin(route)))
         });
         if let Err(error) = removed {

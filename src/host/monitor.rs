@@ -1,5 +1,7 @@
 //! Notice of what others do to links, addresses and routes.
 
+use std::collections::BTreeSet;
+use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use netlink_packet_route::RouteNetlinkMessage as Message;
@@ -8,6 +10,9 @@ use super::desired::Owner;
 use super::netlink::{Netlink, decode};
 use super::routes::Route;
 
+/// The most notifications read at one look: more than the socket usually holds.
+const BATCH: usize = 1024;
+
 /// What has happened since the last look.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Changes {
@@ -15,7 +20,7 @@ pub struct Changes {
     pub deleted: bool,
     /// The interface may have left the desired state, which has to be applied again.
     pub drifted: bool,
-    /// Another interface, or one of its addresses or routes, has changed.
+    /// Another interface, one of its addresses, or a route that matters to this one has changed.
     pub underlay: bool,
 }
 
@@ -34,12 +39,12 @@ impl Monitor {
         Netlink::open(&groups).map(Self)
     }
 
-    /// Reads all notifications, and passes over those that the socket at `own_port` caused. The
+    /// Reads notifications, and passes over those that the socket at `own_port` caused. The
     /// kernel does not always name the cause; the needless `apply` that follows changes nothing,
     /// and so is the last.
-    pub fn read(&self, owner: Owner, own_port: u32) -> Changes {
+    pub fn read(&self, owner: Owner, watched: &BTreeSet<IpAddr>, own_port: u32) -> Changes {
         let mut changes = Changes::default();
-        let outcome = self.0.drain(|message| {
+        let outcome = self.0.drain(BATCH, |message| {
             if message.port_number() == own_port {
                 return Ok(());
             }
@@ -48,8 +53,11 @@ impl Monitor {
                 Some(Message::NewAddress(it) | Message::DelAddress(it)) => {
                     it.header.index == owner.index
                 }
-                Some(Message::NewRoute(it) | Message::DelRoute(it)) => Route::read(it)
-                    .is_some_and(|route| route.leads_to(owner.index) || owner.owns(&route)),
+                Some(Message::NewRoute(it) | Message::DelRoute(it)) => match Route::read(it) {
+                    Some(route) if route.leads_to(owner.index) || owner.owns(&route) => true,
+                    Some(route) if route.covers_any(watched) => false,
+                    _ => return Ok(()),
+                },
                 _ => return Ok(()),
             };
             changes.drifted |= ours;

@@ -34,6 +34,8 @@ impl Netlink {
         let mut socket = Socket::new(NETLINK_ROUTE)?;
         let port = socket.bind_auto()?.port_number();
         socket.set_non_blocking(true)?;
+        // Has the kernel heed a dump's filter. Before Linux 4.20 it fails, and dumps hold everything.
+        let _ = socket.set_netlink_get_strict_chk(true);
         groups.iter().try_for_each(|&group| socket.add_membership(group))?;
         Ok(Self { socket, port })
     }
@@ -47,18 +49,19 @@ impl Netlink {
         self.port
     }
 
-    /// Reads all that waits, and hands `each` every message, still undecoded. Reading on after
-    /// `each` has failed leaves nothing behind to be taken for the next answer.
+    /// Reads what waits, up to `most` datagrams, and hands `each` every message, still undecoded.
+    /// Reading on after `each` has failed leaves nothing behind to be taken for the next answer.
     pub fn drain(
         &self,
+        most: usize,
         mut each: impl FnMut(NetlinkBuffer<&[u8]>) -> io::Result<()>,
     ) -> io::Result<()> {
         let mut datagram = Vec::with_capacity(DATAGRAM);
         let mut outcome = Ok(());
-        loop {
+        for _ in 0..most {
             datagram.clear();
             match self.socket.recv(&mut datagram, 0) {
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return outcome,
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
                 Err(error) if error.raw_os_error() == Some(libc::ENOBUFS) => outcome = Err(error),
                 other => drop(other?),
             }
@@ -69,32 +72,42 @@ impl Netlink {
                 rest = rest.get(len..).unwrap_or_default();
             }
         }
+        outcome
     }
 
     /// Asks for one object.
     pub fn get(&self, request: Message) -> io::Result<Message> {
-        let (mut answers, _) = self.ask(request, 0)?;
+        let (mut answers, _) = self.ask(request, 0, Some)?;
         answers.pop().ok_or_else(|| io::ErrorKind::UnexpectedEof.into())
     }
 
-    /// Asks for every object of a kind. Under constant change the list may be inexact, but each
-    /// such change also wakes the monitor.
-    pub fn dump(&self, request: &Message) -> io::Result<Vec<Message>> {
+    /// Asks for every object of a kind, and keeps what `pick` makes of each. Under constant change
+    /// the list may be inexact, but each such change also wakes the monitor.
+    pub fn dump<T>(
+        &self,
+        request: &Message,
+        pick: impl Fn(Message) -> Option<T>,
+    ) -> io::Result<Vec<T>> {
         for _ in 1..DUMP_ATTEMPTS {
-            if let (answers, false) = self.ask(request.clone(), NLM_F_DUMP)? {
+            if let (answers, false) = self.ask(request.clone(), NLM_F_DUMP, &pick)? {
                 return Ok(answers);
             }
         }
-        Ok(self.ask(request.clone(), NLM_F_DUMP)?.0)
+        Ok(self.ask(request.clone(), NLM_F_DUMP, pick)?.0)
     }
 
     /// The answers, and whether a change disturbed them.
-    fn ask(&self, request: Message, flags: u16) -> io::Result<(Vec<Message>, bool)> {
+    fn ask<T>(
+        &self,
+        request: Message,
+        flags: u16,
+        pick: impl Fn(Message) -> Option<T>,
+    ) -> io::Result<(Vec<T>, bool)> {
         self.socket.send(&encode(request, flags), 0)?;
         let (mut answers, mut disturbed) = (Vec::new(), false);
-        self.drain(|message| {
+        self.drain(usize::MAX, |message| {
             disturbed |= message.flags() & NLM_F_DUMP_INTR != 0;
-            answers.extend(decode(message)?);
+            answers.extend(decode(message)?.and_then(&pick));
             Ok(())
         })?;
         Ok((answers, disturbed))
@@ -115,7 +128,7 @@ impl Netlink {
         let mut outcomes = Vec::new();
         for batch in encoded.chunks(BATCH) {
             self.socket.send(&batch.concat(), 0)?;
-            self.drain(|message| {
+            self.drain(usize::MAX, |message| {
                 outcomes.push(decode(message).map(drop));
                 Ok(())
             })?;

@@ -1,5 +1,6 @@
 //! Kernel routes, as netlink describes and changes them.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
@@ -46,17 +47,45 @@ impl Route {
         Self { table, prefix, metric, protocol: PROTOCOL, way: Some(Way::through(index)) }
     }
 
-    pub fn all(netlink: &Netlink) -> io::Result<Vec<Self>> {
+    /// The routes of every table that lead into the interface with this index.
+    pub fn all_into(netlink: &Netlink, index: u32) -> io::Result<Vec<Self>> {
+        let mut filter = RouteMessage::default();
+        filter.attributes.push(RouteAttribute::Oif(index));
+        Self::list(netlink, filter, |route| route.leads_to(index))
+    }
+
+    /// The routes of every table that any rctun daemon has made.
+    pub fn all_marked(netlink: &Netlink) -> io::Result<Vec<Self>> {
+        let mut filter = RouteMessage::default();
+        filter.header.protocol = PROTOCOL.into();
+        Self::list(netlink, filter, |route| route.protocol == PROTOCOL)
+    }
+
+    /// The routes of every table that cover one of `addresses`. This has to read them all.
+    pub fn all_covering(netlink: &Netlink, addresses: &BTreeSet<IpAddr>) -> io::Result<Vec<Self>> {
+        Self::list(netlink, RouteMessage::default(), |route| route.covers_any(addresses))
+    }
+
+    /// A router may have millions of routes. The kernel leaves out those that `filter` lets it,
+    /// and only the `wanted` ones are kept.
+    fn list(
+        netlink: &Netlink,
+        mut filter: RouteMessage,
+        wanted: impl Fn(&Self) -> bool,
+    ) -> io::Result<Vec<Self>> {
         let mut routes = Vec::new();
         for family in [AddressFamily::Inet, AddressFamily::Inet6] {
-            let mut request = RouteMessage::default();
-            request.header.address_family = family;
-            let answers = netlink.dump(&Message::GetRoute(request))?;
+            filter.header.address_family = family;
             // A kernel without IPv6 answers with the routes of every other family.
-            routes.extend(answers.into_iter().filter_map(|answer| match answer {
-                Message::NewRoute(it) if it.header.address_family == family => Self::read(it),
-                _ => None,
-            }));
+            routes.extend(netlink.dump(
+                &Message::GetRoute(filter.clone()),
+                |answer| match answer {
+                    Message::NewRoute(it) if it.header.address_family == family => {
+                        Self::read(it).filter(&wanted)
+                    }
+                    _ => None,
+                },
+            )?);
         }
         Ok(routes)
     }
@@ -102,6 +131,10 @@ impl Route {
 
     pub fn leads_to(&self, index: u32) -> bool {
         self.way.as_ref().is_some_and(|way| way.attributes.contains(&RouteAttribute::Oif(index)))
+    }
+
+    pub fn covers_any(&self, addresses: &BTreeSet<IpAddr>) -> bool {
+        addresses.range(self.prefix.network()..=self.prefix.broadcast()).next().is_some()
     }
 
     pub fn message(&self) -> RouteMessage {

@@ -1,5 +1,7 @@
 //! The daemon mends what goes missing around it.
 
+use std::time::Instant;
+
 use anyhow::{Result, ensure};
 use rctun_lab::traffic::reach;
 use rctun_lab::{Config, Daemon, Host, eventually};
@@ -16,6 +18,7 @@ scenarios![
     EVERY Pair(deleted_addresses_and_routes_come_back),
     EVERY Pair(the_interface_is_set_down_and_then_deleted),
     EVERY Pair(a_default_route_does_not_swallow_the_endpoint),
+    NATIVE Pair(a_busy_routing_table_costs_little),
     NATIVE Pair(an_endpoint_inside_the_tunnel_is_refused),
 ];
 
@@ -112,6 +115,36 @@ fn a_default_route_does_not_swallow_the_endpoint(a: &Host, b: &Host) -> Result<(
         b.run(&format!("ip address del {far}/32 dev eth0"))?;
     }
     Ok(())
+}
+
+/// a is a router whose table fills and whose route to b flaps, while b's daemon is not running.
+fn a_busy_routing_table_costs_little(a: &Host, b: &Host) -> Result<()> {
+    let on_a = Daemon::start(a, Config::mesh(a, [b]).allow(b, &["203.0.113.128/26"]))?;
+    on_a.wait_for("a failed call", |status| status.expect_words("/peers/0/last_error", "tcp"))?;
+    let number = |script: &str| Ok::<_, anyhow::Error>(a.run(script)?.trim().parse::<f64>()?);
+    let calls = || number("awk '/^Tcp: [0-9]/ { print $6 }' /proc/net/snmp");
+    let peak_kib = || number(&format!("awk '/^VmHWM/ {{ print $2 }}' /proc/{}/status", on_a.pid()));
+
+    let (start, before, b0) = (Instant::now(), calls()?, b.address(0));
+    a.run(&format!(
+        "for _ in {{1..200}}; do echo route add {b0} dev eth0; echo route del {b0}; sleep 0.005; done |
+         ip -batch -"
+    ))?;
+    // Ten a second, and as many again for the ordinary retries.
+    let (made, allowed) = (calls()? - before, 20.0 * (start.elapsed().as_secs_f64() + 1.0));
+    ensure!(made <= allowed, "{made} calls in {:?}", start.elapsed());
+
+    let before = peak_kib()?;
+    a.run(
+        r"printf 'route add 198.18.%s dev eth0\n' {0..99}.{0..255} | ip -batch -
+          ip route del 203.0.113.128/26",
+    )?;
+    eventually("the route's repair", || a.run("ip route show dev rct0 | grep 203.0.113.128/26"))?;
+    let growth = peak_kib()? - before;
+    ensure!(growth < 4096.0, "25,600 routes took {growth} KiB");
+
+    let _on_b = Daemon::start(b, Config::mesh(b, [a]))?;
+    reach(a, b.tunnel())
 }
 
 fn an_endpoint_inside_the_tunnel_is_refused(a: &Host, b: &Host) -> Result<()> {

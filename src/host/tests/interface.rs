@@ -249,6 +249,26 @@ fn endpoints_stay_on_the_underlay_as_it_changes() {
 }
 
 #[test]
+fn only_a_route_to_an_endpoint_is_a_change_of_the_underlay() {
+    let wanted = desired(&[], &["203.0.113.2", "2001:db8:e::2"]);
+    let mut interface = start(&wanted);
+    heal(&mut interface, &wanted);
+    for (prefix, matters) in [
+        ("203.0.113.128/25", false),
+        ("203.0.113.1/32", false),
+        ("203.0.113.2/32", true),
+        ("0.0.0.0/0", true),
+        ("2001:db8:d::/48", false),
+        ("2001:db8:e::/48", true),
+    ] {
+        for action in ["add", "del"] {
+            ip(&format!("route {action} {prefix} dev lo"));
+            assert_eq!(interface.changes().underlay, matters, "{action} {prefix}");
+        }
+    }
+}
+
+#[test]
 fn another_table_lets_endpoints_through() {
     let _interface = start(&Desired { table: Some(7), ..desired(&["0.0.0.0/0"], &["192.0.2.2"]) });
     add_underlay();
