@@ -4,12 +4,12 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use nix::unistd::{SysconfVar, sysconf};
 use rctun_lab::traffic::fresh_port;
 use rctun_lab::{Fabric, Host, Process, Report, Signal, eventually};
 
 use crate::contender::Link;
 use crate::report::Unit;
+use crate::report::machine::Ticks;
 
 /// What [`Link::stream`] gives: throughput, then the CPU time of the contender's processes, then
 /// that of the whole machine, iperf3 included.
@@ -151,7 +151,7 @@ impl<'a> Link<'a> {
     fn machine_cpu(&self) -> Result<f64> {
         let share_a_kernel = self.near.plan().fabric == Fabric::Native;
         let machines = [self.near, self.far].into_iter().take(if share_a_kernel { 1 } else { 2 });
-        machines.map(busy_seconds).sum()
+        machines.map(|host| Ticks::of(host)?.busy_seconds()).sum()
     }
 }
 
@@ -167,16 +167,6 @@ fn core_share(clock: impl Fn() -> Result<f64>, work: impl FnOnce() -> Result<()>
 fn process_cpu(host: &Host, pid: i32) -> Result<f64> {
     let threads = host.run(&format!("cat /proc/{pid}/task/*/schedstat"))?;
     Ok(threads.lines().map(|line| number_after(line, "")).sum::<Result<f64>>()? / 1e9)
-}
-
-/// The seconds that a machine's processors have been busy.
-fn busy_seconds(host: &Host) -> Result<f64> {
-    let ticks = host.run(
-        "read -r _ user nice system _ _ irq softirq _ </proc/stat
-        echo $((user + nice + system + irq + softirq))",
-    )?;
-    let per_second = u32::try_from(sysconf(SysconfVar::CLK_TCK)?.context("no clock tick")?)?;
-    Ok(number_after(&ticks, "")? / f64::from(per_second))
 }
 
 pub fn figure(report: &Report, path: &str) -> Result<f64> {

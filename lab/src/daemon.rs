@@ -110,6 +110,14 @@ impl<'a> Daemon<'a> {
         })
     }
 
+    /// How many descriptors it has open, once the last client of its control socket has left.
+    pub fn descriptors(&self) -> Result<u64> {
+        let pid = self.pid();
+        let script = format!("test $(grep -c rct0.sock /proc/net/unix) = 1; ls /proc/{pid}/fd");
+        let listing = eventually("the socket's clients to leave", || self.host.run(&script))?;
+        Ok(listing.lines().count() as u64)
+    }
+
     /// What all daemons on this host have logged.
     pub fn log(&self) -> Result<String> {
         self.host.run("cat rctun.log")

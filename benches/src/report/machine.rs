@@ -2,29 +2,44 @@
 
 use std::fs;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
+use nix::unistd::{SysconfVar, sysconf};
 use rctun_lab::{Fabric, Host};
 
 /// A smaller share of stolen time is not worth a mention.
 const NOTABLE_PERCENT: u64 = 5;
 
-/// The processors' time so far, in ticks.
+/// A machine's processor time so far, in ticks.
 #[derive(Clone, Copy)]
 pub struct Ticks {
+    busy: u64,
     all: u64,
     /// What a hypervisor gave to other machines.
     stolen: u64,
 }
 
 impl Ticks {
+    /// Of the machine that runs the lab.
     pub fn now() -> Result<Self> {
-        Self::parse(&fs::read_to_string("/proc/stat")?).context("cannot make sense of /proc/stat")
+        Self::parse(&fs::read_to_string("/proc/stat")?)
     }
 
-    fn parse(stat: &str) -> Option<Self> {
-        let columns = stat.split_whitespace().skip(1).take(8).map(|it| it.parse().ok());
-        let columns: Vec<u64> = columns.collect::<Option<_>>()?;
-        Some(Self { all: columns.iter().sum(), stolen: *columns.get(7)? })
+    pub fn of(host: &Host) -> Result<Self> {
+        Self::parse(&host.run("head -n 1 /proc/stat")?)
+    }
+
+    fn parse(stat: &str) -> Result<Self> {
+        let columns = stat.split_whitespace().skip(1).take(8).map(str::parse);
+        let columns = columns.collect::<Result<Vec<u64>, _>>()?;
+        let [user, nice, system, _idle, _waiting, irq, softirq, stolen] = columns[..] else {
+            bail!("cannot make sense of /proc/stat");
+        };
+        Ok(Self { busy: user + nice + system + irq + softirq, all: columns.iter().sum(), stolen })
+    }
+
+    pub fn busy_seconds(self) -> Result<f64> {
+        let per_second = sysconf(SysconfVar::CLK_TCK)?.context("no clock tick")?;
+        Ok(self.busy as f64 / per_second as f64)
     }
 
     fn remark(self, later: Self) -> String {

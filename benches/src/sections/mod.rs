@@ -45,7 +45,7 @@ pub const SECTIONS: &[Section] = &[
         ..native("loaded", "Memory fabric: round trips beside a bulk flow", speed::loaded)
     },
     native("lanes", "Memory fabric: lanes", techniques::lanes),
-    native("buffers", "Memory fabric: receive buffers and WRITE", techniques::buffers),
+    native("buffers", "Memory fabric: receive buffers, WRITE and the window", techniques::buffers),
     Section { rounds: 9, ..native("tcp", "TCP fabric on a veth pair: rivals", speed::tcp) },
     Section {
         rounds: 3,
@@ -60,7 +60,7 @@ pub const SECTIONS: &[Section] = &[
     Section { rounds: 25, ..native("trim", "No fabric: trimming a receive", techniques::trim) },
     Section { rounds: 9, seconds: 10, ..rxe("rxe", "Soft-RoCE: against raw RDMA", speed::rxe) },
     rxe("rxe-packing", "Soft-RoCE: packing", techniques::packing),
-    rxe("rxe-buffers", "Soft-RoCE: receive buffers and WRITE", techniques::buffers),
+    rxe("rxe-buffers", "Soft-RoCE: receive buffers, WRITE and the window", techniques::buffers),
     Section { rounds: 3, ..rxe("rxe-rivals", "Soft-RoCE: rivals", speed::rivals) },
     Section {
         rounds: 3,

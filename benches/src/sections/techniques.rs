@@ -45,11 +45,13 @@ pub fn buffers(run: &mut Run) -> Result<()> {
         ("send to fragments", rctun(|config| config)),
         ("send to a flat buffer", rctun(|config| config.tuning("scatter-entries", 1))),
         ("write", rctun(|config| config.tuning("bulk", "write"))),
+        ("window of 16", rctun(|config| config.tuning("window", 16))),
     ];
-    let [fragments, flat, write] = run.race(contenders, STREAM, |link| link.stream())?;
+    let [fragments, flat, write, narrow] = run.race(contenders, STREAM, |link| link.stream())?;
     for (index, measure) in ["iperf3", "CPU of the tunnel"].iter().enumerate() {
         run.compare(measure, &fragments[index], &flat[index]);
         run.compare(measure, &write[index], &fragments[index]);
+        run.compare(measure, &narrow[index], &fragments[index]);
     }
     Ok(())
 }

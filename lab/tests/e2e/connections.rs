@@ -119,8 +119,7 @@ fn joint_restarts_leak_nothing(a: &Host, b: &Host, c: &Host) -> Result<()> {
         in_parallel(daemons, |daemon| {
             daemon.wait_up()?;
             daemon.wait_for("a queue pair per lane and peer", |it| it.expect("/queue_pairs", 4))?;
-            let count = daemon.host.run(&format!("ls /proc/{}/fd | wc -l", daemon.pid()))?;
-            Ok(count.trim().parse::<u32>()?)
+            daemon.descriptors()
         })
     };
     let descriptors = settle(&daemons)?;
@@ -132,9 +131,7 @@ fn joint_restarts_leak_nothing(a: &Host, b: &Host, c: &Host) -> Result<()> {
     }
     eventually("no descriptor to be left over", || {
         let now = settle(&daemons)?;
-        // The first counts may include a client of the control socket that had only just left.
-        let grown = now.iter().zip(&descriptors).any(|(now, first)| now > first);
-        ensure!(!grown, "{now:?} descriptors, and {descriptors:?} at first");
+        ensure!(now == descriptors, "{now:?} descriptors, and {descriptors:?} at first");
         Ok(())
     })?;
     [(a, b), (b, c), (c, a)].into_iter().try_for_each(|(from, to)| ping_both(from, to))?;

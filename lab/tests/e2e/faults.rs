@@ -1,6 +1,6 @@
 //! Faults of the wire, the device, the host and the daemon, under traffic whose hash is checked.
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use rctun_lab::traffic::{Transfer, reach};
 use rctun_lab::{Daemon, Host, Signal, eventually, in_parallel};
 
@@ -14,6 +14,7 @@ scenarios![
     VERBS Pair(a_guest_reset),
     VERBS Pair(the_device_is_removed_and_made_again),
     EVERY Pair(sigkill_and_sigstop),
+    EVERY Pair(no_descriptor_is_left),
     EVERY Pair(a_wire_that_drops_large_frames_is_named),
 ];
 
@@ -95,6 +96,25 @@ fn sigkill_and_sigstop(a: &Host, b: &Host) -> Result<()> {
         wait_lost(&on_a, b)?;
         on_b.signal(Signal::SIGCONT)
     })
+}
+
+/// A connection outlasts the shortage, and one that is lost in it comes back afterwards.
+fn no_descriptor_is_left(a: &Host, b: &Host) -> Result<()> {
+    let [on_a, mut on_b] = mesh([a, b], defaults)?;
+    let limit = |count: u32| a.run(&format!("prlimit --pid {} --nofile={count}:", on_a.pid()));
+    let complaints = || Ok::<_, anyhow::Error>(on_a.log()?.matches("cannot answer on").count());
+    under_traffic(a, b, || {
+        limit(10)?;
+        let _asker = a.spawn("rctun status rct0")?;
+        eventually("a complaint", || (complaints()? > 0).then_some(()).context("there is none"))?;
+        Transfer::run(a, b, b.tunnel(), 1)?;
+        on_b.start_again()?;
+        on_b.wait_for("a listener", |status| status.at("/listeners/0").map(drop))?;
+        limit(1024).map(drop)
+    })?;
+    on_a.wait_up()?;
+    ensure!(complaints()? == 1, "it complained more than once");
+    Ok(())
 }
 
 fn a_wire_that_drops_large_frames_is_named(a: &Host, b: &Host) -> Result<()> {

@@ -72,26 +72,27 @@ fn from_the_package_to_its_removal() -> Result<()> {
                  dpkg-deb --root-owner-group -Znone -b later later.deb";
     locally(folder.path(), later)?;
     let files = vec![deb, folder.path().join("later.deb")];
-    let lab = Plan { systemd: true, files, ..Plan::new(Fabric::Rxe) }.start()?;
-    let (a, b) = (&lab.hosts[0], &lab.hosts[1]);
+    let mut lab = Plan { systemd: true, files, ..Plan::new(Fabric::Rxe) }.start()?;
 
     type Step = fn(&Host, &Host) -> Result<()>;
-    let steps: [(&str, Step); 9] = [
-        ("the README's steps", follow_the_readme),
-        ("the sandbox", the_unit_is_confined),
-        ("reloading", root_only_files_reload),
-        ("restarts", the_interface_outlives_all_but_a_stop),
-        ("the watchdog", a_hung_lane_gets_the_daemon_restarted),
-        ("a bad configuration", a_bad_config_fails_once),
-        ("a reboot", a_reboot_brings_the_tunnel_back),
-        ("an upgrade", an_upgrade_keeps_everything),
-        ("removal", removal_leaves_nothing_running),
+    let steps: [(&str, Fabric, Step); 9] = [
+        ("the README's steps", Fabric::Rxe, follow_the_readme),
+        ("the sandbox", Fabric::Rxe, the_unit_is_confined),
+        ("reloading", Fabric::Rxe, root_only_files_reload),
+        ("restarts", Fabric::Rxe, the_interface_outlives_all_but_a_stop),
+        ("the watchdog", Fabric::Siw, a_hung_lane_gets_the_daemon_restarted),
+        ("a bad configuration", Fabric::Siw, a_bad_config_fails_once),
+        ("a reboot", Fabric::Siw, a_reboot_brings_the_tunnel_back),
+        ("an upgrade", Fabric::Siw, an_upgrade_keeps_everything),
+        ("removal", Fabric::Siw, removal_leaves_nothing_running),
     ];
-    for (name, step) in steps {
+    for (name, fabric, step) in steps {
+        in_parallel(&mut lab.hosts, |host| host.change_devices(fabric))?;
+        let (a, b) = (&lab.hosts[0], &lab.hosts[1]);
         let journal = || a.run(&format!("journalctl -n 40 -u {UNIT}")).unwrap_or_default();
         step(a, b).with_context(|| format!("{name} failed. The journal of a:\n{}", journal()))?;
     }
-    Ok(())
+    lab.hosts.iter().try_for_each(Host::check_kernel)
 }
 
 fn follow_the_readme(a: &Host, b: &Host) -> Result<()> {

@@ -10,6 +10,7 @@ use rctun_lab::{Daemon, Signal};
 pub enum Fault {
     BadWire,
     CutLink,
+    HostPaused,
     DeviceRemoved,
     InterfaceDown,
     Frozen,
@@ -19,9 +20,10 @@ pub enum Fault {
 }
 
 impl Fault {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 9] = [
         Self::BadWire,
         Self::CutLink,
+        Self::HostPaused,
         Self::DeviceRemoved,
         Self::InterfaceDown,
         Self::Frozen,
@@ -42,6 +44,7 @@ impl Fault {
         match self {
             Self::BadWire => host.impair("loss 1% delay 2ms 1ms reorder 1%"),
             Self::CutLink => host.set_link(0, false),
+            Self::HostPaused => host.set_paused(true),
             Self::DeviceRemoved => run(&fabric.remove_device(0)),
             Self::InterfaceDown => run("ip link set rct0 down"),
             Self::Frozen => daemon.signal(Signal::SIGSTOP),
@@ -53,6 +56,7 @@ impl Fault {
         match self {
             Self::BadWire => host.impair(""),
             Self::CutLink => host.set_link(0, true),
+            Self::HostPaused => host.set_paused(false),
             Self::DeviceRemoved => run(&fabric.add_device(0)),
             // The daemon mends that itself.
             Self::InterfaceDown => Ok(()),

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use anyhow::{Result, bail, ensure};
-use rctun_lab::Daemon;
+use rctun_lab::{Daemon, Fabric};
 
 /// The most that the pools can come to under the soak's tuning, with room for their rounding.
 const MOST_POOL_KIB: u64 = 24 << 10;
@@ -24,20 +24,22 @@ impl Usage {
         let (pid, status) = (daemon.pid(), daemon.status()?);
         let output = daemon.host.run(&format!(
             "awk '/^RssAnon/ {{ print $2 }}' /proc/{pid}/status
-             ls /proc/{pid}/fd | wc -l
              rdma resource show qp | awk '/type RC/ {{ n++ }} END {{ print n + 0 }}'"
         ))?;
         let numbers = output.lines().map(str::parse).collect::<Result<Vec<u64>, _>>()?;
-        let [memory_kib, descriptors, listed] = numbers[..] else {
-            bail!("expected three numbers: {output}");
+        let [memory_kib, listed] = numbers[..] else {
+            bail!("expected two numbers: {output}");
         };
-        // The kernel may list fewer. siw reuses a queue pair's number while the old one is still
-        // being destroyed, and the new one then goes unlisted.
-        status.expect_at_least("/queue_pairs", listed)?;
+        // siw reuses a queue pair's number while the old one is still being destroyed, and the new
+        // one then goes unlisted.
+        match daemon.host.plan().fabric {
+            Fabric::Siw => status.expect_at_least("/queue_pairs", listed)?,
+            _ => status.expect("/queue_pairs", listed)?,
+        }
         Ok(Self {
             memory_kib,
             pool_kib: status.count("/pool_bytes")? >> 10,
-            descriptors,
+            descriptors: daemon.descriptors()?,
             queue_pairs: status.count("/queue_pairs")?,
         })
     }
