@@ -34,7 +34,7 @@ impl Netlink {
         let mut socket = Socket::new(NETLINK_ROUTE)?;
         let port = socket.bind_auto()?.port_number();
         socket.set_non_blocking(true)?;
-        // Has the kernel heed a dump's filter. Before Linux 4.20 it fails, and dumps hold everything.
+        // Has the kernel heed a dump's filter. Before Linux 4.20 this fails, and dumps are whole.
         let _ = socket.set_netlink_get_strict_chk(true);
         groups.iter().try_for_each(|&group| socket.add_membership(group))?;
         Ok(Self { socket, port })

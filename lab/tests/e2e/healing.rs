@@ -127,8 +127,8 @@ fn a_busy_routing_table_costs_little(a: &Host, b: &Host) -> Result<()> {
 
     let (start, before, b0) = (Instant::now(), calls()?, b.address(0));
     a.run(&format!(
-        "for _ in {{1..200}}; do echo route add {b0} dev eth0; echo route del {b0}; sleep 0.005; done |
-         ip -batch -"
+        "for _ in {{1..200}}; do echo route add {b0} dev eth0; echo route del {b0}; sleep 0.005
+         done | ip -batch -"
     ))?;
     // Ten a second, and as many again for the ordinary retries.
     let (made, allowed) = (calls()? - before, 20.0 * (start.elapsed().as_secs_f64() + 1.0));
