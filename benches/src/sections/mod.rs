@@ -45,7 +45,14 @@ pub const SECTIONS: &[Section] = &[
         ..native("loaded", "Memory fabric: round trips beside a bulk flow", speed::loaded)
     },
     native("lanes", "Memory fabric: lanes", techniques::lanes),
-    native("buffers", "Memory fabric: receive buffers, WRITE and the window", techniques::buffers),
+    Section {
+        rounds: 21,
+        ..native(
+            "buffers",
+            "Memory fabric: receive buffers, WRITE and the window",
+            techniques::buffers,
+        )
+    },
     Section { rounds: 9, ..native("tcp", "TCP fabric on a veth pair: rivals", speed::tcp) },
     Section {
         rounds: 3,
