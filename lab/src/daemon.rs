@@ -110,6 +110,11 @@ impl<'a> Daemon<'a> {
         })
     }
 
+    /// One of the sizes in its `/proc/PID/status`, such as `RssAnon`.
+    pub fn memory_kib(&self, field: &str) -> Result<u64> {
+        self.host.read(&format!("awk '/^{field}:/ {{ print $2 }}' /proc/{}/status", self.pid()))
+    }
+
     /// How many descriptors it has open, once the last client of its control socket has left.
     pub fn descriptors(&self) -> Result<u64> {
         let pid = self.pid();

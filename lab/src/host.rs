@@ -2,10 +2,11 @@
 
 use std::fmt;
 use std::net::{Ipv4Addr, Ipv6Addr};
+use std::str::FromStr;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -78,6 +79,12 @@ impl Host {
     /// Runs a script that must succeed within [`PATIENCE`], and gives its standard output.
     pub fn run(&self, script: &str) -> Result<String> {
         self.spawn(script)?.finish()
+    }
+
+    /// Like [`Host::run`], for a script that prints one value.
+    pub fn read<T: FromStr<Err: fmt::Display>>(&self, script: &str) -> Result<T> {
+        let output = self.run(script)?;
+        output.trim().parse().map_err(|error| anyhow!("`{script}` printed {output:?}: {error}"))
     }
 
     /// Runs a script that may fail, but must end within `limit`.
@@ -169,7 +176,7 @@ impl Host {
         if let Some(line) = guest.console().lines().find(is_crash) {
             bail!("the kernel of {} crashed: {line}", self.name);
         }
-        let uptime: f64 = self.run("read -r up _ </proc/uptime; printf $up")?.parse()?;
+        let uptime: f64 = self.read("read -r up _ </proc/uptime; echo $up")?;
         let age = guest.started.elapsed().as_secs_f64();
         ensure!(uptime < 1.05 * age, "{} has counted {uptime} s in {age:.0} s", self.name);
         Ok(())

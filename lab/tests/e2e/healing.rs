@@ -121,9 +121,8 @@ fn a_default_route_does_not_swallow_the_endpoint(a: &Host, b: &Host) -> Result<(
 fn a_busy_routing_table_costs_little(a: &Host, b: &Host) -> Result<()> {
     let on_a = Daemon::start(a, Config::mesh(a, [b]).allow(b, &["203.0.113.128/26"]))?;
     on_a.wait_for("a failed call", |status| status.expect_words("/peers/0/last_error", "tcp"))?;
-    let number = |script: &str| Ok::<_, anyhow::Error>(a.run(script)?.trim().parse::<f64>()?);
-    let calls = || number("awk '/^Tcp: [0-9]/ { print $6 }' /proc/net/snmp");
-    let peak_kib = || number(&format!("awk '/^VmHWM/ {{ print $2 }}' /proc/{}/status", on_a.pid()));
+    let calls = || a.read::<f64>("awk '/^Tcp: [0-9]/ { print $6 }' /proc/net/snmp");
+    let peak_kib = || on_a.memory_kib("VmHWM");
 
     let (start, before, b0) = (Instant::now(), calls()?, b.address(0));
     a.run(&format!(
@@ -140,8 +139,8 @@ fn a_busy_routing_table_costs_little(a: &Host, b: &Host) -> Result<()> {
           ip route del 203.0.113.128/26",
     )?;
     eventually("the route's repair", || a.run("ip route show dev rct0 | grep 203.0.113.128/26"))?;
-    let growth = peak_kib()? - before;
-    ensure!(growth < 4096.0, "25,600 routes took {growth} KiB");
+    let growth = peak_kib()?.saturating_sub(before);
+    ensure!(growth < 4096, "25,600 routes took {growth} KiB");
 
     let _on_b = Daemon::start(b, Config::mesh(b, [a]))?;
     reach(a, b.tunnel())

@@ -56,7 +56,7 @@ fn errors_are_rate_limited(a: &Host, b: &Host) -> Result<()> {
     a.run("probe udp-send 198.51.100.99:9 --count 400")?;
     on_a.signal(rctun_lab::Signal::SIGCONT)?;
     on_a.wait_for("the drops", |status| status.expect("/drops/no_route", 400))?;
-    let errors: u32 = a.run("cat /sys/class/net/rct0/statistics/rx_packets")?.trim().parse()?;
+    let errors: u32 = a.read("cat /sys/class/net/rct0/statistics/rx_packets")?;
     ensure!((1..300).contains(&errors), "{errors} errors for 400 packets");
     Ok(())
 }

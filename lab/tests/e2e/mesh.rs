@@ -77,8 +77,9 @@ fn broadcast_and_multicast_reach_every_peer(a: &Host, b: &Host, c: &Host) -> Res
         })?;
         in_parallel([b, c], |host| host.run(&ignore(1)))?;
     }
-    let link_local = c.run("ip -6 -o address show dev rct0 scope link | grep -oP 'fe80[^/]*'")?;
-    ping(a, link_local.trim().parse::<IpAddr>()?, "-I rct0")
+    let link_local: IpAddr =
+        c.read("ip -6 -o address show dev rct0 scope link | grep -oP 'fe80[^/]*'")?;
+    ping(a, link_local, "-I rct0")
 }
 
 fn broadcast_can_be_turned_off(a: &Host, b: &Host) -> Result<()> {

@@ -130,7 +130,7 @@ impl<'a> Iperf<'a> {
         let received = || -> Result<u64> {
             let script =
                 "ss -Hti sport = 5201 | grep -oP 'bytes_received:\\K\\d+' | sort -n | tail -1";
-            Ok(self.to.run(script)?.trim().parse()?)
+            self.to.read(script)
         };
         let before = eventually("iperf3 to connect", received)?;
         eventually("iperf3 to move data", || {

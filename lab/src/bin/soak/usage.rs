@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use rctun_lab::{Daemon, Fabric};
 
 /// The most that the pools can come to under the soak's tuning, with room for their rounding.
@@ -21,15 +21,9 @@ pub struct Usage {
 
 impl Usage {
     pub fn of(daemon: &Daemon) -> Result<Self> {
-        let (pid, status) = (daemon.pid(), daemon.status()?);
-        let output = daemon.host.run(&format!(
-            "awk '/^RssAnon/ {{ print $2 }}' /proc/{pid}/status
-             rdma resource show qp | awk '/type RC/ {{ n++ }} END {{ print n + 0 }}'"
-        ))?;
-        let numbers = output.lines().map(str::parse).collect::<Result<Vec<u64>, _>>()?;
-        let [memory_kib, listed] = numbers[..] else {
-            bail!("expected two numbers: {output}");
-        };
+        let status = daemon.status()?;
+        let count = "rdma resource show qp | awk '/type RC/ { n++ } END { print n + 0 }'";
+        let listed: u64 = daemon.host.read(count)?;
         // siw reuses a queue pair's number while the old one is still being destroyed, and the new
         // one then goes unlisted.
         match daemon.host.plan().fabric {
@@ -37,7 +31,7 @@ impl Usage {
             _ => status.expect("/queue_pairs", listed)?,
         }
         Ok(Self {
-            memory_kib,
+            memory_kib: daemon.memory_kib("RssAnon")?,
             pool_kib: status.count("/pool_bytes")? >> 10,
             descriptors: daemon.descriptors()?,
             queue_pairs: status.count("/queue_pairs")?,
