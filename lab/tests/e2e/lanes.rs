@@ -14,7 +14,7 @@ scenarios![
     EVERY Pair(no_lone_packet_waits_for_a_later_one),
     VERBS Pair(order_holds_across_send_and_write),
     VERBS Pair(write_needs_both_sides),
-    NATIVE Pair(lanes_can_be_pinned_and_always_poll),
+    EVERY SmpPair(lanes_can_be_pinned_and_always_poll),
 ];
 
 const BURST: u32 = 200;
