@@ -142,10 +142,12 @@ fn make_program_disk(plan: &Plan, directory: &Path) -> Result<()> {
 }
 
 fn machine_options(plan: &Plan, image: &Path) -> Vec<String> {
-    // Emulated, the string instructions that these two flags advertise are slower than a loop.
+    // With a thread each, one emulated processor can go on running code that another has rewritten.
+    // Linux rewrites itself whenever a static key flips, and then dies of a stale int3.
+    // Emulated, the string instructions that the two flags advertise are slower than a loop.
     let processor = match has_kvm() {
         true => "-accel kvm -cpu host",
-        false => "-accel tcg -cpu max,-erms,-fsrm",
+        false => "-accel tcg,thread=single -cpu max,-erms,-fsrm",
     };
     let init = match plan.systemd {
         true => "/sbin/init",
