@@ -13,6 +13,7 @@ use crate::fleet::{self, Shape, Turn};
 pub const EVERY: &[Fabric] = &[Fabric::Native, Fabric::Rxe, Fabric::Siw];
 pub const VERBS: &[Fabric] = &[Fabric::Rxe, Fabric::Siw];
 pub const ALL_BUT_SIW: &[Fabric] = &[Fabric::Native, Fabric::Rxe];
+pub const RXE: &[Fabric] = &[Fabric::Rxe];
 pub const NATIVE: &[Fabric] = &[Fabric::Native];
 
 /// A scenario's function, whose signature says which hosts it needs.

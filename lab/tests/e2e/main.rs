@@ -16,6 +16,7 @@ mod buffers;
 mod connections;
 mod faults;
 mod fleet;
+mod guests;
 mod harness;
 mod healing;
 mod icmp;
@@ -49,6 +50,7 @@ fn main() -> std::process::ExitCode {
             odd::SCENARIOS,
             bench::SCENARIOS,
             top::SCENARIOS,
+            guests::SCENARIOS,
         ],
     )
 }
