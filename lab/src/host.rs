@@ -11,12 +11,12 @@ use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use crate::PATIENCE;
 use crate::agent::client::Client;
 use crate::agent::{Reply, Request};
 use crate::guest::Guest;
 use crate::namespace::Namespace;
 use crate::plan::{Fabric, Plan, host_name, wire_address, wire_address6};
+use crate::{PATIENCE, console};
 
 pub(crate) enum Machine {
     Guest(Guest),
@@ -164,16 +164,15 @@ impl Host {
         self.rejoin()
     }
 
-    /// What a guest's kernel has printed: warnings and worse. Empty for a namespace.
+    /// A guest kernel's first crash, or else its latest warnings. Empty for a namespace.
     pub fn console(&self) -> String {
-        self.guest().map(Guest::console).unwrap_or_default()
+        self.guest().map(|guest| console::excerpt(&guest.console())).unwrap_or_default()
     }
 
     /// Fails if a guest's kernel has reported a crash or a lockup, or if its clock runs fast.
     pub fn check_kernel(&self) -> Result<()> {
         let Machine::Guest(guest) = &self.machine else { return Ok(()) };
-        let is_crash = |line: &&str| line.contains("BUG:") || line.contains("Oops");
-        if let Some(line) = guest.console().lines().find(is_crash) {
+        if let Some((_, line)) = console::first_crash(&guest.console()) {
             bail!("the kernel of {} crashed: {line}", self.name);
         }
         let uptime: f64 = self.read("read -r up _ </proc/uptime; echo $up")?;

@@ -6,6 +6,7 @@
 
 pub mod agent;
 mod config;
+mod console;
 mod daemon;
 mod guest;
 mod host;

@@ -36,14 +36,17 @@ fn run(options: &Options) -> Result<()> {
         .steps
         .iter()
         .try_for_each(|step| run_step(&lab.hosts, step, limit, &mut background));
+    // First, because a host that has crashed can say nothing of its processes.
+    if result.is_err() {
+        for console in lab.hosts.iter().map(Host::console).filter(|text| !text.is_empty()) {
+            eprintln!("{console}");
+        }
+    }
     for (host, process) in &background {
         let output = process.peek()?;
         if result.is_err() || !(output.stdout.is_empty() && output.stderr.is_empty()) {
             println!("\nIn the background on {}: {output}", host.name());
         }
-    }
-    if result.is_err() {
-        lab.hosts.iter().for_each(|host| eprint!("{}", host.console()));
     }
     if options.shell {
         println!("\nThis is host a. Leaving the shell ends the lab.");

@@ -150,8 +150,5 @@ fn check_and_tidy(host: &Host) -> Result<()> {
 }
 
 fn evidence(host: &Host) -> String {
-    let console = host.console();
-    let lines: Vec<_> = console.lines().collect();
-    let console = lines[lines.len().saturating_sub(30)..].join("\n");
-    format!("\n-- host {} --\n{}\n{console}\n", host.name(), Daemon::post_mortem(host))
+    format!("\n-- host {} --\n{}\n{}\n", host.name(), Daemon::post_mortem(host), host.console())
 }

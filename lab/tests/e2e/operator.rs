@@ -90,7 +90,10 @@ fn from_the_package_to_its_removal() -> Result<()> {
         in_parallel(&mut lab.hosts, |host| host.change_devices(fabric))?;
         let (a, b) = (&lab.hosts[0], &lab.hosts[1]);
         let journal = || a.run(&format!("journalctl -n 40 -u {UNIT}")).unwrap_or_default();
-        step(a, b).with_context(|| format!("{name} failed. The journal of a:\n{}", journal()))?;
+        step(a, b).with_context(|| {
+            let (on_a, on_b) = (a.console(), b.console());
+            format!("{name} failed. The journal of a:\n{}Kernels:\n{on_a}\n{on_b}\n", journal())
+        })?;
     }
     lab.hosts.iter().try_for_each(Host::check_kernel)
 }
