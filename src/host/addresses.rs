@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::IpAddr;
+use std::time::{Duration, Instant};
 
 use ipnet::IpNet;
 use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL};
@@ -11,6 +12,11 @@ use netlink_packet_route::address::{
 };
 
 use super::netlink::{Netlink, PROTOCOL, family};
+use super::routes;
+
+/// How long the kernel may take to put new addresses to use. One that somebody removes meanwhile
+/// never is.
+const ACTIVATION: Duration = Duration::from_secs(2);
 
 #[derive(Debug)]
 pub(super) struct Address {
@@ -58,7 +64,7 @@ impl Address {
     }
 }
 
-/// Adds an address that can be bound at once.
+/// Adds an address that can be bound at once. See also [`await_use`].
 pub(super) fn add(netlink: &Netlink, index: u32, net: IpNet) -> io::Result<()> {
     let mut request = message(index, net);
     if net.addr().is_ipv6() {
@@ -66,6 +72,17 @@ pub(super) fn add(netlink: &Netlink, index: u32, net: IpNet) -> io::Result<()> {
     }
     request.attributes.push(AddressAttribute::Protocol(AddressProtocol::Other(PROTOCOL)));
     netlink.change(Message::NewAddress(request), NLM_F_CREATE | NLM_F_EXCL)
+}
+
+/// Waits until the kernel accepts packets to the addresses that were just `added`. It makes the
+/// local route of an IPv6 address on a work queue, after it has acknowledged the address.
+pub(super) fn await_use(netlink: &Netlink, index: u32, added: &[IpNet]) {
+    let deadline = Instant::now() + ACTIVATION;
+    for address in added.iter().map(IpNet::addr).filter(IpAddr::is_ipv6) {
+        while !routes::is_local(netlink, index, address) && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
 }
 
 /// Removes an address, if it is still there: a subnet's first address takes the others with it.

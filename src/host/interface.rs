@@ -180,10 +180,12 @@ impl Interface {
         }
         self.addresses.retain(|net| wanted.contains(net));
         let mut present: HashSet<_> = self.present_addresses()?.iter().map(|it| it.net).collect();
-        for net in wanted.into_iter().filter(|&net| present.insert(net)) {
+        let missing: Vec<_> = wanted.into_iter().filter(|&net| present.insert(net)).collect();
+        for &net in &missing {
             addresses::add(&self.netlink, self.owner.index, net)
                 .map_err(self.failed(&format!("add {net} to")))?;
         }
+        addresses::await_use(&self.netlink, self.owner.index, &missing);
         match desired.addresses.iter().find(|net| !possible(net)) {
             Some(&address) => Err(Error::NoIpv6 { name: self.name.clone(), address }),
             None => Ok(()),

@@ -195,6 +195,14 @@ pub fn route_to(address: IpAddr) -> io::Result<Option<Egress>> {
     Ok(Some(Egress { interface: link.name, mtu: link.mtu, source }))
 }
 
+/// Whether the kernel takes packets to this address of the interface with this index for its own.
+pub(super) fn is_local(netlink: &Netlink, index: u32, address: IpAddr) -> bool {
+    let mut request = lookup(address.into());
+    request.attributes.push(RouteAttribute::Oif(index));
+    let answer = netlink.get(Message::GetRoute(request));
+    matches!(answer, Ok(Message::NewRoute(route)) if route.header.kind == RouteType::Local)
+}
+
 fn lookup(prefix: IpNet) -> RouteMessage {
     let mut message = RouteMessage::default();
     message.header.address_family = family(prefix.addr());

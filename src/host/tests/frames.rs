@@ -1,7 +1,10 @@
 //! Frames through the TUN's queues.
 
 use std::fs;
+use std::net::Ipv6Addr;
 
+use etherparse::PacketBuilder;
+use ipnet::Ipv6Net;
 use nix::sys::socket::{setsockopt, sockopt};
 
 use super::*;
@@ -161,4 +164,25 @@ fn a_write_does_not_move_its_flow() {
     queues[1 - usual].write(&[frame[..39].into()]).unwrap();
     assert_eq!(socket.recv(&mut frame).unwrap(), 1);
     assert_eq!(send(&mut queues).0, usual);
+}
+
+#[test]
+fn an_address_receives_as_soon_as_it_is_applied() {
+    let mut desired = desired(&[], &[]);
+    let mut interface = start(&desired);
+    let mut queue = interface.queue().unwrap();
+    let socket = UdpSocket::bind("[::]:7").unwrap();
+    socket.set_read_timeout(Some(Duration::from_secs(20))).unwrap();
+    let peer: Ipv6Addr = PAIRS[1].1.parse().unwrap();
+    // The kernel is late for about one address in a hundred.
+    for round in 1..=1000 {
+        let own = Ipv6Addr::new(0x2001, 0xdb8, round, 0, 0, 0, 0, 1);
+        let mut frame = vec![0; 10];
+        let packet = PacketBuilder::ipv6(peer.octets(), own.octets(), 64).udp(7, 7);
+        packet.write(&mut frame, b"x").unwrap();
+        desired.addresses[1] = Ipv6Net::new(own, 64).unwrap().into();
+        interface.apply(&desired).unwrap();
+        queue.write(&[frame[..].into()]).unwrap();
+        assert_eq!(socket.recv(&mut [0; 2]).ok(), Some(1), "the packet to {own}");
+    }
 }

@@ -290,3 +290,17 @@ fn local_addresses_are_those_that_can_be_bound() {
     let usable = parsed::<std::net::IpAddr>(&["127.0.0.1", "192.0.2.1", "::1", "2001:db8:f::1"]);
     eventually(|| interface.local_addresses().unwrap() == usable);
 }
+
+/// An address that never seemed to be in use would only make every start slow.
+#[test]
+fn every_kind_of_address_is_seen_to_be_in_use() {
+    let mut desired = desired(&[], &[]);
+    desired.addresses.extend(parsed::<ipnet::IpNet>(&["2001:db8:1::1/128"]));
+    let _interface = start(&desired);
+    let netlink = netlink::Netlink::open(&[]).unwrap();
+    let index = nix::net::if_::if_nametoindex("rct0").unwrap();
+    let is_local = |address| routes::is_local(&netlink, index, address);
+    assert_eq!(desired.all_addresses().filter(|net| is_local(net.addr())).count(), 4);
+    assert!(!is_local("2001:db8::2".parse().unwrap()));
+    assert!(!is_local("2001:db8:2::1".parse().unwrap()));
+}
