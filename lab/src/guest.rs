@@ -164,9 +164,10 @@ fn machine_options(plan: &Plan, image: &Path) -> Vec<String> {
     );
     let image = image.display();
     // With norandmaps a program is always at the same address, so QEMU translates it only once.
+    // Asking ACPI for the cards' interrupts would take half a second each.
     let with_paths = [
         ("-L", format!("{image}/qemu")),
-        ("-kernel", format!("{image}/vmlinuz")),
+        ("-kernel", format!("{image}/vmlinux")),
         ("-initrd", format!("{image}/initramfs")),
         ("-drive", format!("file={image}/root.ext4,format=raw,if=virtio,snapshot=on")),
         ("-drive", "file=programs,format=raw,if=virtio,readonly=on".into()),
@@ -174,7 +175,8 @@ fn machine_options(plan: &Plan, image: &Path) -> Vec<String> {
             "-append",
             format!(
                 "console=ttyS0 quiet loglevel=5 mitigations=off net.ifnames=0 no_timer_check \
-                 cryptomgr.notests tsc=reliable tsc_early_khz={} norandmaps lab_init={init}",
+                 cryptomgr.notests tsc=reliable tsc_early_khz={} norandmaps pci=noacpi \
+                 lab_init={init}",
                 *tsc::KILOHERTZ
             ),
         ),
