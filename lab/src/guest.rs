@@ -175,7 +175,7 @@ fn machine_options(plan: &Plan, image: &Path) -> Vec<String> {
             "-append",
             format!(
                 "console=ttyS0 quiet loglevel=5 mitigations=off net.ifnames=0 no_timer_check \
-                 cryptomgr.notests tsc=reliable tsc_early_khz={} norandmaps pci=noacpi \
+                 cryptomgr.notests tsc=reliable tsc_early_khz={} norandmaps acpi=noirq \
                  lab_init={init}",
                 *tsc::KILOHERTZ
             ),
