@@ -174,7 +174,7 @@ impl<'a> RdmaLink<'a> {
     fn send(&mut self, len: usize, count: usize) -> Result<()> {
         self.wait_until(Deadline::within(PATIENCE), |link| link.port.can_send(PAIR, count))?;
         for _ in 0..count {
-            self.port.stage_send(PAIR, self.bytes.share(), 0..len, SendOp::Send, 0);
+            self.port.stage_send(PAIR, &mut self.pool, self.bytes.share(), 0..len, SendOp::Send, 0);
         }
         Ok(self.port.post_sends()?)
     }
@@ -188,7 +188,7 @@ impl<'a> RdmaLink<'a> {
                     self.port.stage_receive(PAIR, chain);
                     self.seen.count(byte_len)?;
                 }
-                Done::Sent => {}
+                Done::Sent { .. } => {}
                 Done::Failed(why) => {
                     return Err(Error::Other(format!("the queue pair failed: {why}")));
                 }

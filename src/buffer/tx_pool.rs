@@ -8,7 +8,7 @@ use super::{CAPACITY, Region, Sge};
 #[derive(Debug)]
 struct Slot {
     region: Arc<Region>,
-    offset: usize,
+    index: usize,
 }
 
 /// A buffer of [`CAPACITY`] bytes. It goes back with [`TxPool::release`].
@@ -40,11 +40,11 @@ impl TxBuffer {
     /// The gather entry for `len` bytes from `offset` on, where `region` is registered as `lkey`.
     pub fn entry(&self, offset: usize, len: usize, region: &Arc<Region>, lkey: u32) -> Sge {
         assert!(offset + len <= CAPACITY && Arc::ptr_eq(region, &self.0.region));
-        Sge::new(region.addr() + (self.0.offset + offset) as u64, len, lkey)
+        Sge::new(region.addr() + (self.0.index * CAPACITY + offset) as u64, len, lkey)
     }
 
     fn start(&self) -> *mut u8 {
-        self.0.region.as_ptr().wrapping_add(self.0.offset)
+        self.0.region.as_ptr().wrapping_add(self.0.index * CAPACITY)
     }
 }
 
@@ -54,13 +54,17 @@ pub struct TxPool {
     region: Arc<Region>,
     /// A stack, so that the buffer lent next is still in the cache.
     free: Vec<TxBuffer>,
+    /// By buffer, its unfinished sends.
+    sends: Vec<usize>,
+    posted: usize,
 }
 
 impl TxPool {
     pub fn new(buffers: usize) -> io::Result<Self> {
         let region = Arc::new(Region::new(buffers * CAPACITY)?);
-        let slot = |i| TxBuffer(Arc::new(Slot { region: region.clone(), offset: i * CAPACITY }));
-        Ok(Self { free: (0..buffers).rev().map(slot).collect(), region })
+        let slot = |index| TxBuffer(Arc::new(Slot { region: region.clone(), index }));
+        let free = (0..buffers).rev().map(slot).collect();
+        Ok(Self { free, region, sends: vec![0; buffers], posted: 0 })
     }
 
     /// The memory to register.
@@ -74,6 +78,25 @@ impl TxPool {
 
     pub fn available(&self) -> usize {
         self.free.len()
+    }
+
+    /// The buffers that devices hold. One that goes to many peers counts once.
+    pub fn posted(&self) -> usize {
+        self.posted
+    }
+
+    /// Counts a send of `buffer`, whose handle then comes back with [`Self::release_sent`].
+    pub fn count_send(&mut self, buffer: &TxBuffer) {
+        let sends = &mut self.sends[buffer.0.index];
+        self.posted += usize::from(*sends == 0);
+        *sends += 1;
+    }
+
+    pub fn release_sent(&mut self, buffer: TxBuffer) {
+        let sends = &mut self.sends[buffer.0.index];
+        *sends -= 1;
+        self.posted -= usize::from(*sends == 0);
+        self.release(buffer);
     }
 
     pub fn take(&mut self) -> Option<TxBuffer> {
@@ -103,6 +126,16 @@ mod tests {
         assert_eq!(second.bytes()[CAPACITY - 1], 9);
         pool.release(second);
         assert_eq!(pool.available(), 1);
+    }
+
+    #[test]
+    fn a_buffer_is_posted_until_its_last_send_is_over() {
+        let mut pool = TxPool::new(2).unwrap();
+        let first = pool.take().unwrap();
+        let handles = [first.share(), first];
+        handles.iter().for_each(|handle| pool.count_send(handle));
+        let posted = handles.map(|handle| (pool.posted(), pool.release_sent(handle)).0);
+        assert_eq!((posted, pool.posted(), pool.available()), ([1, 1], 0, 2));
     }
 
     #[test]

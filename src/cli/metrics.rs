@@ -156,6 +156,13 @@ fn peer(mut s: Scope<'_>, peer: &Peer) {
     s.add("peer_connects_total", peer.connects, "Connections ever established.");
     s.add("peer_credits", credits, "Messages that may be sent to the peer now.");
     s.add("peer_window", window, "Receives posted for the peer.");
+    let limit: u64 = peer.connections.iter().map(|each| each.flight_limit_bytes).sum();
+    s.add("peer_flight_limit_bytes", limit, "Bytes that may be on their way to the peer.");
+    let queue = &peer.queue;
+    s.add("peer_queue_bytes", queue.bytes, "Bytes in the flow queues.");
+    s.add("peer_queue_delay_seconds", queue.delay_seconds, "The mean wait there of late.");
+    s.add("peer_queue_wait_seconds_total", queue.total_delay_seconds, "All packets' waits there.");
+    s.add("peer_ecn_marks_total", queue.marks, "Packets marked as having met congestion.");
     s.traffic("peer", &peer.traffic);
     for (reason, count) in &peer.drops {
         s.with(&[("reason", reason)]).add("peer_drops_total", count, "The peer's share of drops.");

@@ -6,7 +6,7 @@ use std::fmt::Write;
 use anstyle::Style;
 
 use super::Outcome;
-use super::text::{BAD, BOLD, GOOD, WARN, bytes, count, duration, join, json, plain, print};
+use super::text::{BAD, BOLD, GOOD, WARN, bytes, count, delay, duration, join, json, plain, print};
 use crate::config::parse_interface_name;
 use crate::daemon::socket;
 use crate::daemon::status::{Device, Peer, PeerState, Reasons, Status};
@@ -137,6 +137,10 @@ pub fn drops(status: &Status) -> String {
     Some(reasons(&counts)).filter(|text| !text.is_empty()).unwrap_or("none".to_owned())
 }
 
+pub fn codel_drops(peer: &Peer) -> u64 {
+    peer.drops.get("codel").copied().unwrap_or(0)
+}
+
 fn reasons(counts: &Reasons) -> String {
     let counted = counts.iter().filter(|(_, count)| **count > 0);
     join(counted.map(|(reason, count)| format!("{count} {}", reason.replace('_', " "))))
@@ -195,6 +199,9 @@ fn peer(page: &mut Page, peer: &Peer) {
         let credits = join(peer.connections.iter().map(|each| each.credits));
         let windows = join(peer.connections.iter().map(|each| each.window));
         page.field("credits", format!("{credits} to send; {windows} to receive"));
+        let (queue, drops) = (&peer.queue, count(codel_drops(peer), "CoDel drop"));
+        let (wait, marks) = (delay(queue.delay_seconds), count(queue.marks, "ECN mark"));
+        page.field("queue", format!("{}, delay {wait}; {marks}, {drops}", bytes(queue.bytes)));
     }
     page.field("drops", reasons(&peer.drops));
     if let Some(error) = &peer.last_error {

@@ -74,6 +74,11 @@ pub fn rate(per_second: f64, unit: &str) -> String {
     scaled(per_second, 1000.0, ["", "k", "M", "G", "T", "P"], unit)
 }
 
+/// A short time, to three figures.
+pub fn delay(seconds: f64) -> String {
+    scaled(seconds * 1e6, 1000.0, ["µ", "m", "", "k", "M", "G"], "s")
+}
+
 /// The two largest units of a time.
 pub fn duration(seconds: f64) -> String {
     let total = std::time::Duration::try_from_secs_f64(seconds).unwrap_or_default().as_secs();
@@ -93,6 +98,7 @@ mod tests {
     fn units_turn_over_at_their_edges() {
         let sizes = [0, 999, 1024, 10 << 20, 1023 << 20, u64::MAX].map(bytes);
         assert_eq!(sizes, ["0 B", "999 B", "1.00 KiB", "10.0 MiB", "1.00 GiB", "16384 PiB"]);
+        assert_eq!([0.0, 25e-5, 0.0012, 3.0].map(delay), ["0 µs", "250 µs", "1.20 ms", "3.00 s"]);
         let times = [-1.0, 59.9, 60.0, 3660.0, 90_000.0].map(duration);
         assert_eq!(times, ["0 s", "59 s", "1 min 0 s", "1 h 1 min", "1 d 1 h"]);
     }

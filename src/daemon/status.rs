@@ -36,7 +36,7 @@ pub struct Status {
     pub peers: Vec<Peer>,
     /// Dropped packets, with every reason present: `no_route`, `peer_down`, `queue_full`,
     /// `too_big`, `malformed`, `broadcast_off`, `connection_lost`, `foreign_source`, `no_buffer`,
-    /// `tun_refused`.
+    /// `tun_refused`, `codel`.
     pub drops: Reasons,
     /// Packets that the kernel dropped because the TUN device's queue was full.
     pub kernel_drops: u64,
@@ -157,11 +157,26 @@ pub struct Peer {
     /// Connections ever established.
     pub connects: u64,
     pub traffic: Traffic,
+    pub queue: Queue,
     /// Its share of the interface's drops, without the reasons that are zero.
     pub drops: Reasons,
     /// The latest failure, which may be older than the present connections.
     pub last_error: Option<String>,
     pub last_error_seconds: Option<f64>,
+}
+
+/// The flow queues towards one peer. Their drops are `queue_full` and `codel`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Queue {
+    /// What is queued now.
+    pub bytes: u64,
+    /// The mean wait of the packets of about the last second, on the connection with the longest.
+    pub delay_seconds: f64,
+    /// The waits of all packets sent, summed.
+    pub total_delay_seconds: f64,
+    /// Packets that were given an ECN mark because their flow kept a long queue.
+    pub marks: u64,
 }
 
 /// An established connection.
@@ -183,4 +198,10 @@ pub struct Connection {
     pub credits: u64,
     /// Receives that we have posted.
     pub window: u64,
+    /// The bytes that it may have on their way to the peer.
+    #[serde(default)]
+    pub flight_limit_bytes: u64,
+    /// The round trip that this limit is sized for. Zero until enough has been sent to measure it.
+    #[serde(default)]
+    pub round_trip_seconds: f64,
 }

@@ -30,8 +30,11 @@ pub enum Done {
         byte_len: usize,
         immediate: Option<u32>,
     },
-    /// Sends are finished, and their buffers are back in the pool.
-    Sent,
+    /// Sends are finished, and their buffers are back in the pool. `reported` of them were named by
+    /// [`Port::report_last_send`].
+    Sent {
+        reported: usize,
+    },
     Failed(&'static str),
 }
 
@@ -57,6 +60,7 @@ struct Sent {
     packets: usize,
     signalled: bool,
     holds_note: bool,
+    reported: bool,
 }
 
 #[derive(Debug)]
@@ -89,8 +93,6 @@ pub struct Port {
     /// complete whether they were signalled or not, so all count.
     entries: usize,
     outstanding: usize,
-    /// The part of `outstanding` that is sends of pairs not yet reclaimed.
-    sending: usize,
     /// The part of `outstanding` that destroyed pairs may have left in the completion queue.
     stale: usize,
     staged: ArrayVec<SendRequest, MAX_CHAIN>,
@@ -113,7 +115,6 @@ impl Port {
             tx,
             entries,
             outstanding: 0,
-            sending: 0,
             stale: 0,
             staged: ArrayVec::new(),
             staged_for: 0,
@@ -131,8 +132,9 @@ impl Port {
         self.outstanding + receives <= self.entries - self.entries / 8
     }
 
-    pub fn is_half_empty(&self) -> bool {
-        self.outstanding < self.entries / 2
+    /// The size of the completion queue.
+    pub fn entries(&self) -> usize {
+        self.entries
     }
 
     /// Takes over a pair under an index that is not in use.
@@ -169,11 +171,13 @@ impl Port {
     pub fn reclaim(&mut self, index: usize, proof: Destroyed, tx: &mut TxPool) -> usize {
         let pair = self.pairs[index].take_if(|pair| pair.id == proof.0 && !pair.attached);
         let pair = pair.expect("the proof is this pair's");
-        self.sending -= pair.sends.len();
         self.stale += pair.receives.len() + pair.sends.len();
         pair.receives.into_iter().chain(pair.note).for_each(|chain| self.pool.release(chain));
         let packets = pair.sends.iter().map(|sent| sent.packets).sum();
-        pair.sends.into_iter().filter_map(|sent| sent.buffer).for_each(|buffer| tx.release(buffer));
+        pair.sends
+            .into_iter()
+            .filter_map(|sent| sent.buffer)
+            .for_each(|buffer| tx.release_sent(buffer));
         packets
     }
 
@@ -213,11 +217,6 @@ impl Port {
         self.pairs[index].as_ref().map_or(0, |pair| pair.sends.len())
     }
 
-    /// The same, for all pairs together.
-    pub fn all_in_flight(&self) -> usize {
-        self.sending
-    }
-
     /// Whether the send queue and the completion queue have room for `sends` more.
     pub fn can_send(&self, index: usize, sends: usize) -> bool {
         let depth = self.pairs[index].as_ref().map_or(0, |pair| pair.capacity.sends);
@@ -234,13 +233,22 @@ impl Port {
     pub fn stage_send(
         &mut self,
         index: usize,
+        tx: &mut TxPool,
         buffer: TxBuffer,
         range: std::ops::Range<usize>,
         op: SendOp,
         packets: usize,
     ) -> bool {
         let data = buffer.entry(range.start, range.len(), self.tx.region(), self.tx.lkey);
+        tx.count_send(&buffer);
         self.stage(index, data, op, Some(buffer), packets)
+    }
+
+    /// Has the end of the pair's newest send, which is staged or was just posted, reported at once.
+    pub fn report_last_send(&mut self, index: usize) {
+        let sent = attached(&mut self.pairs, index).sends.back_mut().expect("there is a send");
+        (sent.reported, sent.signalled) = (true, true);
+        self.staged.last_mut().into_iter().for_each(|request| request.signalled = true);
     }
 
     pub fn can_send_note(&self, index: usize) -> bool {
@@ -276,10 +284,9 @@ impl Port {
             || data.length as usize > self.longest_unsignalled;
         let holds_note = buffer.is_none() && !inline;
         pair.note_busy |= holds_note;
-        pair.sends.push_back(Sent { buffer, packets, signalled, holds_note });
+        pair.sends.push_back(Sent { buffer, packets, signalled, holds_note, reported: false });
         self.staged.push(SendRequest { wr_id: pair.id | SEND_BIT, op, data, signalled, inline });
         self.staged_for = index;
-        self.sending += 1;
         self.outstanding += 1;
         inline
     }
@@ -334,10 +341,9 @@ impl Port {
                 Some(reason) => Done::Failed(reason),
                 None if pair.failed => continue,
                 None if completion.wr_id & SEND_BIT != 0 => {
-                    let finished = pair.finish_sends(tx);
+                    let (finished, reported) = pair.finish_sends(tx);
                     self.outstanding -= finished;
-                    self.sending -= finished;
-                    Done::Sent
+                    Done::Sent { reported }
                 }
                 None => {
                     let Some(chain) = pair.receives.pop_front() else { continue };
@@ -368,14 +374,16 @@ impl Port {
 }
 
 impl Pair {
-    /// Frees the sends up to the oldest signalled one, and counts them.
-    fn finish_sends(&mut self, tx: &mut TxPool) -> usize {
+    /// Frees the sends up to the oldest signalled one, and counts them and the reported ones.
+    fn finish_sends(&mut self, tx: &mut TxPool) -> (usize, usize) {
         let count = self.sends.iter().position(|sent| sent.signalled).map_or(0, |at| at + 1);
+        let mut reported = 0;
         for sent in self.sends.drain(..count) {
+            reported += usize::from(sent.reported);
             self.note_busy &= !sent.holds_note;
-            sent.buffer.into_iter().for_each(|buffer| tx.release(buffer));
+            sent.buffer.into_iter().for_each(|buffer| tx.release_sent(buffer));
         }
-        count
+        (count, reported)
     }
 }
 

@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
 
 use ipnet::IpNet;
-use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE};
+use netlink_packet_core::{NLM_F_APPEND, NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE};
 use netlink_packet_route::RouteNetlinkMessage as Message;
 
 use super::addresses::{self, Address};
@@ -206,9 +206,13 @@ impl Interface {
         let (ours, foreign): (Vec<_>, Vec<_>) =
             present.into_iter().partition(|it| self.owner.owns(it));
         let wanted = desired.routes(self.owner, has_ipv6, &foreign);
+        if desired.table.is_some() {
+            self.add_ecn_to_subnets(desired, &foreign).map_err(self.failed("turn ECN on for"))?;
+        }
 
         let key = |route: &Route| (route.table, route.prefix, route.metric);
         let mut stale: HashMap<_, _> = ours.iter().map(|route| (key(route), route)).collect();
+        let existing: HashSet<_> = stale.keys().copied().collect();
         let made_by_hand: HashSet<_> =
             foreign.iter().filter(|route| route.leads_to(self.owner.index)).map(key).collect();
         let missing: Vec<_> = wanted
@@ -219,7 +223,8 @@ impl Interface {
 
         // New routes go in before old ones go out, so that no packet strays in between.
         let outcomes = self.netlink.change_all(missing.iter().map(|route| {
-            let mode = if self.owner.owns_pin(route) { NLM_F_REPLACE } else { NLM_F_EXCL };
+            let is_ours = self.owner.owns_pin(route) || existing.contains(&key(route));
+            let mode = if is_ours { NLM_F_REPLACE } else { NLM_F_EXCL };
             (Message::NewRoute(route.message()), NLM_F_CREATE | mode)
         }));
         let outcomes = outcomes.map_err(self.failed("add routes to"))?;
@@ -233,6 +238,20 @@ impl Interface {
             })?;
         }
         Ok(needs_pins)
+    }
+
+    /// The kernel makes the routes to the interface's own subnets, and has no way to be asked for
+    /// ECN on them. They stay its own, so they still go with their addresses.
+    fn add_ecn_to_subnets(&self, desired: &Desired, present: &[Route]) -> io::Result<()> {
+        let mut requests = Vec::new();
+        for old in present.iter().filter(|route| route.leads_to(self.owner.index)) {
+            // Replacing could hit another interface's route to the same prefix.
+            if let Some(new) = old.subnet_route_with_ecn(&desired.addresses) {
+                requests.push((Message::DelRoute(old.message()), 0));
+                requests.push((Message::NewRoute(new.message()), NLM_F_CREATE | NLM_F_APPEND));
+            }
+        }
+        self.netlink.change_all(requests.into_iter())?.into_iter().collect()
     }
 
     /// Those that bear on the interface, some of them twice.

@@ -6,8 +6,8 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::IpNet;
 use netlink_packet_route::route::{
-    RouteAddress, RouteAttribute, RouteFlags, RouteMessage, RouteNextHopFlags, RouteScope,
-    RouteType,
+    RouteAddress, RouteAttribute, RouteFlags, RouteMessage, RouteMetric, RouteNextHopFlags,
+    RouteScope, RouteType,
 };
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Message};
 
@@ -15,6 +15,8 @@ use super::links::Link;
 use super::netlink::{Netlink, PROTOCOL, family};
 
 pub(super) const MAIN_TABLE: u32 = 254;
+/// `RTAX_FEATURE_ECN`: TCP asks for ECN on this route, whatever `net.ipv4.tcp_ecn` says.
+const FEATURE_ECN: u32 = 1;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Route {
@@ -38,13 +40,52 @@ impl Way {
     fn through(index: u32) -> Self {
         Self { attributes: vec![RouteAttribute::Oif(index)], onlink: false }
     }
+
+    /// The same way, on which TCP uses ECN. The lanes can then slow a flow with marks, not drops.
+    fn with_ecn(&self) -> Self {
+        let mut attributes = self.attributes.clone();
+        let is_metrics =
+            |attribute: &RouteAttribute| matches!(attribute, RouteAttribute::Metrics(_));
+        if !attributes.iter().any(is_metrics) {
+            // The kernel lists them first, and ways are compared in its order.
+            attributes.insert(0, RouteAttribute::Metrics(Vec::new()));
+        }
+        if let Some(RouteAttribute::Metrics(metrics)) =
+            attributes.iter_mut().find(|it| is_metrics(it))
+        {
+            let features = metrics.iter_mut().find_map(|metric| match metric {
+                RouteMetric::Features(features) => Some(features),
+                _ => None,
+            });
+            match features {
+                Some(features) => *features |= FEATURE_ECN,
+                None => metrics.push(RouteMetric::Features(FEATURE_ECN)),
+            }
+        }
+        Self { attributes, onlink: self.onlink }
+    }
 }
 
 impl Route {
     /// A route of rctun's into the interface with this index, at the family's usual metric.
     pub fn into_interface(table: u32, prefix: IpNet, index: u32) -> Self {
         let metric = if prefix.addr().is_ipv4() { 0 } else { 1024 };
-        Self { table, prefix, metric, protocol: PROTOCOL, way: Some(Way::through(index)) }
+        Self {
+            table,
+            prefix,
+            metric,
+            protocol: PROTOCOL,
+            way: Some(Way::through(index).with_ecn()),
+        }
+    }
+
+    /// If the kernel made this route for one of `subnets` and it lacks ECN, the same route with it.
+    pub fn subnet_route_with_ecn(&self, subnets: &[IpNet]) -> Option<Self> {
+        let is_subnet = self.protocol == libc::RTPROT_KERNEL
+            && self.table == MAIN_TABLE
+            && subnets.iter().any(|subnet| subnet.trunc() == self.prefix);
+        let way = self.way.as_ref().filter(|_| is_subnet).map(Way::with_ecn);
+        way.filter(|way| Some(way) != self.way.as_ref()).map(|way| Self { way: Some(way), ..*self })
     }
 
     /// The routes of every table that lead into the interface with this index.

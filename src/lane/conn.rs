@@ -8,8 +8,10 @@ use super::counters::{ConnCounters, PeerCounters};
 use super::message::ConnKey;
 use super::ring::{LocalRing, RemoteRing};
 use crate::link::credits::Credits;
+use crate::link::flight::{Flight, Receipts, Room};
 use crate::link::handshake::{Confirm, Terms};
 use crate::link::timers::Timers;
+use crate::link::wire::{Header, Kind};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Stage {
@@ -33,6 +35,17 @@ pub(super) struct Session {
     pub timers: Timers,
 }
 
+/// What is done about a window that is above its target.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Surplus {
+    None,
+    /// The last tick found one. A peer that is sending uses it up before the next.
+    Seen,
+    /// Credit messages are sent until it is gone. The peer has to answer them with grants, and each
+    /// of those takes one of its credits.
+    Recalling,
+}
+
 pub(super) struct Conn {
     pub key: ConnKey,
     pub share: usize,
@@ -45,6 +58,12 @@ pub(super) struct Conn {
     /// Whether it is in the lane's list of touched connections.
     pub touched: bool,
     pub credits: Credits,
+    pub surplus: Surplus,
+    pub flight: Flight,
+    /// None if the peer lacks the feature. A checkpoint is then confirmed by its send's completion.
+    pub receipts: Option<Receipts>,
+    /// Whether it has taken flows over from other connections, which are still delivering them.
+    pub held: bool,
     /// Present from `Confirming` on.
     pub session: Option<Session>,
     pub confirm: Option<Confirm>,
@@ -70,6 +89,26 @@ impl Conn {
         if let Some(session) = &mut self.session {
             session.timers.message_sent(now);
         }
+    }
+
+    /// Spends a credit on a message, and makes its header.
+    pub fn next_header(&mut self, kind: Kind, now: Instant) -> Header {
+        let wants_receipt = self.receipts.is_some() && self.flight.take_checkpoint(now);
+        let receipts = self.receipts.as_mut().map_or(0, Receipts::take_owed);
+        let could_use_more = match kind {
+            Kind::Data | Kind::Placed => self.flight.room() == Room::Any,
+            _ => receipts > 0,
+        };
+        self.credits.spend(kind, could_use_more).with_receipts(wants_receipt, receipts)
+    }
+
+    /// Whether something that a header says cannot wait for data to carry it.
+    pub fn credit_message_is_due(&self) -> bool {
+        self.keepalive_due
+            || self.credits.grant_is_due()
+            || self.receipts.as_ref().is_some_and(Receipts::any_owed)
+            || self.flight.checkpoint_is_due()
+            || (self.surplus == Surplus::Recalling && self.credits.has_surplus())
     }
 
     pub fn publish(&self) {

@@ -1,6 +1,8 @@
 //! What a lane counts. Only the lane writes a counter; the control thread reads it at any time.
 
+use std::ops::AddAssign;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 /// A number with one writer, so that adding needs no locked instruction.
 #[derive(Debug, Default)]
@@ -20,6 +22,24 @@ impl Counter {
     }
 }
 
+/// A time with one writer, to the microsecond.
+#[derive(Debug, Default)]
+pub struct Time(Counter);
+
+impl Time {
+    pub fn get(&self) -> Duration {
+        Duration::from_micros(self.0.get())
+    }
+
+    pub(super) fn set(&self, time: Duration) {
+        self.0.set(microseconds(time));
+    }
+}
+
+fn microseconds(time: Duration) -> usize {
+    time.as_micros().try_into().unwrap_or(usize::MAX)
+}
+
 /// Why a packet was dropped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reason {
@@ -34,11 +54,13 @@ pub enum Reason {
     ForeignSource,
     NoBuffer,
     TunRefused,
+    /// Its flow has kept a long queue, and it could not be marked instead.
+    Codel,
 }
 
 impl Reason {
     /// The names in `status`, in the order of the variants.
-    pub const NAMES: [&str; 10] = [
+    pub const NAMES: [&str; 11] = [
         "no_route",
         "peer_down",
         "queue_full",
@@ -49,6 +71,7 @@ impl Reason {
         "foreign_source",
         "no_buffer",
         "tun_refused",
+        "codel",
     ];
 }
 
@@ -77,6 +100,13 @@ pub(super) struct Load {
     pub bytes: usize,
 }
 
+impl AddAssign for Load {
+    fn add_assign(&mut self, other: Self) {
+        self.packets += other.packets;
+        self.bytes += other.bytes;
+    }
+}
+
 /// One lane's traffic with one peer, or with all.
 #[derive(Debug, Default)]
 #[repr(align(128))] // Another lane's counters must not share a cache line, or its prefetch pair.
@@ -84,6 +114,17 @@ pub struct PeerCounters {
     pub tx: Flow,
     pub rx: Flow,
     pub drops: [Counter; Reason::NAMES.len()],
+    /// What all the packets sent have spent in the flow queues.
+    pub queue_delay: Time,
+    /// Packets that left them with an ECN mark.
+    pub marks: Counter,
+}
+
+impl PeerCounters {
+    pub(super) fn left_queue(&self, load: Load, delay: Duration, marked: bool) {
+        self.queue_delay.0.add(microseconds(delay).wrapping_mul(load.packets));
+        self.marks.add(marked.into());
+    }
 }
 
 #[derive(Debug, Default)]
@@ -138,6 +179,11 @@ pub struct PortCounters {
 pub struct ConnCounters {
     pub credits: Counter,
     pub window: Counter,
+    pub queued_bytes: Counter,
+    /// The mean for the packets of about the last second.
+    pub queue_delay: Time,
+    pub flight_limit: Counter,
+    pub round_trip: Time,
     /// One while large messages go to the peer by RDMA WRITE.
     pub writing: Counter,
     /// Messages too long for one frame of a 1,500-byte underlay.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::Lane;
-use super::conn::{Conn, Session, Stage};
+use super::conn::{Conn, Session, Stage, Surplus};
 use super::counters::{PeerCounters, Reason};
 use super::message::{Attach, Command, DeviceKey, Event, Failure};
 use super::peer::Peer;
@@ -13,9 +13,10 @@ use super::share::{Growth, Share};
 use crate::fabric::Chunk;
 use crate::host::Tun;
 use crate::link::credits::Credits;
+use crate::link::flight::{Flight, Receipts};
 use crate::link::handshake::{Confirm, Identity, Terms};
 use crate::link::timers::{GRACE, NUDGE, Timers};
-use crate::link::wire::{MAX_CONNECTIONS, MIN_WINDOW};
+use crate::link::wire::MIN_WINDOW;
 use crate::packet::link_local;
 
 /// Commands obeyed in one turn, so that a storm of connections does not hold up packets.
@@ -71,7 +72,7 @@ impl<T: Tun> Lane<T> {
                 }
                 let share = &mut self.shares[conn.share];
                 share.conns -= 1;
-                let lost = share.port.reclaim(index, proof, &mut self.tx);
+                let lost = share.port.reclaim(index, proof, self.tx.pool_mut());
                 self.counters.dropped(Some(&conn.peer_counters), Reason::ConnectionLost, lost);
             }
         }
@@ -109,6 +110,10 @@ impl<T: Tun> Lane<T> {
             excused: false,
             touched: false,
             credits: Credits::new(cap),
+            surplus: Surplus::None,
+            flight: Flight::new(now),
+            receipts: None,
+            held: false,
             session: None,
             confirm: None,
             keepalive_due: false,
@@ -194,6 +199,7 @@ impl<T: Tun> Lane<T> {
             return;
         }
         conn.credits.open(terms.credits);
+        conn.receipts = terms.receipts.then(Receipts::default);
         conn.session =
             Some(Session { terms, link_local: link_local(peer.address()).into(), timers });
         conn.confirm = confirm;
@@ -218,21 +224,10 @@ impl<T: Tun> Lane<T> {
         let peer = &mut self.peers[owner];
         (peer.mtu, peer.offloads) = (session.terms.mtu, session.terms.offloads);
         peer.conns.push(index);
-        peer.conns.sort_by_key(|&conn| self.conns[conn].number);
-        self.choose_active(owner);
+        self.tx.open(index, peer.counters.clone());
+        self.choose_active(owner, now);
         self.release_waiting(owner, now);
         self.next_tick = now;
-    }
-
-    /// Picks the connections that carry a peer's traffic, after one came, went or stalled.
-    pub(super) fn choose_active(&mut self, index: usize) {
-        let peer = &mut self.peers[index];
-        peer.stalled =
-            !peer.conns.is_empty() && peer.conns.iter().all(|&conn| self.conns[conn].stalled);
-        let usable = peer.conns.iter().filter(|&&conn| peer.stalled || !self.conns[conn].stalled);
-        peer.active = usable.copied().take(MAX_CONNECTIONS).collect();
-        self.peers.recount(index);
-        self.peers.wake(index);
     }
 
     /// Gives a connection up, and tells the control thread why.
@@ -265,20 +260,13 @@ impl<T: Tun> Lane<T> {
         let peer = &mut self.peers[owner];
         peer.conns.retain(|&other| other != index);
         if peer.conns.is_empty() {
-            // What is queued was cut to this connection's terms, and the next may have others.
-            for message in peer.queue.drain(..) {
-                self.counters.dropped(
-                    Some(&peer.counters),
-                    Reason::ConnectionLost,
-                    message.load.packets,
-                );
-                self.tx.release(message.buffer);
-            }
             peer.grace = now + GRACE;
             if let Some(session) = &conn.session {
                 self.neighbours.remove(&session.link_local);
             }
         }
-        self.choose_active(owner);
+        self.choose_active(owner, now);
+        // What no other connection took over was cut to this one's terms, and the next may have others.
+        self.tx.close(index);
     }
 }

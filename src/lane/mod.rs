@@ -12,12 +12,11 @@ pub mod message;
 mod peer;
 mod receive;
 mod ring;
-mod send;
 mod share;
 mod spin;
 pub mod thread;
 mod tick;
-mod transmit;
+mod tx;
 
 use std::collections::HashMap;
 use std::io;
@@ -33,7 +32,8 @@ use self::mailbox::{Inbox, Outbox};
 use self::message::{Command, ConnKey, Event};
 use self::peer::Peers;
 use self::share::Share;
-use crate::buffer::{Region, RxPool, TxBuffer, TxPool};
+use self::tx::TxQueues;
+use crate::buffer::{Region, RxPool, TxBuffer};
 use crate::config::Tuning;
 use crate::host::Tun;
 use crate::link::timers::Patience;
@@ -64,7 +64,7 @@ pub struct Lane<T> {
     cut_short: bool,
     /// If so, how many small packets in a row it had read.
     small_run: usize,
-    tx: TxPool,
+    tx: TxQueues,
     /// What the next packet is read into, and what a packet's pieces are built in. Each is absent
     /// only while a function works on it.
     read_buffer: Option<TxBuffer>,
@@ -96,11 +96,11 @@ impl<T: Tun> Lane<T> {
         events: Outbox<Event>,
         now: Instant,
     ) -> io::Result<(Self, Handle)> {
-        let mut tx = TxPool::new(tuning.send_buffers)?;
         let (outbox, commands) = mailbox::channel()?;
         let counters = Arc::new(LaneCounters::default());
-        let handle =
-            Handle { commands: outbox, counters: counters.clone(), tx_region: tx.region().clone() };
+        let mut tx = TxQueues::new(tuning.send_buffers, tuning.packing, counters.clone())?;
+        let tx_region = tx.pool().region().clone();
+        let handle = Handle { commands: outbox, counters: counters.clone(), tx_region };
         let lane = Self {
             index,
             tuning: tuning.clone(),
@@ -111,8 +111,8 @@ impl<T: Tun> Lane<T> {
             flowing: false,
             cut_short: false,
             small_run: 0,
-            read_buffer: tx.take(),
-            piece_buffer: tx.take(),
+            read_buffer: tx.pool_mut().take(),
+            piece_buffer: tx.pool_mut().take(),
             tx,
             icmp: icmp::Limiter::new(now),
             copies: Box::new(deliver::NO_COPIES),
@@ -146,7 +146,10 @@ impl<T: Tun> Lane<T> {
         if now >= self.next_tick {
             self.tick(now);
         }
-        self.drain_ready(now);
+        if obeyed || completed {
+            self.tx.wake_deferred();
+        }
+        self.send_ready(now);
         // What was just delivered may have been answered already, and the answer can carry the
         // grant. So the TUN is read before any credit message is considered.
         let read = (read_tun || completed) && self.transmit(now);
@@ -158,7 +161,7 @@ impl<T: Tun> Lane<T> {
     /// Whether the last turn left work that no descriptor will announce.
     fn is_behind(&self) -> bool {
         self.cut_short
-            || self.peers.any_ready()
+            || self.tx.any_ready()
             || self.shares.iter().any(|(_, share)| !share.dead && share.port.may_have_more())
     }
 
@@ -204,7 +207,7 @@ impl<T: Tun> Lane<T> {
     fn publish(&self) {
         let in_hand =
             usize::from(self.read_buffer.is_some()) + usize::from(self.piece_buffer.is_some());
-        self.counters.send_buffers_free.set(self.tx.available() + in_hand);
+        self.counters.send_buffers_free.set(self.tx.pool().available() + in_hand);
         self.counters.turns.add(1);
         self.shares.iter().for_each(|(_, share)| share.publish());
     }

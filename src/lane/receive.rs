@@ -10,6 +10,7 @@ use crate::buffer::{Chain, Layout};
 use crate::fabric::Done;
 use crate::host::Tun;
 use crate::link::Violation;
+use crate::link::flight::Receipts;
 use crate::link::wire::MAX_MESSAGE;
 
 impl<T: Tun> Lane<T> {
@@ -27,19 +28,22 @@ impl<T: Tun> Lane<T> {
                 }
                 Err(error) => self.fail_share(share, &error, now),
             }
-            while let Some((index, done)) = self.shares[share].port.next(&mut self.tx) {
+            while let Some((index, done)) = self.shares[share].port.next(self.tx.pool_mut()) {
                 match done {
                     Done::Received { chain, byte_len, immediate } => {
                         self.receive(index, chain, byte_len, immediate, now);
+                        let receipts = self.conns[index].receipts.as_mut();
+                        let count = receipts.map_or(0, Receipts::take_received);
+                        self.confirm_checkpoints(index, count, now);
                     }
-                    Done::Sent => self.counters.send_completions.add(1),
+                    Done::Sent { reported } => {
+                        self.counters.send_completions.add(1);
+                        self.confirm_checkpoints(index, reported, now);
+                    }
                     Done::Failed(reason) => self.fail(index, Failure::Completion(reason), now),
                 }
-                let conn = &mut self.conns[index];
-                conn.touch(index, &mut self.touched);
-                if conn.stage == Stage::Up {
-                    self.peers.wake(conn.peer);
-                }
+                self.conns[index].touch(index, &mut self.touched);
+                self.tx.wake(index);
             }
         }
         any
@@ -123,7 +127,7 @@ impl<T: Tun> Lane<T> {
         } else if std::mem::take(&mut conn.stalled) {
             self.events.send(Event::Resumed { conn: conn.key });
             let peer = conn.peer;
-            self.choose_active(peer);
+            self.choose_active(peer, now);
             self.next_tick = now;
         }
     }
@@ -145,6 +149,10 @@ impl<T: Tun> Lane<T> {
                 conn.credits.receive_posted();
             }
             let short = wants_more(conn) && share.may_widen();
+            if wants_more(conn) && !short {
+                // Others hold the allowance, and a tick shares it out anew.
+                self.next_tick = self.next_tick.min(now + super::tick::SHORTEST);
+            }
             if let Err(error) = share.port.post_receives(index) {
                 self.fail(index, Failure::Call("post a receive", error), now);
             } else if short {

@@ -4,15 +4,14 @@
 //! its immediate data or the SEND behind it; a credit is granted only after the message before it
 //! was delivered; and the ring has a slot for each receive of the largest window.
 
-use zerocopy::IntoBytes;
+use zerocopy::{FromBytes, IntoBytes};
 
 use super::counters::LaneCounters;
-use super::peer::Message;
-use crate::buffer::{Cursor, Ring};
+use super::tx::Message;
+use crate::buffer::{Cursor, Ring, TxPool};
 use crate::fabric::{Chunk, Port, Registration, SendOp};
 use crate::link::Violation;
-use crate::link::credits::Credits;
-use crate::link::wire::{self, HEADER_LEN, Kind, MAX_MESSAGE, Placed, RingOffer};
+use crate::link::wire::{self, Header, Kind, MAX_MESSAGE, Placed, RingOffer};
 
 /// Shorter messages go by SEND: they fill only a head, and a second work request would not pay.
 const SHORTEST: usize = 4097;
@@ -65,49 +64,42 @@ impl RemoteRing {
         valid.then_some(Self { offer, immediate, next: 0 }).ok_or(Violation::BadWrite)
     }
 
-    /// The work requests that writing `message` takes, if it is one to write.
-    pub fn requests_for(&self, message: &Message) -> Option<usize> {
-        (message.len >= SHORTEST && !message.broadcast).then_some(2 - usize::from(self.immediate))
+    /// The work requests that writing a message takes.
+    pub fn requests(&self) -> usize {
+        2 - usize::from(self.immediate)
     }
 
-    /// Stages `message` for the next slot.
+    /// The kind for the header of `message`, if it is one to write.
+    pub fn kind_for(&self, message: &Message) -> Option<Kind> {
+        let kind = if self.immediate { Kind::Data } else { Kind::Placed };
+        (message.len >= SHORTEST && !message.shared).then_some(kind)
+    }
+
+    /// Stages `message`, whose header is written, for the next slot.
     pub fn stage(
         &mut self,
         port: &mut Port,
         index: usize,
-        mut message: Message,
-        credits: &mut Credits,
+        pool: &mut TxPool,
+        message: Message,
         counters: &LaneCounters,
     ) {
+        let Message { mut buffer, len, load, .. } = message;
         let addr = self.offer.addr.get() + u64::from(self.next) * MAX_MESSAGE as u64;
         self.next = (self.next + 1) % self.offer.slots.get();
-        let len = wire::length(message.len);
-        let immediate = self.immediate.then_some(len.get());
+        let immediate = self.immediate.then_some(wire::length(len).get());
         let write = SendOp::Write { addr, rkey: self.offer.rkey.get(), immediate };
 
-        let header = credits.spend(if self.immediate { Kind::Data } else { Kind::Placed });
-        let bytes = message.buffer.bytes_mut();
-        bytes[..HEADER_LEN].copy_from_slice(header.as_bytes());
         let placed = (!self.immediate).then(|| {
-            message.buffer.bytes_mut()[PLACED_AT..]
-                .copy_from_slice(Placed { header, len }.as_bytes());
-            message.buffer.share()
+            let (header, _) = Header::read_from_prefix(buffer.bytes()).expect("a buffer is longer");
+            let placed = Placed { header, len: wire::length(len) };
+            buffer.bytes_mut()[PLACED_AT..].copy_from_slice(placed.as_bytes());
+            buffer.share()
         });
-        counters.posted(port.stage_send(
-            index,
-            message.buffer,
-            0..message.len,
-            write,
-            message.load.packets,
-        ));
+        counters.posted(port.stage_send(index, pool, buffer, 0..len, write, load.packets));
         if let Some(buffer) = placed {
-            counters.posted(port.stage_send(
-                index,
-                buffer,
-                PLACED_AT..MAX_MESSAGE,
-                SendOp::Send,
-                0,
-            ));
+            let range = PLACED_AT..MAX_MESSAGE;
+            counters.posted(port.stage_send(index, pool, buffer, range, SendOp::Send, 0));
         }
     }
 }

@@ -33,10 +33,12 @@ pub(super) struct Share {
     /// Set from a request for memory until its answer; after a refusal, until the next review.
     pub growing: Growth,
     pub dead: bool,
+    /// The connections that the last tick found to want a part of the allowance.
+    pub claimants: usize,
     /// Whether a notification has been asked for and not yet taken.
     pub armed: bool,
-    /// The receives that windows may hold together beyond their first ones.
-    allowance: usize,
+    /// The setting that bounds [`Self::allowance`].
+    receive_buffers: usize,
     completions: usize,
     judged: Instant,
     moderated: bool,
@@ -55,7 +57,7 @@ impl Share {
         port: Port,
         numa_node: Option<usize>,
         counters: Arc<PortCounters>,
-        allowance: usize,
+        receive_buffers: usize,
         now: Instant,
     ) -> Self {
         Self {
@@ -66,26 +68,34 @@ impl Share {
             conns: 0,
             growing: Growth::Idle,
             dead: false,
+            claimants: 0,
             armed: false,
-            allowance,
+            receive_buffers,
             completions: 0,
             judged: now,
             moderated: false,
         }
     }
 
+    /// The receives that windows may hold together beyond their first ones. They take at most half
+    /// of what those leave of the completion queue; the rest is for sends and new connections.
+    pub fn allowance(&self) -> usize {
+        let unused = self.port.entries().saturating_sub(self.conns * MIN_WINDOW as usize);
+        self.receive_buffers.min(unused / 2)
+    }
+
     fn budget(&self) -> usize {
-        self.conns * PER_CONNECTION + self.allowance
+        self.conns * PER_CONNECTION + self.allowance()
     }
 
     pub fn can_start_connection(&self) -> bool {
         self.port.pool.available() >= PER_CONNECTION + SPARE
     }
 
-    /// Whether a window may grow by one. Windows leave half the completion queue to others.
+    /// Whether a window may grow by one.
     pub fn may_widen(&self) -> bool {
         let pool = &self.port.pool;
-        pool.total() - pool.available() < self.budget() && self.port.is_half_empty()
+        pool.total() - pool.available() < self.budget() && self.port.has_room_for(1)
     }
 
     pub fn can_widen(&self) -> bool {

@@ -16,8 +16,10 @@ pub struct Credits {
     /// The window to keep, between `MIN_WINDOW` and `cap`.
     target: u32,
     cap: u32,
-    /// `received` at the last review.
-    reviewed: u32,
+    /// Its part of the receives that a lane's connections share. The target stays within this too.
+    fair_share: u32,
+    /// Whether the peer has asked for a larger window since [`Self::shrink_if_unused`].
+    was_asked: bool,
 }
 
 impl Credits {
@@ -31,7 +33,8 @@ impl Credits {
             received: 0,
             target: MIN_WINDOW,
             cap,
-            reviewed: 0,
+            fair_share: cap,
+            was_asked: false,
         }
     }
 
@@ -55,9 +58,26 @@ impl Credits {
         self.target.saturating_sub(self.window())
     }
 
-    /// Whether the receive that was just filled is to be replaced. A window shrinks by a no.
+    /// Whether the window is above its target. Only a message from the peer can lower it.
+    pub fn has_surplus(&self) -> bool {
+        self.window() > self.target
+    }
+
+    /// Whether it has, or wants, more than the window that every connection is sure of.
+    pub fn wants_a_share(&self) -> bool {
+        self.target > MIN_WINDOW
+    }
+
+    /// Lets the window grow by at most `extra` receives beyond its first ones.
+    pub fn set_fair_share(&mut self, extra: usize) {
+        self.fair_share = u32::try_from(extra).unwrap_or(MAX_WINDOW).saturating_add(MIN_WINDOW);
+        self.target = self.target.min(self.fair_share);
+    }
+
+    /// When this returns false, the receive that was just filled is not reposted, and the window
+    /// shrinks.
     pub fn keeps_receive(&self) -> bool {
-        self.window() <= self.target
+        !self.has_surplus()
     }
 
     fn owed(&self) -> u32 {
@@ -76,12 +96,12 @@ impl Credits {
         self.owed() >= (self.window() / 2).max(2)
     }
 
-    /// Spends a credit on a message, and makes its header, which grants all that is owed.
-    pub fn spend(&mut self, kind: Kind) -> Header {
+    /// Spends a credit on a message, and makes its header, which grants all that is owed. It asks
+    /// for a larger window if the credits are running out and the sender `could_use_more`.
+    pub fn spend(&mut self, kind: Kind, could_use_more: bool) -> Header {
         self.spend_without_grant();
         self.granted = self.posted;
-        let carries_data = matches!(kind, Kind::Data | Kind::Placed);
-        Header::new(kind, Some(on_the_wire(self.granted)), carries_data && self.available() <= 1)
+        Header::new(kind, Some(on_the_wire(self.granted)), could_use_more && self.available() <= 1)
     }
 
     /// Spends a credit on a broadcast, whose header is not this connection's to write.
@@ -111,17 +131,18 @@ impl Credits {
             self.limit = self.sent.wrapping_add(available);
         }
         if header.hungry() {
-            self.target = (self.target * 2).min(self.cap);
+            self.target = (self.target * 2).min(self.cap).min(self.fair_share);
+            self.was_asked = true;
         }
         Ok(())
     }
 
-    /// Halves a window that was not filled even once since the last review.
-    pub fn review(&mut self) {
-        if self.received.wrapping_sub(self.reviewed) < self.target {
+    /// Halves the target, unless the peer has run out of credits since the last call. Messages fill
+    /// the posted receives in turn, so a window that is larger than needed only wastes cache.
+    pub fn shrink_if_unused(&mut self) {
+        if !std::mem::take(&mut self.was_asked) {
             self.target = (self.target / 2).max(MIN_WINDOW);
         }
-        self.reviewed = self.received;
     }
 }
 
@@ -156,7 +177,6 @@ mod tests {
                 posted: open,
                 granted: open,
                 received: start,
-                reviewed: start,
                 ..Credits::new(cap)
             },
             backlog: 0,
@@ -170,7 +190,8 @@ mod tests {
         if !(wanted && end.credits.may_send(true)) {
             return false;
         }
-        let header = end.credits.spend(if end.backlog > 0 { Kind::Data } else { Kind::Credit });
+        let kind = if end.backlog > 0 { Kind::Data } else { Kind::Credit };
+        let header = end.credits.spend(kind, kind == Kind::Data);
         end.backlog = end.backlog.saturating_sub(1);
         let to = &mut ends[1 - from];
         to.inbox.push_back(header);
@@ -210,11 +231,25 @@ mod tests {
         settle(&mut ends);
         assert_eq!((ends[0].credits.window(), ends[1].credits.window()), (MIN_WINDOW, 64));
         for _ in 0..70 {
-            ends[1].credits.review();
+            ends[1].credits.shrink_if_unused();
             send(&mut ends, 0, true);
             settle(&mut ends);
         }
         assert_eq!(ends[1].credits.window(), MIN_WINDOW);
+    }
+
+    #[test]
+    fn credit_messages_make_a_silent_peer_spend_its_surplus() {
+        let mut ends = pair(64);
+        (ends[0].backlog, ends[1].backlog) = (1000, 1000);
+        settle(&mut ends);
+        ends[1].credits.set_fair_share(6);
+        for _ in 0..64 * 32 {
+            let is_due = ends[1].credits.has_surplus();
+            send(&mut ends, 1, is_due);
+            settle(&mut ends);
+        }
+        assert_eq!(ends[1].credits.window(), MIN_WINDOW + 6);
     }
 
     #[test]
@@ -245,7 +280,7 @@ mod tests {
                     0 => ends[side].backlog += 3,
                     1 | 2 => drop(send(&mut ends, side, step == 2)),
                     3 => drop(receive(&mut ends[side])),
-                    _ => ends[side].credits.review(),
+                    _ => ends[side].credits.shrink_if_unused(),
                 }
             }
             settle(&mut ends);

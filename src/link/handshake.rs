@@ -23,6 +23,7 @@ pub const VERSION: u8 = 1;
 /// Feature bits. The low eight are offloads. A feature is used when both sides offer it.
 const WRITE: u32 = 1 << 8;
 const WRITE_IMMEDIATE: u32 = 1 << 9;
+const RECEIPTS: u32 = 1 << 10;
 
 /// The smallest MTU that a peer may announce.
 const MIN_MTU: u16 = 576;
@@ -67,6 +68,8 @@ pub struct Terms {
     pub offloads: Offloads,
     pub write: bool,
     pub write_immediate: bool,
+    /// Whether it confirms the delivery of messages that ask for that.
+    pub receipts: bool,
     /// The receives it has posted.
     pub credits: u32,
     /// How often it wants to hear something.
@@ -103,6 +106,7 @@ impl Terms {
                 offloads: self.offloads & Offloads::from_bits_truncate(features),
                 write: self.write && features & WRITE != 0,
                 write_immediate: self.write_immediate && features & WRITE_IMMEDIATE != 0,
+                receipts: self.receipts && features & RECEIPTS != 0,
                 credits,
                 keepalive: (!keepalive.is_zero()).then(|| keepalive.max(MIN_KEEPALIVE)),
                 connections: peer.connections.into(),
@@ -114,7 +118,8 @@ impl Terms {
     fn encode(&self) -> WireTerms {
         let features = self.offloads.bits()
             | (u32::from(self.write) * WRITE)
-            | (u32::from(self.write_immediate) * WRITE_IMMEDIATE);
+            | (u32::from(self.write_immediate) * WRITE_IMMEDIATE)
+            | (u32::from(self.receipts) * RECEIPTS);
         let keepalive_ms = self.keepalive.unwrap_or_default().as_millis();
         WireTerms {
             features: features.into(),

@@ -1,9 +1,11 @@
-//! The protocol between two nodes: formats, handshake, credits, timers and the choice of path.
+//! The protocol between two nodes: formats, handshake, credits, bytes in flight, timers and the
+//! choice of path.
 //!
 //! Nothing here does I/O or reads a clock. `docs/protocol.md` describes the same in prose.
 
 pub mod credits;
 pub mod dial;
+pub mod flight;
 pub mod handshake;
 pub mod refusal;
 pub mod timers;

@@ -18,6 +18,8 @@ pub const HEAD_START: Duration = Duration::from_millis(500);
 pub const SETTLED: Duration = Duration::from_secs(2);
 /// How long packets wait for a peer that is new or has just lost its connections.
 pub const GRACE: Duration = Duration::from_secs(3);
+/// The longest that flows which move to a new connection wait for their earlier packets to arrive.
+pub const HANDOVER: Duration = Duration::from_secs(2);
 /// How often a window may shrink.
 pub const WINDOW_REVIEW: Duration = Duration::from_secs(1);
 /// The shortest keepalive interval that a peer can ask for.

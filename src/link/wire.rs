@@ -13,6 +13,8 @@ use crate::packet::OFFLOAD_LEN;
 pub const MIN_WINDOW: u32 = 4;
 /// The most credits that a peer may hold.
 pub const MAX_WINDOW: u32 = 1024;
+/// The most receipts in one header, and the most that a sender waits for at once.
+pub const MAX_RECEIPTS: usize = 7;
 /// The most connections between two nodes.
 pub const MAX_CONNECTIONS: usize = 32;
 
@@ -58,12 +60,31 @@ pub struct Header {
 impl Header {
     const GRANT: u8 = 1;
     const HUNGRY: u8 = 2;
+    const WANTS_RECEIPT: u8 = 4;
+    /// The three bits from this one on hold a number of receipts.
+    const RECEIPTS_SHIFT: u8 = 3;
 
     /// `grant` is the number of receives that the sender has ever posted, wrapping. A broadcast
     /// has none, since the same bytes go to every peer. `hungry` asks for a larger window.
     pub fn new(kind: Kind, grant: Option<u16>, hungry: bool) -> Self {
         let flags = (u8::from(grant.is_some()) * Self::GRANT) | (u8::from(hungry) * Self::HUNGRY);
         Self { kind: kind as u8, flags, credit: grant.unwrap_or(0).into() }
+    }
+
+    /// Asks for a receipt once this message is delivered, and gives `count` for earlier messages.
+    #[must_use]
+    pub fn with_receipts(mut self, wanted: bool, count: usize) -> Self {
+        let count = u8::try_from(count & MAX_RECEIPTS).expect("three bits");
+        self.flags |= (u8::from(wanted) * Self::WANTS_RECEIPT) | (count << Self::RECEIPTS_SHIFT);
+        self
+    }
+
+    pub fn wants_receipt(&self) -> bool {
+        self.flags & Self::WANTS_RECEIPT != 0
+    }
+
+    pub fn receipts(&self) -> usize {
+        usize::from(self.flags >> Self::RECEIPTS_SHIFT) & MAX_RECEIPTS
     }
 
     pub fn kind(&self) -> Result<Kind, Violation> {
@@ -141,6 +162,9 @@ mod tests {
         assert_eq!(header(Kind::Credit, Some(5), false), [2, 1, 5, 0]);
         assert_eq!(header(Kind::Confirm, Some(4), false), [3, 1, 4, 0]);
         assert_eq!(header(Kind::Ring, Some(6), false), [4, 1, 6, 0]);
+        let receipts = Header::new(Kind::Credit, Some(5), false).with_receipts(true, 6);
+        assert_eq!(receipts.as_bytes(), [2, 0b11_0101, 5, 0]);
+        assert_eq!((receipts.wants_receipt(), receipts.receipts()), (true, 6));
         assert_eq!(frame_prefix(65_530).as_bytes(), [0xfa, 0xff]);
         assert_eq!(frame_prefix(65_545).as_bytes(), [0, 0]);
 

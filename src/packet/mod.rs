@@ -2,6 +2,7 @@
 //!
 //! A *frame* is a little-endian virtio-net header of [`OFFLOAD_LEN`] bytes, then an IP packet.
 
+mod ecn;
 mod fit;
 mod fragments;
 mod frame;
@@ -13,6 +14,7 @@ mod routes;
 mod samples;
 mod segments;
 
+pub use ecn::mark_congestion;
 pub use fit::{Fit, Pieces};
 pub use frame::{Frame, HEADERS_LEN, check_received};
 pub use offload::{OFFLOAD_LEN, Offloads};

@@ -28,6 +28,7 @@ impl Node {
             offloads: self.offloads,
             write,
             write_immediate: write && path.device.write_immediate,
+            receipts: true,
             credits: MIN_WINDOW,
             keepalive: Patience::of(self.tuning()).map(|patience| patience.keepalive()),
             connections: peer.our_connections(),

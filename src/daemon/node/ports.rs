@@ -14,8 +14,12 @@ use crate::lane::counters::PortCounters;
 use crate::lane::message::{Attach, Command, ConnKey, DeviceKey, Via};
 use crate::link::wire::MIN_WINDOW;
 
-/// The size of a completion queue, where the device allows it: enough for some 7,000 connections.
+/// The least size of a completion queue, where the device allows it. A queue cannot grow, and this
+/// leaves room for a reload that adds thousands of peers.
 const COMPLETIONS: usize = 32_767;
+/// What it has for each expected connection, if that is more: the first receives, and as much again
+/// for sends and larger windows.
+const COMPLETIONS_PER_CONNECTION: usize = 2 * MIN_WINDOW as usize;
 /// A queue that is refused is halved down to this: cxgb4 needs contiguous memory for it.
 const FEWEST_COMPLETIONS: usize = 1024;
 /// Send queue slots beyond the window, for messages that the peer has taken and the device has
@@ -104,7 +108,10 @@ impl Node {
         let tuning = &self.config.tuning;
         let entries = device.max_receive_entries.min(tuning.scatter_entries);
         let layout = Layout::new(self.page_size, entries, tuning.fragment_size);
-        let mut completions = device.max_completions.min(COMPLETIONS);
+        let expected: usize =
+            self.peers.iter().map(|(_, peer)| peer.connections().div_ceil(self.lanes.len())).sum();
+        let wanted = COMPLETIONS.max(expected * COMPLETIONS_PER_CONNECTION);
+        let mut completions = device.max_completions.min(wanted);
         let fabric = self.fabrics.get(key.0);
         let tx = fabric.register(key.1, tx_region, Access::Local)?;
         let (id, queues) = loop {

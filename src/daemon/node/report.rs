@@ -1,7 +1,7 @@
 //! A node's state and its lanes' counters, gathered into a [`Status`].
 
 use std::collections::BTreeMap;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::Node;
 use super::peer::Peer;
@@ -135,6 +135,7 @@ impl Node {
             connections,
             connects: peer.connects,
             traffic: traffic(counters),
+            queue: self.queue_status(peer),
             drops,
             last_error: peer.journal.last.as_ref().map(|(text, _)| text.clone()),
             last_error_seconds: peer
@@ -142,6 +143,19 @@ impl Node {
                 .last
                 .as_ref()
                 .map(|&(_, when)| (now - when).as_secs_f64()),
+        }
+    }
+
+    fn queue_status(&self, peer: &Peer) -> status::Queue {
+        let current = peer.slots.iter().filter_map(|slot| slot.current);
+        let conns = current.map(|key| &self.conns[&key].counters);
+        let delay = conns.clone().map(|counters| counters.queue_delay.get()).max();
+        let total_delay: Duration = peer.counters.iter().map(|it| it.queue_delay.get()).sum();
+        status::Queue {
+            bytes: conns.map(|counters| counters.queued_bytes.get()).sum(),
+            delay_seconds: delay.unwrap_or_default().as_secs_f64(),
+            total_delay_seconds: total_delay.as_secs_f64(),
+            marks: peer.counters.iter().map(|counters| counters.marks.get()).sum(),
         }
     }
 
@@ -160,6 +174,8 @@ impl Node {
             age_seconds: (now - conn.since).as_secs_f64(),
             credits: conn.counters.credits.get(),
             window: conn.counters.window.get(),
+            flight_limit_bytes: conn.counters.flight_limit.get(),
+            round_trip_seconds: conn.counters.round_trip.get().as_secs_f64(),
         })
     }
 }

@@ -7,11 +7,15 @@ use socket2::{Domain, Socket, Type};
 
 /// The kernel lowers this to `net.core.somaxconn`.
 const BACKLOG: i32 = 4096;
+/// A socket takes no more while it holds this much that TCP has not sent. Without receipts from the
+/// peer, nothing else would keep megabytes from queueing there.
+const MOST_UNSENT: u32 = 128 << 10;
 
 fn open(address: SocketAddr) -> io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
-    // Accepted sockets inherit this from their listener.
+    // Accepted sockets inherit these from their listener.
     socket.set_tcp_nodelay(true)?;
+    socket.set_tcp_notsent_lowat(MOST_UNSENT)?;
     Ok(socket)
 }
 

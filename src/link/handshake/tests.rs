@@ -22,6 +22,7 @@ fn terms() -> Terms {
         offloads: Offloads::CHECKSUM | Offloads::TSO | Offloads::USO,
         write: true,
         write_immediate: true,
+        receipts: false,
         credits: 4,
         keepalive: Some(Duration::from_millis(800)),
         connections: 2,
@@ -149,4 +150,13 @@ fn terms_meet_at_what_both_can_do_and_unknown_features_are_ignored() {
     assert_eq!(terms().agree(&future), Ok(modest));
     assert_eq!(modest.agree(&terms().encode()), Ok(modest));
     assert_eq!(terms().agree(&Terms { credits: 1, ..terms() }.encode()), Err(Refusal::Malformed));
+}
+
+#[test]
+fn receipts_are_used_only_if_both_sides_offer_them() {
+    let offering = Terms { receipts: true, ..terms() };
+    assert_eq!(offering.encode().features.get(), 0x707);
+    for (ours, theirs) in [(offering, offering), (offering, terms()), (terms(), offering)] {
+        assert_eq!(ours.agree(&theirs.encode()).unwrap().receipts, ours == theirs);
+    }
 }

@@ -21,6 +21,7 @@ pub const TERMS: Terms = Terms {
     offloads: Offloads::ALL,
     write: true,
     write_immediate: true,
+    receipts: false,
     credits: 4 * MIN_WINDOW,
     keepalive: None,
     connections: 1,

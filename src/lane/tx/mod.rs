@@ -1,0 +1,16 @@
+//! The way out: [`read`] and [`route`] take packets from the TUN to [`TxQueues`], and [`send`]
+//! takes messages from there to the devices.
+
+mod cells;
+mod codel;
+mod flows;
+mod queues;
+mod read;
+mod route;
+mod send;
+mod steer;
+#[cfg(test)]
+mod tests;
+
+pub(super) use flows::FlowKey;
+pub(super) use queues::{Message, TxQueues};

@@ -1,0 +1,526 @@
+//! Everything between a routed packet and a message to post: what is admitted, what goes next, and
+//! who holds the transmit buffers. Nothing here does I/O or reads a clock.
+//!
+//! Each connection has a queue for each flow. There is no limit for a peer or a flow: when memory
+//! runs out, the largest flow of the connection that holds the most loses its oldest packets.
+
+use std::collections::VecDeque;
+use std::io;
+use std::ops::{AddAssign, SubAssign};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use slab::Slab;
+
+use super::cells::{CELL, Cells, Stored};
+use super::codel::Verdict;
+use super::flows::{FlowKey, Flows};
+use crate::buffer::{TxBuffer, TxPool};
+use crate::lane::counters::{LaneCounters, Load, PeerCounters, Reason};
+use crate::link::wire::{FIRST_FRAME, FULL_MESSAGE, HEADER_LEN, LENGTH_LEN};
+use crate::packet::mark_congestion;
+
+/// The longest frame that is copied, and can then share a message with others.
+pub const SMALL_FRAME: usize = 4096;
+/// The cells of a lane: 4 MiB.
+pub const CELLS: usize = 16_384;
+/// Finding the largest flow takes a search, so it loses up to this many small packets at a time.
+const DROP_BATCH: usize = 64;
+/// The most packets that wait for one peer to connect.
+const MAX_WAITING: usize = 8;
+
+/// A data message. Its header is still to be written, unless it is shared.
+pub struct Message {
+    pub buffer: TxBuffer,
+    pub len: usize,
+    pub load: Load,
+    /// Whether it is a broadcast, whose buffer other connections send too.
+    pub shared: bool,
+}
+
+/// What a connection can take now.
+#[derive(Clone, Copy)]
+pub struct Request {
+    pub sparse_only: bool,
+    pub may_be_shared: bool,
+    /// Whether none of its sends is unfinished.
+    pub idle: bool,
+    pub round_trip: Duration,
+}
+
+/// What queued packets take up.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Usage {
+    pub packets: usize,
+    pub bytes: usize,
+    /// Handles to transmit buffers.
+    pub buffers: usize,
+    /// A packet in a buffer counts as one too, which bounds the number of packets.
+    pub cells: usize,
+}
+
+enum Body {
+    Copied(Stored),
+    Own(TxBuffer),
+    Shared(TxBuffer),
+}
+
+/// What a message has behind its header: a frame, or the pieces of one, each behind its length.
+struct Packet {
+    body: Body,
+    len: usize,
+    load: Load,
+    queued: Instant,
+    /// The next of its flow, unless it is the newest.
+    next: usize,
+}
+
+/// One connection's packets.
+struct Queue {
+    flows: Flows,
+    usage: Usage,
+    peer: Arc<PeerCounters>,
+    /// Its place in `backlogged`, while it has packets.
+    place: usize,
+    is_ready: bool,
+    is_deferred: bool,
+    /// The packets that left since [`TxQueues::take_mean_delay`], and their delays summed.
+    departures: (u32, Duration),
+}
+
+pub struct TxQueues {
+    pool: TxPool,
+    cells: Cells,
+    packets: Slab<Packet>,
+    usage: Usage,
+    /// By connection.
+    queues: Vec<Option<Queue>>,
+    /// The connections that have packets.
+    backlogged: Vec<usize>,
+    /// Those that may be able to send one.
+    ready: VecDeque<usize>,
+    /// Those that lack something which any connection's completion may free.
+    deferred: Vec<usize>,
+    /// Frames for peers that have no connection, whose terms are unknown: peer, buffer and length.
+    waiting: Vec<(usize, TxBuffer, usize)>,
+    packing: bool,
+    counters: Arc<LaneCounters>,
+}
+
+impl TxQueues {
+    pub fn new(buffers: usize, packing: bool, counters: Arc<LaneCounters>) -> io::Result<Self> {
+        Ok(Self {
+            pool: TxPool::new(buffers)?,
+            cells: Cells::with_capacity(CELLS),
+            packets: Slab::with_capacity(CELLS),
+            usage: Usage::default(),
+            queues: Vec::new(),
+            backlogged: Vec::new(),
+            ready: VecDeque::new(),
+            deferred: Vec::new(),
+            waiting: Vec::with_capacity(buffers / 2),
+            packing,
+            counters,
+        })
+    }
+
+    pub fn pool(&self) -> &TxPool {
+        &self.pool
+    }
+
+    pub fn pool_mut(&mut self) -> &mut TxPool {
+        &mut self.pool
+    }
+
+    /// Gives a connection its queues.
+    pub fn open(&mut self, conn: usize, peer: Arc<PeerCounters>) {
+        if self.queues.len() <= conn {
+            self.queues.resize_with(conn + 1, || None);
+        }
+        self.queues[conn] = Some(Queue {
+            flows: Flows::default(),
+            usage: Usage::default(),
+            peer,
+            place: 0,
+            is_ready: false,
+            is_deferred: false,
+            departures: Default::default(),
+        });
+    }
+
+    /// Removes a connection's queues, and counts what they still hold as lost.
+    pub fn close(&mut self, conn: usize) {
+        for flow in Vec::from_iter(self.queue(conn).flows.iter().map(|(index, _)| index)) {
+            while let Some(packet) = self.pop(conn, flow) {
+                self.discard(conn, packet, Reason::ConnectionLost);
+            }
+        }
+        self.ready.retain(|&other| other != conn);
+        self.deferred.retain(|&other| other != conn);
+        self.queues[conn] = None;
+    }
+
+    /// Moves each of a connection's flows, with its packets, to the connection that `choose` names.
+    pub fn move_flows(&mut self, from: usize, choose: impl Fn(FlowKey) -> usize) {
+        let flows = self.queue(from).flows.iter().map(|(index, flow)| (index, flow.key));
+        for (flow, key) in Vec::from_iter(flows.filter(|&(_, key)| choose(key) != from)) {
+            while let Some(packet) = self.pop(from, flow) {
+                self.push(choose(key), key, packet);
+            }
+        }
+    }
+
+    pub fn backlog(&self, conn: usize) -> Usage {
+        self.queues[conn].as_ref().map_or_else(Usage::default, |queue| queue.usage)
+    }
+
+    /// The mean delay of the packets that have left a connection's queues since the last call.
+    pub fn take_mean_delay(&mut self, conn: usize) -> Duration {
+        let (packets, delays) = std::mem::take(&mut self.queue(conn).departures);
+        delays.checked_div(packets).unwrap_or_default()
+    }
+
+    /// Queues the message of `len` bytes in `buffer`. If the buffer is kept, another takes its place.
+    pub fn enqueue(
+        &mut self,
+        conn: usize,
+        key: FlowKey,
+        buffer: &mut TxBuffer,
+        len: usize,
+        load: Load,
+        now: Instant,
+    ) {
+        let body = if is_small(len) {
+            self.copy(buffer, len)
+        } else if let Some(own) = self.swap(buffer) {
+            self.free_cells(1);
+            Body::Own(own)
+        } else {
+            return self.count_drop(conn, Reason::QueueFull, load);
+        };
+        self.push(conn, key, Packet { body, len: len - HEADER_LEN, load, queued: now, next: 0 });
+    }
+
+    /// Queues a broadcast, whose header is written. It is copied only where it can share a message.
+    pub fn enqueue_shared(&mut self, conn: usize, key: FlowKey, message: &Message, now: Instant) {
+        let &Message { ref buffer, len, load, .. } = message;
+        let body = if self.packing && is_small(len) && self.backlog(conn).packets > 0 {
+            self.copy(buffer, len)
+        } else {
+            self.free_cells(1);
+            Body::Shared(buffer.share())
+        };
+        self.push(conn, key, Packet { body, len: len - HEADER_LEN, load, queued: now, next: 0 });
+    }
+
+    /// Takes `buffer` and leaves a free one in its place, unless devices hold all the others.
+    pub fn swap(&mut self, buffer: &mut TxBuffer) -> Option<TxBuffer> {
+        self.free_buffer().map(|free| std::mem::replace(buffer, free))
+    }
+
+    /// Whether the pool can lend `count` buffers for a moment, and have as many left.
+    pub fn can_lend(&self, count: usize) -> bool {
+        self.pool.available() >= 2 * count
+    }
+
+    /// Keeps a frame of `len` bytes until its peer connects. Returns whether there was room.
+    pub fn keep_waiting(&mut self, peer: usize, buffer: &mut TxBuffer, len: usize) -> bool {
+        // Neither these buffers nor posted ones can be taken back for another packet.
+        let has_room = self.waiting.len() + self.pool.posted() < self.pool.total() / 2
+            && self.waiting_peers().filter(|&other| other == peer).count() < MAX_WAITING;
+        let kept = has_room.then(|| self.swap(buffer)).flatten();
+        kept.map(|buffer| self.waiting.push((peer, buffer, len))).is_some()
+    }
+
+    /// The peer of each frame that waits for a connection.
+    pub fn waiting_peers(&self) -> impl Iterator<Item = usize> {
+        self.waiting.iter().map(|&(peer, ..)| peer)
+    }
+
+    /// The oldest frame that waits for `peer`, and its length.
+    pub fn take_waiting(&mut self, peer: usize) -> Option<(TxBuffer, usize)> {
+        let place = self.waiting_peers().position(|other| other == peer)?;
+        let (_, buffer, len) = self.waiting.remove(place);
+        Some((buffer, len))
+    }
+
+    /// Notes that a connection may be able to send, if it has anything queued.
+    pub fn wake(&mut self, conn: usize) {
+        if let Some(Some(queue)) = self.queues.get_mut(conn)
+            && queue.usage.packets > 0
+            && !std::mem::replace(&mut queue.is_ready, true)
+        {
+            self.ready.push_back(conn);
+        }
+    }
+
+    /// Has a connection woken by the next [`Self::wake_deferred`].
+    pub fn defer(&mut self, conn: usize) {
+        if !std::mem::replace(&mut self.queue(conn).is_deferred, true) {
+            self.deferred.push(conn);
+        }
+    }
+
+    /// To be called when buffers or entries of a completion queue have been freed.
+    pub fn wake_deferred(&mut self) {
+        for place in 0..self.deferred.len() {
+            let conn = self.deferred[place];
+            self.queue(conn).is_deferred = false;
+            self.wake(conn);
+        }
+        self.deferred.clear();
+    }
+
+    pub fn any_ready(&self) -> bool {
+        !self.ready.is_empty()
+    }
+
+    pub fn next_ready(&mut self) -> Option<usize> {
+        let conn = self.ready.pop_front()?;
+        self.queue(conn).is_ready = false;
+        Some(conn)
+    }
+
+    /// A connection's next message: the packet whose turn it is, and the small ones that follow.
+    pub fn dequeue(&mut self, conn: usize, request: Request, now: Instant) -> Option<Message> {
+        // A buffer posted to a dead host stays there until the device gives up. So the last quarter
+        // of the pool goes out one to a connection, and a lost rack cannot take it all.
+        if !request.idle && self.pool.posted() >= self.pool.total() * 3 / 4 {
+            return None;
+        }
+        // Freeing a buffer can drop packets, so it comes before any is chosen.
+        if self.pool.available() == 0 && self.next_is_copied(conn, request) && !self.drop_a_buffer()
+        {
+            self.defer(conn);
+            return None;
+        }
+        let can_copy = self.pool.available() > 0;
+        let can_lead = |packet: &Packet| match packet.body {
+            Body::Copied(_) => can_copy,
+            Body::Own(_) => true,
+            Body::Shared(_) => request.may_be_shared,
+        };
+        let Packet { body, len, load, .. } = self.next_packet(conn, request, can_lead, now)?;
+        let message = |buffer, shared| Message { buffer, len: HEADER_LEN + len, load, shared };
+        let mut message = match body {
+            Body::Shared(buffer) => message(buffer, true),
+            Body::Own(buffer) => message(buffer, false),
+            Body::Copied(stored) => {
+                let mut buffer = self.pool.take().expect("one was free");
+                self.copy_out(stored, &mut buffer, HEADER_LEN);
+                message(buffer, false)
+            }
+        };
+        while self.packing && !message.shared {
+            let room = FULL_MESSAGE.saturating_sub(message.len);
+            let fits = |it: &Packet| matches!(it.body, Body::Copied(_)) && it.len <= room;
+            let Some(Packet { body: Body::Copied(stored), len, load, .. }) =
+                self.next_packet(conn, request, fits, now)
+            else {
+                break;
+            };
+            self.copy_out(stored, &mut message.buffer, message.len);
+            message.len += len;
+            message.load += load;
+        }
+        Some(message)
+    }
+
+    /// The flow whose turn it is, and its oldest packet.
+    fn next_flow(&mut self, conn: usize, request: Request) -> Option<(usize, &Packet)> {
+        let (queue, packets) = (self.queues[conn].as_mut()?, &self.packets);
+        if queue.usage.packets == 0 {
+            queue.flows.clear();
+            return None;
+        }
+        let flow = match queue.flows.next_sparse(|flow| Some(packets[flow.ends?.0].len)) {
+            None if !request.sparse_only => queue.flows.next_in_round(),
+            sparse => sparse,
+        }?;
+        Some((flow, &packets[queue.flows.get_mut(flow).ends?.0]))
+    }
+
+    fn next_is_copied(&mut self, conn: usize, request: Request) -> bool {
+        matches!(self.next_flow(conn, request), Some((_, Packet { body: Body::Copied(_), .. })))
+    }
+
+    /// Takes the packet whose turn it is, if it is `wanted`, and lets CoDel mark or drop it.
+    fn next_packet(
+        &mut self,
+        conn: usize,
+        request: Request,
+        wanted: impl Fn(&Packet) -> bool,
+        now: Instant,
+    ) -> Option<Packet> {
+        loop {
+            let (index, _) = self.next_flow(conn, request).filter(|(_, packet)| wanted(packet))?;
+            let mut packet = self.pop(conn, index)?;
+            let flow = self.queue(conn).flows.get_mut(index);
+            let delay = now - packet.queued;
+            let verdict = flow.codel.judge(delay, flow.usage.packets, request.round_trip, now);
+            let marked = verdict != Verdict::Pass && self.mark(&mut packet);
+            if verdict == Verdict::MarkOrDrop && !marked {
+                self.discard(conn, packet, Reason::Codel);
+                continue;
+            }
+            let queue = self.queue(conn);
+            queue.flows.get_mut(index).charge(packet.len);
+            queue.departures = (queue.departures.0.saturating_add(1), queue.departures.1 + delay);
+            queue.peer.left_queue(packet.load, delay, marked);
+            return Some(packet);
+        }
+    }
+
+    fn mark(&mut self, packet: &mut Packet) -> bool {
+        match &mut packet.body {
+            Body::Copied(it) => mark_congestion(&mut self.cells.start_mut(it)[LENGTH_LEN..]),
+            Body::Own(buffer) => mark_congestion(&mut buffer.bytes_mut()[FIRST_FRAME..]),
+            Body::Shared(_) => false,
+        }
+    }
+
+    fn copy(&mut self, buffer: &TxBuffer, len: usize) -> Body {
+        let body = &buffer.bytes()[HEADER_LEN..len];
+        self.free_cells(body.len().div_ceil(CELL));
+        Body::Copied(self.cells.store(body))
+    }
+
+    fn copy_out(&mut self, stored: Stored, buffer: &mut TxBuffer, mut offset: usize) {
+        let bytes = buffer.bytes_mut();
+        self.cells.remove(stored, |part| {
+            bytes[offset..][..part.len()].copy_from_slice(part);
+            offset += part.len();
+        });
+    }
+
+    fn free_buffer(&mut self) -> Option<TxBuffer> {
+        (self.pool.available() > 0 || self.drop_a_buffer()).then(|| self.pool.take())?
+    }
+
+    /// Drops packets until a buffer is free. Returns false if no queue has one to give.
+    fn drop_a_buffer(&mut self) -> bool {
+        while self.pool.available() == 0 {
+            let Some((conn, flow)) = self.largest(|usage| usage.buffers) else { return false };
+            self.drop_oldest(conn, flow);
+        }
+        true
+    }
+
+    /// Drops packets until `count` more cells may be used.
+    fn free_cells(&mut self, count: usize) {
+        while self.usage.cells + count > CELLS {
+            let (conn, flow) = self.largest(|usage| usage.cells).expect("packets use the cells");
+            let half = self.queue(conn).flows.get_mut(flow).usage.packets.div_ceil(2);
+            (0..half.min(DROP_BATCH)).for_each(|_| self.drop_oldest(conn, flow));
+        }
+    }
+
+    /// The connection with the largest `size`, and its flow with the largest, if that is not zero.
+    fn largest(&self, size: impl Fn(Usage) -> usize) -> Option<(usize, usize)> {
+        let conn = *self.backlogged.iter().max_by_key(|&&conn| size(self.backlog(conn)))?;
+        let flows = self.queues[conn].as_ref()?.flows.iter();
+        let (index, flow) = flows.max_by_key(|(_, flow)| size(flow.usage))?;
+        (size(flow.usage) > 0).then_some((conn, index))
+    }
+
+    fn drop_oldest(&mut self, conn: usize, flow: usize) {
+        let packet = self.pop(conn, flow).expect("the flow has a packet");
+        self.discard(conn, packet, Reason::QueueFull);
+    }
+
+    fn discard(&mut self, conn: usize, packet: Packet, reason: Reason) {
+        match packet.body {
+            Body::Copied(stored) => self.cells.remove(stored, |_| ()),
+            Body::Own(buffer) | Body::Shared(buffer) => self.pool.release(buffer),
+        }
+        self.count_drop(conn, reason, packet.load);
+    }
+
+    fn count_drop(&self, conn: usize, reason: Reason, load: Load) {
+        let peer = self.queues[conn].as_ref().map(|queue| &*queue.peer);
+        self.counters.dropped(peer, reason, load.packets);
+    }
+
+    fn push(&mut self, conn: usize, key: FlowKey, packet: Packet) {
+        let (usage, len) = (packet.usage(), packet.len);
+        let newest = self.packets.insert(packet);
+        let queue = self.queues[conn].as_mut().expect("the connection is open");
+        if queue.usage.packets == 0 {
+            queue.place = self.backlogged.len();
+            self.backlogged.push(conn);
+        }
+        let flow = queue.flows.join(key, len);
+        let oldest = flow.ends.map_or(newest, |(oldest, previous)| {
+            self.packets[previous].next = newest;
+            oldest
+        });
+        flow.ends = Some((oldest, newest));
+        flow.usage += usage;
+        queue.usage += usage;
+        self.usage += usage;
+        self.wake(conn);
+    }
+
+    fn pop(&mut self, conn: usize, flow: usize) -> Option<Packet> {
+        let queue = self.queues[conn].as_mut().expect("the connection is open");
+        let flow = queue.flows.get_mut(flow);
+        let (oldest, newest) = flow.ends?;
+        let packet = self.packets.remove(oldest);
+        flow.ends = (oldest != newest).then_some((packet.next, newest));
+        let usage = packet.usage();
+        flow.usage -= usage;
+        queue.usage -= usage;
+        self.usage -= usage;
+        if queue.usage.packets == 0 {
+            let place = queue.place;
+            self.backlogged.swap_remove(place);
+            if let Some(&moved) = self.backlogged.get(place) {
+                self.queue(moved).place = place;
+            }
+        }
+        Some(packet)
+    }
+
+    fn queue(&mut self, conn: usize) -> &mut Queue {
+        self.queues[conn].as_mut().expect("the connection is open")
+    }
+
+    /// What all queues take up, and the cells that really are in use.
+    #[cfg(test)]
+    pub fn census(&self) -> (Usage, usize) {
+        (self.usage, self.cells.in_use())
+    }
+}
+
+/// Whether a message of `len` bytes is one to copy.
+pub fn is_small(len: usize) -> bool {
+    len <= FIRST_FRAME + SMALL_FRAME
+}
+
+impl Packet {
+    fn usage(&self) -> Usage {
+        let (buffers, cells) = match self.body {
+            Body::Copied(_) => (0, self.len.div_ceil(CELL)),
+            Body::Own(_) | Body::Shared(_) => (1, 1),
+        };
+        Usage { packets: 1, bytes: self.load.bytes, buffers, cells }
+    }
+}
+
+impl AddAssign for Usage {
+    fn add_assign(&mut self, other: Self) {
+        self.packets += other.packets;
+        self.bytes += other.bytes;
+        self.buffers += other.buffers;
+        self.cells += other.cells;
+    }
+}
+
+impl SubAssign for Usage {
+    fn sub_assign(&mut self, other: Self) {
+        self.packets -= other.packets;
+        self.bytes -= other.bytes;
+        self.buffers -= other.buffers;
+        self.cells -= other.cells;
+    }
+}

@@ -1,0 +1,322 @@
+//! How many bytes a connection may have on their way.
+//!
+//! Whatever has been posted waits first in, first out: in the device, on the wire, and at a receiver
+//! that is busy. So a connection posts only what keeps its path busy, and the rest stays in the flow
+//! queues, where a small packet can pass it.
+//!
+//! Now and then a message is made a *checkpoint*, which is confirmed once it has arrived. The bytes
+//! that were ahead of it, and the time that it took, give the path's rate. The limit is twice what
+//! the path carries at that rate in its shortest round trip, plus a little. While the limit is
+//! what holds the rate down, this doubles it in each round trip.
+
+use std::time::{Duration, Instant};
+
+use arrayvec::ArrayVec;
+
+use super::wire::{FULL_MESSAGE, Header, MAX_RECEIPTS, MAX_WINDOW};
+
+/// What is allowed on top of the measured need, and so the lowest limit.
+const LEAST: u64 = 4 * FULL_MESSAGE as u64;
+/// No window lets more be on its way.
+const MOST: u64 = MAX_WINDOW as u64 * FULL_MESSAGE as u64;
+/// How far sparse flows may exceed the limit. A bulk flow's last message takes up to half of this.
+const SPARSE_EXTRA: u64 = 2 * FULL_MESSAGE as u64;
+/// The fewest bytes between two checkpoints: more than one message, and less than two large ones.
+const LEAST_SPACING: u64 = 3 * FULL_MESSAGE as u64 / 2;
+
+/// A busy connection always queues behind itself, so it cannot see that its path has become longer.
+/// It lets the path run empty once in this time, or in this many round trips if that is longer.
+const REMEASURE_AFTER: Duration = Duration::from_millis(250);
+const REMEASURE_ROUND_TRIPS: u32 = 64;
+
+/// Which packets may be sent now.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Room {
+    Any,
+    SparseOnly,
+    None,
+}
+
+#[derive(Debug)]
+struct Checkpoint {
+    /// The bytes sent up to and including its message.
+    sent: u64,
+    /// Those of them that were not yet confirmed then.
+    ahead: u64,
+    when: Instant,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Phase {
+    Sending,
+    /// Bulk flows wait until the path is empty.
+    Emptying,
+    /// The next message has the path to itself, and is to be timed.
+    Empty,
+}
+
+/// The sending direction of one connection. Bytes count from its start.
+#[derive(Debug)]
+pub struct Flight {
+    sent: u64,
+    confirmed: u64,
+    limit: u64,
+    /// Oldest first.
+    checkpoints: ArrayVec<Checkpoint, MAX_RECEIPTS>,
+    /// `sent` at the last call of [`Self::flush`].
+    flush_until: u64,
+    /// Whether the limit has kept a packet waiting since the last confirmation.
+    limited: bool,
+    /// The shortest round trip since the path was last emptied, and in the period before. One late
+    /// wake-up must not make the path seem long.
+    shortest: [Option<Duration>; 2],
+    emptied: Instant,
+    phase: Phase,
+}
+
+impl Flight {
+    pub fn new(now: Instant) -> Self {
+        Self {
+            sent: 0,
+            confirmed: 0,
+            limit: LEAST,
+            checkpoints: ArrayVec::new(),
+            flush_until: 0,
+            limited: false,
+            shortest: [None; 2],
+            emptied: now,
+            phase: Phase::Sending,
+        }
+    }
+
+    pub fn limit(&self) -> u64 {
+        self.limit
+    }
+
+    /// The path's round trip without any queue. Zero until it has been measured.
+    pub fn round_trip(&self) -> Duration {
+        self.shortest.into_iter().flatten().min().unwrap_or_default()
+    }
+
+    pub fn room(&self) -> Room {
+        let in_flight = self.sent - self.confirmed;
+        if in_flight < self.limit && self.phase != Phase::Emptying {
+            Room::Any
+        } else if in_flight < self.limit + SPARSE_EXTRA {
+            Room::SparseOnly
+        } else {
+            Room::None
+        }
+    }
+
+    pub fn message_sent(&mut self, len: usize) {
+        self.sent += len as u64;
+    }
+
+    /// Notes that packets are left waiting, for whatever reason.
+    pub fn packets_wait(&mut self) {
+        self.limited |= self.room() != Room::Any;
+    }
+
+    /// Asks for a confirmation of all that has been sent: see [`Self::is_flushed`].
+    pub fn flush(&mut self) {
+        self.flush_until = self.sent;
+    }
+
+    /// Whether all that was sent before the last [`Self::flush`] has arrived.
+    pub fn is_flushed(&self) -> bool {
+        self.confirmed >= self.flush_until
+    }
+
+    /// Whether the message being sent should be a checkpoint. If there is none, one has to be made.
+    pub fn checkpoint_is_due(&self) -> bool {
+        let covered = self.checkpoints.last().map_or(self.confirmed, |last| last.sent);
+        let spacing =
+            if self.phase == Phase::Empty { 1 } else { (self.limit / 4).max(LEAST_SPACING) };
+        (self.sent - covered >= spacing || covered < self.flush_until)
+            && !self.checkpoints.is_full()
+    }
+
+    /// Makes the message being sent a checkpoint, if one is due. Returns whether it did.
+    pub fn take_checkpoint(&mut self, now: Instant) -> bool {
+        if !self.checkpoint_is_due() {
+            return false;
+        }
+        let ahead = self.sent - self.confirmed;
+        self.checkpoints.push(Checkpoint { sent: self.sent, ahead, when: now });
+        if self.phase == Phase::Empty {
+            self.phase = Phase::Sending;
+        }
+        true
+    }
+
+    /// Takes the confirmation of the oldest `count` checkpoints. Any beyond those made are ignored.
+    pub fn confirm(&mut self, count: usize, now: Instant) {
+        let count = count.min(self.checkpoints.len());
+        let Some(newest) = self.checkpoints.drain(..count).next_back() else { return };
+        self.confirmed = newest.sent;
+        let taken = now - newest.when;
+        self.shortest[0] = Some(self.shortest[0].map_or(taken, |shortest| shortest.min(taken)));
+
+        let limited = std::mem::take(&mut self.limited);
+        let needed = needed(newest.ahead, self.round_trip(), taken);
+        if needed >= self.limit {
+            self.limit = needed;
+        } else if limited {
+            self.limit -= (self.limit - needed) / 8;
+        }
+
+        let period = REMEASURE_AFTER.max(self.round_trip() * REMEASURE_ROUND_TRIPS);
+        if self.phase == Phase::Sending && limited && now - self.emptied >= period {
+            self.phase = Phase::Emptying;
+            self.flush();
+        }
+        if self.phase == Phase::Emptying && self.is_flushed() {
+            (self.phase, self.emptied) = (Phase::Empty, now);
+            self.shortest = [None, self.shortest[0]];
+        }
+    }
+}
+
+/// Receipts: how a peer that has the feature confirms checkpoints, once it has delivered them.
+#[derive(Debug, Default)]
+pub struct Receipts {
+    /// Those that the peer has asked for and not been sent.
+    owed: usize,
+    /// Those that it has sent since [`Self::take_received`].
+    received: usize,
+}
+
+impl Receipts {
+    pub fn header_received(&mut self, header: &Header) {
+        self.owed = self.owed.saturating_add(header.wants_receipt().into());
+        self.received += header.receipts();
+    }
+
+    pub fn any_owed(&self) -> bool {
+        self.owed > 0
+    }
+
+    /// The receipts for the next header to carry.
+    pub fn take_owed(&mut self) -> usize {
+        let count = self.owed.min(MAX_RECEIPTS);
+        self.owed -= count;
+        count
+    }
+
+    pub fn take_received(&mut self) -> usize {
+        std::mem::take(&mut self.received)
+    }
+}
+
+/// The limit for a path that carried `bytes` in the time `taken`.
+fn needed(bytes: u64, round_trip: Duration, taken: Duration) -> u64 {
+    let on_the_path = (u128::from(bytes) * round_trip.as_nanos()).checked_div(taken.as_nanos());
+    let on_the_path = on_the_path.and_then(|it| u64::try_from(it).ok()).unwrap_or(bytes);
+    (2 * on_the_path + LEAST).min(MOST)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::VecDeque;
+
+    use super::*;
+
+    const MILLISECOND: Duration = Duration::from_millis(1);
+
+    /// A sender that always has more, behind a bottleneck and a delay.
+    struct Path {
+        flight: Flight,
+        now: Instant,
+        /// What the bottleneck takes for one full message.
+        service: Duration,
+        delay: Duration,
+        busy_until: Instant,
+        confirmations: VecDeque<Instant>,
+    }
+
+    impl Path {
+        fn new(service: Duration, delay: Duration) -> Self {
+            let now = Instant::now();
+            let (flight, confirmations) = (Flight::new(now), VecDeque::new());
+            Self { flight, now, service, delay, busy_until: now, confirmations }
+        }
+
+        /// Returns the share of the time that the bottleneck was busy, and its longest queue.
+        fn run(&mut self, time: Duration) -> (f64, Duration) {
+            let (start, mut busy, mut queue) = (self.now, Duration::ZERO, Duration::ZERO);
+            while self.now - start < time {
+                while self.flight.room() == Room::Any {
+                    self.flight.message_sent(FULL_MESSAGE);
+                    self.busy_until = self.busy_until.max(self.now) + self.service;
+                    (busy, queue) = (busy + self.service, queue.max(self.busy_until - self.now));
+                    self.checkpoint();
+                }
+                self.checkpoint();
+                self.flight.packets_wait();
+                let due = self.confirmations.pop_front().expect("a full path has a checkpoint");
+                self.now = self.now.max(due);
+                self.flight.confirm(1, self.now);
+            }
+            (busy.div_duration_f64(self.now - start), queue)
+        }
+
+        fn checkpoint(&mut self) {
+            if self.flight.take_checkpoint(self.now) {
+                self.confirmations.push_back(self.busy_until.max(self.now) + self.delay);
+            }
+        }
+
+        /// Checks that the path is full, with no more queued than two round trips and 8 messages.
+        #[track_caller]
+        fn expect_full_and_short(&mut self) {
+            let (service, delay) = (self.service, self.delay);
+            self.run(1000 * MILLISECOND + 200 * (delay + service));
+            let (busy, queue) = self.run(1000 * MILLISECOND + 300 * (delay + service));
+            assert!(busy > 0.95, "{busy} of {service:?} a message, over {delay:?}");
+            assert!(queue <= 2 * delay + 8 * service, "{queue:?} at {service:?}, over {delay:?}");
+        }
+    }
+
+    #[test]
+    fn any_path_is_filled_and_keeps_a_short_queue() {
+        for service in [5, 30, 260, 1500, 50_000].map(Duration::from_micros) {
+            for messages in [0, 1, 3, 10, 40, 300] {
+                Path::new(service, service * messages).expect_full_and_short();
+            }
+        }
+    }
+
+    #[test]
+    fn the_limit_follows_a_path_that_changes() {
+        let mut path = Path::new(MILLISECOND / 4, MILLISECOND / 20);
+        for (service, delay) in [(250, 10_000), (250, 50), (30, 2000), (2000, 2000)] {
+            [path.service, path.delay] = [service, delay].map(Duration::from_micros);
+            path.expect_full_and_short();
+        }
+    }
+
+    #[test]
+    fn sparse_flows_may_exceed_the_limit_by_a_little() {
+        let mut flight = Flight::new(Instant::now());
+        let rooms = [(); 6].map(|()| {
+            flight.message_sent(FULL_MESSAGE);
+            flight.room()
+        });
+        assert_eq!(rooms[2..], [Room::Any, Room::SparseOnly, Room::SparseOnly, Room::None]);
+    }
+
+    #[test]
+    fn a_flush_covers_what_was_sent_before_it() {
+        let now = Instant::now();
+        let mut flight = Flight::new(now);
+        flight.message_sent(100);
+        assert!(!flight.take_checkpoint(now));
+        flight.flush();
+        flight.confirm(1, now);
+        assert!(!flight.is_flushed() && flight.take_checkpoint(now));
+        flight.message_sent(100);
+        flight.confirm(5, now);
+        assert!(flight.is_flushed() && !flight.checkpoint_is_due());
+    }
+}
