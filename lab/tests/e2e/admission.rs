@@ -9,7 +9,7 @@ use crate::harness::scenarios;
 use crate::support::{connects, is_native, mentions, mesh, ping_both, quiet, refused, wait_lost};
 
 scenarios![
-    EVERY Pair(a_key_is_proved_and_never_shown),
+    EVERY Pair(a_key_is_proved_and_never_shown) CORE,
     EVERY Pair(keys_rotate_without_a_restart),
     EVERY Pair(a_wrong_key_delivers_nothing),
     EVERY Pair(a_missing_key_delivers_nothing),

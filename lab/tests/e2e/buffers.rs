@@ -6,7 +6,7 @@ use rctun_lab::{Fabric, Host, Report};
 use crate::harness::scenarios;
 use crate::support::{mesh, quiet};
 
-scenarios![EVERY Pair(pings_at_every_boundary_recycle_as_predicted)];
+scenarios![EVERY Pair(pings_at_every_boundary_recycle_as_predicted) CORE];
 
 const MTU: u64 = 65_520;
 const PING_HEADERS: u64 = 28;

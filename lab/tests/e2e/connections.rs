@@ -15,7 +15,7 @@ use crate::support::{
 
 scenarios![
     EVERY Pair(either_side_may_start_first),
-    EVERY Pair(iperf3_survives_a_restart_of_either_daemon),
+    EVERY Pair(iperf3_survives_a_restart_of_either_daemon) CORE,
     EVERY Pair(a_receiver_paused_under_a_flood_keeps_its_connection),
     EVERY Pair(a_silent_peer_stalls_and_is_then_closed),
     EVERY Pair(a_few_packets_wait_for_a_peer_that_connects),

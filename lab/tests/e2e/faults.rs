@@ -12,7 +12,7 @@ scenarios![
     EVERY Pair(a_cut_link),
     VERBS Pair(a_wire_that_backs_up),
     VERBS Pair(a_guest_reset),
-    VERBS Pair(the_device_is_removed_and_made_again),
+    VERBS Pair(the_device_is_removed_and_made_again) CORE,
     EVERY Pair(sigkill_and_sigstop),
     EVERY Pair(no_descriptor_is_left),
     EVERY Pair(a_wire_that_drops_large_frames_is_named),

@@ -16,6 +16,9 @@ pub const ALL_BUT_SIW: &[Fabric] = &[Fabric::Native, Fabric::Rxe];
 pub const RXE: &[Fabric] = &[Fabric::Rxe];
 pub const NATIVE: &[Fabric] = &[Fabric::Native];
 
+/// The mark of a scenario that runs on guests in the first tier too.
+pub const CORE: bool = true;
+
 /// A scenario's function, whose signature says which hosts it needs.
 #[derive(Clone, Copy)]
 pub enum Body {
@@ -30,15 +33,17 @@ pub struct Scenario {
     pub path: &'static str,
     pub fabrics: &'static [Fabric],
     pub body: Body,
+    pub is_core: bool,
 }
 
-/// Declares a module's `SCENARIOS`, each as `FABRICS Body(function)`.
+/// Declares a module's `SCENARIOS`, each as `FABRICS Body(function)`, which `CORE` may follow.
 macro_rules! scenarios {
-    ($($fabrics:ident $body:ident($function:ident)),* $(,)?) => {
+    ($($fabrics:ident $body:ident($function:ident) $($core:ident)?),* $(,)?) => {
         pub const SCENARIOS: &[crate::harness::Scenario] = &[$(crate::harness::Scenario {
             path: concat!(module_path!(), "::", stringify!($function)),
             fabrics: crate::harness::$fabrics,
             body: crate::harness::Body::$body($function),
+            is_core: false $(|| crate::harness::$core)?,
         }),*];
     };
 }
@@ -55,6 +60,11 @@ macro_rules! standalone {
 pub(crate) use standalone;
 
 impl Scenario {
+    /// Whether it runs without being asked for, by a filter or by `--include-ignored`.
+    fn is_in_first_tier(&self, fabric: Fabric) -> bool {
+        self.is_core || fabric == Fabric::Native
+    }
+
     fn shape(&self) -> Shape {
         match self.body {
             Body::Pair(_) => Shape::PAIR,
@@ -85,13 +95,16 @@ pub fn run(standalone: &[Standalone], modules: &[&'static [Scenario]]) -> ExitCo
     let mut arguments = Arguments::from_args();
     // One more thread, for the scenarios that need no turn.
     arguments.test_threads.get_or_insert(fleet::MOST_TURNS + 1);
-    let standalone =
-        standalone.iter().map(|&(path, body)| trial("", path, || Turn::take(None), body));
+    let only_first_tier = arguments.filter.is_none();
+    let standalone = standalone.iter().map(|&(path, body)| {
+        trial("", path, || Turn::take(None), body).with_ignored_flag(only_first_tier)
+    });
     let scenarios = in_order(modules).into_iter().map(|(scenario, fabric)| {
         // A few namespaces mostly wait.
         let is_heavy = fabric != Fabric::Native || matches!(scenario.body, Body::Crowd(_));
         let turn = move || is_heavy.then(|| Turn::take(Some(scenario.shape())));
         trial(&format!("{}::", fabric.name()), scenario.path, turn, move || scenario.run(fabric))
+            .with_ignored_flag(only_first_tier && !scenario.is_in_first_tier(fabric))
     });
     let mut trials: Vec<_> = standalone.chain(scenarios).collect();
     if let Some(filters) = arguments.filter.take_if(|filter| filter.contains(',')) {

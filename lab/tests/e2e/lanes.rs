@@ -9,7 +9,7 @@ use crate::support::{mesh, quiet};
 
 scenarios![
     EVERY SmpPair(two_way_flows_stay_in_order),
-    EVERY Pair(waiting_packets_share_messages),
+    EVERY Pair(waiting_packets_share_messages) CORE,
     EVERY Pair(without_packing_few_sends_are_signalled),
     EVERY Pair(no_lone_packet_waits_for_a_later_one),
     VERBS Pair(order_holds_across_send_and_write),

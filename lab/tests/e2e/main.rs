@@ -8,7 +8,8 @@
 //! ```
 //!
 //! A test is named FABRIC::MODULE::SCENARIO, so `-- siw::faults` runs one module on one fabric.
-//! Commas separate several such filters.
+//! Commas separate several such filters. Without a filter or `--include-ignored`, only the first
+//! tier runs: the scenarios in namespaces, and on guests those that are marked `CORE`.
 
 mod admission;
 mod bench;

@@ -8,12 +8,12 @@ use crate::harness::scenarios;
 use crate::support::{both_families, defaults, is_native, mesh, wait_connections};
 
 scenarios![
-    EVERY Pair(with_the_defaults),
+    EVERY Pair(with_the_defaults) CORE,
     EVERY Pair(with_flat_buffers_and_no_packing),
     EVERY Pair(with_offloads_on_one_side),
-    EVERY Pair(with_the_smallest_windows_and_pools),
+    EVERY Pair(with_the_smallest_windows_and_pools) CORE,
     EVERY Pair(over_an_ipv6_underlay),
-    VERBS Pair(with_rdma_write),
+    VERBS Pair(with_rdma_write) CORE,
     EVERY SmpPair(with_two_lanes),
     EVERY SmpPair(with_unequal_lanes),
 ];
