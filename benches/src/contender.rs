@@ -3,7 +3,12 @@
 use std::net::Ipv4Addr;
 
 use anyhow::{Result, bail};
-use rctun_lab::{Config, Daemon, Host, PATIENCE, Process, Signal, eventually, in_parallel};
+use rctun_lab::{Config, Daemon, Fabric, Host, PATIENCE, Process, Signal, eventually, in_parallel};
+
+use crate::Congestion;
+
+/// The first three numbers of a network that a lab with one wire does not use.
+const SPARE_NETWORK: &str = "203.0.113";
 
 /// Changes a daemon's default configuration.
 pub type Adjust = fn(Config) -> Config;
@@ -27,6 +32,28 @@ pub enum Contender {
     /// A daemon on each host: on verbs in guests, and on the `tcp` fabric in namespaces. Each of
     /// the lab's wires is a path.
     Rctun(Adjust),
+    /// The same with defaults, and VXLAN at MTU 1,500 inside the tunnel.
+    VxlanInRctun,
+}
+
+/// Where the traffic starts.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Sender {
+    /// On the near host, with ECN if its routes ask for that.
+    Node,
+    NodeWithoutEcn,
+    /// In a namespace behind the near host, without ECN.
+    Forwarded,
+}
+
+/// What is the same for all the contenders of a race.
+#[derive(Clone, Copy)]
+pub struct Conditions {
+    /// How long each measurement lasts.
+    pub seconds: u8,
+    /// Of every TCP connection, the contender's own included.
+    pub congestion: Congestion,
+    pub sender: Sender,
 }
 
 /// A started contender. Traffic goes from `near` to `address`.
@@ -36,23 +63,28 @@ pub struct Link<'a> {
     /// What runs a command at the far end. One process cannot span two of the lab's hosts, so for
     /// such a contender the far end is a second network namespace of `near`.
     pub enter_far: &'static str,
+    /// What runs a command where the traffic starts.
+    pub enter_near: &'static str,
     pub address: Ipv4Addr,
-    pub seconds: u8,
-    /// Near, then far, for [`Contender::Rctun`].
+    pub conditions: Conditions,
+    /// Near, far, then any other hosts, for [`Contender::Rctun`].
     pub daemons: Vec<Daemon<'a>>,
     processes: Vec<(&'a Host, Process<'a>)>,
-    undo: Vec<(&'a Host, &'static str)>,
+    undo: Vec<(&'a Host, String)>,
 }
 
 impl Contender {
-    /// Returns once traffic passes.
-    pub fn start(self, hosts @ [near, far]: [&Host; 2], seconds: u8) -> Result<Link<'_>> {
+    /// Returns once traffic passes. The first of `hosts` is the near one, and the second the far one.
+    pub fn start(self, hosts: &[Host], conditions: Conditions) -> Result<Link<'_>> {
+        let (near, far) = (&hosts[0], &hosts[1]);
+        in_parallel(hosts, |host| conditions.congestion.choose(host))?;
         let mut link = Link {
             near,
             far,
             enter_far: "",
+            enter_near: "",
             address: far.tunnel(),
-            seconds,
+            conditions,
             daemons: Vec::new(),
             processes: Vec::new(),
             undo: Vec::new(),
@@ -71,17 +103,25 @@ impl Contender {
             Self::Relay { two_threads, mtu } => link.relay(two_threads, mtu)?,
             Self::Memory(adjust) => link.memory_nodes(adjust, true)?,
             Self::MemoryWithoutIoUring => link.memory_nodes(|config| config, false)?,
-            Self::Rctun(adjust) => {
-                link.daemons = Daemon::mesh(&hosts, |_, config| {
-                    adjust(hosts.iter().fold(config, |config, host| {
-                        let paths =
-                            (0..host.plan().wires).map(|wire| host.address(wire).to_string());
-                        config.peer(host, "endpoint", paths.collect::<Vec<_>>())
-                    }))
-                })?;
+            Self::Rctun(adjust) => link.daemons(hosts, adjust)?,
+            Self::VxlanInRctun => {
+                link.daemons(hosts, |config| config)?;
+                link.inner_vxlan()?;
             }
         }
         link.await_traffic()?;
+        if conditions.sender == Sender::Forwarded {
+            link.add_network_behind()?;
+            match self {
+                Self::Wire => link.route_back(near.address(0))?,
+                Self::Rctun(_) | Self::Memory(_) => {}
+                _ => link.route_back(near.tunnel())?,
+            }
+            link.await_traffic()?;
+        }
+        if near.plan().fabric == Fabric::Native {
+            link.choose_congestion(hosts)?;
+        }
         Ok(link)
     }
 }
@@ -90,8 +130,18 @@ impl<'a> Link<'a> {
     /// Returns within about 10 ms of when a ping can first get its answer.
     pub fn await_traffic(&self) -> Result<()> {
         // With a deadline, ping sends until it has an answer, or gets an error.
-        let ping = format!("ping -qn -c 1 -i 0.01 -w 1 {} &>/dev/null", self.address);
+        let Self { enter_near, address, .. } = self;
+        let ping = format!("{enter_near} ping -qn -c 1 -i 0.01 -w 1 {address} &>/dev/null");
         self.near.run(&format!("until {ping}; do sleep 0.01; done")).map(drop)
+    }
+
+    /// Puts the congestion control on the routes that the contender has made in namespaces.
+    pub fn choose_congestion(&self, hosts: &[Host]) -> Result<()> {
+        let Conditions { congestion, sender, .. } = self.conditions;
+        let put = |host, enter| congestion.put_on_routes(host, enter, sender == Sender::Node);
+        in_parallel(hosts, |host| put(host, ""))?;
+        let mut inner = [self.enter_near, self.enter_far].into_iter().filter(|it| !it.is_empty());
+        inner.try_for_each(|enter| put(self.near, enter))
     }
 
     /// The contender's processes in user space, by host and id.
@@ -118,12 +168,75 @@ impl<'a> Link<'a> {
         Ok(())
     }
 
+    fn daemons(&mut self, hosts: &'a [Host], adjust: Adjust) -> Result<()> {
+        let behind = self.network_behind();
+        self.daemons = Daemon::mesh(&hosts.iter().collect::<Vec<_>>(), |_, config| {
+            let config = hosts.iter().fold(config, |config, host| {
+                let paths = (0..host.plan().wires).map(|wire| host.address(wire).to_string());
+                config.peer(host, "endpoint", paths.collect::<Vec<_>>())
+            });
+            adjust(config.allow(self.near, behind.as_deref().as_slice()))
+        })?;
+        if self.near.plan().fabric != Fabric::Rxe {
+            for (host, peer) in [(self.near, self.far), (self.far, self.near)] {
+                let list = format!("ss -Htin state established dst {}", peer.address(0));
+                self.conditions.congestion.check(&host.run(&list)?)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The devices end with rctun's, on which they sit.
+    fn inner_vxlan(&mut self) -> Result<()> {
+        for (host, peer) in [(self.near, self.far), (self.far, self.near)] {
+            host.run(&format!(
+                "ip link add inner up mtu 1500 type vxlan id 1 dstport 4789 dev rct0 remote {}
+                ip address add {SPARE_NETWORK}.{}/24 dev inner",
+                peer.tunnel(),
+                host.number()
+            ))?;
+        }
+        self.address = format!("{SPARE_NETWORK}.{}", self.far.number()).parse()?;
+        Ok(())
+    }
+
+    /// The prefix whose traffic the near host forwards, if it does.
+    fn network_behind(&self) -> Option<String> {
+        (self.conditions.sender == Sender::Forwarded).then(|| format!("{SPARE_NETWORK}.0/24"))
+    }
+
+    /// Moves the start of the traffic to a namespace that has the near host as its router.
+    fn add_network_behind(&mut self) -> Result<()> {
+        self.near.run(&format!(
+            "echo 1 >/proc/sys/net/ipv4/ip_forward
+            ip netns add behind
+            ip link add lan up mtu 9000 type veth peer name lan mtu 9000 netns behind
+            ip address add {SPARE_NETWORK}.1/24 dev lan
+            ip -n behind address add {SPARE_NETWORK}.2/24 dev lan
+            ip -n behind link set lan up
+            ip -n behind route add default via {SPARE_NETWORK}.1"
+        ))?;
+        self.undo.push((self.near, "ip link delete lan; ip netns delete behind".into()));
+        self.enter_near = "ip netns exec behind";
+        Ok(())
+    }
+
+    /// Gives the far end a route to that namespace. rctun makes its own.
+    fn route_back(&mut self, router: Ipv4Addr) -> Result<()> {
+        let network = format!("{SPARE_NETWORK}.0/24");
+        self.far.run(&format!("{} ip route add {network} via {router}", self.enter_far))?;
+        if self.enter_far.is_empty() {
+            self.undo.push((self.far, format!("ip route flush table all exact {network}")));
+        }
+        Ok(())
+    }
+
     /// `create` gives the script that makes the device `rival` on a host, for a peer.
     fn in_kernel(&mut self, create: impl Fn(&Host, &Host) -> String) -> Result<()> {
         for (host, peer) in [(self.near, self.far), (self.far, self.near)] {
             let configure = format!("ip address add {}/24 dev rival", host.tunnel());
             host.run(&format!("{}\n{configure}\nip link set rival up", create(host, peer)))?;
-            self.undo.push((host, "ip link delete rival"));
+            self.undo.push((host, "ip link delete rival".into()));
         }
         Ok(())
     }
@@ -131,7 +244,7 @@ impl<'a> Link<'a> {
     /// Gives the near host the network namespaces `near`, which is its own, and `far`.
     fn fold(&mut self) -> Result<()> {
         self.near.run("ip netns attach near $$; ip netns add far; ip -n far link set lo up")?;
-        self.undo.push((self.near, "ip netns delete near; ip netns delete far"));
+        self.undo.push((self.near, "ip netns delete near; ip netns delete far".into()));
         (self.far, self.enter_far) = (self.near, "ip netns exec far");
         Ok(())
     }
@@ -155,6 +268,7 @@ impl<'a> Link<'a> {
         self.fold()?;
         for (name, host) in ["near", "far"].into_iter().zip(hosts) {
             let config = Config::mesh(host, hosts)
+                .allow(self.near, self.network_behind().as_deref().as_slice())
                 .interface("transport", "rdma")
                 .interface("listen", host.address(0).to_string());
             self.near.put(&format!("{name}.toml"), adjust(config).to_string())?;

@@ -3,7 +3,9 @@
 //! A [`Section`] starts a lab and, round after round, has each contender in turn carry the same
 //! traffic. Only ratios within a round are compared, so that a machine's moods cancel out.
 
+mod congestion;
 mod contender;
+mod load;
 mod meter;
 pub mod report;
 mod run;
@@ -12,8 +14,9 @@ mod sections;
 use std::fs::File;
 
 use anyhow::{Context, Result};
+pub use congestion::Congestion;
 use nix::sched::{CloneFlags, setns};
-pub use sections::{SECTIONS, Section};
+pub use sections::{Overrides, SECTIONS, Section};
 
 /// Moves the calling thread to a network namespace of `ip netns`.
 pub fn enter_namespace(name: &str) -> Result<()> {

@@ -3,7 +3,7 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use rctun_lab::traffic::fresh_port;
 use rctun_lab::{Fabric, Host, Process, Report, Signal, eventually};
 
@@ -20,11 +20,14 @@ pub const ROUND_TRIPS: [Unit; 2] = [Unit::Microseconds; 2];
 impl<'a> Link<'a> {
     /// One iperf3 stream, as its receiver counts it.
     pub fn stream(&self) -> Result<[f64; 3]> {
-        let (_server, client) = self.iperf3()?;
+        let (_server, _, client) = self.iperf3()?;
         let (own, all) = (self.own_cpu()?, self.machine_cpu()?);
-        let report = self.near.run(&format!("{client} --json --time {}", self.seconds))?;
+        let report =
+            self.near.run(&format!("{client} --json --time {}", self.conditions.seconds))?;
         let (own, all) = (self.own_cpu()? - own, self.machine_cpu()? - all);
         let report = Report::parse(&report)?;
+        report
+            .expect_words("/end/sender_tcp_congestion", &self.conditions.congestion.to_string())?;
         let gigabytes = figure(&report, "/end/sum_received/bytes")? / 1e9;
         let rate = figure(&report, "/end/sum_received/bits_per_second")? / 1e9;
         Ok([rate, own / gigabytes, all / gigabytes])
@@ -35,7 +38,7 @@ impl<'a> Link<'a> {
         let (_server, port) = self.serve("iperf --server --port")?;
         let output = self.near.run(&format!(
             "iperf --client {} --port {port} --parallel 8 --time {} --reportstyle C {options}",
-            self.address, self.seconds
+            self.address, self.conditions.seconds
         ))?;
         // Each line ends with bits per second. Some versions add the sum, as stream -1.
         let streams = output.lines().filter(|line| line.split(',').nth(5) != Some("-1"));
@@ -47,7 +50,7 @@ impl<'a> Link<'a> {
     /// Thousands of datagrams delivered each second from a flood. `sizes` are their payloads.
     pub fn datagrams(&self, sizes: &str) -> Result<f64> {
         let (receiver, port) = self.serve("probe udp-receive")?;
-        let (address, seconds) = (self.address, self.seconds);
+        let (address, seconds) = (self.address, self.conditions.seconds);
         self.near
             .run(&format!("probe udp-send {address}:{port} --sizes {sizes} --seconds {seconds}"))?;
         receiver.signal(Signal::SIGTERM)?;
@@ -60,7 +63,7 @@ impl<'a> Link<'a> {
     pub fn datagrams_and_cpu(&self, sizes: &str) -> Result<[f64; 2]> {
         let before = self.own_cpu()?;
         let rate = self.datagrams(sizes)?;
-        Ok([rate, (self.own_cpu()? - before) * 1e3 / (rate * f64::from(self.seconds))])
+        Ok([rate, (self.own_cpu()? - before) * 1e3 / (rate * f64::from(self.conditions.seconds))])
     }
 
     /// Of 64-byte datagrams, one at a time.
@@ -70,25 +73,26 @@ impl<'a> Link<'a> {
 
     /// The same beside a bulk flow. They go by TCP, so that one that is lost counts as late.
     pub fn round_trips_under_load(&self) -> Result<[f64; 2]> {
-        let (_server, client) = self.iperf3()?;
-        let bulk = self.near.spawn(&format!("exec {client} --time 80"))?;
+        let bulk = self.flows(&[self.near], 1)?;
         let times = self.ping_pong("--tcp")?;
-        let bulk = bulk.peek()?;
-        ensure!(bulk.code.is_none(), "the bulk flow ended early: {bulk}");
+        bulk.check()?;
         Ok(times)
     }
 
     /// The percentage of one core that the contender takes for 1,000 pings a second.
     pub fn cpu_under_pings(&self) -> Result<f64> {
-        let ping =
-            format!("ping -qn -i 0.001 -c {} {}", 500 * u32::from(self.seconds), self.address);
+        let ping = format!(
+            "ping -qn -i 0.001 -c {} {}",
+            500 * u32::from(self.conditions.seconds),
+            self.address
+        );
         core_share(|| self.own_cpu(), || self.near.run(&ping).map(drop))
     }
 
     /// The percentage of one core that the near daemon takes with no traffic.
     pub fn idle_cpu(&self) -> Result<f64> {
         let rest = || {
-            thread::sleep(Duration::from_secs(self.seconds.into()));
+            thread::sleep(Duration::from_secs(self.conditions.seconds.into()));
             Ok(())
         };
         core_share(|| process_cpu(self.near, self.daemons[0].pid()), rest)
@@ -121,7 +125,7 @@ impl<'a> Link<'a> {
         let (_server, port) = self.serve(&format!("sockperf server {common}"))?;
         let output = self.near.run(&format!(
             "sockperf ping-pong {common} {port} --msg-size 64 --full-rtt --time {}",
-            self.seconds
+            self.conditions.seconds
         ))?;
         Ok([
             number_after(&output, "percentile 50.000 =")?,
@@ -129,14 +133,15 @@ impl<'a> Link<'a> {
         ])
     }
 
-    /// A server, and the start of its client's command.
-    fn iperf3(&self) -> Result<(Process<'a>, String)> {
+    /// A server, its port, and the start of its client's command.
+    pub fn iperf3(&self) -> Result<(Process<'a>, u16, String)> {
         let (server, port) = self.serve("iperf3 --server --one-off --port")?;
-        Ok((server, format!("iperf3 --client {} --port {port}", self.address)))
+        let Self { enter_near, address, .. } = self;
+        Ok((server, port, format!("{enter_near} iperf3 --client {address} --port {port}")))
     }
 
     /// Runs `command` with a port at the far end, and returns once that port is open.
-    fn serve(&self, command: &str) -> Result<(Process<'a>, u16)> {
+    pub fn serve(&self, command: &str) -> Result<(Process<'a>, u16)> {
         let (enter, port) = (self.enter_far, fresh_port());
         let server = self.far.spawn(&format!("exec {enter} {command} {port}"))?;
         let listed = format!("[[ $({enter} ss -Hlntu sport = {port}) ]]");
@@ -173,7 +178,7 @@ pub fn figure(report: &Report, path: &str) -> Result<f64> {
     report.at(path)?.as_f64().with_context(|| format!("{path} is not a number in {report}"))
 }
 
-fn number_after(text: &str, label: &str) -> Result<f64> {
+pub fn number_after(text: &str, label: &str) -> Result<f64> {
     let word = text.split_once(label).and_then(|(_, rest)| rest.split_whitespace().next());
     word.and_then(|word| word.parse().ok()).with_context(|| format!("no {label:?} in {text}"))
 }

@@ -6,19 +6,37 @@ use std::io::{IsTerminal, stderr};
 use anyhow::{Context, Result, ensure};
 use rctun_lab::Host;
 
-use crate::contender::{Contender, Link};
+use crate::Congestion;
+use crate::contender::{Conditions, Contender, Link};
 use crate::report::{Row, Series, Unit};
 
 pub struct Run<'a> {
     pub name: &'static str,
-    pub hosts: [&'a Host; 2],
+    /// The near one, the far one, then any others.
+    pub hosts: &'a [Host],
     pub rounds: u8,
-    /// How long each measurement lasts.
-    pub seconds: u8,
+    pub conditions: Conditions,
+    /// Those that [`Run::under_each_congestion`] goes through.
+    pub congestions: &'a [Congestion],
     pub rows: Vec<Row>,
 }
 
-impl Run<'_> {
+impl<'a> Run<'a> {
+    /// Runs `part` under each congestion control, and names that in the rows which it adds.
+    pub fn under_each_congestion(&mut self, part: impl Fn(&mut Self) -> Result<()>) -> Result<()> {
+        let usual = self.conditions;
+        for &congestion in self.congestions {
+            let earlier = self.rows.len();
+            self.conditions = Conditions { congestion, ..usual };
+            part(self).with_context(|| format!("under {congestion}"))?;
+            for row in &mut self.rows[earlier..] {
+                row.measure = format!("{}, {congestion}", row.measure);
+            }
+        }
+        self.conditions = usual;
+        Ok(())
+    }
+
     /// Measures each of the labelled `subjects` once in every round, each round starting with the
     /// next. Returns, for each subject, a series in each of the `units`.
     pub fn interleave<S, const N: usize, const K: usize>(
@@ -52,7 +70,7 @@ impl Run<'_> {
         &self,
         contenders: [(&str, Contender); N],
         units: [Unit; K],
-        measure: impl Fn(&mut Link) -> Result<[f64; K]>,
+        measure: impl Fn(&mut Link<'a>) -> Result<[f64; K]>,
     ) -> Result<[[Series; K]; N]> {
         self.interleave(contenders, units, |&contender| self.with(contender, &measure))
     }
@@ -61,9 +79,9 @@ impl Run<'_> {
     pub fn with<T>(
         &self,
         contender: Contender,
-        measure: impl FnOnce(&mut Link) -> Result<T>,
+        measure: impl FnOnce(&mut Link<'a>) -> Result<T>,
     ) -> Result<T> {
-        let mut link = contender.start(self.hosts, self.seconds)?;
+        let mut link = contender.start(self.hosts, self.conditions)?;
         let measured = measure(&mut link);
         // If the contender has died, that is the better explanation.
         link.stop().and(measured)

@@ -7,7 +7,7 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use clap::Parser;
 use clap::builder::{PossibleValue, PossibleValuesParser};
-use rctun_bench::{SECTIONS, Section, report};
+use rctun_bench::{Overrides, SECTIONS, Section, report};
 
 /// Measures rctun against its limits and its rivals.
 ///
@@ -19,12 +19,8 @@ struct Options {
     /// The sections to run
     #[arg(value_parser = PossibleValuesParser::new(choices()))]
     sections: Vec<String>,
-    /// Rounds in each section, in place of its own number
-    #[arg(long, value_parser = clap::value_parser!(u8).range(1..))]
-    rounds: Option<u8>,
-    /// Seconds of traffic in each measurement, in place of the section's own number
-    #[arg(long, value_parser = clap::value_parser!(u8).range(1..=60))]
-    seconds: Option<u8>,
+    #[command(flatten)]
+    overrides: Overrides,
     /// Put the results of these sections in docs/performance.md, and keep those of the others
     #[arg(long)]
     write: bool,
@@ -46,7 +42,7 @@ fn main() -> ExitCode {
 
 fn run(options: &Options) -> Result<()> {
     let whole = options.sections.is_empty();
-    let write = options.write || whole && options.rounds.is_none() && options.seconds.is_none();
+    let write = options.write || whole && options.overrides == Overrides::default();
     ensure!(!(write && cfg!(debug_assertions)), "only a release build's figures may be recorded");
     let is_chosen = |section: &&Section| {
         whole || options.sections.iter().any(|name| name == section.name || name == section.group())
@@ -55,7 +51,7 @@ fn run(options: &Options) -> Result<()> {
     let mut failed = Vec::new();
     for section in SECTIONS.iter().filter(is_chosen) {
         let start = Instant::now();
-        match section.measure(options.rounds, options.seconds) {
+        match section.measure(&options.overrides) {
             Ok(record) => {
                 println!("{}", report::table(&record));
                 if write {

@@ -49,7 +49,7 @@ fn bar(row: &Row, y: f64) -> Option<String> {
     let colour = match row.outcome() {
         Outcome::Met | Outcome::Better => "#4c92c3",
         Outcome::Missed | Outcome::Worse => "#f0913a",
-        Outcome::Unclear => "#aaa",
+        Outcome::Unclear | Outcome::Stated => "#aaa",
     };
     let [lowest, median, highest] = [spread.lowest, spread.median, spread.highest].map(place);
     let mut svg = text(20.0, y, "", &label)

@@ -62,7 +62,7 @@ pub fn describe(host: &Host, start: Ticks) -> Result<String> {
     let linux = format!("Linux {}", version.join("."));
     Ok(match host.plan().fabric {
         Fabric::Native => format!("{linux} on {machine}"),
-        _ => format!("{linux} in two one-processor QEMU guests, on {machine}"),
+        _ => format!("{linux} in {} one-processor QEMU guests, on {machine}", host.plan().hosts),
     })
 }
 

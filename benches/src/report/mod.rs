@@ -8,6 +8,7 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Context, Result};
+pub(crate) use row::median;
 pub use row::{Row, Series, Unit};
 use serde::{Deserialize, Serialize};
 
@@ -98,6 +99,13 @@ mod tests {
         );
         assert!(page.find("a < b").unwrap() < page.find("fresh").unwrap());
         assert!(read("performance.svg").contains("a &lt; b"));
+    }
+
+    #[test]
+    fn the_recorded_samples_can_be_read() {
+        let samples = include_str!("../../../docs/performance.json");
+        let records: Vec<Record> = serde_json::from_str(samples).unwrap();
+        assert!(records.iter().all(|record| !table(record).contains("NaN")));
     }
 
     #[test]

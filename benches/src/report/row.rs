@@ -11,8 +11,10 @@ const NEGLIGIBLE: f64 = 0.03;
 pub enum Unit {
     Gigabits,
     Kilopackets,
+    Kilorequests,
     CpuPerGigabyte,
     CpuPerPacket,
+    Percent,
     PercentOfCore,
     Mebibytes,
     Milliseconds,
@@ -25,8 +27,10 @@ impl Unit {
         match self {
             Self::Gigabits => "Gbit/s",
             Self::Kilopackets => "kpps",
+            Self::Kilorequests => "k/s",
             Self::CpuPerGigabyte => "s/GB",
             Self::CpuPerPacket => "µs/packet",
+            Self::Percent => "%",
             Self::PercentOfCore => "% of a core",
             Self::Mebibytes => "MiB",
             Self::Milliseconds => "ms",
@@ -36,7 +40,7 @@ impl Unit {
     }
 
     pub(super) fn more_is_better(self) -> bool {
-        matches!(self, Self::Gigabits | Self::Kilopackets)
+        matches!(self, Self::Gigabits | Self::Kilopackets | Self::Kilorequests)
     }
 }
 
@@ -52,11 +56,20 @@ impl Series {
     pub fn new(label: &str, unit: Unit) -> Self {
         Self { label: label.into(), unit, values: Vec::new() }
     }
+
+    pub fn median(&self) -> f64 {
+        median(&self.values)
+    }
+}
+
+/// `values` has at least one.
+pub fn median(values: &[f64]) -> f64 {
+    Spread::of(values).median
 }
 
 impl fmt::Display for Series {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let median = significant(Spread::of(&self.values).median);
+        let median = significant(self.median());
         write!(f, "{}: {median} {}", self.label, self.unit.symbol())
     }
 }
@@ -83,11 +96,13 @@ impl Spread {
     }
 }
 
-/// A bound on the median.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Target {
+    /// A bound on the median, as is the next.
     AtLeast(f64),
     AtMost(f64),
+    /// Zero in every round, since a median would hide a loss in a few.
+    AlwaysZero,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -97,6 +112,8 @@ pub(super) enum Outcome {
     Better,
     Worse,
     Unclear,
+    /// A figure with no target, and nothing to compare it with.
+    Stated,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -117,6 +134,10 @@ impl Row {
         self.target = Some(Target::AtMost(bound));
     }
 
+    pub fn always_zero(&mut self) {
+        self.target = Some(Target::AlwaysZero);
+    }
+
     fn figures(&self) -> Vec<f64> {
         let Some(against) = &self.against else { return self.value.values.clone() };
         self.value.values.iter().zip(&against.values).map(|(value, base)| value / base).collect()
@@ -134,7 +155,9 @@ impl Row {
         match self.target {
             Some(Target::AtLeast(bound)) if median >= bound => Outcome::Met,
             Some(Target::AtMost(bound)) if median <= bound => Outcome::Met,
+            Some(Target::AlwaysZero) if self.spread().highest == 0.0 => Outcome::Met,
             Some(_) => Outcome::Missed,
+            None if self.against.is_none() => Outcome::Stated,
             None if !clear => Outcome::Unclear,
             None if (median > 1.0) == self.value.unit.more_is_better() => Outcome::Better,
             None => Outcome::Worse,
@@ -153,6 +176,7 @@ impl Row {
         let target = match self.target {
             Some(Target::AtLeast(bound)) => format!(": at least {bound}"),
             Some(Target::AtMost(bound)) => format!(": at most {bound}"),
+            Some(Target::AlwaysZero) => ": none in any round".into(),
             None => String::new(),
         };
         let outcome = match self.outcome() {
@@ -161,6 +185,7 @@ impl Row {
             Outcome::Better => "better",
             Outcome::Worse => "worse",
             Outcome::Unclear => "no clear difference",
+            Outcome::Stated => "",
         };
         [self.measure.clone(), value, against, ratio, format!("{outcome}{target}")]
     }
@@ -168,6 +193,9 @@ impl Row {
 
 /// Three significant digits, or all before the point.
 pub(super) fn significant(value: f64) -> String {
+    if value == 0.0 {
+        return "0".into();
+    }
     let decimals = [100.0, 10.0, 1.0].into_iter().take_while(|&bound| value < bound).count();
     format!("{value:.decimals$}")
 }
@@ -190,6 +218,17 @@ mod tests {
         assert_eq!(row.cells()[3..], ["0.500 (0.500 to 4.00)", "**missed**: at least 0.75"]);
         row.at_most(0.5);
         assert_eq!(row.outcome(), Outcome::Met);
+    }
+
+    #[test]
+    fn a_loss_in_one_round_misses_a_target_of_none() {
+        let lost = |values: &[f64]| Row { against: None, ..row(Unit::Percent, values, &[]) };
+        assert_eq!(lost(&[0.0; 3]).cells()[1..], ["x: 0 % (0 to 0)", "", "", ""]);
+        for (last, outcome) in [(0.0, Outcome::Met), (1.0, Outcome::Missed)] {
+            let mut row = lost(&[0.0, 0.0, last]);
+            row.always_zero();
+            assert_eq!(row.outcome(), outcome);
+        }
     }
 
     #[test]

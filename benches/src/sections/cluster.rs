@@ -34,9 +34,9 @@ pub fn footprint(run: &mut Run) -> Result<()> {
 
 pub fn peers(run: &mut Run) -> Result<()> {
     use Unit::{Gigabits, Mebibytes, Milliseconds, PercentOfCore};
-    let subjects = [("no idle peer", 0), ("16 idle peers", 16), ("64 idle peers", 64)];
-    let units = [Milliseconds, Mebibytes, Mebibytes, PercentOfCore, Gigabits];
-    let [none, few, many] = run.interleave(subjects, units, |&count| {
+    let (none, few, many) = (("no idle peer", 0), ("16 idle peers", 16), ("64 idle peers", 64));
+    let units = [Milliseconds, Mebibytes, Mebibytes, PercentOfCore];
+    let [few_cost, many_cost] = run.interleave([few, many], units, |&count| {
         run.with(TWO_LANES, |link| {
             let _peers = add_idle_peers(link, count)?;
             let status = link.daemons[0].status()?;
@@ -46,15 +46,25 @@ pub fn peers(run: &mut Run) -> Result<()> {
             }
             let connect = (figure(&status, "/uptime_seconds")? - latest) * 1e3;
             let pools = figure(&status, "/pool_bytes")? / 1_048_576.0;
-            Ok([connect, pools, link.memory()?, link.idle_cpu()?, link.stream()?[0]])
+            Ok([connect, pools, link.memory()?, link.idle_cpu()?])
         })
     })?;
-    run.state("Pools, 2 lanes", &many[1]).at_most(128.0);
-    run.state("Idle CPU", &many[3]).at_most(1.0);
-    run.compare("iperf3 to one more peer", &many[4], &none[4]).at_least(0.9);
-    run.compare("Time to connect all", &many[0], &few[0]).at_most(4.0);
-    run.compare("Resident memory", &many[2], &few[2]).at_most(4.0);
-    Ok(())
+    run.state("Pools, 2 lanes", &many_cost[1]).at_most(128.0);
+    run.state("Idle CPU", &many_cost[3]).at_most(1.0);
+    run.compare("Time to connect all", &many_cost[0], &few_cost[0]).at_most(4.0);
+    run.compare("Resident memory", &many_cost[2], &few_cost[2]).at_most(4.0);
+    run.under_each_congestion(|run| {
+        let [[alone], [among_many]] = run.interleave([none, many], [Gigabits], |&count| {
+            run.with(TWO_LANES, |link| {
+                let _peers = add_idle_peers(link, count)?;
+                // The restart has made the routes anew.
+                link.choose_congestion(run.hosts)?;
+                Ok([link.stream()?[0]])
+            })
+        })?;
+        run.compare("iperf3 to one more peer", &among_many, &alone).at_least(0.9);
+        Ok(())
+    })
 }
 
 /// Starts `count` more daemons on the far host, then restarts the near one with them as its peers.

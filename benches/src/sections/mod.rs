@@ -1,20 +1,47 @@
 //! What is measured, and where.
 
 mod cluster;
+mod queues;
 mod speed;
 mod techniques;
 
+use std::path::PathBuf;
+
 use anyhow::Result;
+use clap::ValueEnum;
 use rctun_lab::{Fabric, Plan, built};
 
+use crate::Congestion;
+use crate::contender::{Conditions, Contender, Sender};
 use crate::report::Record;
 use crate::report::machine::{self, Ticks};
 use crate::run::Run;
+
+const ON_MEMORY: (&str, Contender) = ("rctun", Contender::Memory(|config| config));
+const RCTUN: (&str, Contender) = ("rctun", Contender::Rctun(|config| config));
+
+/// Ways to run the sections otherwise than for the record.
+#[derive(Default, PartialEq, Eq, clap::Args)]
+pub struct Overrides {
+    /// Rounds in each section, in place of its own number
+    #[arg(long, value_parser = clap::value_parser!(u8).range(1..))]
+    rounds: Option<u8>,
+    /// Seconds of traffic in each measurement, in place of the section's own number
+    #[arg(long, value_parser = clap::value_parser!(u8).range(1..=60))]
+    seconds: Option<u8>,
+    /// Only this congestion control, in place of each in turn
+    #[arg(long, conflicts_with = "write")]
+    congestion: Option<Congestion>,
+    /// Measure the `rctun` and `memory-nodes` of another build, which are in this directory
+    #[arg(long, value_name = "DIRECTORY", conflicts_with = "write")]
+    programs: Option<PathBuf>,
+}
 
 pub struct Section {
     pub name: &'static str,
     pub title: &'static str,
     fabric: Fabric,
+    hosts: u8,
     wires: u8,
     rounds: u8,
     seconds: u8,
@@ -26,7 +53,7 @@ const fn native(
     title: &'static str,
     body: fn(&mut Run) -> Result<()>,
 ) -> Section {
-    Section { name, title, fabric: Fabric::Native, wires: 1, rounds: 5, seconds: 1, body }
+    Section { name, title, fabric: Fabric::Native, hosts: 2, wires: 1, rounds: 5, seconds: 1, body }
 }
 
 const fn rxe(name: &'static str, title: &'static str, body: fn(&mut Run) -> Result<()>) -> Section {
@@ -38,22 +65,59 @@ pub const SECTIONS: &[Section] = &[
         rounds: 15,
         ..native("throughput", "Memory fabric: one TCP stream", speed::throughput)
     },
+    Section {
+        rounds: 2,
+        ..native(
+            "no-ecn",
+            "Memory fabric: a stream that is forwarded, or has no ECN",
+            queues::without_ecn,
+        )
+    },
     Section { rounds: 15, ..native("packets", "Memory fabric: small packets", speed::packets) },
+    native("batching", "Memory fabric: packing and io_uring", techniques::batching),
     native("latency", "Memory fabric: round trips and polling", speed::latency),
     Section {
-        rounds: 3,
+        rounds: 2,
         ..native("loaded", "Memory fabric: round trips beside a bulk flow", speed::loaded)
     },
-    native("lanes", "Memory fabric: lanes", techniques::lanes),
+    Section { rounds: 3, ..native("lanes", "Memory fabric: lanes", techniques::lanes) },
     Section {
-        rounds: 21,
+        rounds: 3,
         ..native(
             "buffers",
             "Memory fabric: receive buffers, WRITE and the window",
             techniques::buffers,
         )
     },
-    Section { rounds: 9, ..native("tcp", "TCP fabric on a veth pair: rivals", speed::tcp) },
+    Section { rounds: 9, ..native("tcp", "TCP fabric: against OpenVPN", speed::tcp) },
+    Section {
+        rounds: 2,
+        ..native("kernel", "TCP fabric: against the kernel's VXLAN and the wire", speed::kernel)
+    },
+    native("vxlan", "TCP fabric: VXLAN inside the tunnel", speed::vxlan),
+    Section {
+        hosts: 3,
+        ..native("shaped", "TCP fabric at 2 Gbit/s: beside bulk flows", queues::shaped)
+    },
+    Section {
+        hosts: 3,
+        rounds: 2,
+        ..native(
+            "shaped-no-ecn",
+            "TCP fabric at 2 Gbit/s: flows that are forwarded, or have no ECN",
+            queues::shaped_without_ecn,
+        )
+    },
+    Section {
+        hosts: 3,
+        rounds: 2,
+        ..native("flood", "TCP fabric at 2 Gbit/s: beside a UDP flood", queues::flood)
+    },
+    Section {
+        hosts: 8,
+        rounds: 2,
+        ..native("senders", "TCP fabric: seven senders to one receiver", queues::senders)
+    },
     Section {
         rounds: 3,
         ..native("footprint", "TCP fabric: idle CPU and memory", cluster::footprint)
@@ -65,10 +129,28 @@ pub const SECTIONS: &[Section] = &[
         ..native("recovery", "TCP fabric: recovery", cluster::recovery)
     },
     Section { rounds: 25, ..native("trim", "No fabric: trimming a receive", techniques::trim) },
-    Section { rounds: 9, seconds: 10, ..rxe("rxe", "Soft-RoCE: against raw RDMA", speed::rxe) },
-    rxe("rxe-packing", "Soft-RoCE: packing", techniques::packing),
-    rxe("rxe-buffers", "Soft-RoCE: receive buffers, WRITE and the window", techniques::buffers),
-    Section { rounds: 3, ..rxe("rxe-rivals", "Soft-RoCE: rivals", speed::rivals) },
+    Section { rounds: 9, seconds: 5, ..rxe("rxe", "Soft-RoCE: against raw RDMA", speed::rxe) },
+    Section { rounds: 3, ..rxe("rxe-loaded", "Soft-RoCE: beside bulk flows", queues::rxe_loaded) },
+    Section {
+        hosts: 3,
+        rounds: 3,
+        ..rxe(
+            "rxe-three",
+            "Soft-RoCE: beside bulk flows, with an idle third node",
+            queues::rxe_loaded,
+        )
+    },
+    Section { rounds: 3, ..rxe("rxe-delay", "Soft-RoCE: 10 ms of added delay", queues::delay) },
+    Section { rounds: 3, ..rxe("rxe-packing", "Soft-RoCE: packing", techniques::packing) },
+    Section {
+        rounds: 2,
+        ..rxe(
+            "rxe-buffers",
+            "Soft-RoCE: receive buffers, WRITE and the window",
+            techniques::buffers,
+        )
+    },
+    Section { rounds: 2, ..rxe("rxe-rivals", "Soft-RoCE: rivals", speed::rivals) },
     Section {
         rounds: 3,
         ..rxe("rxe-footprint", "Soft-RoCE: idle CPU and memory", cluster::footprint)
@@ -78,7 +160,7 @@ pub const SECTIONS: &[Section] = &[
         wires: 2,
         ..rxe("rxe-recovery", "Soft-RoCE: recovery", cluster::recovery)
     },
-    Section { rounds: 3, fabric: Fabric::Siw, ..rxe("siw", "Soft-iWARP: rivals", speed::rivals) },
+    Section { rounds: 2, fabric: Fabric::Siw, ..rxe("siw", "Soft-iWARP: rivals", speed::rivals) },
 ];
 
 impl Section {
@@ -87,15 +169,29 @@ impl Section {
     }
 
     /// Runs the section in a lab of its own.
-    pub fn measure(&self, rounds: Option<u8>, seconds: Option<u8>) -> Result<Record> {
-        let files = ["rctun", "probe", "relay", "memory-nodes"].into_iter().map(built);
+    pub fn measure(&self, overrides: &Overrides) -> Result<Record> {
+        let measured = ["rctun", "memory-nodes"].map(|name| match &overrides.programs {
+            Some(directory) => Ok(directory.join(name)),
+            None => built(name),
+        });
+        let files = measured.into_iter().chain(["probe", "relay"].map(built));
         let files = files.collect::<Result<_>>()?;
-        let lab = Plan { wires: self.wires, files, ..Plan::new(self.fabric) }.start()?;
+        let plan = Plan { hosts: self.hosts, wires: self.wires, files, ..Plan::new(self.fabric) };
+        let lab = plan.start()?;
+        let congestions = match overrides.congestion.as_slice() {
+            [] => Congestion::value_variants(),
+            one => one,
+        };
         let mut run = Run {
             name: self.name,
-            hosts: [&lab.hosts[0], &lab.hosts[1]],
-            rounds: rounds.unwrap_or(self.rounds),
-            seconds: seconds.unwrap_or(self.seconds),
+            hosts: &lab.hosts,
+            rounds: overrides.rounds.unwrap_or(self.rounds),
+            conditions: Conditions {
+                seconds: overrides.seconds.unwrap_or(self.seconds),
+                congestion: congestions[0],
+                sender: Sender::Node,
+            },
+            congestions,
             rows: Vec::new(),
         };
         let start = Ticks::now()?;

@@ -2,38 +2,36 @@
 
 use anyhow::Result;
 
-use crate::contender::Contender::{self, Memory, OpenVpn, Rctun, Relay, Vxlan, Wire, WireGuard};
+use super::{ON_MEMORY, RCTUN};
+use crate::Congestion;
+use crate::contender::Contender::{
+    self, Memory, OpenVpn, Relay, Vxlan, VxlanInRctun, Wire, WireGuard,
+};
 use crate::meter::{ROUND_TRIPS, STREAM};
 use crate::report::Unit;
 use crate::run::Run;
 
-const ON_MEMORY: (&str, Contender) = ("rctun", Memory(|config| config));
-const RCTUN: (&str, Contender) = ("rctun", Rctun(|config| config));
 const TWO_THREADS: (&str, Contender) =
     ("two-thread relay", Relay { two_threads: true, mtu: 65_520 });
 
 pub fn throughput(run: &mut Run) -> Result<()> {
-    let small = ("rctun", Memory(|config| config.interface("mtu", 1500)));
-    for (name, mtu, rctun) in [("65,520", 65_520, ON_MEMORY), ("1,500", 1500, small)] {
-        let relay = ("bare relay", Relay { two_threads: false, mtu });
-        let [rctun, relay] = run.race([rctun, relay], STREAM, |link| link.stream())?;
-        run.compare(&format!("iperf3, MTU {name}"), &rctun[0], &relay[0]).at_least(0.75);
-        run.compare(&format!("CPU of the tunnel, MTU {name}"), &rctun[1], &relay[1]);
-    }
-    Ok(())
+    run.under_each_congestion(|run| {
+        let small = ("rctun", Memory(|config| config.interface("mtu", 1500)));
+        for (name, mtu, rctun) in [("65,520", 65_520, ON_MEMORY), ("1,500", 1500, small)] {
+            let relay = ("bare relay", Relay { two_threads: false, mtu });
+            let [rctun, relay] = run.race([rctun, relay], STREAM, |link| link.stream())?;
+            run.compare(&format!("iperf3, MTU {name}"), &rctun[0], &relay[0]).at_least(0.85);
+            run.compare(&format!("CPU of the tunnel, MTU {name}"), &rctun[1], &relay[1])
+                .at_most(1.35);
+        }
+        Ok(())
+    })
 }
 
 pub fn packets(run: &mut Run) -> Result<()> {
-    let unpacked = ("packing off", Memory(|config| config.tuning("packing", false)));
-    let plain = ("io_uring off", Contender::MemoryWithoutIoUring);
-    let contenders = [ON_MEMORY, TWO_THREADS, unpacked, plain];
-    let units = [Unit::Kilopackets, Unit::CpuPerPacket];
-    let [rctun, relay, unpacked, plain] =
-        run.race(contenders, units, |link| link.datagrams_and_cpu("64"))?;
-    run.compare("64-byte UDP delivered", &rctun[0], &relay[0]).at_least(1.0);
-    run.compare("64-byte UDP delivered", &rctun[0], &unpacked[0]);
-    run.compare("64-byte UDP delivered", &rctun[0], &plain[0]);
-    run.compare("CPU of the tunnel", &rctun[1], &plain[1]);
+    let [[rctun], [relay]] = run
+        .race([ON_MEMORY, TWO_THREADS], [Unit::Kilopackets], |link| Ok([link.datagrams("64")?]))?;
+    run.compare("64-byte UDP delivered", &rctun, &relay).at_least(1.49);
     Ok(())
 }
 
@@ -58,40 +56,69 @@ pub fn latency(run: &mut Run) -> Result<()> {
 }
 
 pub fn loaded(run: &mut Run) -> Result<()> {
-    let [rctun, relay] =
-        run.race([ON_MEMORY, TWO_THREADS], ROUND_TRIPS, |link| link.round_trips_under_load())?;
-    run.compare("Median round trip under load", &rctun[0], &relay[0]);
-    run.compare("99th percentile under load", &rctun[1], &relay[1]);
-    Ok(())
+    run.under_each_congestion(|run| {
+        let [rctun, relay] =
+            run.race([ON_MEMORY, TWO_THREADS], ROUND_TRIPS, |link| link.round_trips_under_load())?;
+        run.compare("Median round trip under load", &rctun[0], &relay[0]);
+        run.compare("99th percentile under load", &rctun[1], &relay[1]);
+        Ok(())
+    })
 }
 
 pub fn tcp(run: &mut Run) -> Result<()> {
-    let contenders = [RCTUN, ("OpenVPN", OpenVpn), ("VXLAN", Vxlan), ("bare wire", Wire)];
-    let [rctun, openvpn, vxlan, wire] = run.race(contenders, STREAM, |link| link.stream())?;
-    run.compare("iperf3", &rctun[0], &openvpn[0]).at_least(3.0);
-    run.compare("iperf3", &rctun[0], &vxlan[0]);
-    run.compare("iperf3", &rctun[0], &wire[0]);
-    for rival in [openvpn, vxlan, wire] {
-        run.compare("CPU of the machine", &rctun[2], &rival[2]);
-    }
-    Ok(())
+    run.under_each_congestion(|run| {
+        let [rctun, openvpn] =
+            run.race([RCTUN, ("OpenVPN", OpenVpn)], STREAM, |link| link.stream())?;
+        let has_target = run.conditions.congestion == Congestion::Cubic;
+        let rate = run.compare("iperf3", &rctun[0], &openvpn[0]);
+        if has_target {
+            rate.at_least(3.0);
+        }
+        run.compare("CPU of the machine", &rctun[2], &openvpn[2]);
+        Ok(())
+    })
+}
+
+pub fn kernel(run: &mut Run) -> Result<()> {
+    run.under_each_congestion(|run| {
+        let contenders = [RCTUN, ("VXLAN", Vxlan), ("bare wire", Wire)];
+        let [rctun, vxlan, wire] = run.race(contenders, STREAM, |link| link.stream())?;
+        for (index, measure) in [(0, "iperf3"), (2, "CPU of the machine")] {
+            run.compare(measure, &rctun[index], &vxlan[index]);
+            run.compare(measure, &rctun[index], &wire[index]);
+        }
+        Ok(())
+    })
+}
+
+pub fn vxlan(run: &mut Run) -> Result<()> {
+    run.under_each_congestion(|run| {
+        let contenders = [("VXLAN in rctun", VxlanInRctun), RCTUN];
+        let [inside, plain] = run.race(contenders, STREAM, |link| link.stream())?;
+        run.compare("iperf3", &inside[0], &plain[0]).at_least(0.7);
+        Ok(())
+    })
 }
 
 pub fn rxe(run: &mut Run) -> Result<()> {
-    let contenders = [RCTUN, ("ib_send_bw", Wire)];
-    let [[rctun], [raw]] = run.race(contenders, [Unit::Gigabits], |link| {
-        Ok([if link.daemons.is_empty() { link.raw_rdma()? } else { link.stream()?[0] }])
-    })?;
-    run.compare("iperf3", &rctun, &raw).at_least(0.85);
-    Ok(())
+    run.under_each_congestion(|run| {
+        let contenders = [RCTUN, ("ib_send_bw", Wire)];
+        let [[rctun], [raw]] = run.race(contenders, [Unit::Gigabits], |link| {
+            Ok([if link.daemons.is_empty() { link.raw_rdma()? } else { link.stream()?[0] }])
+        })?;
+        run.compare("iperf3", &rctun, &raw).at_least(0.85);
+        Ok(())
+    })
 }
 
 pub fn rivals(run: &mut Run) -> Result<()> {
-    let contenders = [RCTUN, ("WireGuard", WireGuard), ("bare wire", Wire)];
-    let [rctun, wireguard, wire] = run.race(contenders, STREAM, |link| link.stream())?;
-    for (index, measure) in [(0, "iperf3"), (2, "CPU of both guests")] {
-        run.compare(measure, &rctun[index], &wireguard[index]);
-        run.compare(measure, &rctun[index], &wire[index]);
-    }
-    Ok(())
+    run.under_each_congestion(|run| {
+        let contenders = [RCTUN, ("WireGuard", WireGuard), ("bare wire", Wire)];
+        let [rctun, wireguard, wire] = run.race(contenders, STREAM, |link| link.stream())?;
+        for (index, measure) in [(0, "iperf3"), (2, "CPU of both guests")] {
+            run.compare(measure, &rctun[index], &wireguard[index]);
+            run.compare(measure, &rctun[index], &wire[index]);
+        }
+        Ok(())
+    })
 }

@@ -7,7 +7,8 @@ use anyhow::{Result, ensure};
 use rctun::buffer::{Layout, Trim};
 use rctun_lab::Fabric;
 
-use crate::contender::Contender::{Memory, Rctun};
+use super::ON_MEMORY;
+use crate::contender::Contender::{Memory, MemoryWithoutIoUring, Rctun};
 use crate::meter::STREAM;
 use crate::report::Unit;
 use crate::run::Run;
@@ -28,32 +29,49 @@ pub fn packing(run: &mut Run) -> Result<()> {
     Ok(())
 }
 
-pub fn lanes(run: &mut Run) -> Result<()> {
-    let contenders = [
-        ("2 lanes", Memory(|config| config.tuning("lanes", 2))),
-        ("1 lane", Memory(|config| config.tuning("lanes", 1))),
-    ];
-    let [[two], [one]] =
-        run.race(contenders, [Unit::Gigabits], |link| Ok([link.parallel_streams("")?]))?;
-    run.compare("Eight iperf streams", &two, &one);
+pub fn batching(run: &mut Run) -> Result<()> {
+    let unpacked = ("packing off", Memory(|config| config.tuning("packing", false)));
+    let contenders = [ON_MEMORY, unpacked, ("io_uring off", MemoryWithoutIoUring)];
+    let units = [Unit::Kilopackets, Unit::CpuPerPacket];
+    let [rctun, unpacked, plain] =
+        run.race(contenders, units, |link| link.datagrams_and_cpu("64"))?;
+    run.compare("64-byte UDP delivered", &rctun[0], &unpacked[0]);
+    run.compare("64-byte UDP delivered", &rctun[0], &plain[0]);
+    run.compare("CPU of the tunnel", &rctun[1], &plain[1]);
     Ok(())
 }
 
+pub fn lanes(run: &mut Run) -> Result<()> {
+    run.under_each_congestion(|run| {
+        let contenders = [
+            ("2 lanes", Memory(|config| config.tuning("lanes", 2))),
+            ("1 lane", Memory(|config| config.tuning("lanes", 1))),
+        ];
+        let [[two], [one]] =
+            run.race(contenders, [Unit::Gigabits], |link| Ok([link.parallel_streams("")?]))?;
+        run.compare("Eight iperf streams", &two, &one);
+        Ok(())
+    })
+}
+
 pub fn buffers(run: &mut Run) -> Result<()> {
-    let rctun = if run.hosts[0].plan().fabric == Fabric::Native { Memory } else { Rctun };
-    let contenders = [
-        ("send to fragments", rctun(|config| config)),
-        ("send to a flat buffer", rctun(|config| config.tuning("scatter-entries", 1))),
-        ("write", rctun(|config| config.tuning("bulk", "write"))),
-        ("window of 16", rctun(|config| config.tuning("window", 16))),
-    ];
-    let [fragments, flat, write, narrow] = run.race(contenders, STREAM, |link| link.stream())?;
-    for (index, measure) in ["iperf3", "CPU of the tunnel"].iter().enumerate() {
-        run.compare(measure, &fragments[index], &flat[index]);
-        run.compare(measure, &write[index], &fragments[index]);
-        run.compare(measure, &narrow[index], &fragments[index]);
-    }
-    Ok(())
+    run.under_each_congestion(|run| {
+        let rctun = if run.hosts[0].plan().fabric == Fabric::Native { Memory } else { Rctun };
+        let contenders = [
+            ("send to fragments", rctun(|config| config)),
+            ("send to a flat buffer", rctun(|config| config.tuning("scatter-entries", 1))),
+            ("write", rctun(|config| config.tuning("bulk", "write"))),
+            ("window of 16", rctun(|config| config.tuning("window", 16))),
+        ];
+        let [fragments, flat, write, narrow] =
+            run.race(contenders, STREAM, |link| link.stream())?;
+        for (index, measure) in ["iperf3", "CPU of the tunnel"].iter().enumerate() {
+            run.compare(measure, &fragments[index], &flat[index]);
+            run.compare(measure, &write[index], &fragments[index]);
+            run.compare(measure, &narrow[index], &fragments[index]);
+        }
+        Ok(())
+    })
 }
 
 /// What the trim replaces: a visit to each fragment's length, as a scatter list has them.

@@ -1,0 +1,81 @@
+//! Which congestion control a lab's TCP connections use, and whether they ask for ECN.
+
+use std::fmt;
+
+use anyhow::{Result, ensure};
+use clap::ValueEnum;
+use rctun_lab::{Fabric, Host};
+
+/// The routing table for the copies of a namespace's routes, and the priority of its rule.
+const TABLE: u8 = 100;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Congestion {
+    Cubic,
+    Bbr,
+}
+
+impl Congestion {
+    fn kernel_name(self) -> &'static str {
+        match self {
+            Self::Cubic => "cubic",
+            Self::Bbr => "bbr",
+        }
+    }
+
+    /// Chooses it for a host's new connections. In a namespace, that holds only for those that
+    /// take a route which exists now.
+    pub(crate) fn choose(self, host: &Host) -> Result<()> {
+        if host.plan().fabric == Fabric::Native {
+            return self.put_on_routes(host, "", true);
+        }
+        // The kernel loads the module.
+        let name = self.kernel_name();
+        host.run(&format!("echo {name} >/proc/sys/net/ipv4/tcp_congestion_control")).map(drop)
+    }
+
+    /// A namespace's default must be one that the machine allows, but a route may name any. The
+    /// routes are copied to a table that is looked up first, because rctun repairs its own.
+    ///
+    /// `enter` is what runs a command in the namespace. The copies ask for ECN only if `keep_ecn`
+    /// is set and the originals do.
+    pub(crate) fn put_on_routes(self, host: &Host, enter: &str, keep_ecn: bool) -> Result<()> {
+        let name = self.kernel_name();
+        let unwanted = if keep_ecn { "linkdown" } else { "linkdown|features ecn" };
+        host.run(&format!(
+            "[[ $({enter} ip rule list priority {TABLE}) ]] ||
+                {enter} ip rule add priority {TABLE} lookup {TABLE}
+            {enter} ip route list |
+                sed -E 's/{unwanted}//g; s/.*/route replace & table {TABLE} proto static congctl {name}/' |
+                {enter} ip -batch -"
+        ))
+        .map(drop)
+    }
+
+    /// Fails unless `sockets`, from `ss -Hti`, lists some connections and each of them uses it.
+    pub(crate) fn check(self, sockets: &str) -> Result<()> {
+        let mut details = sockets.lines().filter(|line| line.contains("cwnd:")).peekable();
+        let uses_it = |line: &str| line.split_whitespace().any(|word| word == self.kernel_name());
+        ensure!(details.peek().is_some() && details.all(uses_it), "not all on {self}: {sockets}");
+        Ok(())
+    }
+}
+
+impl fmt::Display for Congestion {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.kernel_name().to_uppercase())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_connection_has_to_use_it() {
+        let socket = |name| format!("0 0 192.0.2.1:1 192.0.2.2:2\n\t {name} rto:201 cwnd:10\n");
+        assert!(Congestion::Cubic.check(&socket("cubic").repeat(2)).is_ok());
+        assert!(Congestion::Cubic.check(&(socket("cubic") + &socket("bbr"))).is_err());
+        assert!(Congestion::Cubic.check("").is_err());
+    }
+}
