@@ -81,11 +81,11 @@ impl<'a> Link<'a> {
         Ok(Flows { link: self, senders })
     }
 
-    /// Pings beside one socket that sends large datagrams as fast as it can.
+    /// Pings beside UDP that is sent as fast as possible, from enough sockets to reach every lane.
     pub fn pings_beside_flood(&self) -> Result<Loaded> {
         let (receiver, port) = self.serve("probe udp-receive")?;
         let send = format!("exec probe udp-send {}:{port} --sizes 8000", self.address);
-        let flood = self.near.spawn(&format!("{send} --seconds 300"))?;
+        let flood = self.near.spawn(&format!("{send} --segments 8 --flows 8 --seconds 300"))?;
         thread::sleep(self.warm_up());
         let pings = self.pings()?;
         still_runs(&flood)?;
