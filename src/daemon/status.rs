@@ -20,7 +20,7 @@ pub struct Status {
     /// The first one is this node's identity.
     pub addresses: Vec<IpNet>,
     pub mtu: u16,
-    /// Of `checksum`, `tso` and `uso`, those that the TUN device hands over.
+    /// Of `checksum`, `tso`, `uso` and `udp-tunnel`, those that the TUN device hands over.
     pub offloads: Vec<String>,
     /// Whether peers must prove a key.
     pub authenticated: bool,

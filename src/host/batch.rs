@@ -4,7 +4,7 @@
 //! and fails it rather than wait or pass it to a worker thread.
 
 use std::fmt;
-use std::io::ErrorKind;
+use std::io::{ErrorKind, IoSliceMut};
 use std::os::fd::{AsRawFd, BorrowedFd};
 
 use io_uring::types::Fd;
@@ -52,6 +52,22 @@ impl Batcher {
     pub fn read(&mut self, tun: BorrowedFd, into: &mut [&mut [u8]], lens: &mut [usize]) -> usize {
         let requests = into.iter_mut().take(lens.len()).map(|buffer| read(tun, buffer));
         // SAFETY: the buffers are borrowed exclusively for this call.
+        unsafe { self.run(requests, |index, result| lens[index] = result.try_into().unwrap_or(0)) }
+    }
+
+    /// The same, with each frame spread over two buffers.
+    pub fn read_scattered(
+        &mut self,
+        tun: BorrowedFd,
+        into: &mut [[IoSliceMut; 2]],
+        lens: &mut [usize],
+    ) -> usize {
+        let requests = into.iter_mut().take(lens.len()).map(|list| {
+            let request = opcode::Readv::new(Fd(tun.as_raw_fd()), list.as_mut_ptr().cast(), 2);
+            request.rw_flags(libc::RWF_NOWAIT).build()
+        });
+        // SAFETY: an `IoSliceMut` is an iovec. The lists and their buffers are borrowed exclusively
+        // for this call.
         unsafe { self.run(requests, |index, result| lens[index] = result.try_into().unwrap_or(0)) }
     }
 

@@ -77,7 +77,7 @@ impl Interface {
     pub fn queue(&self) -> Result<TunQueue, Error> {
         // Queues are opened by name, which must not create a second device.
         self.link()?;
-        let queue = TunQueue::open(&self.name)?;
+        let queue = TunQueue::open(&self.name, self.offloads)?;
         self.set_offloads()?;
         Ok(queue)
     }

@@ -9,6 +9,7 @@ mod error;
 mod interface;
 pub mod limits;
 mod links;
+mod long_frames;
 mod monitor;
 mod netlink;
 pub mod process;

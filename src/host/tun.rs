@@ -9,10 +9,15 @@ use tun_rs::DeviceBuilder;
 
 use super::Error;
 use super::batch::{Batcher, WORTHWHILE};
+use super::long_frames::LongFrames;
 use crate::buffer::Span;
-use crate::packet::{OFFLOAD_LEN, Offloads};
+use crate::packet::{LongHeader, OFFLOAD_LEN, Offloads};
 
 const CLONE_DEVICE: &str = "/dev/net/tun";
+
+// The libc crate lacks these.
+const TUN_F_UDP_TUNNEL_GSO: libc::c_uint = 0x80;
+const TUN_F_UDP_TUNNEL_GSO_CSUM: libc::c_uint = 0x100;
 
 /// Where a lane gets frames from and delivers them to. No call blocks.
 pub trait Tun: Send {
@@ -54,14 +59,18 @@ pub struct TunQueue {
     /// differently, so a two-way flow would keep changing lanes and be reordered.
     writer: Descriptor,
     batcher: Batcher,
+    /// Only where the device offloads UDP tunnels.
+    long: Option<Box<LongFrames>>,
 }
 
 impl TunQueue {
-    pub(super) fn open(name: &str) -> Result<Self, Error> {
+    /// `offloads` are those that the device has been set to.
+    pub(super) fn open(name: &str, offloads: Offloads) -> Result<Self, Error> {
         // The writer comes first, so that the queue number on its packets is the reader's.
         let writer = Descriptor::open_detached(name)?;
         let reader = Descriptor::open(name)?;
-        Ok(Self { batcher: Batcher::new(reader.as_fd()), reader, writer })
+        let long = offloads.contains(Offloads::UDP_TUNNEL).then(LongFrames::new);
+        Ok(Self { batcher: Batcher::new(reader.as_fd()), reader, writer, long })
     }
 
     /// Whether several frames take one system call.
@@ -69,40 +78,61 @@ impl TunQueue {
     pub(super) fn batches(&self) -> bool {
         self.batcher.is_on()
     }
+
+    #[cfg(test)]
+    pub(super) fn long_frames(&mut self) -> Option<&mut LongFrames> {
+        self.long.as_deref_mut()
+    }
 }
 
 impl Tun for TunQueue {
     #[inline]
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        self.reader.0.read(into)
+        match &mut self.long {
+            None => self.reader.0.read(into),
+            Some(long) => long.read(&self.reader.0, into),
+        }
     }
 
     #[inline]
     fn write(&mut self, frame: &[Span]) -> io::Result<()> {
-        let (fd, spans) = (self.writer.0.as_raw_fd(), frame.as_ptr().cast::<libc::iovec>());
-        let count = frame.len().try_into().map_err(|_| Errno::EINVAL)?;
-        // SAFETY: a span is an iovec of readable bytes, and there are `count` of them.
-        let written = unsafe {
-            match count {
-                1 => libc::write(fd, (*spans).iov_base, (*spans).iov_len),
-                _ => libc::writev(fd, spans, count),
-            }
-        };
-        Ok(Errno::result(written).map(drop)?)
+        match &mut self.long {
+            None => write_spans(self.writer.as_fd(), frame),
+            Some(long) => long.write(self.writer.as_fd(), frame),
+        }
     }
 
     fn read_many(&mut self, into: &mut [&mut [u8]], lens: &mut [usize]) {
-        let batch = into.len() >= WORTHWHILE;
-        let tried = if batch { self.batcher.read(self.reader.as_fd(), into, lens) } else { 0 };
+        let tried = match &mut self.long {
+            _ if into.len() < WORTHWHILE || !self.batcher.is_on() => 0,
+            None => self.batcher.read(self.reader.as_fd(), into, lens),
+            Some(long) => long.read_batch(&mut self.batcher, self.reader.as_fd(), into, lens),
+        };
         read_each(self, &mut into[tried..], &mut lens[tried..]);
     }
 
     fn write_many(&mut self, frames: &[&[Span]], written: &mut [bool]) {
-        let batch = frames.len() >= WORTHWHILE;
-        let tried =
-            if batch { self.batcher.write(self.writer.as_fd(), frames, written) } else { 0 };
+        let tried = match &mut self.long {
+            _ if frames.len() < WORTHWHILE || !self.batcher.is_on() => 0,
+            None => self.batcher.write(self.writer.as_fd(), frames, written),
+            Some(long) => long.write_batch(&mut self.batcher, self.writer.as_fd(), frames, written),
+        };
         write_each(self, &frames[tried..], &mut written[tried..]);
     }
+}
+
+#[inline]
+pub(super) fn write_spans(tun: BorrowedFd, frame: &[Span]) -> io::Result<()> {
+    let (fd, spans) = (tun.as_raw_fd(), frame.as_ptr().cast::<libc::iovec>());
+    let count = frame.len().try_into().map_err(|_| Errno::EINVAL)?;
+    // SAFETY: a span is an iovec of readable bytes, and there are `count` of them.
+    let written = unsafe {
+        match count {
+            1 => libc::write(fd, (*spans).iov_base, (*spans).iov_len),
+            _ => libc::writev(fd, spans, count),
+        }
+    };
+    Ok(Errno::result(written).map(drop)?)
 }
 
 impl AsFd for TunQueue {
@@ -154,26 +184,36 @@ impl Descriptor {
 
     /// Sets the frame format, and as many of `wanted` as the kernel has. Returns those. All this
     /// belongs to the device, and may have been left in any state by an earlier process.
+    ///
+    /// The same `wanted` gives the same format, with no other in between, so queues may be in use.
     pub fn set_offloads(&self, wanted: Offloads) -> io::Result<Offloads> {
         let fd = self.0.as_raw_fd();
-        let header_len = libc::c_int::try_from(OFFLOAD_LEN).expect("a short header");
-        for (request, value) in [(libc::TUNSETVNETHDRSZ, header_len), (libc::TUNSETVNETLE, 1)] {
-            // SAFETY: both requests read one int.
-            Errno::result(unsafe { libc::ioctl(fd, request, &value) })?;
-        }
         let set = |offloads: Offloads| {
             let flags = [
                 (Offloads::CHECKSUM, libc::TUN_F_CSUM),
                 (Offloads::TSO, libc::TUN_F_TSO4 | libc::TUN_F_TSO6 | libc::TUN_F_TSO_ECN),
                 (Offloads::USO, libc::TUN_F_USO4 | libc::TUN_F_USO6),
+                (Offloads::UDP_TUNNEL, TUN_F_UDP_TUNNEL_GSO | TUN_F_UDP_TUNNEL_GSO_CSUM),
             ];
             let chosen = flags.into_iter().filter(|&(offload, _)| offloads.contains(offload));
             let mask = chosen.fold(0, |mask, (_, flags)| mask | libc::c_ulong::from(flags));
             // SAFETY: TUNSETOFFLOAD takes its argument by value.
             Errno::result(unsafe { libc::ioctl(fd, libc::TUNSETOFFLOAD, mask) }).map(|_| offloads)
         };
-        // UDP segmentation came with Linux 6.2.
-        Ok(set(wanted).or_else(|_| set(wanted & (Offloads::CHECKSUM | Offloads::TSO)))?)
+        // UDP tunnels came with Linux 6.17, and UDP segmentation with 6.2.
+        let oldest = Offloads::CHECKSUM | Offloads::TSO;
+        let offloads = set(wanted)
+            .or_else(|_| set(wanted & (oldest | Offloads::USO)))
+            .or_else(|_| set(wanted & oldest))?;
+
+        let is_long = offloads.contains(Offloads::UDP_TUNNEL);
+        let header_len = if is_long { LongHeader::LEN } else { OFFLOAD_LEN };
+        let header_len = libc::c_int::try_from(header_len).expect("a short header");
+        for (request, value) in [(libc::TUNSETVNETHDRSZ, header_len), (libc::TUNSETVNETLE, 1)] {
+            // SAFETY: both requests read one int.
+            Errno::result(unsafe { libc::ioctl(fd, request, &value) })?;
+        }
+        Ok(offloads)
     }
 }
 

@@ -1,25 +1,29 @@
 //! Acting on a message, all of whose bytes are the peer's to choose.
 
+use std::io::ErrorKind;
+
 use arrayvec::ArrayVec;
 use zerocopy::little_endian::U32;
 
 use super::conn::{Conn, Session, Stage};
 use super::counters::{LaneCounters, Load, PeerCounters, Reason};
 use super::ring::{LocalRing, RemoteRing};
-use crate::buffer::{Cursor, Spans};
+use crate::buffer::{Cursor, Span, Spans};
 use crate::host::{BATCH, Tun};
 use crate::link::Violation;
 use crate::link::handshake::Confirm;
-use crate::link::wire::{self, Header, Kind};
-use crate::packet::{HEADERS_LEN, OFFLOAD_LEN, Routes, check_received};
+use crate::link::wire::{self, Header, Kind, MAX_MESSAGE};
+use crate::packet::{Frame, HEADERS_LEN, Handling, OFFLOAD_LEN, Routes, check_received};
 
-/// A frame up to this long is copied whole with its headers, and goes to the TUN in one piece.
-const COPY_LIMIT: usize = 192;
+/// Room for private copies, which a peer cannot change once they have been checked.
+pub(super) struct Copies {
+    /// The start of each frame of a batch. A short frame goes to the TUN from here in one piece.
+    headers: [[u8; HEADERS_LEN]; BATCH],
+    cutter: Cutter,
+}
 
-/// Room for the private copies of one batch of frames.
-pub(super) type Copies = [[u8; COPY_LIMIT]; BATCH];
-
-pub(super) const NO_COPIES: Copies = [[0; COPY_LIMIT]; BATCH];
+pub(super) const NO_COPIES: Copies =
+    Copies { headers: [[0; _]; _], cutter: Cutter { frame: [0; _], piece: [0; _] } };
 
 pub(super) struct Delivery<'a, T> {
     pub tun: &'a mut T,
@@ -93,41 +97,82 @@ impl<T: Tun> Delivery<'_, T> {
         written: bool,
     ) -> Result<(), Violation> {
         let mut load = Load::default();
+        let dropped = |reason| self.counters.dropped(Some(from.counters), reason, 1);
         let mut more = Ok(true);
         while more == Ok(true) {
             let (mut frames, mut lens) = (ArrayVec::<Spans, BATCH>::new(), [0; BATCH]);
-            for copy in self.copies.iter_mut() {
+            // A frame that may have to be cut ends the batch, and so keeps its place in the order.
+            let mut last = None;
+            for copy in &mut self.copies.headers {
                 more = wire::frame_len(&mut message).map(|len| {
-                    let spans = from.take_frame(&mut message, len, copy, self.routes);
-                    match spans.and_then(|spans| {
-                        if self.starved { Err(Reason::NoBuffer) } else { Ok(spans) }
-                    }) {
-                        Ok(spans) => {
+                    match from.take_frame(&mut message, len, copy, self.routes) {
+                        Ok(_) if self.starved => dropped(Reason::NoBuffer),
+                        Ok((spans, Handling::Whole)) => {
                             lens[frames.len()] = len;
                             frames.push(spans);
                         }
-                        Err(reason) => self.counters.dropped(Some(from.counters), reason, 1),
+                        Ok((spans, handling)) => last = Some((spans, handling, len)),
+                        Err(reason) => dropped(reason),
                     }
                     message.remaining() > 0
                 });
-                if more != Ok(true) {
+                if more != Ok(true) || last.is_some() {
                     break;
                 }
             }
+            let mut count = |outcome, len| match outcome {
+                Ok(()) => {
+                    load.packets += 1;
+                    load.bytes += len - OFFLOAD_LEN;
+                }
+                Err(reason) => dropped(reason),
+            };
             let frames: ArrayVec<_, BATCH> = frames.iter().map(Spans::as_slice).collect();
             let taken = &mut [false; BATCH][..frames.len()];
             self.tun.write_many(&frames, taken);
             for (&taken, len) in taken.iter().zip(lens) {
-                if taken {
-                    load.packets += 1;
-                    load.bytes += len - OFFLOAD_LEN;
-                } else {
-                    self.counters.dropped(Some(from.counters), Reason::TunRefused, 1);
-                }
+                count(if taken { Ok(()) } else { Err(Reason::TunRefused) }, len);
+            }
+            if let Some((spans, handling, len)) = &last {
+                count(self.copies.cutter.write(self.tun, spans, *handling), *len);
             }
         }
         self.counters.received(from.counters, load, written);
         more.map(drop)
+    }
+}
+
+/// Room for a frame that the TUN is not given whole, and for one of its pieces.
+struct Cutter {
+    frame: [u8; MAX_MESSAGE],
+    piece: [u8; MAX_MESSAGE],
+}
+
+impl Cutter {
+    /// Writes a checked frame to the TUN, in pieces unless it is a tunnel frame that the TUN takes.
+    fn write(
+        &mut self,
+        tun: &mut impl Tun,
+        spans: &[Span],
+        handling: Handling,
+    ) -> Result<(), Reason> {
+        if handling == Handling::Tunnel {
+            match tun.write(spans) {
+                Err(error) if error.kind() == ErrorKind::InvalidInput => {}
+                outcome => return outcome.map_err(|_| Reason::TunRefused),
+            }
+        }
+        let mut len = 0;
+        for span in spans {
+            span.copy_to(&mut self.frame[len..]);
+            len += span.size();
+        }
+        let pieces = Frame::parse(&self.frame[..len]).and_then(|frame| frame.received_pieces());
+        let mut pieces = pieces.map_err(|_| Reason::Malformed)?;
+        while let Some(len) = pieces.next(&mut self.piece) {
+            tun.write(&[self.piece[..len].into()]).map_err(|_| Reason::TunRefused)?;
+        }
+        Ok(())
     }
 }
 
@@ -144,10 +189,10 @@ impl Sender<'_> {
         &self,
         message: &mut Cursor<'m>,
         len: usize,
-        copy: &'a mut [u8; COPY_LIMIT],
+        copy: &'a mut [u8; HEADERS_LEN],
         routes: &Routes,
-    ) -> Result<Spans<'a>, Reason> {
-        let copy = &mut copy[..if len <= COPY_LIMIT { len } else { HEADERS_LEN }];
+    ) -> Result<(Spans<'a>, Handling), Reason> {
+        let copy = &mut copy[..len.min(HEADERS_LEN)];
         let mut whole = message.read(copy);
         let copy = &*copy;
         let mut spans = Spans::new();
@@ -155,10 +200,9 @@ impl Sender<'_> {
         whole &= message.advance(len - copy.len(), |span| spans.push(span));
         debug_assert!(whole);
 
-        let headers = &copy[..len.min(HEADERS_LEN)];
-        let source = check_received(headers, len, self.session.terms.offloads)
+        let (source, handling) = check_received(copy, len, self.session.terms.offloads)
             .map_err(|_| Reason::Malformed)?;
         let is_own = routes.peer(source) == Some(self.peer) || source == self.session.link_local;
-        is_own.then_some(spans).ok_or(Reason::ForeignSource)
+        is_own.then_some((spans, handling)).ok_or(Reason::ForeignSource)
     }
 }

@@ -2,7 +2,11 @@
 
 use super::fragments::Fragments;
 use super::segments::{Segments, Transport};
-use super::{Frame, Malformed, Offloads};
+use super::{Frame, Handling, Malformed, Offloads};
+
+/// The most segments that a frame from a peer is cut into, since each takes a system call. Linux
+/// stays below this at the smallest segment size that it accepts for TCP with timestamps.
+const MAX_RECEIVED_SEGMENTS: usize = 2048;
 
 /// How a frame can reach a peer.
 #[derive(Debug)]
@@ -42,11 +46,24 @@ impl<'a> Frame<'a> {
     /// How this frame reaches a peer that has `mtu` and takes `offloads`.
     #[inline]
     pub fn fit(&self, mtu: u16, offloads: Offloads) -> Fit<'a> {
-        let (mtu, taken) = (usize::from(mtu), offloads.contains(self.needs));
+        let mtu = usize::from(mtu);
+        let taken = offloads.contains(self.needs) && self.handling() != Handling::Pieces;
         if taken && self.packet.len() <= mtu {
             return Fit::Whole;
         }
         self.cut(mtu, taken).unwrap_or(Fit::Malformed)
+    }
+
+    /// The pieces of a frame from a peer, for a TUN that is not given it whole.
+    pub fn received_pieces(&self) -> Result<Pieces<'a>, Malformed> {
+        if !self.offload.is_segmented() {
+            return Ok(Pieces(Kind::Fragments(Fragments::new(self, usize::MAX)?)));
+        }
+        let transport = Transport::find(self)?;
+        if transport.segments(self) > MAX_RECEIVED_SEGMENTS {
+            return Err(Malformed);
+        }
+        Ok(Pieces(Kind::Segments(Segments::new(self, transport)?)))
     }
 
     fn cut(&self, mtu: usize, taken: bool) -> Result<Fit<'a>, Malformed> {
@@ -74,7 +91,7 @@ impl<'a> Frame<'a> {
 mod tests {
     use proptest::prelude::*;
 
-    use super::super::samples::{self, Sample};
+    use super::super::samples::{self, Sample, Wrapping};
     use super::super::{OFFLOAD_LEN, icmp};
     use super::*;
 
@@ -96,6 +113,25 @@ mod tests {
     }
 
     #[test]
+    fn a_tunnels_headers_count_towards_the_mtu() {
+        let inner = Sample { tcp: true, payload: 9000, ..Sample::default() };
+        let frame = Wrapping::vxlan(false).segmented(inner, 1460);
+        assert!(matches!(fit(&frame, 1550, Offloads::ALL), Fit::Whole));
+        assert!(matches!(fit(&frame, 1549, Offloads::ALL), Fit::TooBig));
+    }
+
+    #[test]
+    fn a_peers_frame_is_cut_into_a_bounded_number_of_pieces() {
+        let pieces = |payload| {
+            let frame =
+                Sample { v6: true, options: true, payload, ..Sample::default() }.segmented(1);
+            Frame::parse(&frame)?.received_pieces().map(|it| samples::collect(it, &frame).len())
+        };
+        assert_eq!(pieces(MAX_RECEIVED_SEGMENTS), Ok(MAX_RECEIVED_SEGMENTS));
+        assert_eq!(pieces(MAX_RECEIVED_SEGMENTS + 1), Err(Malformed));
+    }
+
+    #[test]
     fn a_lone_short_segment_counts_at_its_own_length() {
         let frame = Sample { payload: 100, ..Sample::default() }.segmented(9000);
         assert_eq!(samples::pieces(&frame, 576, Offloads::NONE).len(), 1);
@@ -114,6 +150,17 @@ mod tests {
             let pieces = samples::pieces(&sample.unfinished(), u16::MAX, Offloads::NONE);
             prop_assert_eq!(pieces, [sample.finished()]);
         }
+
+        #[test]
+        fn a_checksum_inside_a_tunnel_is_finished_by_either_side(
+            wrapping in samples::any_wrapping(),
+            inner in samples::any_sample(),
+        ) {
+            let (frame, finished) = (wrapping.unfinished(inner), [wrapping.finished(inner)]);
+            prop_assert_eq!(samples::pieces(&frame, u16::MAX, Offloads::ALL), &finished[..]);
+            let received = Frame::parse(&frame).unwrap().received_pieces().unwrap();
+            prop_assert_eq!(samples::collect(received, &frame), finished);
+        }
     }
 
     proptest! {
@@ -122,10 +169,14 @@ mod tests {
         fn damaged_frames_yield_only_sound_ones(
             bytes in samples::damaged(),
             mtu in 0..400_u16,
-            offloads in (0..8_u32).prop_map(Offloads::from_bits_truncate),
+            offloads in (0..16_u32).prop_map(Offloads::from_bits_truncate),
         ) {
             let Ok(frame) = Frame::parse(&bytes) else { return Ok(()) };
             frame.flow_hash();
+            for piece in frame.received_pieces().map_or(vec![], |it| samples::collect(it, &bytes)) {
+                prop_assert_eq!(&piece[..OFFLOAD_LEN], [0; OFFLOAD_LEN]);
+                prop_assert_eq!(Frame::parse(&piece).unwrap().ip.source(), frame.ip.source());
+            }
             let mut out = [0; icmp::MAX_LEN];
             if let Some(len) = icmp::reply(&frame, icmp::Error::TooBig(mtu), &mut out) {
                 prop_assert_eq!(Frame::parse(&out[..len]).unwrap().destination(), frame.ip.source());

@@ -16,6 +16,11 @@ const DONT_FRAGMENT: u16 = 0x4000;
 pub(super) const MORE_FRAGMENTS: u16 = 0x2000;
 pub(super) const FRAGMENT_OFFSET: u16 = 0x1fff;
 
+/// Where TCP and UDP keep their checksums, and UDP its length.
+pub(super) const TCP_CHECKSUM: usize = 16;
+pub(super) const UDP_CHECKSUM: usize = 6;
+pub(super) const UDP_LENGTH: usize = 4;
+
 /// A header whose lengths agree with its packet. It needs no byte beyond the fixed part, so that a
 /// received packet can be checked from a short copy.
 #[derive(Clone, Copy, Debug)]
@@ -28,14 +33,19 @@ impl<'a> Header<'a> {
     /// `start` is the beginning of a packet of `packet_len` bytes.
     #[inline]
     pub fn parse(start: &'a [u8], packet_len: usize) -> Result<Self, Malformed> {
-        let header = match start.first().map(|byte| byte >> 4) {
-            Some(4) => start.first_chunk().map(Self::V4),
-            Some(6) => start.first_chunk().map(Self::V6),
-            _ => None,
-        };
-        header
+        Self::read(start)
             .filter(|ip| ip.packet_len() == packet_len && (V4_LEN..=packet_len).contains(&ip.len()))
             .ok_or(Malformed)
+    }
+
+    /// The header of a packet whose lengths have been checked before.
+    #[inline]
+    pub fn read(start: &'a [u8]) -> Option<Self> {
+        match start.first()? >> 4 {
+            4 => start.first_chunk().map(Self::V4),
+            6 => start.first_chunk().map(Self::V6),
+            _ => None,
+        }
     }
 
     /// The length with IPv4's options, but without IPv6's extension headers.

@@ -8,15 +8,18 @@ mod fragments;
 mod frame;
 pub mod icmp;
 mod ip;
+mod long_header;
 mod offload;
 mod routes;
 #[cfg(test)]
 mod samples;
 mod segments;
+mod tunnel;
 
 pub use ecn::mark_congestion;
 pub use fit::{Fit, Pieces};
-pub use frame::{Frame, HEADERS_LEN, check_received};
+pub use frame::{Frame, HEADERS_LEN, Handling, check_received};
+pub use long_header::LongHeader;
 pub use offload::{OFFLOAD_LEN, Offloads};
 pub use routes::{Routes, link_local};
 

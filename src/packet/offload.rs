@@ -2,6 +2,7 @@
 
 use std::ops::{BitAnd, BitOr};
 
+use etherparse::{IpNumber, TcpHeader, UdpHeader};
 use zerocopy::little_endian::U16;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
@@ -13,11 +14,17 @@ pub const OFFLOAD_LEN: usize = size_of::<Header>();
 pub(super) const NEEDS_CHECKSUM: u8 = 1;
 /// Set on forwarded packets that a card has verified. The receiving TUN ignores it.
 const CHECKSUM_VALID: u8 = 2;
+/// The outer UDP header of a tunnel frame has a checksum, which is unfinished too.
+pub(super) const TUNNEL_CHECKSUM: u8 = 8;
 
 const GSO_NONE: u8 = 0;
 pub(super) const GSO_TCP4: u8 = 1;
 pub(super) const GSO_TCP6: u8 = 4;
 pub(super) const GSO_UDP: u8 = 5;
+/// Added to one of the above, for a UDP tunnel over IPv4 or over IPv6.
+pub(super) const GSO_TUNNEL4: u8 = 0x20;
+pub(super) const GSO_TUNNEL6: u8 = 0x40;
+const GSO_TUNNEL: u8 = GSO_TUNNEL4 | GSO_TUNNEL6;
 pub(super) const GSO_ECN: u8 = 0x80;
 
 /// A set of offloads. The bits are part of the wire protocol.
@@ -32,7 +39,9 @@ impl Offloads {
     pub const TSO: Self = Self(2);
     /// UDP segmentation.
     pub const USO: Self = Self(4);
-    pub const ALL: Self = Self(7);
+    /// Either segmentation inside a UDP tunnel, with or without an outer checksum.
+    pub const UDP_TUNNEL: Self = Self(8);
+    pub const ALL: Self = Self(15);
 
     pub const fn bits(self) -> u32 {
         self.0
@@ -49,9 +58,14 @@ impl Offloads {
 
     /// The members' names, as status shows them.
     pub fn names(self) -> impl Iterator<Item = &'static str> {
-        [(Self::CHECKSUM, "checksum"), (Self::TSO, "tso"), (Self::USO, "uso")]
-            .into_iter()
-            .filter_map(move |(offload, name)| self.contains(offload).then_some(name))
+        [
+            (Self::CHECKSUM, "checksum"),
+            (Self::TSO, "tso"),
+            (Self::USO, "uso"),
+            (Self::UDP_TUNNEL, "udp-tunnel"),
+        ]
+        .into_iter()
+        .filter_map(move |(offload, name)| self.contains(offload).then_some(name))
     }
 }
 
@@ -77,7 +91,8 @@ impl BitOr for Offloads {
 pub(super) struct Header {
     pub flags: u8,
     pub gso_type: u8,
-    /// A hint for the kernel's allocation, and not the length of any protocol header.
+    /// A hint for the kernel's allocation, and not the length of any protocol header. In a tunnel
+    /// frame, where the inner IP header starts.
     pub hdr_len: U16,
     pub gso_size: U16,
     pub csum_start: U16,
@@ -88,9 +103,9 @@ impl Header {
     /// The offloads that the frame relies on, if this header suits the packet behind it.
     #[inline]
     pub fn needs(&self, ip: ip::Header) -> Result<Offloads, Malformed> {
-        if self.flags & !(NEEDS_CHECKSUM | CHECKSUM_VALID) != 0
-            || usize::from(self.hdr_len) > ip.packet_len()
-        {
+        let flags =
+            NEEDS_CHECKSUM | if self.is_tunnel() { TUNNEL_CHECKSUM } else { CHECKSUM_VALID };
+        if self.flags & !flags != 0 || usize::from(self.hdr_len) > ip.packet_len() {
             return Err(Malformed);
         }
         let checksum = match self.checksum() {
@@ -102,14 +117,58 @@ impl Header {
             }
             Some(_) => return Err(Malformed),
         };
-        let segmentation = match (self.gso_type & !GSO_ECN, ip) {
-            _ if self.gso_type == GSO_NONE => return Ok(checksum),
+        if !self.is_segmented() {
+            return Ok(checksum);
+        }
+        let segmentation = match self.segmentation() {
             _ if self.gso_size == 0 || ip.is_fragment() => return Err(Malformed),
-            (GSO_TCP4, ip::Header::V4(_)) | (GSO_TCP6, ip::Header::V6(_)) => Offloads::TSO,
-            _ if self.gso_type == GSO_UDP => Offloads::USO,
+            GSO_TCP4 | GSO_TCP6 => Offloads::TSO,
+            GSO_UDP if self.gso_type & GSO_ECN == 0 => Offloads::USO,
             _ => return Err(Malformed),
         };
-        Ok(segmentation | Offloads::CHECKSUM)
+        let tunnel = match (self.gso_type & GSO_TUNNEL, ip) {
+            (0, _) if self.can_segment(ip) => Offloads::NONE,
+            _ if checksum == Offloads::NONE => return Err(Malformed),
+            (GSO_TUNNEL4, ip::Header::V4(_)) | (GSO_TUNNEL6, ip::Header::V6(_)) => {
+                Offloads::UDP_TUNNEL
+            }
+            _ => return Err(Malformed),
+        };
+        Ok(segmentation | tunnel | Offloads::CHECKSUM)
+    }
+
+    #[inline]
+    fn segmentation(&self) -> u8 {
+        self.gso_type & !(GSO_ECN | GSO_TUNNEL)
+    }
+
+    /// Whether the segmentation suits the packet of `ip`, which in a tunnel is the inner one.
+    #[inline]
+    pub fn can_segment(&self, ip: ip::Header) -> bool {
+        let tcp = if matches!(ip, ip::Header::V4(_)) { GSO_TCP4 } else { GSO_TCP6 };
+        [tcp, GSO_UDP].contains(&self.segmentation()) && !ip.is_fragment()
+    }
+
+    /// The protocol of a segmented frame's segments.
+    #[inline]
+    pub fn protocol(&self) -> IpNumber {
+        if self.segmentation() == GSO_UDP { IpNumber::UDP } else { IpNumber::TCP }
+    }
+
+    /// Whether the unfinished checksum is that of a whole TCP or UDP header right behind `ip`,
+    /// which starts at `at`.
+    #[inline]
+    pub fn names_checksum_behind(&self, ip: ip::Header, at: usize) -> bool {
+        let (field, len) = match ip.protocol() {
+            IpNumber::TCP => (ip::TCP_CHECKSUM, TcpHeader::MIN_LEN),
+            IpNumber::UDP => (ip::UDP_CHECKSUM, UdpHeader::LEN),
+            _ => return false,
+        };
+        let start = at + ip.len();
+        self.checksum() == Some((start, start + field))
+            && ip.len() + len <= ip.packet_len()
+            && !ip.is_fragment()
+            && (!self.is_segmented() || self.protocol() == ip.protocol())
     }
 
     /// Where an unfinished checksum starts, and where its field lies.
@@ -122,6 +181,12 @@ impl Header {
     /// Whether the frame stands for several packets.
     pub fn is_segmented(&self) -> bool {
         self.gso_type != GSO_NONE
+    }
+
+    /// Whether those packets travel in a UDP tunnel.
+    #[inline]
+    pub fn is_tunnel(&self) -> bool {
+        self.gso_type & GSO_TUNNEL != 0
     }
 }
 

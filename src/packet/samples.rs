@@ -7,10 +7,13 @@ use etherparse::{
     TcpHeader, TcpOptionElement,
 };
 use proptest::prelude::*;
-use zerocopy::IntoBytes;
+use zerocopy::{FromBytes, IntoBytes};
 
-use super::offload::{self, GSO_ECN, GSO_TCP4, GSO_TCP6, GSO_UDP, NEEDS_CHECKSUM};
-use super::{Fit, Frame, OFFLOAD_LEN, Offloads, ip};
+use super::offload::{
+    self, GSO_ECN, GSO_TCP4, GSO_TCP6, GSO_TUNNEL4, GSO_TUNNEL6, GSO_UDP, NEEDS_CHECKSUM,
+    TUNNEL_CHECKSUM,
+};
+use super::{Fit, Frame, OFFLOAD_LEN, Offloads, Pieces, ip};
 
 /// "Record route", which only a first fragment keeps, then a no-op and "router alert".
 const V4_OPTIONS: [u8; 12] = [7, 7, 4, 0, 0, 0, 0, 1, 0x94, 4, 0, 0];
@@ -75,7 +78,10 @@ impl Sample {
     /// The frame, relying on no offload.
     pub fn finished(&self) -> Vec<u8> {
         let byte = |at| self.sequence.wrapping_add(at).wrapping_mul(0x9e37_79b9).to_be_bytes()[0];
-        let payload: Vec<u8> = (0..).map(byte).take(self.payload).collect();
+        self.carrying(&(0..).map(byte).take(self.payload).collect::<Vec<_>>())
+    }
+
+    fn carrying(&self, payload: &[u8]) -> Vec<u8> {
         let builder = PacketBuilder::ip(self.ip_headers());
         let mut frame = vec![0; OFFLOAD_LEN];
         if self.tcp {
@@ -84,21 +90,24 @@ impl Sample {
             if self.options {
                 tcp.set_options(&[TcpOptionElement::Timestamp(1, 2)]).unwrap();
             }
-            builder.tcp_header(tcp).write(&mut frame, &payload).unwrap();
+            builder.tcp_header(tcp).write(&mut frame, payload).unwrap();
             // Zero has two forms. Like the kernel, rctun writes the one that UDP allows.
             let field = OFFLOAD_LEN + self.ip_headers().header_len() + 16;
             if ip::word(&frame, field) == 0 {
                 ip::set_word(&mut frame, field, 0xffff);
             }
         } else {
-            builder.udp(self.port, 9).write(&mut frame, &payload).unwrap();
+            builder.udp(self.port, 9).write(&mut frame, payload).unwrap();
         }
         frame
     }
 
     /// The frame with only the pseudo-header summed.
     pub fn unfinished(&self) -> Vec<u8> {
-        let mut frame = self.finished();
+        self.unfinish(self.finished())
+    }
+
+    fn unfinish(&self, mut frame: Vec<u8>) -> Vec<u8> {
         let (start, offset) = (self.ip_headers().header_len(), if self.tcp { 16 } else { 6 });
         let parsed = Frame::parse(&frame).unwrap();
         let addresses = parsed.ip.addresses().chunks(2).map(|it| usize::from(ip::word(it, 0)));
@@ -125,16 +134,82 @@ impl Sample {
     }
 }
 
+/// A UDP tunnel around samples.
+#[derive(Clone, Copy, Debug)]
+pub struct Wrapping {
+    /// A UDP packet, whose payload does not count.
+    pub outer: Sample,
+    pub checksum: bool,
+    /// The length of the tunnel's own headers.
+    pub between: usize,
+}
+
+impl Wrapping {
+    pub fn vxlan(v6: bool) -> Self {
+        Self { outer: Sample { v6, ..Sample::default() }, checksum: true, between: 22 }
+    }
+
+    fn around(&self, frame: &[u8]) -> Vec<u8> {
+        self.outer.carrying(&[&vec![0xa5; self.between], &frame[OFFLOAD_LEN..]].concat())
+    }
+
+    fn drop_unwanted_checksum(&self, mut frame: Vec<u8>) -> Vec<u8> {
+        if !self.checksum {
+            ip::set_word(&mut frame, OFFLOAD_LEN + self.outer.ip_headers().header_len() + 6, 0);
+        }
+        frame
+    }
+
+    fn inner_start(&self) -> u16 {
+        (self.outer.ip_headers().header_len() + 8 + self.between).try_into().unwrap()
+    }
+
+    /// Gives `frame` the packet and the offload header of `inner`, and returns that header.
+    fn insert<'a>(&self, frame: &'a mut [u8], inner: &[u8]) -> &'a mut offload::Header {
+        frame[..OFFLOAD_LEN].copy_from_slice(&inner[..OFFLOAD_LEN]);
+        let (header, packet) = offload::Header::mut_from_prefix(frame).unwrap();
+        packet[self.inner_start().into()..].copy_from_slice(&inner[OFFLOAD_LEN..]);
+        header.csum_start += self.inner_start();
+        header
+    }
+
+    /// The frame, relying on no offload.
+    pub fn finished(&self, inner: Sample) -> Vec<u8> {
+        self.drop_unwanted_checksum(self.around(&inner.finished()))
+    }
+
+    /// The frame, whose outer checksum is right once the inner one has been finished.
+    pub fn unfinished(&self, inner: Sample) -> Vec<u8> {
+        let mut frame = self.finished(inner);
+        self.insert(&mut frame, &inner.unfinished());
+        frame
+    }
+
+    /// The frame, standing for packets with `size` bytes of inner payload.
+    pub fn segmented(&self, inner: Sample, size: usize) -> Vec<u8> {
+        let inner = inner.segmented(size);
+        let mut frame = self.drop_unwanted_checksum(self.outer.unfinish(self.around(&inner)));
+        let header = self.insert(&mut frame, &inner);
+        header.flags |= if self.checksum { TUNNEL_CHECKSUM } else { 0 };
+        header.gso_type |= if self.outer.v6 { GSO_TUNNEL6 } else { GSO_TUNNEL4 };
+        header.hdr_len = self.inner_start().into();
+        frame
+    }
+}
+
 /// The frames that carry `frame` to a peer.
 pub fn pieces(frame: &[u8], mtu: u16, offloads: Offloads) -> Vec<Vec<u8>> {
-    let mut out = vec![0xff; frame.len()];
     match Frame::parse(frame).unwrap().fit(mtu, offloads) {
         Fit::Whole => vec![frame.to_vec()],
-        Fit::Pieces(mut pieces) => {
-            std::iter::from_fn(|| pieces.next(&mut out).map(|len| out[..len].to_vec())).collect()
-        }
+        Fit::Pieces(pieces) => collect(pieces, frame),
         other => panic!("the frame is {other:?}"),
     }
+}
+
+/// All the pieces of `frame`, each made in a buffer no longer than that.
+pub fn collect(mut pieces: Pieces, frame: &[u8]) -> Vec<Vec<u8>> {
+    let mut out = vec![0xff; frame.len()];
+    std::iter::from_fn(|| pieces.next(&mut out).map(|len| out[..len].to_vec())).collect()
 }
 
 pub fn any_sample() -> impl Strategy<Value = Sample> {
@@ -155,16 +230,28 @@ pub fn any_sample() -> impl Strategy<Value = Sample> {
     )
 }
 
+pub fn any_wrapping() -> impl Strategy<Value = Wrapping> {
+    (any_sample(), any::<bool>(), prop_oneof![Just(22), 0..300_usize]).prop_map(
+        |(outer, checksum, between)| Wrapping {
+            outer: Sample { tcp: false, ..outer },
+            checksum,
+            between,
+        },
+    )
+}
+
 /// Frames with a few bytes of their headers changed. Random bytes would hardly ever parse.
 pub fn damaged() -> impl Strategy<Value = Vec<u8>> {
-    let place = prop_oneof![0..OFFLOAD_LEN, 0..80_usize];
+    let place = prop_oneof![0..OFFLOAD_LEN, 0..80_usize, 0..160_usize];
     let edits = prop::collection::vec((place, prop_oneof![0..64_u8, any::<u8>()]), 0..4);
-    (any_sample(), 0..3, edits).prop_map(|(sample, kind, edits)| {
+    (any_sample(), any_wrapping(), 0..6, edits).prop_map(|(sample, wrapping, kind, edits)| {
         let sample = Sample { payload: sample.payload % 500, ..sample };
         let mut frame = match kind {
             0 => sample.finished(),
             1 => sample.unfinished(),
-            _ => sample.segmented(100),
+            2 => sample.segmented(100),
+            3 => wrapping.unfinished(sample),
+            _ => wrapping.segmented(sample, 100),
         };
         let len = frame.len();
         edits.into_iter().for_each(|(at, value)| frame[at % len] = value);

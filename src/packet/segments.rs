@@ -1,18 +1,16 @@
-//! TCP and UDP segmentation in software.
+//! TCP and UDP segmentation in software, also inside a UDP tunnel.
 
 use etherparse::checksum::Sum16BitWords;
 use etherparse::{IpNumber, TcpHeader, UdpHeader};
 
-use super::ip::{self, set_word, word};
-use super::offload::{GSO_UDP, plain_frame};
+use super::ip::{self, TCP_CHECKSUM, UDP_CHECKSUM, UDP_LENGTH, set_word, word};
+use super::offload::{TUNNEL_CHECKSUM, plain_frame};
+use super::tunnel::Tunnel;
 use super::{Frame, Malformed, OFFLOAD_LEN};
 
 const TCP_SEQUENCE: usize = 4;
 const TCP_DATA_OFFSET: usize = 12;
 const TCP_FLAGS: usize = 13;
-const TCP_CHECKSUM: usize = 16;
-const UDP_LENGTH: usize = 4;
-const UDP_CHECKSUM: usize = 6;
 
 const FIN: u8 = 0x01;
 const PSH: u8 = 0x08;
@@ -30,10 +28,8 @@ pub(super) struct Transport {
 impl Transport {
     #[inline]
     pub fn find(frame: &Frame) -> Result<Self, Malformed> {
-        let (protocol, checksum) = match frame.offload.gso_type {
-            GSO_UDP => (IpNumber::UDP, UDP_CHECKSUM),
-            _ => (IpNumber::TCP, TCP_CHECKSUM),
-        };
+        let protocol = frame.offload.protocol();
+        let checksum = if protocol == IpNumber::UDP { UDP_CHECKSUM } else { TCP_CHECKSUM };
         let start = match frame.offload.checksum() {
             Some((start, field)) if field == start + checksum => start,
             // A card that merges packets may have verified their checksums instead.
@@ -46,8 +42,13 @@ impl Transport {
             let words = frame.packet.get(start + TCP_DATA_OFFSET);
             words.map(|words| usize::from(words >> 4) * 4).filter(|&len| len >= TcpHeader::MIN_LEN)
         };
-        let end = len.map(|len| start + len).filter(|&end| end <= frame.packet.len());
+        let end = len.map(|len| start + len).filter(|&end| end <= frame.ip.packet_len());
         Ok(Self { protocol, start, checksum: start + checksum, end: end.ok_or(Malformed)? })
+    }
+
+    /// How many packets the frame's payload fills.
+    pub fn segments(&self, frame: &Frame) -> usize {
+        (frame.ip.packet_len() - self.end).div_ceil(frame.offload.gso_size.into())
     }
 
     /// The length of the first packet that the frame stands for.
@@ -61,6 +62,7 @@ impl Transport {
 pub(super) struct Segments<'a> {
     frame: Frame<'a>,
     transport: Transport,
+    tunnel: Option<Tunnel<'a>>,
     /// The sum of the pseudo-header without its length.
     pseudo_header: u16,
     /// How many packets have been written.
@@ -77,7 +79,8 @@ impl<'a> Segments<'a> {
             let addresses = Sum16BitWords::new().add_slice(frame.ip.addresses());
             add(!u16::from_be(addresses.ones_complement()), transport.protocol.0.into())
         };
-        Ok(Self { frame: *frame, transport, pseudo_header, written: 0 })
+        let tunnel = frame.offload.is_tunnel().then(|| Tunnel::find(frame)).transpose()?;
+        Ok(Self { frame: *frame, transport, tunnel, pseudo_header, written: 0 })
     }
 
     pub fn next(&mut self, out: &mut [u8]) -> Option<usize> {
@@ -93,13 +96,7 @@ impl<'a> Segments<'a> {
         packet[..end].copy_from_slice(headers);
         packet[end..].copy_from_slice(data);
 
-        match self.frame.ip {
-            ip::Header::V4(first) => {
-                set_word(packet, 4, word(first, 4).wrapping_add(self.written));
-                ip::seal_v4(&mut packet[..self.frame.ip.len()], len.try_into().ok()?);
-            }
-            ip::Header::V6(_) => set_word(packet, 4, (len - ip::V6_LEN).try_into().ok()?),
-        }
+        self.seal_ip(self.frame.ip, packet)?;
 
         let transport_len = (len - start).try_into().ok()?;
         let header = &mut packet[start..end];
@@ -116,12 +113,54 @@ impl<'a> Segments<'a> {
                 header[TCP_FLAGS] &= !(FIN | PSH);
             }
         }
-        set_word(packet, checksum, add(self.pseudo_header, transport_len));
+        let pseudo_header = add(self.pseudo_header, transport_len);
+        set_word(packet, checksum, pseudo_header);
         let sum = ip::transport_checksum(&packet[start..]);
         set_word(packet, checksum, sum);
+        if let Some(tunnel) = self.tunnel {
+            self.seal_ip(tunnel.inner, &mut packet[tunnel.inner_start..])?;
+            self.seal_outer_udp(tunnel, packet, pseudo_header)?;
+        }
 
         self.written += 1;
         Some(OFFLOAD_LEN + len)
+    }
+
+    /// Makes the copy of `header` at the start of `packet` that packet's own.
+    fn seal_ip(&self, header: ip::Header, packet: &mut [u8]) -> Option<()> {
+        let len = packet.len();
+        match header {
+            ip::Header::V4(first) => {
+                set_word(packet, 4, word(first, 4).wrapping_add(self.written));
+                ip::seal_v4(&mut packet[..header.len()], len.try_into().ok()?);
+            }
+            ip::Header::V6(_) => set_word(packet, 4, (len - ip::V6_LEN).try_into().ok()?),
+        }
+        Some(())
+    }
+
+    /// Sets the length and the checksum of the tunnel's UDP header, once all behind it is final.
+    fn seal_outer_udp(
+        &self,
+        tunnel: Tunnel,
+        packet: &mut [u8],
+        inner_pseudo_header: u16,
+    ) -> Option<()> {
+        let len = (packet.len() - tunnel.udp_start).try_into().ok()?;
+        let headers = &mut packet[tunnel.udp_start..self.transport.start];
+        let whole_len = word(headers, UDP_LENGTH);
+        set_word(headers, UDP_LENGTH, len);
+        if self.frame.offload.flags & TUNNEL_CHECKSUM != 0 {
+            let pseudo_header = add(add(word(headers, UDP_CHECKSUM), !whole_len), len);
+            // Bytes with a finished checksum add up to the complement of their pseudo-header, so
+            // the payload is not summed again. At an odd offset, the halves of that sum swap.
+            let rest = !inner_pseudo_header;
+            let rest = if headers.len().is_multiple_of(2) { rest } else { rest.swap_bytes() };
+            set_word(headers, UDP_CHECKSUM, add(pseudo_header, rest));
+            let sum = ip::transport_checksum(headers);
+            set_word(headers, UDP_CHECKSUM, sum);
+        }
+        Some(())
     }
 }
 
@@ -136,12 +175,12 @@ mod tests {
     use proptest::prelude::*;
 
     use super::super::Offloads;
-    use super::super::samples::{self, Sample};
+    use super::super::samples::{self, Sample, Wrapping};
 
     /// The packets that a sender without offloads would have built.
-    fn expected(whole: Sample, size: usize) -> Vec<Vec<u8>> {
+    fn one_by_one(whole: Sample, size: usize) -> impl Iterator<Item = Sample> {
         let offsets = (0..whole.payload.max(1)).step_by(size);
-        let segment = |(offset, index): (usize, u16)| Sample {
+        let segment = move |(offset, index): (usize, u16)| Sample {
             payload: size.min(whole.payload - offset),
             id: whole.id.wrapping_add(index),
             sequence: whole.sequence.wrapping_add(offset.try_into().unwrap()),
@@ -149,7 +188,11 @@ mod tests {
             last: whole.last && offset + size >= whole.payload,
             ..whole
         };
-        offsets.zip(0..).map(|at| segment(at).finished()).collect()
+        offsets.zip(0..).map(segment)
+    }
+
+    fn expected(whole: Sample, size: usize) -> Vec<Vec<u8>> {
+        one_by_one(whole, size).map(|segment| segment.finished()).collect()
     }
 
     #[test]
@@ -166,6 +209,22 @@ mod tests {
         ) {
             let pieces = samples::pieces(&whole.segmented(size), 9000, Offloads::CHECKSUM);
             prop_assert_eq!(pieces, expected(whole, size));
+        }
+
+        #[test]
+        fn segments_in_a_tunnel_equal_packets_built_one_by_one(
+            wrapping in samples::any_wrapping(),
+            whole in samples::any_sample(),
+            size in 1..1500_usize,
+        ) {
+            let wrap = |(segment, index)| {
+                let outer = Sample { id: wrapping.outer.id.wrapping_add(index), ..wrapping.outer };
+                Wrapping { outer, ..wrapping }.finished(segment)
+            };
+            let expected: Vec<_> = one_by_one(whole, size).zip(0..).map(wrap).collect();
+            let offloads = Offloads::CHECKSUM | Offloads::TSO | Offloads::USO;
+            let pieces = samples::pieces(&wrapping.segmented(whole, size), 9000, offloads);
+            prop_assert_eq!(pieces, expected);
         }
 
         #[test]

@@ -1,5 +1,6 @@
 //! A peer that breaks the protocol loses its own connection, and harms no other.
 
+use etherparse::PacketBuilder;
 use rctun::daemon::status::PeerState;
 use rctun::fabric::memory::{Profile, Rule};
 use rctun::fabric::{SendOp, SendRequest};
@@ -7,6 +8,7 @@ use rctun::link::handshake::{Ends, Identity, Matched, Request};
 use rctun::link::refusal::Refusal;
 use rctun::link::timers::HANDSHAKE;
 use rctun::link::wire::{HEADER_LEN, Header, Kind, MAX_MESSAGE, MAX_WINDOW, OVERHEAD, RingOffer};
+use rctun::packet::{Fit, Frame, Offloads};
 use zerocopy::IntoBytes;
 
 use crate::support::cluster::{Cluster, Plan, SECOND};
@@ -83,6 +85,40 @@ fn a_malformed_or_forged_packet_is_only_dropped() {
     cluster.expect(0, &[honest]);
     assert_eq!(cluster.drops(0), [("malformed", 3), ("foreign_source", 1)]);
     assert!(!puppet.was_dropped(&mut cluster, &end));
+}
+
+#[test]
+fn what_the_kernel_must_not_or_cannot_take_whole_arrives_in_pieces_and_in_order() {
+    let (mut cluster, mut puppet) = scene(Profile::RXE);
+    let mut end = puppet.connect(&mut cluster, &[]);
+    let ip = || PacketBuilder::ipv4([198, 51, 100, 3], [198, 51, 100, 1], 64);
+    let mut vxlan = vec![0; 22];
+    ip().tcp(1, 2, 3, 4).write(&mut vxlan, &[7; 9000]).unwrap();
+    let [segments, deep_checksum] =
+        [[9, 0x21, 50, 0, 0xe8, 3, 70, 0, 16, 0], [1, 0, 0, 0, 0, 0, 70, 0, 16, 0]].map(|header| {
+            let mut frame = header.to_vec();
+            ip().udp(1, 4789).write(&mut frame, &vxlan).unwrap();
+            frame
+        });
+    let cut = |frame: &[u8]| {
+        let Fit::Pieces(mut pieces) = Frame::parse(frame).unwrap().fit(u16::MAX, Offloads::NONE)
+        else {
+            panic!("it relies on no offload")
+        };
+        let mut out = frame.to_vec();
+        Vec::from_iter(std::iter::from_fn(|| pieces.next(&mut out).map(|len| out[..len].to_vec())))
+    };
+    let plain = cluster.packet(2, 0, 100).frame();
+    let frames = [&plain, &deep_checksum, &plain, &segments, &plain];
+    let packed = frames.map(|frame| data(frame)[HEADER_LEN..].to_vec()).concat();
+    for (number, refuses) in [(0, false), (1, true)] {
+        cluster.tun(0, 0).refuses_segments = refuses;
+        end.send(number, &message(Kind::Data, &packed));
+        let segments = if refuses { cut(&segments) } else { vec![segments.clone()] };
+        let plain = || vec![plain.clone()];
+        cluster.expect(0, &[plain(), cut(&deep_checksum), plain(), segments, plain()].concat());
+    }
+    assert_eq!(cluster.drops(0), []);
 }
 
 #[test]

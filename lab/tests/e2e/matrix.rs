@@ -5,7 +5,9 @@ use rctun_lab::traffic::{Transfer, exchange, ping};
 use rctun_lab::{Config, Daemon, Fabric, Host};
 
 use crate::harness::scenarios;
-use crate::support::{both_families, defaults, is_native, mesh, wait_connections};
+use crate::support::{
+    both_families, defaults, is_native, mesh, offloads_tunnels, wait_connections,
+};
 
 scenarios![
     EVERY Pair(with_the_defaults) CORE,
@@ -59,7 +61,9 @@ fn with_the_defaults(a: &Host, b: &Host) -> Result<()> {
     status.expect("/devices/0/kind", kind)?;
     status.expect("/peers/0/connections/0/transport", transport)?;
     status.expect("/peers/0/mtu", 65_520)?;
-    status.expect("/peers/0/offloads", ["checksum", "tso", "uso"])?;
+    let mut offloads = vec!["checksum", "tso", "uso"];
+    offloads.extend(offloads_tunnels(a)?.then_some("udp-tunnel"));
+    status.expect("/peers/0/offloads", offloads)?;
     status.expect("/peers/0/traffic/tx_writes", 0)?;
     status.expect("/drops/foreign_source", 0)?;
     status.expect_at_least("/peers/0/traffic/rx_bytes", 24 << 20)

@@ -8,13 +8,16 @@ use rctun_lab::traffic::{Sink, Transfer, listen, ping};
 use rctun_lab::{Config, Host, Signal, eventually, in_parallel};
 
 use crate::harness::scenarios;
-use crate::support::{both_families, connects, defaults, flood, mesh, ping_both, quiet};
+use crate::support::{
+    both_families, connects, defaults, flood, mesh, offloads_tunnels, ping_both, quiet,
+};
 
 scenarios![
     EVERY Pair(odd_packets_arrive_byte_for_byte),
     EVERY Pair(udp_segments_keep_their_boundaries),
     EVERY Pair(tcp_with_unusual_segment_sizes),
     EVERY Pair(vxlan_runs_inside_the_tunnel),
+    EVERY Pair(vxlan_segments_cross_whole_where_the_kernel_offloads_them),
     VERBS Pair(wireguard_and_ipip_run_inside_the_tunnel),
     EVERY Pair(a_packet_that_the_kernel_refuses_ends_nothing),
     EVERY Pair(no_error_is_sent_about_an_error),
@@ -173,12 +176,33 @@ fn through_inner_tunnel(
 
 fn vxlan_runs_inside_the_tunnel(a: &Host, b: &Host) -> Result<()> {
     let _daemons = mesh([a, b], offloads_at_a_only)?;
-    through_inner_tunnel(a, b, |_, far| {
-        format!(
-            "ip link add inner mtu 8000 type vxlan id 1 remote {} dstport 4789 udpcsum",
-            far.tunnel()
-        )
-    })
+    through_inner_tunnel(a, b, |_, far| vxlan(8000, far.tunnel().into(), "udpcsum"))?;
+    through_inner_tunnel(a, b, |_, far| vxlan(1500, far.tunnel6().into(), "udpcsum"))
+}
+
+fn vxlan(mtu: u16, remote: IpAddr, options: &str) -> String {
+    format!("ip link add inner mtu {mtu} type vxlan id 1 remote {remote} dstport 4789 {options}")
+}
+
+fn vxlan_segments_cross_whole_where_the_kernel_offloads_them(a: &Host, b: &Host) -> Result<()> {
+    /// An inner packet with the headers of Ethernet, VXLAN, UDP and IPv6.
+    const LONGEST_PACKET: u64 = 1500 + 14 + 8 + 8 + 40;
+    let [_on_a, on_b] = mesh([a, b], quiet)?;
+    // The interface's counters show frames that the daemon cuts on arrival as their pieces.
+    let count = |what| b.read::<u64>(&format!("cat /sys/class/net/rct0/statistics/rx_{what}"));
+    let received = || anyhow::Ok([count("packets")?, count("bytes")?]);
+    for (family, options) in [(0, "udpcsum"), (0, "noudpcsum"), (1, "udpcsum")] {
+        let before = received()?;
+        through_inner_tunnel(a, b, |_, far| vxlan(1500, both_families(far)[family], options))?;
+        let after = received()?;
+        let mean = (after[1] - before[1]) / (after[0] - before[0]);
+        ensure!(
+            (mean > LONGEST_PACKET) == offloads_tunnels(a)?,
+            "with {options}, the mean frame has {mean} bytes"
+        );
+    }
+    let status = on_b.status()?;
+    ["/drops/malformed", "/drops/tun_refused"].iter().try_for_each(|it| status.expect(it, 0))
 }
 
 fn wireguard_and_ipip_run_inside_the_tunnel(a: &Host, b: &Host) -> Result<()> {

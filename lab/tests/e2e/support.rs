@@ -28,6 +28,11 @@ pub fn is_native(host: &Host) -> bool {
     host.plan().fabric == Fabric::Native
 }
 
+/// Whether the host's TUN driver offloads UDP tunnels, as it does since Linux 6.17.
+pub fn offloads_tunnels(host: &Host) -> Result<bool> {
+    Ok(host.read::<u32>("uname -r | awk -F '[.-]' '{ print $1 * 100 + $2 }'")? >= 617)
+}
+
 pub fn both_families(host: &Host) -> [IpAddr; 2] {
     [host.tunnel().into(), host.tunnel6().into()]
 }

@@ -15,6 +15,28 @@ use crate::packet::{Fit, Offloads, icmp};
 const PAIRS: [(&str, &str, std::ops::Range<usize>); 2] =
     [("198.51.100.1", "198.51.100.2", 22..30), ("2001:db8::1", "2001:db8::2", 18..50)];
 
+/// Writes what a peer with `mtu` and `offloads` would be sent.
+fn write_fitted(queue: &mut TunQueue, frame: &[u8], mtu: u16, offloads: Offloads) {
+    match Frame::parse(frame).unwrap().fit(mtu, offloads) {
+        Fit::Whole => queue.write(&frame.chunks(700).map(Span::from).collect::<Vec<_>>()).unwrap(),
+        Fit::Pieces(mut pieces) => {
+            let mut piece = [0; 4000];
+            while let Some(len) = pieces.next(&mut piece) {
+                queue.write(&[piece[..len].into()]).unwrap();
+            }
+        }
+        other => panic!("{other:?}"),
+    }
+}
+
+fn expect_datagrams<'a>(socket: &UdpSocket, datagrams: impl Iterator<Item = &'a [u8]>) {
+    let mut received = [0; 4000];
+    for datagram in datagrams {
+        let len = socket.recv(&mut received).unwrap();
+        assert_eq!(&received[..len], datagram);
+    }
+}
+
 #[test]
 fn the_kernel_takes_frames_whole_scattered_and_cut() {
     let interface = start(&desired(&[], &[]));
@@ -22,7 +44,6 @@ fn the_kernel_takes_frames_whole_scattered_and_cut() {
     for (own, peer, addresses) in PAIRS {
         let socket = socket(own, peer);
         let sent: Vec<u8> = (0..=250).cycle().take(3000).collect();
-        let mut received = [0; 4000];
         for (segment, mtu, offloads) in [
             (3000_u16, 9000, Offloads::ALL),
             (3000, 9000, Offloads::NONE),
@@ -34,30 +55,64 @@ fn the_kernel_takes_frames_whole_scattered_and_cut() {
             let mut frame = next_frame(&mut queue);
             // Swapping the addresses turns the frame around and keeps its sums.
             frame[addresses.clone()].rotate_left(addresses.len() / 2);
-            match Frame::parse(&frame).unwrap().fit(mtu, offloads) {
-                Fit::Whole => {
-                    queue.write(&frame.chunks(700).map(Span::from).collect::<Vec<_>>()).unwrap();
-                }
-                Fit::Pieces(mut pieces) => {
-                    while let Some(len) = pieces.next(&mut received) {
-                        queue.write(&[received[..len].into()]).unwrap();
-                    }
-                }
-                other => panic!("{other:?}"),
-            }
-            for datagram in sent.chunks(segment.into()) {
-                let len = socket.recv(&mut received).unwrap();
-                assert_eq!(&received[..len], datagram);
-            }
+            write_fitted(&mut queue, &frame, mtu, offloads);
+            expect_datagrams(&socket, sent.chunks(segment.into()));
         }
     }
 }
 
+fn is_linux_at_least(wanted: [u32; 2]) -> bool {
+    let release = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
+    parsed::<u32>(&release.split(['.', '-']).take(2).collect::<Vec<_>>())[..] >= wanted[..]
+}
+
+/// Without ARP, a VXLAN sends to its own Ethernet address, so its frames can be turned around.
+#[test]
+fn the_kernel_takes_tunnel_frames_whole_and_cut() {
+    let interface = start(&desired(&[], &[]));
+    let mut queue = interface.queue().unwrap();
+    let has_offload = is_linux_at_least([6, 17]);
+    assert_eq!(interface.offloads().contains(Offloads::UDP_TUNNEL), has_offload);
+    for (_, peer, addresses) in PAIRS {
+        for checksum in ["udpcsum", "noudpcsum udp6zerocsumtx udp6zerocsumrx"] {
+            ip(&format!("link add inner type vxlan id 1 remote {peer} dstport 4789 {checksum}"));
+            ip("link set inner address 02:00:00:00:00:01 arp off up");
+            ip("address add 203.0.113.1/24 dev inner");
+            let socket = socket("203.0.113.1", "203.0.113.2");
+            setsockopt(&socket, sockopt::UdpGsoSegment, &1001).unwrap();
+            let sent: Vec<u8> = (0..=250).cycle().take(3000).collect();
+            for (offloads, shift) in [(Offloads::ALL, 0), (Offloads::ALL, 14), (Offloads::NONE, 0)]
+            {
+                socket.send(&sent).unwrap();
+                queue.long_frames().into_iter().for_each(|long| long.shift = shift);
+                for _ in 0..if has_offload { 1 } else { 3 } {
+                    let mut frame = next_ipv4_in_vxlan(&mut queue, addresses.end);
+                    let inner = addresses.end + 30 + 12;
+                    frame[addresses.clone()].rotate_left(addresses.len() / 2);
+                    frame[inner..inner + 8].rotate_left(4);
+                    // A VXLAN drops what comes from its own address. Swapping words keeps the sums.
+                    frame[inner - 20..inner - 14].rotate_left(2);
+                    write_fitted(&mut queue, &frame, 1500, offloads);
+                }
+                expect_datagrams(&socket, sent.chunks(1001));
+            }
+            ip("link del inner");
+        }
+    }
+}
+
+/// The next frame with UDP over IPv4 in VXLAN, whose outer IP header ends at `udp`.
+fn next_ipv4_in_vxlan(queue: &mut TunQueue, udp: usize) -> Vec<u8> {
+    let mut frames = std::iter::repeat_with(|| next_frame(queue));
+    frames.find(|frame| frame.get(udp + 28..udp + 31) == Some(&[8, 0, 0x45])).unwrap()
+}
+
 /// Returns whether the frames went through io_uring.
-fn turn_batches_around() -> bool {
+fn turn_batches_around(offload: bool) -> bool {
     enter_namespace();
     fs::write("/proc/sys/net/ipv6/conf/default/disable_ipv6", "1").unwrap();
-    let (mut interface, mut v4) = (open(), desired(&[], &[]));
+    let mut interface = Interface::open("rct0", offload, None).unwrap();
+    let mut v4 = desired(&[], &[]);
     v4.addresses.truncate(1);
     interface.apply(&v4).unwrap();
     let mut queue = interface.queue().unwrap();
@@ -95,16 +150,14 @@ fn turn_batches_around() -> bool {
 
 #[test]
 fn batches_keep_their_order_and_use_io_uring_where_it_serves() {
-    let release = fs::read_to_string("/proc/sys/kernel/osrelease").unwrap();
-    let version: Vec<u32> = parsed(&release.split(['.', '-']).take(2).collect::<Vec<_>>());
-    let serves = version >= vec![6, 4] && io_uring::IoUring::new(1).is_ok();
-    assert_eq!(turn_batches_around(), serves);
+    let serves = is_linux_at_least([6, 4]) && io_uring::IoUring::new(1).is_ok();
+    assert_eq!([true, false].map(turn_batches_around), [serves; 2]);
 }
 
 #[test]
 fn batches_keep_their_order_without_io_uring() {
     if alone_after("export RCTUN_IO_URING=0") {
-        assert!(!turn_batches_around());
+        assert_eq!([true, false].map(turn_batches_around), [false; 2]);
     }
 }
 
@@ -139,7 +192,14 @@ fn offloads_are_set_anew_and_drops_are_counted() {
     let before = second.kernel_drops().unwrap();
     (0..2000).for_each(|_| drop(socket.send(b"x")));
     assert!(second.kernel_drops().unwrap() >= before + 1000);
+    let kept = second.keeper().try_clone_to_owned().unwrap();
     drop((second, queue));
+
+    let third = Interface::open("rct0", true, Some(kept)).unwrap();
+    let mut queue = third.queue().unwrap();
+    socket.send(b"x").unwrap();
+    assert_eq!(next_frame(&mut queue)[..11], [1, 0, 0, 0, 0, 0, 20, 0, 6, 0, 0x45]);
+    drop((third, queue));
     eventually(|| !ip("link").contains("rct0"));
 }
 

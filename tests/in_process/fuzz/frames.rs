@@ -7,7 +7,9 @@ use std::net::IpAddr;
 
 use etherparse::PacketBuilder;
 use etherparse::checksum::Sum16BitWords;
-use rctun::packet::{Fit, Frame, HEADERS_LEN, OFFLOAD_LEN, Offloads, check_received, icmp};
+use rctun::packet::{
+    Fit, Frame, HEADERS_LEN, Handling, OFFLOAD_LEN, Offloads, Pieces, check_received, icmp,
+};
 
 use crate::support::pattern;
 
@@ -30,6 +32,17 @@ pub fn seeds() -> Vec<Vec<u8>> {
         for gso_type in [0, gso_type] {
             let offload = [1, gso_type, 0, 0, 0, 2, start, 0, field, 0];
             seeds.push([&[0, 5, MEND, 8], &offload[..], &packet].concat());
+        }
+
+        // The same in VXLAN, as one packet and as segments, for a peer with and without offloads.
+        let mut outer = Vec::new();
+        let udp = PacketBuilder::ipv4([192, 0, 2, 3], [192, 0, 2, 4], 64).udp(1, 4789);
+        udp.write(&mut outer, &[&[0; 22], &packet[..]].concat()).unwrap();
+        for (flags, gso_type, offloads) in
+            [(1, 0, 15), (9, 0x20 | gso_type, 15), (9, 0x20 | gso_type, 0)]
+        {
+            let offload = [flags, gso_type, 50, 0, 3, 0, 50 + start, 0, field, 0];
+            seeds.push([&[0, 5, offloads, 0], &offload[..], &outer].concat());
         }
     }
     seeds
@@ -60,17 +73,23 @@ pub fn check(data: &[u8]) -> bool {
         return false;
     };
     let [source, destination] = addresses(&bytes);
-    assert_eq!((received(Offloads::ALL), frame.destination()), (Ok(source), destination));
+    let (checked, handling) = received(Offloads::ALL).unwrap();
+    assert_eq!((checked, frame.destination()), (source, destination));
+    if handling != Handling::Pieces {
+        checksum_follows_an_ip_header(&bytes, handling);
+    }
+    if let Ok(pieces) = frame.received_pieces() {
+        add_up(&collect(pieces, &bytes), &bytes);
+    }
     let is_segmented = bytes[1] != 0;
     match frame.fit(mtu, offloads) {
         Fit::Whole => {
             assert!(received(offloads).is_ok(), "the peer would refuse it");
+            assert_ne!(handling, Handling::Pieces, "the peer would have to cut it");
             assert!(is_segmented || bytes.len() - OFFLOAD_LEN <= mtu.into());
         }
-        Fit::Pieces(mut pieces) => {
-            let mut out = vec![0; bytes.len()];
-            let next = || pieces.next(&mut out).map(|len| out[..len].to_vec());
-            let pieces = Vec::from_iter(std::iter::from_fn(next).take(bytes.len()));
+        Fit::Pieces(pieces) => {
+            let pieces = collect(pieces, &bytes);
             assert!(is_segmented || pieces.iter().all(|it| it.len() - OFFLOAD_LEN <= mtu.into()));
             add_up(&pieces, &bytes);
         }
@@ -81,6 +100,32 @@ pub fn check(data: &[u8]) -> bool {
         answer(&frame, &bytes, error);
     }
     true
+}
+
+fn collect(mut pieces: Pieces, whole: &[u8]) -> Vec<Vec<u8>> {
+    let mut out = vec![0; whole.len()];
+    let next = || pieces.next(&mut out).map(|len| out[..len].to_vec());
+    std::iter::from_fn(next).take(whole.len()).collect()
+}
+
+/// A field of the offload header.
+fn field(frame: &[u8], at: usize) -> usize {
+    u16::from_le_bytes([frame[at], frame[at + 1]]).into()
+}
+
+/// Checks that the kernel would write nothing but the checksum of a TCP or UDP header.
+fn checksum_follows_an_ip_header(frame: &[u8], handling: Handling) {
+    if frame[0] & 1 == 0 {
+        return assert_eq!(handling, Handling::Whole);
+    }
+    let start = if handling == Handling::Tunnel { field(frame, 2) } else { 0 };
+    let ip = &frame[OFFLOAD_LEN + start..];
+    let (len, protocol) = match ip[0] >> 4 {
+        4 => (usize::from(ip[0] & 0xf) * 4, ip[9]),
+        _ => (40, ip[6]),
+    };
+    assert_eq!(field(frame, 6), start + len);
+    assert!(matches!((protocol, field(frame, 8)), (6, 16) | (17, 6)));
 }
 
 fn mend(frame: &mut [u8]) {
@@ -109,8 +154,7 @@ fn add_up(pieces: &[Vec<u8>], whole: &[u8]) {
         }
     }
     if whole[0] & 1 != 0 {
-        let word = |at: usize| usize::from(u16::from_le_bytes([whole[at], whole[at + 1]]));
-        let checksum = OFFLOAD_LEN + word(6) + word(8);
+        let checksum = OFFLOAD_LEN + field(whole, 6) + field(whole, 8);
         joined[checksum..][..2].copy_from_slice(&whole[checksum..][..2]);
     }
     assert!(joined == whole, "the pieces hold another payload");

@@ -5,7 +5,7 @@ use std::io;
 use std::net::IpAddr;
 
 use etherparse::{IpNumber, Ipv4Header, Ipv6Header, UdpHeader};
-use rctun::buffer::Span;
+use rctun::buffer::{Cursor, Span};
 use rctun::host::Tun;
 use rctun::packet::OFFLOAD_LEN;
 
@@ -18,6 +18,8 @@ pub struct Queue {
     pub read: u64,
     /// Writes fail, as on an interface that is down.
     pub down: bool,
+    /// Segmented frames are refused as invalid.
+    pub refuses_segments: bool,
     /// Everything fails, as on an interface that was deleted.
     pub deleted: bool,
     /// The frames written, end to end. Once these have grown, a write does not allocate.
@@ -50,6 +52,10 @@ impl Tun for Queue {
         static ZEROS: [u8; 1 << 17] = [0; _];
         if self.down || self.deleted {
             return Err(nix::Error::EIO.into());
+        }
+        let mut start = [0; 2];
+        if self.refuses_segments && Cursor::from(frame[0]).read(&mut start) && start[1] != 0 {
+            return Err(nix::Error::EINVAL.into());
         }
         for span in frame {
             let start = self.written.len();
