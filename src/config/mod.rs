@@ -138,7 +138,7 @@ pub enum Transport {
 /// The `[tuning]` table.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Tuning {
-    /// `lanes`: 1 to [`MAX_LANES`]. Unset, it is the number of CPUs, at most 4.
+    /// `lanes`: 1 to [`MAX_LANES`]. Unset, it follows the fastest port and the CPUs.
     pub lanes: Option<usize>,
     /// `cpus`: lane k is pinned to entry k, wrapping around.
     pub cpus: Vec<usize>,

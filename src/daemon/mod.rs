@@ -4,20 +4,20 @@
 mod event_loop;
 pub mod node;
 mod reload;
+pub mod sizing;
 pub mod socket;
 pub mod status;
 mod upkeep;
 
 use std::io;
-use std::num::NonZeroUsize;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::Instant;
 
 use self::node::{Fabrics, Node, Parts};
 use self::socket::Server;
 use self::upkeep::Upkeep;
-use crate::buffer::{CAPACITY, page_size};
-use crate::config::{Loaded, Source, Tuning};
+use crate::buffer::page_size;
+use crate::config::{Loaded, Source};
 use crate::fabric;
 use crate::host::{self, Desired, Interface, Resolver, Signals, limits, systemd};
 use crate::lane::thread::Thread;
@@ -34,18 +34,6 @@ pub enum Error {
     Socket(#[from] socket::Error),
     #[error("cannot {0}: {1}")]
     System(&'static str, io::Error),
-}
-
-/// The number of lanes: as configured, or one per CPU up to four.
-pub fn lane_count(tuning: &Tuning) -> usize {
-    let cpus = || std::thread::available_parallelism().map_or(1, NonZeroUsize::get);
-    tuning.lanes.unwrap_or_else(|| cpus().min(4))
-}
-
-/// The memory that a node with one busy peer locks, per device.
-pub fn working_set(tuning: &Tuning) -> usize {
-    // A receive is a little larger than a send buffer, and each connection has a few spare.
-    lane_count(tuning) * (tuning.send_buffers + 2 * tuning.window) * CAPACITY
 }
 
 /// Runs an interface in the calling thread's network namespace, until SIGTERM or SIGINT.
@@ -91,7 +79,7 @@ impl Daemon {
         let now = Instant::now();
         let (reports, events) = mailbox::channel().map_err(system("create a mailbox"))?;
         let (mut lanes, mut handles) = (Vec::new(), Vec::new());
-        for index in 0..lane_count(&config.tuning) {
+        for index in 0..sizing::lane_count_here(&config) {
             let (lane, handle) =
                 Lane::new(index, &config.tuning, interface.queue()?, reports.clone(), now)
                     .map_err(system("map the send buffers"))?;
@@ -103,7 +91,8 @@ impl Daemon {
         let mut seed = [0; 32];
         getrandom::fill(&mut seed)
             .map_err(|error| Error::System("get random bytes", error.into()))?;
-        let (offloads, needed) = (interface.offloads(), working_set(&config.tuning));
+        let (offloads, needed) =
+            (interface.offloads(), lanes.len() * sizing::working_set(&config.tuning));
         let parts = Parts {
             config,
             keys,

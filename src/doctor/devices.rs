@@ -1,7 +1,7 @@
 //! Checks of the RDMA devices and their ports.
 
-use super::sysfs::{Device, Kind, Port};
 use super::{Level, Machine, Report};
+use crate::host::sysfs::{Device, Kind, Port};
 
 /// What the headers of RoCE v2 take of an Ethernet MTU, as the kernel reckons it.
 const ROCE_HEADERS: u32 = 96;
@@ -42,12 +42,6 @@ pub(super) fn examine(report: &mut Report, machine: &Machine, lack: Level) {
                 &device.ports.iter().filter(|p| p.is_active()).collect::<Vec<_>>(),
             );
         }
-    }
-}
-
-impl Port {
-    pub(super) fn is_active(&self) -> bool {
-        self.kind != Kind::WithoutRc && self.state.starts_with("ACTIVE")
     }
 }
 

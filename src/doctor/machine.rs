@@ -6,17 +6,18 @@ use std::path::{Path, PathBuf};
 
 use ipnet::IpNet;
 
-use super::sysfs::{self, Device, Port};
+use crate::daemon::sizing::Resources;
+use crate::daemon::status::Status;
 use crate::fabric::verbs;
-use crate::host;
-
-/// The bit of `CAP_IPC_LOCK`, which lifts the locked-memory limit.
-const IPC_LOCK: u64 = 1 << 14;
+use crate::host::sysfs::{self, Device, Port};
+use crate::host::{self, cpu, limits};
 
 pub struct Machine {
     /// The folder that holds `sys`, `proc` and `dev`.
     pub(super) root: PathBuf,
     pub(super) devices: Vec<Device>,
+    /// How many CPUs this process may use.
+    pub(super) cpus: usize,
     /// Interface names and their addresses, without the loopback and link-local ones.
     pub addresses: Vec<(String, IpNet)>,
     /// Why libibverbs cannot be used, if it cannot.
@@ -31,6 +32,7 @@ impl Machine {
         Ok(Self {
             root: root.to_owned(),
             devices: sysfs::devices(root),
+            cpus: cpu::count(),
             addresses: addresses()?,
             verbs: verbs::preflight(),
             route: |address| Some(host::route_to(address).ok()??.interface),
@@ -58,19 +60,11 @@ impl Machine {
         self.devices.iter().find(|device| device.ports.iter().any(has))
     }
 
-    /// The bytes that `process`, a number or `self`, may lock. No limit is `u64::MAX`.
-    /// It is the hard limit, as the daemon raises the soft one.
-    pub(super) fn locked_memory_limit(&self, process: &str) -> Option<u64> {
-        let field = |file: &str, label: &str, column| {
-            let text = sysfs::read(self.root.join("proc").join(process).join(file))?;
-            let rest = text.lines().find_map(|line| line.strip_prefix(label))?;
-            rest.split_whitespace().nth(column).map(str::to_owned)
-        };
-        let capabilities = u64::from_str_radix(&field("status", "CapEff:", 0)?, 16).ok()?;
-        match field("limits", "Max locked memory", 1)?.as_str() {
-            limit if limit == "unlimited" || capabilities & IPC_LOCK != 0 => Some(u64::MAX),
-            limit => limit.parse().ok(),
-        }
+    /// What the running `daemon` has at hand, or else one that this user would start.
+    pub(super) fn resources(&self, daemon: Option<&Status>) -> Resources<'_> {
+        let process = daemon.map_or("self".to_owned(), |status| status.pid.to_string());
+        let lockable = limits::lockable_by(&self.root, &process);
+        Resources { devices: &self.devices, cpus: self.cpus, lockable }
     }
 }
 

@@ -2,10 +2,10 @@
 //! and no packet is sent but to resolve names.
 
 mod devices;
+mod lanes;
 mod machine;
 mod pcie;
 mod setup;
-mod sysfs;
 #[cfg(test)]
 mod tests;
 
@@ -13,6 +13,7 @@ use serde::Serialize;
 
 pub use self::machine::Machine;
 use crate::config::{Config, Error, Transport};
+use crate::daemon::sizing::uses;
 use crate::daemon::status::Status;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -61,14 +62,6 @@ pub fn examine(machine: &Machine, instances: &[Instance]) -> Vec<Finding> {
         setup::examine(&mut report, machine, instance);
     }
     report.findings
-}
-
-/// Whether any peer, or with no peer the interface, has one of `transports`.
-fn uses(config: &Config, transports: &[Transport]) -> bool {
-    match &config.peers[..] {
-        [] => transports.contains(&config.interface.transport),
-        peers => peers.iter().any(|peer| transports.contains(&peer.transport)),
-    }
 }
 
 struct Report {

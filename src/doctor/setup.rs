@@ -4,18 +4,15 @@ use std::fs::File;
 use std::io::ErrorKind;
 use std::net::{IpAddr, ToSocketAddrs};
 
-use super::{Instance, Level, Machine, Report, sysfs, uses};
-use crate::buffer::CAPACITY;
+use super::{Instance, Level, Machine, Report, lanes};
 use crate::config::{Config, Host, Peer, Transport, read_keys};
+use crate::daemon::sizing::{lane_count, most_locked_by_lane, uses};
 use crate::daemon::status::{PeerState, Status};
-use crate::daemon::{lane_count, working_set};
-use crate::host::Desired;
 use crate::host::cpu::parse_list;
+use crate::host::{Desired, sysfs};
 
 /// The first kernel whose TUN driver takes UDP segmentation offload.
 const UDP_OFFLOAD_SINCE: (u32, u32) = (6, 2);
-/// The receives that every connection holds, beside the shared `receive-buffers`.
-const LEAST_WINDOW: usize = 4;
 /// One fault in a shared peer list would otherwise fill the screen.
 const PEERS_SHOWN: usize = 5;
 
@@ -53,6 +50,7 @@ pub(super) fn examine(report: &mut Report, machine: &Machine, instance: &Instanc
         report.flag(Level::Warning, "TUN offloads are off, which slows down bulk traffic", fix);
     }
     if uses(config, &[Transport::Rdma, Transport::Auto]) && !machine.devices.is_empty() {
+        lanes::examine(report, machine, config, instance.status.as_ref());
         locked_memory(report, machine, config, instance.status.as_ref());
         numa(report, machine, config);
     }
@@ -83,23 +81,21 @@ fn key(report: &mut Report, config: &Config) {
 }
 
 fn locked_memory(report: &mut Report, machine: &Machine, config: &Config, daemon: Option<&Status>) {
-    let tuning = &config.tuning;
     // Each device pins the transmit pool anew.
     let devices = machine
         .devices
         .iter()
         .filter(|device| device.ports.iter().any(|port| !machine.addresses_of(port).is_empty()));
-    let others = config.peers.len().saturating_sub(1);
-    let receives = tuning.receive_buffers.min(tuning.window * others) + LEAST_WINDOW * others;
-    let per_device = working_set(tuning) + lane_count(tuning) * receives * CAPACITY;
-    let needed = ((per_device * devices.count().max(1)) as u64).div_ceil(1 << 20);
+    let resources = machine.resources(daemon);
+    let lanes = daemon.map_or_else(|| lane_count(config, &resources), |status| status.lanes.len());
+    let needed = lanes * most_locked_by_lane(config) * devices.count().max(1);
+    let needed = (needed as u64).div_ceil(1 << 20);
 
-    let process = daemon.map_or("self".to_owned(), |status| status.pid.to_string());
     let who = if daemon.is_some() { "the daemon" } else { "this user" };
     let text = |allowed: &str| {
         format!("needs up to about {needed} MiB of locked memory, and {who} {allowed}")
     };
-    match machine.locked_memory_limit(&process) {
+    match resources.lockable {
         None => report.say(Level::Note, text("has a limit that cannot be read")),
         Some(u64::MAX) => report.say(Level::Ok, text("has no limit")),
         Some(limit) => {

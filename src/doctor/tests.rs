@@ -8,6 +8,8 @@ use tempfile::TempDir;
 use super::Level::{Note, Problem, Warning};
 use super::*;
 use crate::config::Key;
+use crate::daemon::sizing::lane_count;
+use crate::host::sysfs;
 
 const SLOT: &str = "sys/devices/pci0000:00/0000:00:03.0";
 const CARD: &str = "sys/devices/pci0000:00/0000:00:03.0/0000:04:00.0";
@@ -56,6 +58,14 @@ impl Tree {
         tree
     }
 
+    /// The same card at another `rate`, with 64 CPUs on its NUMA node.
+    fn roce_at(rate: &str) -> Self {
+        let tree = Self::roce();
+        tree.set(PORT, &[("rate", &format!("{rate} Gb/sec"))]);
+        tree.set(CARD, &[("local_cpulist", "0-63")]);
+        tree
+    }
+
     fn set(&self, folder: &str, files: &[(&str, &str)]) -> &Self {
         let folder = self.0.path().join(folder);
         fs::create_dir_all(&folder).unwrap();
@@ -77,6 +87,7 @@ impl Tree {
         Machine {
             root: self.0.path().to_owned(),
             devices: sysfs::devices(self.0.path()),
+            cpus: 16,
             addresses: vec![("net0".into(), "192.0.2.1/24".parse().unwrap())],
             verbs: Ok(()),
             route: |address| match address.to_string().as_str() {
@@ -92,15 +103,35 @@ impl Tree {
         examine(&self.machine(), &[])
     }
 
-    /// With a configuration that has one peer at `endpoint`, and `more` in `[interface]`.
     fn findings_with(&self, endpoint: &str, more: &str) -> Vec<Finding> {
-        let text = format!(
-            "peer.b = {{ endpoint = '{endpoint}', allowed-ips = '198.51.100.2' }}\n\
-             [interface]\naddress = '198.51.100.1/24'\n{more}"
-        );
-        let config = Config::parse(&text, "rct0");
+        let config = config(endpoint, more);
         examine(&self.machine(), &[Instance { name: "rct0".into(), config, status: None }])
     }
+
+    /// The same, beside a daemon that runs with so many lanes.
+    fn findings_running(&self, lanes: usize, more: &str) -> Vec<Finding> {
+        self.set("proc/7", &[("status", "CapEff:\t0000000000000000")]);
+        self.set("proc/7", &[("limits", "Max locked memory  unlimited  unlimited  bytes")]);
+        let lanes = vec![Default::default(); lanes];
+        let status = Some(Status { pid: 7, lanes, ..Status::default() });
+        let config = config("192.0.2.2", more);
+        examine(&self.machine(), &[Instance { name: "rct0".into(), config, status }])
+    }
+
+    /// The lanes that a daemon would start, with so many CPUs.
+    fn lanes(&self, cpus: usize, more: &str) -> usize {
+        let machine = Machine { cpus, ..self.machine() };
+        lane_count(&config("192.0.2.2", more).unwrap(), &machine.resources(None))
+    }
+}
+
+/// It has one peer at `endpoint`, and `more` in `[interface]`.
+fn config(endpoint: &str, more: &str) -> Result<Config, Error> {
+    let text = format!(
+        "peer.b = {{ endpoint = '{endpoint}', allowed-ips = '198.51.100.2' }}\n\
+         [interface]\naddress = '198.51.100.1/24'\n{more}"
+    );
+    Config::parse(&text, "rct0")
 }
 
 #[track_caller]
@@ -245,4 +276,79 @@ fn a_configuration_is_held_against_its_host() {
     assert_finds(&with(""), Warning, "may lock 8 MiB", "LimitMEMLOCK=infinity");
     tree.set("proc/self", &[("status", "CapEff:\t0000000000004000")]);
     assert_finds(&with(""), Level::Ok, "has no limit", "");
+}
+
+#[test]
+fn lanes_follow_the_ports_rate() {
+    let rates = ["10", "40", "100", "200", "800"];
+    assert_eq!(rates.map(|rate| Tree::roce_at(rate).lanes(64, "")), [4, 4, 9, 17, 32]);
+    assert_eq!(Tree::infiniband().set(PORT, &[("rate", "56 Gb/sec (4X FDR)")]).lanes(64, ""), 5);
+    assert_eq!(Tree::roce_at("200").lanes(64, "[tuning]\nlanes = 2"), 2);
+
+    let tree = Tree::roce_at("25");
+    let second = format!("{DEVICE}/ports/2");
+    tree.set(&second, &[("state", "4: ACTIVE"), ("rate", "200 Gb/sec (4X HDR)")]);
+    assert_eq!(tree.lanes(64, ""), 17);
+    tree.set(&second, &[("state", "1: DOWN"), ("phys_state", "2: Polling")]);
+    assert_eq!(tree.lanes(64, ""), 4);
+}
+
+#[test]
+fn lanes_beyond_four_need_cpus_and_locked_memory() {
+    let tree = Tree::roce_at("200");
+    assert_eq!([1, 3, 6].map(|cpus| tree.lanes(cpus, "")), [1, 3, 6]);
+    assert_eq!(tree.lanes(64, "[tuning]\ncpus = [1, 2]"), 4);
+    assert_eq!(tree.lanes(64, "[tuning]\ncpus = [1, 2, 3, 4, 5, 6]"), 6);
+    assert_eq!(tree.set(CARD, &[("local_cpulist", "4-7,12-15")]).lanes(64, ""), 8);
+    for (mebibytes, lanes) in [(8, 4), (128, 5)] {
+        let limits = format!("Max locked memory  0  {}  bytes", mebibytes << 20);
+        assert_eq!(tree.set("proc/self", &[("limits", &limits)]).lanes(64, ""), lanes);
+    }
+}
+
+#[test]
+fn before_any_port_has_a_link_lanes_follow_the_slot() {
+    let tree = Tree::roce_at("200");
+    assert_eq!(tree.set(PORT, &[("state", "2: INIT")]).lanes(64, ""), 17);
+    tree.set(PORT, &[("state", "1: DOWN"), ("phys_state", "2: Polling")]);
+    assert_eq!(tree.set(PORT, &[("rate", "10 Gb/sec (4X SDR)")]).lanes(64, ""), 9);
+    assert_eq!(tree.link(CARD, ("Unknown", "0"), ("Unknown", "255")).lanes(64, ""), 4);
+}
+
+#[test]
+fn without_a_card_in_use_there_are_four_lanes() {
+    let fast = || Tree::roce_at("200");
+    assert_eq!(Tree::bare().lanes(64, ""), 4);
+    assert_eq!(fast().lanes(64, "transport = 'tcp'"), 4);
+    assert_eq!(fast().lanes(64, "transport = 'auto'"), 17);
+    assert_eq!(fast().set(DEVICE, &[("node_desc", "rxe")]).lanes(64, ""), 4);
+    assert_eq!(fast().set(DEVICE, &[("node_type", "7: unspecified")]).lanes(64, ""), 4);
+}
+
+#[test]
+fn too_few_lanes_are_named_with_what_holds_them_back() {
+    let tree = Tree::roce_at("100");
+    let with = |more| tree.findings_with("192.0.2.2", more);
+    let too_few = "4 lanes are too few for the 100 Gbit/s of card0";
+    assert_finds(&with(""), Level::Ok, "9 lanes are enough for the 100 Gbit/s", "");
+    assert_finds(&with("[tuning]\nlanes = 7"), Level::Ok, "7 lanes are enough", "");
+    assert_finds(&with("[tuning]\nlanes = 4"), Warning, too_few, "which gives 9");
+    assert_finds(&with("[tuning]\ncpus = [1, 2]"), Warning, too_few, "9 CPUs in tuning.cpus");
+    assert_finds(&tree.findings_running(4, ""), Warning, too_few, "restart the daemon");
+    assert_finds(&tree.findings_running(9, ""), Level::Ok, "9 lanes are enough", "");
+    assert!(!with("transport = 'tcp'").iter().any(|finding| finding.text.contains("too few")));
+
+    tree.set("proc/self", &[("limits", "Max locked memory  8388608  8388608  bytes")]);
+    assert_finds(&with(""), Warning, too_few, "locked memory for 9 lanes");
+    tree.set(CARD, &[("local_cpulist", "0-3")]);
+    assert_finds(&with(""), Note, "no CPUs for more", "");
+    let most = Tree::roce_at("800").findings_running(32, "");
+    assert_finds(&most, Note, "the most there can be", "");
+}
+
+#[test]
+fn the_estimate_of_locked_memory_counts_every_lane() {
+    let tree = Tree::roce_at("100");
+    assert_finds(&tree.findings_with("192.0.2.2", ""), Level::Ok, "about 217 MiB", "");
+    assert_finds(&tree.findings_running(4, ""), Level::Ok, "about 97 MiB", "");
 }

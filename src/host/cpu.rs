@@ -12,6 +12,11 @@ const THIS_THREAD: Pid = Pid::from_raw(0);
 /// The most NUMA nodes that Linux can be built for.
 const MAX_NODES: usize = 1024;
 
+/// How many CPUs this process may use, by its affinity and its quota.
+pub fn count() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}
+
 /// Keeps the calling thread on `cpus`.
 pub fn pin(cpus: &[usize]) -> io::Result<()> {
     let mut set = CpuSet::new();

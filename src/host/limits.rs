@@ -1,9 +1,15 @@
 //! The process's resource limits.
 
 use std::os::fd::{BorrowedFd, FromRawFd, OwnedFd};
+use std::path::Path;
 
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit};
+
+use super::sysfs::read;
+
+/// The bit of `CAP_IPC_LOCK`, which lifts the locked-memory limit.
+const IPC_LOCK: u64 = 1 << 14;
 
 /// Raises the soft limits on descriptors and locked memory to the hard ones. Where a limit stays
 /// too low, the call that meets it reports that.
@@ -29,6 +35,21 @@ pub fn reserve_descriptors(any: BorrowedFd) {
 pub fn locked_memory() -> Option<u64> {
     let (soft, _) = getrlimit(Resource::RLIMIT_MEMLOCK).ok()?;
     (soft != RLIM_INFINITY).then_some(soft)
+}
+
+/// The bytes that `process`, a number or `self`, may lock. No limit is `u64::MAX`.
+/// It is the hard limit, as the daemon raises the soft one. `root` holds `proc`.
+pub fn lockable_by(root: &Path, process: &str) -> Option<u64> {
+    let field = |file: &str, label: &str, column| {
+        let text = read(root.join("proc").join(process).join(file))?;
+        let rest = text.lines().find_map(|line| line.strip_prefix(label))?;
+        rest.split_whitespace().nth(column).map(str::to_owned)
+    };
+    let capabilities = u64::from_str_radix(&field("status", "CapEff:", 0)?, 16).ok()?;
+    match field("limits", "Max locked memory", 1)?.as_str() {
+        limit if limit == "unlimited" || capabilities & IPC_LOCK != 0 => Some(u64::MAX),
+        limit => limit.parse().ok(),
+    }
 }
 
 #[cfg(test)]

@@ -1,5 +1,5 @@
 //! What the daemon needs of the operating system: the TUN device and its addresses and routes,
-//! signals, systemd, names, CPUs and limits.
+//! signals, systemd, names, CPUs, cards and limits.
 
 mod addresses;
 mod batch;
@@ -12,10 +12,12 @@ mod links;
 mod long_frames;
 mod monitor;
 mod netlink;
+pub mod pcie;
 pub mod process;
 mod resolver;
 mod routes;
 mod signals;
+pub mod sysfs;
 pub mod systemd;
 #[cfg(test)]
 pub(crate) mod tests;

@@ -144,6 +144,10 @@ fn interfaces(device: &Path, port: u32, kind: Kind, net: &Path) -> Vec<String> {
 }
 
 impl Port {
+    pub fn is_active(&self) -> bool {
+        self.kind != Kind::WithoutRc && self.state.starts_with("ACTIVE")
+    }
+
     /// The rate that the port is sold by, in Gbit/s.
     pub fn nominal_rate(&self) -> Option<f64> {
         self.rate.split(' ').next()?.parse().ok().filter(|rate| *rate > 0.0)

@@ -1,0 +1,114 @@
+//! How many lanes a node runs, and how much memory they lock.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use crate::buffer::CAPACITY;
+use crate::config::{Config, MAX_LANES, Transport, Tuning};
+use crate::host::sysfs::{self, Device, Kind};
+use crate::host::{cpu, limits};
+
+/// The default where no port calls for more, given as many CPUs.
+const USUAL_LANES: usize = 4;
+/// The Gbit/s that one lane is counted on to move.
+const LANE_RATE: f64 = 12.0;
+/// The receives that every connection holds, beside the shared `receive-buffers`.
+const LEAST_WINDOW: usize = 4;
+
+/// What a host has to offer a daemon.
+pub struct Resources<'a> {
+    pub devices: &'a [Device],
+    pub cpus: usize,
+    /// The bytes that the daemon may lock, if that is known.
+    pub lockable: Option<u64>,
+}
+
+/// The [`lane_count`] of this process.
+pub fn lane_count_here(config: &Config) -> usize {
+    let (root, cpus) = (Path::new("/"), cpu::count());
+    // Reading the devices takes a file for each GID, and with few CPUs they change nothing.
+    let devices = if cpus > USUAL_LANES { sysfs::devices(root) } else { Vec::new() };
+    let lockable = limits::lockable_by(root, "self");
+    lane_count(config, &Resources { devices: &devices, cpus, lockable })
+}
+
+/// The number of lanes: as configured, or else the default.
+pub fn lane_count(config: &Config, resources: &Resources) -> usize {
+    config.tuning.lanes.unwrap_or_else(|| default_lanes(config, resources))
+}
+
+/// Enough lanes for the fastest port, as far as CPUs and locked memory allow.
+pub fn default_lanes(config: &Config, resources: &Resources) -> usize {
+    let usual = resources.cpus.min(USUAL_LANES);
+    if !uses(config, &[Transport::Rdma, Transport::Auto]) {
+        return usual;
+    }
+    let devices = resources.devices;
+    let Some((device, rate)) = fastest_port(devices).or_else(|| fastest_slot(devices)) else {
+        return usual;
+    };
+    let cpus = cpus_for_lanes(&config.tuning, device, resources.cpus);
+    let each = (most_locked_by_lane(config) * devices.len()) as u64;
+    let affordable = resources.lockable.and_then(|bytes| usize::try_from(bytes / each).ok());
+    lanes_for(rate).min(cpus).min(affordable.unwrap_or(MAX_LANES)).max(usual)
+}
+
+/// The lanes that it takes to move `rate` Gbit/s.
+pub fn lanes_for(rate: f64) -> usize {
+    (1..MAX_LANES).find(|&lanes| lanes as f64 * LANE_RATE >= rate).unwrap_or(MAX_LANES)
+}
+
+/// Of the `allowed` CPUs, how many the lanes would run on: those that they are pinned to, or else
+/// those of the device's NUMA node.
+pub fn cpus_for_lanes(tuning: &Tuning, device: &Device, allowed: usize) -> usize {
+    let local = || cpu::parse_list(device.local_cpus.as_deref()?).filter(|cpus| !cpus.is_empty());
+    match &tuning.cpus[..] {
+        [] => local().map_or(allowed, |cpus| cpus.len().min(allowed)),
+        pinned => BTreeSet::from_iter(pinned).len().min(allowed),
+    }
+}
+
+/// The card with the fastest port that has a link, and that port's Gbit/s. A port without a link
+/// reports a rate that means nothing.
+pub fn fastest_port(devices: &[Device]) -> Option<(&Device, f64)> {
+    let rates = cards(devices).flat_map(|card| {
+        let linked = card.ports.iter().filter(|it| it.is_active() || it.physical == "LinkUp");
+        linked.filter_map(move |port| Some((card, port.data_rate()?)))
+    });
+    rates.max_by(|a, b| a.1.total_cmp(&b.1))
+}
+
+/// The card with the fastest PCIe link, and its Gbit/s. At boot the daemon may start before any
+/// port has a link, and a card's slot is made to suit its ports.
+fn fastest_slot(devices: &[Device]) -> Option<(&Device, f64)> {
+    let rates =
+        cards(devices).filter_map(|card| Some((card, card.pcie.as_ref()?.narrowest.capacity())));
+    rates.max_by(|a, b| a.1.total_cmp(&b.1))
+}
+
+/// The hardware that rctun can use. A software device is held back by the CPU, not by its port.
+fn cards(devices: &[Device]) -> impl Iterator<Item = &Device> {
+    let has_rc = |device: &Device| device.ports.iter().any(|port| port.kind != Kind::WithoutRc);
+    devices.iter().filter(move |device| !device.software && has_rc(device))
+}
+
+/// The memory that a lane with one busy peer locks, per device.
+pub fn working_set(tuning: &Tuning) -> usize {
+    // A receive is a little larger than a send buffer, and each connection has a few spare.
+    (tuning.send_buffers + 2 * tuning.window) * CAPACITY
+}
+
+/// The same with all its peers busy.
+pub fn most_locked_by_lane(config: &Config) -> usize {
+    let (tuning, others) = (&config.tuning, config.peers.len().saturating_sub(1));
+    let receives = tuning.receive_buffers.min(tuning.window * others) + LEAST_WINDOW * others;
+    working_set(tuning) + receives * CAPACITY
+}
+
+/// Whether any peer, or with no peer the interface, has one of `transports`.
+pub fn uses(config: &Config, transports: &[Transport]) -> bool {
+    match &config.peers[..] {
+        [] => transports.contains(&config.interface.transport),
+        peers => peers.iter().any(|peer| transports.contains(&peer.transport)),
+    }
+}
