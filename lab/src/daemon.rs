@@ -9,6 +9,7 @@ use crate::{Config, Host, Output, PATIENCE, Process, Report, Signal, eventually}
 /// Dropping it kills the daemon, after noting its status for [`Daemon::post_mortem`].
 pub struct Daemon<'a> {
     pub host: &'a Host,
+    program: String,
     config: Config,
     process: Option<Process<'a>>,
 }
@@ -19,7 +20,12 @@ impl<'a> Daemon<'a> {
 
     /// Returns at once; see [`Daemon::wait_up`]. `rctun` must be among the plan's files.
     pub fn start(host: &'a Host, config: Config) -> Result<Self> {
-        let mut daemon = Self { host, config, process: None };
+        Self::start_program(host, "rctun", config)
+    }
+
+    /// The same with another binary, such as a release's. `rctun` still makes the requests.
+    pub fn start_program(host: &'a Host, program: &str, config: Config) -> Result<Self> {
+        let mut daemon = Self { host, program: program.into(), config, process: None };
         daemon.start_again()?;
         Ok(daemon)
     }
@@ -37,7 +43,7 @@ impl<'a> Daemon<'a> {
     pub fn start_again(&mut self) -> Result<()> {
         self.process = None;
         self.host.put(Self::FILE, self.config.to_string())?;
-        let script = format!("exec rctun run {} >>rctun.log 2>&1", Self::FILE);
+        let script = format!("exec {} run {} >>rctun.log 2>&1", self.program, Self::FILE);
         self.process = Some(self.host.spawn(&script)?);
         Ok(())
     }

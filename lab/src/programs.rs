@@ -27,9 +27,36 @@ pub fn exit_code(result: Result<()>) -> ExitCode {
 
 /// The directory of the guest image, which is built on first use.
 pub(crate) fn image() -> Result<PathBuf> {
-    let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("../scripts/lib/image");
-    let directory = output(Command::new(script).stderr(Stdio::inherit()))?;
-    Ok(directory.trim_end().into())
+    Ok(run_script("image")?.trim_end().into())
+}
+
+/// A released version of rctun, built from the repository's history.
+pub struct Release {
+    /// The name of its binary.
+    pub program: String,
+    directory: PathBuf,
+}
+
+impl Release {
+    /// Those that `scripts/lib/releases` lists, which are built on first use.
+    pub fn all() -> Result<Vec<Self>> {
+        let release = |directory: &str| {
+            let (_, name) = directory.rsplit_once('/').context("not a release's directory")?;
+            Ok(Self { program: name.into(), directory: directory.into() })
+        };
+        run_script("releases")?.lines().map(release).collect()
+    }
+
+    /// Where its binary is, or a file of its `etc` or `tests/fixtures`.
+    pub fn path(&self, file: &str) -> PathBuf {
+        self.directory.join(file)
+    }
+}
+
+/// Runs one of `scripts/lib`, and gives what it printed.
+fn run_script(name: &str) -> Result<String> {
+    let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("../scripts/lib").join(name);
+    output(Command::new(script).stderr(Stdio::inherit()))
 }
 
 /// Runs a command outside the lab to its end, and gives what it printed.

@@ -6,7 +6,10 @@ use rctun_lab::{Config, Daemon, Host};
 use serde_json::Value;
 
 use crate::harness::scenarios;
-use crate::support::{connects, is_native, mentions, mesh, ping_both, quiet, refused, wait_lost};
+use crate::support::{
+    KEY_FILE, connects, give_keys, is_native, keyed, mentions, mesh, ping_both, quiet, refused,
+    wait_lost,
+};
 
 scenarios![
     EVERY Pair(a_key_is_proved_and_never_shown) CORE,
@@ -19,19 +22,8 @@ scenarios![
     NATIVE Pair(a_key_that_others_can_read_is_refused),
 ];
 
-const KEY_FILE: &str = "/run/lab/key";
-
-fn keyed(_: &Host, config: Config) -> Config {
-    config.interface("key-file", KEY_FILE)
-}
-
 fn new_key(host: &Host) -> Result<String> {
     host.run("rctun genkey")
-}
-
-fn give_keys(host: &Host, keys: &[&str]) -> Result<()> {
-    host.put(KEY_FILE, keys.concat())?;
-    host.run(&format!("chmod 600 {KEY_FILE}")).map(drop)
 }
 
 /// With a key, b needs no endpoint for a.

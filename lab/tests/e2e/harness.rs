@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::process::ExitCode;
 use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use libtest_mimic::{Arguments, Trial};
-use rctun_lab::{Daemon, Fabric, Host, eventually, in_parallel};
+use rctun_lab::{Daemon, Fabric, Host, Release, eventually, in_parallel};
 
 use crate::fleet::{self, Shape, Turn};
 
@@ -27,6 +27,8 @@ pub enum Body {
     SmpPair(fn(&Host, &Host) -> Result<()>),
     Trio(fn(&Host, &Host, &Host) -> Result<()>),
     Crowd(fn(&[Host]) -> Result<()>),
+    /// A pair that also has the released programs. It is run once for each.
+    Released(fn(&Host, &Host, &Release) -> Result<()>),
 }
 
 pub struct Scenario {
@@ -62,15 +64,16 @@ pub(crate) use standalone;
 impl Scenario {
     /// Whether it runs without being asked for, by a filter or by `--include-ignored`.
     fn is_in_first_tier(&self, fabric: Fabric) -> bool {
-        self.is_core || fabric == Fabric::Native
+        self.is_core || (fabric == Fabric::Native && !self.shape().has_releases)
     }
 
     fn shape(&self) -> Shape {
         match self.body {
             Body::Pair(_) => Shape::PAIR,
-            Body::SmpPair(_) => Shape { hosts: 2, cpus: 2 },
-            Body::Trio(_) => Shape { hosts: 3, cpus: 1 },
-            Body::Crowd(_) => Shape { hosts: 64, cpus: 1 },
+            Body::SmpPair(_) => Shape { cpus: 2, ..Shape::PAIR },
+            Body::Trio(_) => Shape { hosts: 3, ..Shape::PAIR },
+            Body::Crowd(_) => Shape { hosts: 64, ..Shape::PAIR },
+            Body::Released(_) => Shape { has_releases: true, ..Shape::PAIR },
         }
     }
 
@@ -81,6 +84,10 @@ impl Scenario {
             Body::Pair(body) | Body::SmpPair(body) => body(&hosts[0], &hosts[1]),
             Body::Trio(body) => body(&hosts[0], &hosts[1], &hosts[2]),
             Body::Crowd(body) => body(hosts),
+            Body::Released(body) => Release::all()?.iter().try_for_each(|release| {
+                in_parallel(hosts, check_and_tidy)?;
+                body(&hosts[0], &hosts[1], release).with_context(|| release.program.clone())
+            }),
         };
         if let Err(error) = result.and_then(|()| in_parallel(hosts, check_and_tidy)) {
             let evidence: String = hosts.iter().take(3).map(evidence).collect();

@@ -9,14 +9,16 @@
 //!
 //! A test is named FABRIC::MODULE::SCENARIO, so `-- siw::faults` runs one module on one fabric.
 //! Commas separate several such filters. Without a filter or `--include-ignored`, only the first
-//! tier runs: the scenarios in namespaces, and on guests those that are marked `CORE`.
+//! tier runs: the scenarios marked `CORE`, and in namespaces all that need no released program.
 
 mod admission;
 mod bench;
 mod buffers;
+mod compatibility;
 mod connections;
 mod faults;
 mod fleet;
+mod formats;
 mod guests;
 mod harness;
 mod healing;
@@ -49,6 +51,8 @@ fn main() -> std::process::ExitCode {
             reload::SCENARIOS,
             faults::SCENARIOS,
             odd::SCENARIOS,
+            compatibility::SCENARIOS,
+            formats::SCENARIOS,
             bench::SCENARIOS,
             top::SCENARIOS,
             guests::SCENARIOS,

@@ -24,6 +24,17 @@ pub fn quiet(_: &Host, config: Config) -> Config {
     config.interface("broadcast", false)
 }
 
+pub const KEY_FILE: &str = "/run/lab/key";
+
+pub fn keyed(_: &Host, config: Config) -> Config {
+    config.interface("key-file", KEY_FILE)
+}
+
+pub fn give_keys(host: &Host, keys: &[&str]) -> Result<()> {
+    host.put(KEY_FILE, keys.concat())?;
+    host.run(&format!("chmod 600 {KEY_FILE}")).map(drop)
+}
+
 pub fn is_native(host: &Host) -> bool {
     host.plan().fabric == Fabric::Native
 }
