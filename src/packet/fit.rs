@@ -32,8 +32,8 @@ enum Kind<'a> {
 }
 
 impl Pieces<'_> {
-    /// Writes the next frame to `out` and returns its length. `None` means that there is no more,
-    /// provided that `out` could hold the original frame.
+    /// Writes the next frame to `out` and returns its length. `None` means that there is no more, or
+    /// that `out` is too short and the call may be repeated. The original frame's length is enough.
     pub fn next(&mut self, out: &mut [u8]) -> Option<usize> {
         match &mut self.0 {
             Kind::Segments(segments) => segments.next(out),
