@@ -171,7 +171,7 @@ impl TxQueues {
     }
 
     pub fn backlog(&self, conn: usize) -> Usage {
-        self.queues[conn].as_ref().map_or_else(Usage::default, |queue| queue.usage)
+        self.queues.get(conn).and_then(Option::as_ref).map_or_else(Usage::default, |queue| queue.usage)
     }
 
     /// The mean delay of the packets that have left a connection's queues since the last call.
