@@ -68,6 +68,8 @@ mod tests {
 
     fn daemon() -> Status {
         let connection = |transport: &str, remote| Connection {
+            flight_limit_bytes: 0,
+            round_trip_seconds: 0.0,
             index: 0,
             lane: 0,
             transport: transport.into(),

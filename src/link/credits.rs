@@ -20,6 +20,8 @@ pub struct Credits {
     fair_share: u32,
     /// Whether the peer has asked for a larger window since [`Self::shrink_if_unused`].
     was_asked: bool,
+    /// Messages still to come that the peer may have sent before it heard of the last growth.
+    uninformed: u32,
 }
 
 impl Credits {
@@ -35,6 +37,7 @@ impl Credits {
             cap,
             fair_share: cap,
             was_asked: false,
+            uninformed: 0,
         }
     }
 
@@ -130,9 +133,12 @@ impl Credits {
             }
             self.limit = self.sent.wrapping_add(available);
         }
-        if header.hungry() {
+        self.was_asked |= header.hungry();
+        if self.uninformed > 0 {
+            self.uninformed -= 1;
+        } else if header.hungry() {
             self.target = (self.target * 2).min(self.cap).min(self.fair_share);
-            self.was_asked = true;
+            self.uninformed = self.granted.wrapping_sub(self.received);
         }
         Ok(())
     }

@@ -5,9 +5,9 @@
 //! queues, where a small packet can pass it.
 //!
 //! Now and then a message is made a *checkpoint*, which is confirmed once it has arrived. The bytes
-//! that were ahead of it, and the time that it took, give the path's rate. The limit is twice what
-//! the path carries at that rate in its shortest round trip, plus a little. While the limit is
-//! what holds the rate down, this doubles it in each round trip.
+//! confirmed while it was on its way give the path's rate. The limit is what the
+//! path carries at that rate in two of its shortest round trips and a late wake-up. While the limit
+//! is what holds the rate down, this at least doubles it in each round trip.
 
 use std::time::{Duration, Instant};
 
@@ -15,8 +15,12 @@ use arrayvec::ArrayVec;
 
 use super::wire::{FULL_MESSAGE, Header, MAX_RECEIPTS, MAX_WINDOW};
 
-/// What is allowed on top of the measured need, and so the lowest limit.
+/// The lowest limit: two checkpoints' worth, so that one is on its way while the other is confirmed.
 const LEAST: u64 = 4 * FULL_MESSAGE as u64;
+/// How late either lane may be, on a busy host, without the path running dry.
+const LATE_WAKE_UP: Duration = Duration::from_millis(1);
+/// The most that is allowed for this, so that on a short path the buffers in use fit in a cache.
+const MOST_FOR_WAKE_UP: u64 = 10 * FULL_MESSAGE as u64;
 /// No window lets more be on its way.
 const MOST: u64 = MAX_WINDOW as u64 * FULL_MESSAGE as u64;
 /// How far sparse flows may exceed the limit. A bulk flow's last message takes up to half of this.
@@ -41,9 +45,17 @@ pub enum Room {
 struct Checkpoint {
     /// The bytes sent up to and including its message.
     sent: u64,
-    /// Those of them that were not yet confirmed then.
-    ahead: u64,
     when: Instant,
+    /// The latest confirmation at that time.
+    before: Confirmation,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Confirmation {
+    /// The bytes sent up to and including the checkpoint that it confirmed.
+    bytes: u64,
+    sent: Instant,
+    received: Instant,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,14 +71,12 @@ enum Phase {
 #[derive(Debug)]
 pub struct Flight {
     sent: u64,
-    confirmed: u64,
+    confirmed: Confirmation,
     limit: u64,
     /// Oldest first.
     checkpoints: ArrayVec<Checkpoint, MAX_RECEIPTS>,
     /// `sent` at the last call of [`Self::flush`].
     flush_until: u64,
-    /// Whether the limit has kept a packet waiting since the last confirmation.
-    limited: bool,
     /// The shortest round trip since the path was last emptied, and in the period before. One late
     /// wake-up must not make the path seem long.
     shortest: [Option<Duration>; 2],
@@ -78,11 +88,10 @@ impl Flight {
     pub fn new(now: Instant) -> Self {
         Self {
             sent: 0,
-            confirmed: 0,
+            confirmed: Confirmation { bytes: 0, sent: now, received: now },
             limit: LEAST,
             checkpoints: ArrayVec::new(),
             flush_until: 0,
-            limited: false,
             shortest: [None; 2],
             emptied: now,
             phase: Phase::Sending,
@@ -99,7 +108,7 @@ impl Flight {
     }
 
     pub fn room(&self) -> Room {
-        let in_flight = self.sent - self.confirmed;
+        let in_flight = self.sent - self.confirmed.bytes;
         if in_flight < self.limit && self.phase != Phase::Emptying {
             Room::Any
         } else if in_flight < self.limit + SPARSE_EXTRA {
@@ -113,11 +122,6 @@ impl Flight {
         self.sent += len as u64;
     }
 
-    /// Notes that packets are left waiting, for whatever reason.
-    pub fn packets_wait(&mut self) {
-        self.limited |= self.room() != Room::Any;
-    }
-
     /// Asks for a confirmation of all that has been sent: see [`Self::is_flushed`].
     pub fn flush(&mut self) {
         self.flush_until = self.sent;
@@ -125,14 +129,14 @@ impl Flight {
 
     /// Whether all that was sent before the last [`Self::flush`] has arrived.
     pub fn is_flushed(&self) -> bool {
-        self.confirmed >= self.flush_until
+        self.confirmed.bytes >= self.flush_until
     }
 
     /// Whether the message being sent should be a checkpoint. If there is none, one has to be made.
     pub fn checkpoint_is_due(&self) -> bool {
-        let covered = self.checkpoints.last().map_or(self.confirmed, |last| last.sent);
+        let covered = self.checkpoints.last().map_or(self.confirmed.bytes, |last| last.sent);
         let spacing =
-            if self.phase == Phase::Empty { 1 } else { (self.limit / 4).max(LEAST_SPACING) };
+            if self.phase == Phase::Empty { 1 } else { (self.limit / 3).max(LEAST_SPACING) };
         (self.sent - covered >= spacing || covered < self.flush_until)
             && !self.checkpoints.is_full()
     }
@@ -142,8 +146,7 @@ impl Flight {
         if !self.checkpoint_is_due() {
             return false;
         }
-        let ahead = self.sent - self.confirmed;
-        self.checkpoints.push(Checkpoint { sent: self.sent, ahead, when: now });
+        self.checkpoints.push(Checkpoint { sent: self.sent, when: now, before: self.confirmed });
         if self.phase == Phase::Empty {
             self.phase = Phase::Sending;
         }
@@ -154,20 +157,19 @@ impl Flight {
     pub fn confirm(&mut self, count: usize, now: Instant) {
         let count = count.min(self.checkpoints.len());
         let Some(newest) = self.checkpoints.drain(..count).next_back() else { return };
-        self.confirmed = newest.sent;
+        self.confirmed = Confirmation { bytes: newest.sent, sent: newest.when, received: now };
         let taken = now - newest.when;
         self.shortest[0] = Some(self.shortest[0].map_or(taken, |shortest| shortest.min(taken)));
 
-        let limited = std::mem::take(&mut self.limited);
-        let needed = needed(newest.ahead, self.round_trip(), taken);
-        if needed >= self.limit {
-            self.limit = needed;
-        } else if limited {
-            self.limit -= (self.limit - needed) / 8;
-        }
+        // Either sends or confirmations may have come in a burst, so the slower of the two counts.
+        let before = newest.before;
+        let time = (newest.when - before.sent).max(now - before.received);
+        let needed = needed(newest.sent - before.bytes, time, self.round_trip());
+        self.limit =
+            if needed >= self.limit { needed } else { self.limit - (self.limit - needed) / 8 };
 
         let period = REMEASURE_AFTER.max(self.round_trip() * REMEASURE_ROUND_TRIPS);
-        if self.phase == Phase::Sending && limited && now - self.emptied >= period {
+        if self.phase == Phase::Sending && now - self.emptied >= period {
             self.phase = Phase::Emptying;
             self.flush();
         }
@@ -209,11 +211,14 @@ impl Receipts {
     }
 }
 
-/// The limit for a path that carried `bytes` in the time `taken`.
-fn needed(bytes: u64, round_trip: Duration, taken: Duration) -> u64 {
-    let on_the_path = (u128::from(bytes) * round_trip.as_nanos()).checked_div(taken.as_nanos());
-    let on_the_path = on_the_path.and_then(|it| u64::try_from(it).ok()).unwrap_or(bytes);
-    (2 * on_the_path + LEAST).min(MOST)
+/// The limit for a path that carried `bytes` in `time`.
+fn needed(bytes: u64, time: Duration, round_trip: Duration) -> u64 {
+    // A very short time says little about the rate, so a span counts for a fourfold at most.
+    let carried_in = |span: Duration| {
+        let nanos = time.max(span / 4).as_nanos().max(1);
+        u64::try_from(u128::from(bytes) * span.as_nanos() / nanos).unwrap_or(MOST)
+    };
+    (carried_in(2 * round_trip) + carried_in(LATE_WAKE_UP).min(MOST_FOR_WAKE_UP)).clamp(LEAST, MOST)
 }
 
 #[cfg(test)]
@@ -253,7 +258,6 @@ mod tests {
                     self.checkpoint();
                 }
                 self.checkpoint();
-                self.flight.packets_wait();
                 let due = self.confirmations.pop_front().expect("a full path has a checkpoint");
                 self.now = self.now.max(due);
                 self.flight.confirm(1, self.now);
@@ -267,14 +271,14 @@ mod tests {
             }
         }
 
-        /// Checks that the path is full, with no more queued than two round trips and 8 messages.
+        /// Checks that the path is full, with no more queued than two round trips and 16 messages.
         #[track_caller]
         fn expect_full_and_short(&mut self) {
             let (service, delay) = (self.service, self.delay);
             self.run(1000 * MILLISECOND + 200 * (delay + service));
             let (busy, queue) = self.run(1000 * MILLISECOND + 300 * (delay + service));
             assert!(busy > 0.95, "{busy} of {service:?} a message, over {delay:?}");
-            assert!(queue <= 2 * delay + 8 * service, "{queue:?} at {service:?}, over {delay:?}");
+            assert!(queue <= 2 * delay + 16 * service, "{queue:?} at {service:?}, over {delay:?}");
         }
     }
 

@@ -8,6 +8,7 @@ mod fuzz;
 mod hostile;
 mod keys;
 mod nudge;
+mod queues;
 mod routing;
 mod simulation;
 mod support;

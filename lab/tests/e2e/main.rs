@@ -29,6 +29,7 @@ mod mesh;
 mod odd;
 mod operator;
 mod paths;
+mod queues;
 mod reload;
 mod startup;
 mod support;
@@ -43,6 +44,7 @@ fn main() -> std::process::ExitCode {
             connections::SCENARIOS,
             startup::SCENARIOS,
             lanes::SCENARIOS,
+            queues::SCENARIOS,
             mesh::SCENARIOS,
             icmp::SCENARIOS,
             admission::SCENARIOS,

@@ -10,15 +10,17 @@ use ratatui::widgets::{
 };
 
 use super::history::{History, ROW_SAMPLES, Rates, Series};
-use crate::cli::status::{drops, state};
-use crate::cli::text::{count, duration, plain, rate};
+use crate::cli::status::{codel_drops, drops, state};
+use crate::cli::text::{count, delay, duration, plain, rate};
 use crate::daemon::status::{Peer, PeerState, Status};
 
 const BARS: [char; 9] = [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
 /// The least full scale, so that a stray packet does not fill a graph.
 const LEAST_SCALE: f64 = 100e3;
 /// A narrower terminal goes without packet rates.
-const WIDE: u16 = 100;
+const WIDE: u16 = 130;
+/// One that is narrower still goes without the peers' devices.
+const MEDIUM: u16 = 100;
 
 pub fn draw(frame: &mut Frame<'_>, history: &History, peers: &mut TableState, by_rate: bool) {
     let (status, area) = (&history.status, frame.area());
@@ -89,15 +91,16 @@ fn graph(
     frame.render_widget(graph, area);
 }
 
-/// A table whose rows begin with three cells of their own, and go on with rates and a graph.
-fn table<'a>(
+/// A table whose rows begin with cells of their own, and go on with rates and a graph. `heads` has
+/// the title and the width of each such column.
+fn table<'a, const N: usize>(
     title: &str,
-    heads: [&'static str; 3],
-    rows: Vec<([Cell<'a>; 3], &Series)>,
+    heads: [(&'static str, u16); N],
+    rows: Vec<([Cell<'a>; N], &Series)>,
     width: u16,
 ) -> Table<'a> {
     let figures = if width >= WIDE { 4 } else { 2 };
-    let mut widths = vec![14, 10, 15];
+    let mut widths = heads.map(|(_, width)| width).to_vec();
     widths.extend([12].repeat(figures));
     let room = usize::from(width.saturating_sub(widths.iter().map(|w| w + 1).sum::<u16>() + 3));
     let room = room.min(ROW_SAMPLES);
@@ -116,8 +119,10 @@ fn table<'a>(
         Row::new(cells.into_iter().chain(numbers).chain([right(bars).green()]))
     });
     let names = ["receive", "send", "packets in", "packets out"].map(String::from);
-    let header =
-        heads.map(Cell::from).into_iter().chain(names.into_iter().take(figures).map(right));
+    let header = heads
+        .map(|(head, _)| Cell::from(head))
+        .into_iter()
+        .chain(names.into_iter().take(figures).map(right));
     let widths = widths.into_iter().map(Constraint::Length).chain([Fill(1)]);
     Table::new(rows.collect::<Vec<_>>(), widths)
         .header(Row::new(header).dim())
@@ -138,6 +143,9 @@ fn peer_table(history: &History, by_rate: bool, width: u16) -> Table<'_> {
             plain(&peer.name).into(),
             Cell::from(state(peer.state).0).fg(colour),
             plain(&path.unwrap_or_default()).into(),
+            delay(peer.queue.delay_seconds).into(),
+            rate(peer.queue.marks as f64, "").into(),
+            rate(codel_drops(peer) as f64, "").into(),
         ];
         (cells, &history.peers[&peer.name])
     };
@@ -145,7 +153,9 @@ fn peer_table(history: &History, by_rate: bool, width: u16) -> Table<'_> {
     if by_rate {
         rows.sort_by(|(_, a), (_, b)| b.latest().bits().total_cmp(&a.latest().bits()));
     }
-    table("peers", ["name", "state", "device, credits"], rows, width)
+    let path = ("device, credits", if width >= MEDIUM { 15 } else { 0 });
+    let heads = [("name", 14), ("state", 10), path, ("delay", 7), ("marks", 6), ("CoDel", 6)];
+    table("peers", heads, rows, width)
 }
 
 fn lane_table(history: &History, width: u16) -> Table<'_> {
@@ -156,7 +166,7 @@ fn lane_table(history: &History, width: u16) -> Table<'_> {
         let free = format!("{} of {}", lane.send_buffers_free, lane.send_buffers);
         ([index.to_string(), own.to_string(), free].map(Cell::from), series)
     });
-    table("lanes", ["lane", "conns", "free buffers"], rows.collect(), width)
+    table("lanes", [("lane", 14), ("conns", 10), ("free buffers", 15)], rows.collect(), width)
 }
 
 #[cfg(test)]
@@ -185,5 +195,6 @@ mod tests {
             assert_eq!(screen(width, height).lines().count(), usize::from(height));
         }
         assert!(screen(80, 24).contains("1.00 Gbit/s"), "{}", screen(80, 24));
+        assert!(screen(80, 24).contains("1.25 ms 1.20 k 3"), "{}", screen(80, 24));
     }
 }

@@ -89,6 +89,37 @@ fn a_missing_device_node_or_capability_is_named() {
 }
 
 #[test]
+fn tcp_into_the_tunnel_uses_ecn_and_a_subnets_route_still_goes_with_its_address() {
+    let has_ecn =
+        |address: &&str| ip(&format!("route get fibmatch {address}")).contains("features ecn");
+    let targets = ["198.51.100.2", "2001:db8::2", "203.0.113.9", "2001:db8:1::9"];
+    let wanted = desired(&["203.0.113.0/25", "2001:db8:1::/48"], &[]);
+    let mut interface = start(&Desired { table: None, ..wanted.clone() });
+    assert!(!targets[..2].iter().any(has_ecn));
+
+    // What an older version leaves on an interface that outlives it, and a setting made by hand.
+    ip("route add 203.0.113.0/25 dev rct0 proto 82");
+    ip("route add 2001:db8:1::/48 dev rct0 proto 82");
+    ip("route change 198.51.100.0/25 dev rct0 proto kernel scope link src 198.51.100.1 initcwnd 7");
+    add_underlay();
+    ip("route append 198.51.100.0/25 dev wire metric 9");
+    interface.apply(&wanted).unwrap();
+    heal(&mut interface, &wanted);
+    assert!(targets.iter().all(has_ecn), "{}", ip("route show table all"));
+    assert!(ip("route show dev rct0").contains("src 198.51.100.1 initcwnd 7"));
+    assert!(!has_ecn(&"192.0.2.2"));
+
+    ip("link set rct0 down");
+    heal(&mut interface, &wanted);
+    assert!(targets.iter().all(has_ecn), "{}", ip("route show table all"));
+
+    interface.apply(&Desired { addresses: parsed(&["192.0.2.129/25"]), ..wanted }).unwrap();
+    let left = ip("route show table all dev rct0");
+    assert!(!left.contains("198.51.100.0") && !left.contains("2001:db8::/64"), "{left}");
+    assert_eq!(egress("198.51.100.2").as_deref(), Some("wire"));
+}
+
+#[test]
 fn apply_adds_and_removes_only_its_own() {
     let old = desired(&["198.51.100.2/32", "203.0.113.0/25", "2001:db8:1::/48"], &[]);
     let mut interface = start(&old);

@@ -1,8 +1,9 @@
 //! When to tell a flow's sender to slow down: CoDel (RFC 8289), once for marks and once for drops.
 //!
 //! A drop costs up to 64 KiB and a retransmission, so it keeps to CoDel's usual times. An ECN mark
-//! costs nothing, and comes much sooner: at an RDMA port's rate, a queue of 5 ms is many times the
-//! size of a processor's cache.
+//! costs nothing, and comes sooner: at an RDMA port's rate, a queue of 5 ms is many times the
+//! size of a processor's cache. Marks that come sooner still leave a flow too small a window to ride
+//! out a late wake-up.
 
 use std::time::{Duration, Instant};
 
@@ -13,8 +14,7 @@ struct Times {
     interval: Duration,
 }
 
-const MARK: Times =
-    Times { target: Duration::from_micros(500), interval: Duration::from_millis(5) };
+const MARK: Times = Times { target: Duration::from_millis(1), interval: Duration::from_millis(20) };
 const DROP: Times =
     Times { target: Duration::from_millis(5), interval: Duration::from_millis(100) };
 
@@ -127,13 +127,13 @@ mod tests {
 
     #[test]
     fn marks_come_sooner_but_not_within_a_few_round_trips() {
-        assert_eq!(times_of(Verdict::Mark, |_| 1, 9, 0)[..3], [5, 10, 14]);
+        assert_eq!(times_of(Verdict::Mark, |_| 1, 9, 0)[..3], [20, 40, 55]);
         assert_eq!(times_of(Verdict::Mark, |_| 1, 9, 10)[..3], [40, 80, 109]);
     }
 
     #[test]
     fn bursts_and_the_smallest_window_pass() {
-        assert_eq!(times_of(Verdict::Pass, |at| 50 * (at % 5), 9, 0).len(), 350);
+        assert_eq!(times_of(Verdict::Pass, |at| 50 * (at % 20), 9, 0).len(), 350);
         assert_eq!(times_of(Verdict::Pass, |_| 50, 1, 0).len(), 350);
     }
 }

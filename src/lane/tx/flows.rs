@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 use slab::Slab;
 
 use super::codel::Codel;
-use super::queues::Usage;
+use super::packet::Usage;
 
 /// Flows whose hashes are equal modulo this share a queue. It bounds a connection's records.
 const QUEUES: u32 = 4096;

@@ -4,6 +4,7 @@
 mod cells;
 mod codel;
 mod flows;
+mod packet;
 mod queues;
 mod read;
 mod route;

@@ -6,7 +6,6 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::ops::{AddAssign, SubAssign};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -15,6 +14,7 @@ use slab::Slab;
 use super::cells::{CELL, Cells, Stored};
 use super::codel::Verdict;
 use super::flows::{FlowKey, Flows};
+use super::packet::{Body, Packet, Usage};
 use crate::buffer::{TxBuffer, TxPool};
 use crate::lane::counters::{LaneCounters, Load, PeerCounters, Reason};
 use crate::link::wire::{FIRST_FRAME, FULL_MESSAGE, HEADER_LEN, LENGTH_LEN};
@@ -46,33 +46,6 @@ pub struct Request {
     /// Whether none of its sends is unfinished.
     pub idle: bool,
     pub round_trip: Duration,
-}
-
-/// What queued packets take up.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Usage {
-    pub packets: usize,
-    pub bytes: usize,
-    /// Handles to transmit buffers.
-    pub buffers: usize,
-    /// A packet in a buffer counts as one too, which bounds the number of packets.
-    pub cells: usize,
-}
-
-enum Body {
-    Copied(Stored),
-    Own(TxBuffer),
-    Shared(TxBuffer),
-}
-
-/// What a message has behind its header: a frame, or the pieces of one, each behind its length.
-struct Packet {
-    body: Body,
-    len: usize,
-    load: Load,
-    queued: Instant,
-    /// The next of its flow, unless it is the newest.
-    next: usize,
 }
 
 /// One connection's packets.
@@ -171,7 +144,10 @@ impl TxQueues {
     }
 
     pub fn backlog(&self, conn: usize) -> Usage {
-        self.queues.get(conn).and_then(Option::as_ref).map_or_else(Usage::default, |queue| queue.usage)
+        self.queues
+            .get(conn)
+            .and_then(Option::as_ref)
+            .map_or_else(Usage::default, |queue| queue.usage)
     }
 
     /// The mean delay of the packets that have left a connection's queues since the last call.
@@ -493,34 +469,6 @@ impl TxQueues {
 }
 
 /// Whether a message of `len` bytes is one to copy.
-pub fn is_small(len: usize) -> bool {
+fn is_small(len: usize) -> bool {
     len <= FIRST_FRAME + SMALL_FRAME
-}
-
-impl Packet {
-    fn usage(&self) -> Usage {
-        let (buffers, cells) = match self.body {
-            Body::Copied(_) => (0, self.len.div_ceil(CELL)),
-            Body::Own(_) | Body::Shared(_) => (1, 1),
-        };
-        Usage { packets: 1, bytes: self.load.bytes, buffers, cells }
-    }
-}
-
-impl AddAssign for Usage {
-    fn add_assign(&mut self, other: Self) {
-        self.packets += other.packets;
-        self.bytes += other.bytes;
-        self.buffers += other.buffers;
-        self.cells += other.cells;
-    }
-}
-
-impl SubAssign for Usage {
-    fn sub_assign(&mut self, other: Self) {
-        self.packets -= other.packets;
-        self.bytes -= other.bytes;
-        self.buffers -= other.buffers;
-        self.cells -= other.cells;
-    }
 }

@@ -25,14 +25,10 @@ impl<T: Tun> Lane<T> {
                 self.tx.wake(index);
             }
             let conn = &mut self.conns[index];
-            let backlog = self.tx.backlog(index);
-            if backlog.packets > 0 {
-                conn.flight.packets_wait();
-            }
             if conn.flight.checkpoint_is_due() {
                 conn.touch(index, &mut self.touched);
             }
-            conn.counters.queued_bytes.set(backlog.bytes);
+            conn.counters.queued_bytes.set(self.tx.backlog(index).bytes);
             conn.publish();
             if let Err(error) = self.shares[conn.share].port.post_sends() {
                 self.fail(index, Failure::Call("post a send", error), now);

@@ -1,0 +1,166 @@
+//! Flow queues, bytes in flight, and how connections share a lane's buffers and receives.
+
+use std::collections::BTreeMap;
+
+use rctun::fabric::memory::{Fault, Options, Profile};
+
+use crate::support::cluster::{Cluster, Plan, SECOND};
+use crate::support::host::underlay;
+use crate::support::tun::Packet;
+
+const WATCHED: Options = Options { watch: 64, ..Options::stepped(1) };
+
+fn window(cluster: &Cluster, host: usize, peer: usize) -> u64 {
+    cluster.peer(host, peer).connections[0].window
+}
+
+fn offer(cluster: &mut Cluster, to: usize, flow: u16, len: usize) -> u32 {
+    let packet = Packet { flow, ..cluster.packet(0, to, len) };
+    cluster.offer(0, packet);
+    packet.serial
+}
+
+fn serials(cluster: &mut Cluster, host: usize) -> Vec<u32> {
+    cluster.delivered(host).iter().map(|frame| Packet::serial_of(frame)).collect()
+}
+
+#[test]
+fn a_small_packet_waits_only_behind_the_few_frames_in_flight() {
+    for hosts in [2, 3] {
+        let mut cluster = Plan { hosts, options: WATCHED, ..Plan::PAIR }.up(|host| {
+            (host.config.tuning.send_buffers, host.config.tuning.receive_buffers) = (256, 100);
+        });
+        cluster.pass(0, 1, &[5000; 200]);
+        assert_eq!(window(&cluster, 1, 0), 64);
+
+        // A receiver that takes 100 µs for each message.
+        let mut arrived = Vec::new();
+        let mut step = |cluster: &mut Cluster| {
+            cluster.hosts[1].frozen = true;
+            cluster.settle();
+            let waiting =
+                cluster.peer(0, 1).traffic.tx_messages - cluster.peer(1, 0).traffic.rx_messages;
+            cluster.now += u32::try_from(waiting).unwrap() * SECOND / 10_000;
+            cluster.hosts[1].frozen = false;
+            cluster.hosts[1].turn(cluster.now);
+            arrived.extend(serials(cluster, 1));
+            arrived.clone()
+        };
+        (0..240).for_each(|n| _ = offer(&mut cluster, 1, n % 4, 65_520));
+        let before = (0..12).map(|_| step(&mut cluster)).last().unwrap().len();
+        let ping = offer(&mut cluster, 1, 9, 100);
+        let place = step(&mut cluster).iter().position(|&serial| serial == ping).unwrap();
+        assert!(place - before <= 20 && cluster.peer(0, 1).queue.bytes > 0, "{place}, {before}");
+        assert_eq!(cluster.drops(0), []);
+    }
+}
+
+#[test]
+fn keepalives_to_many_dead_peers_do_not_hold_a_healthy_one_to_single_sends() {
+    let plan = Plan { hosts: 12, options: WATCHED, ..Plan::PAIR };
+    let mut cluster = plan.up(|host| host.config.tuning.send_buffers = 30);
+    (2..12).for_each(|lost| cluster.rdma.cut(underlay(0, 0), underlay(lost, 0)));
+    cluster.run(4 * SECOND);
+    cluster.rdma.traffic(underlay(0, 0));
+    let offered = cluster.offer_all(0, 1, &[9000; 3]);
+    cluster.hosts[0].turn(cluster.now);
+    assert!(cluster.rdma.traffic(underlay(0, 0)).sends >= 2);
+    cluster.expect(1, &offered);
+}
+
+#[test]
+fn idle_peers_give_their_receives_back_even_without_keepalives() {
+    let mut cluster = Plan::TRIO.up(|host| {
+        (host.config.tuning.receive_buffers, host.config.tuning.keepalive) = (60, false);
+    });
+    cluster.pass(1, 0, &[5000; 200]);
+    assert_eq!(window(&cluster, 0, 1), 64);
+
+    cluster.pass(2, 0, &[5000; 50]);
+    cluster.run(SECOND / 4);
+    cluster.pass(2, 0, &[5000; 200]);
+    assert_eq!([1, 2].map(|peer| window(&cluster, 0, peer)), [34, 34]);
+    cluster.run(10 * SECOND);
+    assert_eq!([1, 2].map(|peer| window(&cluster, 0, peer)), [4, 4]);
+}
+
+#[test]
+fn a_window_grows_while_first_receives_fill_half_of_the_completion_queue() {
+    let profile = Profile { max_completions: 64, ..Profile::MLX5 };
+    let mut cluster = Plan { hosts: 9, profile, options: WATCHED, ..Plan::PAIR }.up(|_| ());
+    cluster.pass(1, 0, &[5000; 100]);
+    assert_eq!(window(&cluster, 0, 1), 4 + (64 - 8 * 4) / 2);
+}
+
+/// Host 0 has one lane with four connections. Host 1 has a lane for each, of which one is slow.
+#[test]
+fn a_connection_that_goes_and_comes_reorders_no_flow_of_another() {
+    let mut cluster = Plan::PAIR.up(|host| host.config.tuning.lanes = Some([1, 4][host.index]));
+    let mut flows = BTreeMap::new();
+    let mut offer_each = |cluster: &mut Cluster| {
+        (0..32).for_each(|flow| _ = flows.insert(offer(cluster, 1, flow, 100), flow));
+    };
+    // Each packet with the lane that delivered it. Lane `slow` gets no turn.
+    let mut arrived = Vec::new();
+    let mut run = |cluster: &mut Cluster, slow: Option<usize>| {
+        for _ in 0..200 {
+            cluster.hosts[0].turn(cluster.now);
+            cluster.rdma.settle();
+            let now = cluster.now;
+            let daemon = cluster.daemon(1);
+            daemon.node.turn(now);
+            for (index, lane) in daemon.lanes.iter_mut().enumerate() {
+                if slow != Some(index) {
+                    lane.turn(now);
+                    let frames = lane.tun_mut().take_written();
+                    arrived.extend(frames.iter().map(|frame| (Packet::serial_of(frame), index)));
+                }
+            }
+        }
+    };
+    offer_each(&mut cluster);
+    run(&mut cluster, None);
+
+    cluster.rdma.disconnect(underlay(0, 0), underlay(1, 0));
+    run(&mut cluster, None);
+    let left = Vec::from_iter(cluster.peer(0, 1).connections.iter().map(|it| it.index));
+    assert_eq!(left.len(), 3);
+    let slow = Some(usize::try_from(left[0]).unwrap());
+    offer_each(&mut cluster);
+    run(&mut cluster, slow);
+
+    cluster.now += SECOND / 2;
+    run(&mut cluster, slow);
+    assert_eq!(cluster.peer(0, 1).connections.len(), 4);
+    offer_each(&mut cluster);
+    run(&mut cluster, slow);
+    run(&mut cluster, None);
+
+    let mut moved = 0;
+    for flow in 0..32 {
+        let own = arrived.iter().filter(|(serial, _)| flows[serial] == flow);
+        let (serials, lanes): (Vec<_>, Vec<_>) = own.copied().unzip();
+        assert!(serials.len() == 3 && serials.is_sorted(), "flow {flow}: {serials:?} on {lanes:?}");
+        let kept_its_connection = left.contains(&(lanes[0] as u64));
+        assert!(lanes[2] == lanes[0] && (lanes[1] == lanes[0]) == kept_its_connection, "{lanes:?}");
+        moved += usize::from(!kept_its_connection && Some(lanes[1]) == slow);
+    }
+    assert!(moved > 0, "no flow returned from the slow lane");
+}
+
+#[test]
+fn pieces_do_not_outlive_the_connection_that_they_were_cut_for() {
+    let mut cluster = Plan::PAIR.up(|host| host.config.interface.mtu = [65_520, 5000][host.index]);
+    for _ in 0..5 {
+        let packet = Packet { may_fragment: true, ..cluster.packet(0, 1, 65_520) };
+        cluster.offer(0, packet);
+    }
+    cluster.rdma.inject(underlay(0, 0), Fault::PostSend);
+    cluster.hosts[0].turn(cluster.now);
+    assert_eq!(cluster.peer(0, 1).queue.bytes, 0);
+    cluster.hosts[0].config.peers.clear();
+    cluster.reload(0);
+    cluster.settle();
+    cluster.check_whole(0);
+    assert_eq!(cluster.drops(0), [("peer_down", 4), ("connection_lost", 14)]);
+}
