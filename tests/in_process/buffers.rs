@@ -91,9 +91,12 @@ fn the_data_path_does_not_allocate() {
         let plan = Plan { options: Options::FAST, ..Plan::pair(profile) };
         let mut cluster = plan.up(|host| {
             (host.config.tuning.bulk, host.config.tuning.window) = (bulk, 16);
+            host.config.tuning.send_buffers = 64;
             // Fragments for the peer's smaller MTU are part of the data path too.
             host.config.interface.mtu = 65_000 - 100 * u16::try_from(host.index).unwrap();
         });
+        // Windows and pools grow first, as far as they may.
+        (0..2).for_each(|from| cluster.pass(from, 1 - from, &[5000; 60]));
         let mut counts = Vec::new();
         for _ in 0..4 {
             for (from, to) in [(0, 1), (1, 0)] {
@@ -111,7 +114,7 @@ fn the_data_path_does_not_allocate() {
             // Each large packet comes in two pieces; then there is a broadcast and an ICMP error.
             assert_eq!([0, 1].map(|host| cluster.delivered(host).len()), [mix.len() + 42; 2]);
         }
-        // The first round grows the windows, the pools and the test's own TUN.
+        // The first round grows the test's own TUN.
         assert_eq!(counts[1..], [0; 3], "on {} with {bulk:?}", profile.name);
     }
 }

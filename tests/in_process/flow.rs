@@ -8,15 +8,11 @@ use rctun::fabric::memory::{Options, Profile};
 use rctun::link::wire::OVERHEAD;
 
 use crate::support::cluster::{Cluster, Plan, SECOND};
-use crate::support::host::{Host, underlay};
+use crate::support::host::{roomy, underlay};
 use crate::support::tun::Packet;
 
 fn window(cluster: &Cluster) -> u64 {
     cluster.peer(1, 0).connections[0].window
-}
-
-fn roomy(host: &mut Host) {
-    (host.config.tuning.send_buffers, host.config.tuning.receive_buffers) = (256, 100);
 }
 
 #[test]
@@ -30,8 +26,10 @@ fn a_paused_receiver_under_a_flood_keeps_its_connection() {
         cluster.hosts[1].frozen = false;
         cluster.converge(SECOND);
 
+        // What was in flight arrives, and the newest packets: the queue drops its oldest.
         let delivered = cluster.delivered(1);
-        assert!(delivered.len() > 4 && offered.starts_with(&delivered));
+        let in_flight = delivered.iter().zip(&offered).take_while(|(a, b)| a == b).count();
+        assert!(delivered.len() > 4 && offered.ends_with(&delivered[in_flight..]));
         assert_eq!(cluster.drops(0), [("queue_full", 100 - delivered.len() as u64)]);
         assert_eq!([cluster.peer(0, 1).connects, cluster.peer(1, 0).connects], [1, 1]);
         cluster.ping(0, 1);
@@ -39,12 +37,12 @@ fn a_paused_receiver_under_a_flood_keeps_its_connection() {
 }
 
 #[test]
-fn a_sender_without_credit_leaves_packets_in_the_tun_and_loses_none() {
-    let mut cluster = Plan::PAIR.up(|_| ());
+fn a_sender_without_credit_keeps_reading_its_tun_and_loses_nothing_that_fits() {
+    let mut cluster = Plan::PAIR.up(roomy);
     cluster.hosts[1].frozen = true;
     let offered = cluster.offer_all(0, 1, &[9000; 100]);
     cluster.run(SECOND / 2);
-    assert!(cluster.tun(0, 0).waiting.len() > 50);
+    assert!(cluster.tun(0, 0).waiting.is_empty() && cluster.peer(0, 1).queue.bytes > 90 * 9000);
     cluster.hosts[1].frozen = false;
     cluster.expect(1, &offered);
 }
@@ -52,7 +50,10 @@ fn a_sender_without_credit_leaves_packets_in_the_tun_and_loses_none() {
 #[test]
 fn floods_in_both_directions_pass_through_the_smallest_window() {
     for plan in Plan::every_pair() {
-        let mut cluster = plan.up(|host| host.config.tuning.window = 4);
+        let mut cluster = plan.up(|host| {
+            roomy(host);
+            host.config.tuning.window = 4;
+        });
         let offered = [(1, 0), (0, 1)].map(|(from, to)| cluster.offer_all(from, to, &[5000; 60]));
         (0..2).for_each(|host| cluster.expect(host, &offered[host]));
         assert_eq!(window(&cluster), 4);
@@ -62,7 +63,10 @@ fn floods_in_both_directions_pass_through_the_smallest_window() {
 #[test]
 fn a_window_grows_under_load_and_shrinks_when_idle() {
     for plan in Plan::every_pair() {
-        let mut cluster = plan.up(|host| host.config.tuning.window = 16);
+        let mut cluster = plan.up(|host| {
+            roomy(host);
+            host.config.tuning.window = 16;
+        });
         assert_eq!(window(&cluster), 4);
         cluster.pass(0, 1, &[5000; 100]);
         assert_eq!(window(&cluster), 16);
@@ -192,7 +196,10 @@ fn writes_are_negotiated() {
 #[test]
 fn unequal_lanes_use_every_connection_and_keep_each_flow_in_order() {
     for (plan, lanes) in Plan::every_pair().zip([[1, 3], [4, 2], [2, 3], [2, 2]].iter().cycle()) {
-        let mut cluster = plan.up(|host| host.config.tuning.lanes = Some(lanes[host.index]));
+        let mut cluster = plan.up(|host| {
+            roomy(host);
+            host.config.tuning.lanes = Some(lanes[host.index]);
+        });
         for (from, to) in [(0, 1), (1, 0)] {
             let connections = cluster.peer(from, to).connections;
             let places = Vec::from_iter(connections.iter().map(|it| (it.index, it.lane)));

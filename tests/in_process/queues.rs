@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use rctun::fabric::memory::{Fault, Options, Profile};
 
 use crate::support::cluster::{Cluster, Plan, SECOND};
-use crate::support::host::underlay;
+use crate::support::host::{roomy, underlay};
 use crate::support::tun::Packet;
 
 const WATCHED: Options = Options { watch: 64, ..Options::stepped(1) };
@@ -27,9 +27,7 @@ fn serials(cluster: &mut Cluster, host: usize) -> Vec<u32> {
 #[test]
 fn a_small_packet_waits_only_behind_the_few_frames_in_flight() {
     for hosts in [2, 3] {
-        let mut cluster = Plan { hosts, options: WATCHED, ..Plan::PAIR }.up(|host| {
-            (host.config.tuning.send_buffers, host.config.tuning.receive_buffers) = (256, 100);
-        });
+        let mut cluster = Plan { hosts, options: WATCHED, ..Plan::PAIR }.up(roomy);
         cluster.pass(0, 1, &[5000; 200]);
         assert_eq!(window(&cluster, 1, 0), 64);
 
@@ -71,6 +69,7 @@ fn keepalives_to_many_dead_peers_do_not_hold_a_healthy_one_to_single_sends() {
 #[test]
 fn idle_peers_give_their_receives_back_even_without_keepalives() {
     let mut cluster = Plan::TRIO.up(|host| {
+        roomy(host);
         (host.config.tuning.receive_buffers, host.config.tuning.keepalive) = (60, false);
     });
     cluster.pass(1, 0, &[5000; 200]);
@@ -87,7 +86,7 @@ fn idle_peers_give_their_receives_back_even_without_keepalives() {
 #[test]
 fn a_window_grows_while_first_receives_fill_half_of_the_completion_queue() {
     let profile = Profile { max_completions: 64, ..Profile::MLX5 };
-    let mut cluster = Plan { hosts: 9, profile, options: WATCHED, ..Plan::PAIR }.up(|_| ());
+    let mut cluster = Plan { hosts: 9, profile, options: WATCHED, ..Plan::PAIR }.up(roomy);
     cluster.pass(1, 0, &[5000; 100]);
     assert_eq!(window(&cluster, 0, 1), 4 + (64 - 8 * 4) / 2);
 }
@@ -162,5 +161,5 @@ fn pieces_do_not_outlive_the_connection_that_they_were_cut_for() {
     cluster.reload(0);
     cluster.settle();
     cluster.check_whole(0);
-    assert_eq!(cluster.drops(0), [("peer_down", 4), ("connection_lost", 14)]);
+    assert_eq!(cluster.drops(0), [("no_route", 4), ("connection_lost", 14)]);
 }

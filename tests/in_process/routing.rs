@@ -161,7 +161,7 @@ fn broadcast_and_multicast_reach_every_peer_unless_turned_off() {
                 offer(&mut cluster, source(groups[n % 4]), groups[n % 4], [100, 9000, 9000][n % 3])
             })
             .collect();
-        (1..3).for_each(|host| cluster.expect(host, &frames));
+        (1..3).for_each(|host| cluster.expect_flows(host, &frames));
 
         cluster.hosts[0].config.interface.broadcast = false;
         cluster.reload(0);
@@ -206,14 +206,14 @@ fn a_frame_too_long_for_its_prefix_arrives_and_takes_no_other_along() {
     let header = Ipv4Header::new(0, 64, IpNumber(253), [198, 51, 100, 1], [198, 51, 100, 2]);
     header.unwrap().write(&mut short).unwrap();
 
-    // Without credit they wait in the queue, which is where packing happens.
+    // Without credit they wait in the queue. There are enough short ones to follow each long one.
     cluster.hosts[1].frozen = true;
     let mut frames = cluster.offer_all(0, 1, &[9000; 4]);
-    for frame in [barely, short.clone(), long, short] {
+    for frame in [vec![barely, long], vec![short; 5000]].concat() {
         cluster.tun(0, 0).waiting.push_back(frame.clone());
         frames.push(frame);
     }
     cluster.settle();
     cluster.hosts[1].frozen = false;
-    cluster.expect(1, &frames);
+    cluster.expect_flows(1, &frames);
 }

@@ -6,7 +6,7 @@
 
 use std::collections::VecDeque;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 use slab::Slab;
 
 use super::codel::Codel;
@@ -56,7 +56,6 @@ impl Flow {
 
 /// A flow stays after its last packet until the round reaches it, so that it cannot earn more by
 /// leaving and coming back.
-#[derive(Default)]
 pub struct Flows {
     flows: Slab<Flow>,
     by_key: FxHashMap<FlowKey, usize>,
@@ -67,6 +66,17 @@ pub struct Flows {
 }
 
 impl Flows {
+    /// It allocates again only when more flows have packets at once than ever before.
+    pub fn new() -> Self {
+        const USUAL: usize = 8;
+        Self {
+            flows: Slab::with_capacity(USUAL),
+            by_key: FxHashMap::with_capacity_and_hasher(2 * USUAL, FxBuildHasher),
+            round: VecDeque::with_capacity(USUAL),
+            sparse: VecDeque::with_capacity(USUAL),
+        }
+    }
+
     /// The flow that a packet of `len` bytes is about to join.
     pub fn join(&mut self, key: FlowKey, len: usize) -> &mut Flow {
         let index = *self.by_key.entry(key).or_insert_with(|| {

@@ -109,9 +109,12 @@ impl TxQueues {
     pub fn open(&mut self, conn: usize, peer: Arc<PeerCounters>) {
         if self.queues.len() <= conn {
             self.queues.resize_with(conn + 1, || None);
+            self.backlogged.reserve(conn + 1);
+            self.ready.reserve(conn + 1);
+            self.deferred.reserve(conn + 1);
         }
         self.queues[conn] = Some(Queue {
-            flows: Flows::default(),
+            flows: Flows::new(),
             usage: Usage::default(),
             peer,
             place: 0,

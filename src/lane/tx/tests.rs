@@ -170,7 +170,10 @@ fn a_standing_queue_gets_marks_if_it_can_take_them_and_else_drops() {
     for (ecn, len) in [(0, 1000), (0, 9000), (2, 1000), (2, 9000)] {
         let mut rig = Rig::new(64, false);
         rig.ecn = ecn;
-        rig.enqueue(0, 1, len, 20);
+        // A new flow's first quantum counts as sparse.
+        rig.enqueue(0, 1, len, 40);
+        (0..20).for_each(|_| drop(rig.send(0, ANY)));
+        rig.tx.take_mean_delay(0);
         let mut marked = 0;
         for _ in 0..400 {
             rig.now += MILLISECOND;

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use rctun::daemon::node::Fabrics;
 use rctun::daemon::status::{self, PeerState, Status};
 use rctun::fabric::memory::{Census, Network, Options, Profile, Rule};
+use rctun::packet::Frame;
 
 use super::host::{self, Daemon, Host, overlay};
 use super::tun::{Packet, Queue};
@@ -272,6 +273,18 @@ impl Cluster {
         let drops = running.map(|host| self.drops(host.index));
         assert_eq!(serials(&got), serials(frames), "drops: {:?}", Vec::from_iter(drops));
         assert!(got == frames, "a frame was changed on its way");
+    }
+
+    /// The same, except that frames of different flows may pass each other.
+    #[track_caller]
+    pub fn expect_flows(&mut self, index: usize, frames: &[Vec<u8>]) {
+        self.settle();
+        let [got, wanted] = [self.delivered(index), frames.to_vec()].map(|mut frames| {
+            frames.sort_by_key(|frame| Frame::parse(frame).unwrap().flow_hash());
+            frames
+        });
+        assert_eq!(got.len(), wanted.len(), "drops: {:?}", self.drops(index));
+        assert!(got == wanted, "a frame was changed on its way, or overtaken within its flow");
     }
 
     /// Checks that packets of these lengths, offered together, arrive whole and in order.

@@ -50,6 +50,11 @@ pub fn name(host: usize) -> String {
     format!("host{host:04}")
 }
 
+/// Pools that take a burst of some hundred large packets, and let a window grow to its cap.
+pub fn roomy(host: &mut Host) {
+    (host.config.tuning.send_buffers, host.config.tuning.receive_buffers) = (256, 100);
+}
+
 pub struct Daemon {
     pub lanes: Vec<Lane<Queue>>,
     pub node: Node,
