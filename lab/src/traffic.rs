@@ -100,7 +100,7 @@ pub fn exchange(
     options: &str,
 ) -> Result<()> {
     let sink = Sink::new(to, address, count, "--echo")?;
-    let script = format!("probe udp-exchange {} --count {count} {options}", sink.address);
+    let script = format!("probe udp-exchange {} --ecn --count {count} {options}", sink.address);
     check_datagrams(&from.run(&script)?, count)?;
     sink.check()
 }
@@ -123,9 +123,10 @@ impl<'a> Sink<'a> {
         Ok(Self { address: SocketAddr::new(address.into(), port), process, count })
     }
 
-    /// Sends all the datagrams at once. `options` are those of `probe udp-send`.
+    /// Sends all the datagrams at once, ECN-capable so that a slow host drops none for waiting.
+    /// `options` are those of `probe udp-send`.
     pub fn fill(&self, from: &Host, options: &str) -> Result<()> {
-        from.run(&format!("probe udp-send {} --count {} {options}", self.address, self.count))
+        from.run(&format!("probe udp-send {} --ecn --count {} {options}", self.address, self.count))
             .map(drop)
     }
 

@@ -207,7 +207,7 @@ impl Interface {
             present.into_iter().partition(|it| self.owner.owns(it));
         let wanted = desired.routes(self.owner, has_ipv6, &foreign);
         if desired.table.is_some() {
-            self.add_ecn_to_subnets(desired, &foreign).map_err(self.failed("turn ECN on for"))?;
+            self.add_ecn_to_subnets(desired, &foreign);
         }
 
         let key = |route: &Route| (route.table, route.prefix, route.metric);
@@ -242,16 +242,31 @@ impl Interface {
 
     /// The kernel makes the routes to the interface's own subnets, and has no way to be asked for
     /// ECN on them. They stay its own, so they still go with their addresses.
-    fn add_ecn_to_subnets(&self, desired: &Desired, present: &[Route]) -> io::Result<()> {
-        let mut requests = Vec::new();
+    fn add_ecn_to_subnets(&self, desired: &Desired, present: &[Route]) {
         for old in present.iter().filter(|route| route.leads_to(self.owner.index)) {
-            // Replacing could hit another interface's route to the same prefix.
-            if let Some(new) = old.subnet_route_with_ecn(&desired.addresses) {
-                requests.push((Message::DelRoute(old.message()), 0));
-                requests.push((Message::NewRoute(new.message()), NLM_F_CREATE | NLM_F_APPEND));
+            let Some(new) = old.subnet_route_with_ecn(&desired.addresses) else { continue };
+            if let Err(error) = self.exchange_route(old, &new) {
+                log::warn!("TCP to {} may go without ECN: {error}", old.prefix);
             }
         }
-        self.netlink.change_all(requests.into_iter())?.into_iter().collect()
+    }
+
+    /// Asking the kernel to replace could hit another interface's route to the same prefix.
+    fn exchange_route(&self, old: &Route, new: &Route) -> io::Result<()> {
+        let add = |route: &Route| (Message::NewRoute(route.message()), NLM_F_CREATE | NLM_F_APPEND);
+        let remove = (Message::DelRoute(old.message()), 0);
+        // IPv4 lets the two stand together for a moment. IPv6 takes them for the same route.
+        let outcomes = if old.prefix.addr().is_ipv4() {
+            let (message, flags) = add(new);
+            self.netlink.change(message, flags)?;
+            self.netlink.change_all([remove])?
+        } else {
+            // The last request fails unless the one before it did.
+            let mut outcomes = self.netlink.change_all([remove, add(new), add(old)])?;
+            outcomes.pop();
+            outcomes
+        };
+        outcomes.into_iter().collect()
     }
 
     /// Those that bear on the interface, some of them twice.

@@ -41,9 +41,20 @@ pub(super) enum Surplus {
     None,
     /// The last tick found one. A peer that is sending uses it up before the next.
     Seen,
-    /// Credit messages are sent until it is gone. The peer has to answer them with grants, and each
-    /// of those takes one of its credits.
-    Recalling,
+    /// Up to this many credit messages are sent before the next tick, until it is gone. The peer has
+    /// to answer them with grants, and each of those takes one of its credits.
+    Recalling(u32),
+}
+
+impl Surplus {
+    /// A peer grants once in half a window, so without a bound two large windows would take very many.
+    pub const RECALL: Self = Self::Recalling(256);
+
+    pub fn credit_message_sent(&mut self) {
+        if let Self::Recalling(left) = self {
+            *left = left.saturating_sub(1);
+        }
+    }
 }
 
 pub(super) struct Conn {
@@ -108,7 +119,7 @@ impl Conn {
             || self.credits.grant_is_due()
             || self.receipts.as_ref().is_some_and(Receipts::any_owed)
             || self.flight.checkpoint_is_due()
-            || (self.surplus == Surplus::Recalling && self.credits.has_surplus())
+            || (matches!(self.surplus, Surplus::Recalling(1..)) && self.credits.has_surplus())
     }
 
     pub fn publish(&self) {

@@ -23,7 +23,7 @@ pub(super) struct Copies {
 }
 
 pub(super) const NO_COPIES: Copies =
-    Copies { headers: [[0; _]; _], cutter: Cutter { frame: [0; _], piece: [0; _] } };
+    Copies { headers: [[0; _]; _], cutter: Cutter { frame: [0; _], piece: [0; _], budget: 0 } };
 
 pub(super) struct Delivery<'a, T> {
     pub tun: &'a mut T,
@@ -96,6 +96,7 @@ impl<T: Tun> Delivery<'_, T> {
         mut message: Cursor,
         written: bool,
     ) -> Result<(), Violation> {
+        self.copies.cutter.budget = CUTTING_BUDGET;
         let mut load = Load::default();
         let dropped = |reason| self.counters.dropped(Some(from.counters), reason, 1);
         let mut more = Ok(true);
@@ -142,10 +143,18 @@ impl<T: Tun> Delivery<'_, T> {
     }
 }
 
+/// What the pieces of one message may cost, in bytes. A peer chooses how many there are, and how
+/// long the headers that each repeats, and must not keep the lane from its other peers.
+const CUTTING_BUDGET: usize = 1 << 20;
+/// What even the shortest piece costs, for its system call.
+const LEAST_PIECE_COST: usize = 512;
+
 /// Room for a frame that the TUN is not given whole, and for one of its pieces.
 struct Cutter {
     frame: [u8; MAX_MESSAGE],
     piece: [u8; MAX_MESSAGE],
+    /// What is left of [`CUTTING_BUDGET`] for the present message.
+    budget: usize,
 }
 
 impl Cutter {
@@ -170,6 +179,8 @@ impl Cutter {
         let pieces = Frame::parse(&self.frame[..len]).and_then(|frame| frame.received_pieces());
         let mut pieces = pieces.map_err(|_| Reason::Malformed)?;
         while let Some(len) = pieces.next(&mut self.piece) {
+            let left = self.budget.checked_sub(len.max(LEAST_PIECE_COST));
+            self.budget = left.ok_or(Reason::Malformed)?;
             tun.write(&[self.piece[..len].into()]).map_err(|_| Reason::TunRefused)?;
         }
         Ok(())

@@ -96,7 +96,7 @@ impl<T: Tun> Lane<T> {
         conn.surplus = match conn.surplus {
             _ if !conn.credits.has_surplus() => Surplus::None,
             Surplus::None => Surplus::Seen,
-            Surplus::Seen | Surplus::Recalling => Surplus::Recalling,
+            Surplus::Seen | Surplus::Recalling(_) => Surplus::RECALL,
         };
         (conn.surplus == Surplus::Seen).then_some(now)
     }

@@ -122,6 +122,21 @@ fn what_the_kernel_must_not_or_cannot_take_whole_arrives_in_pieces_and_in_order(
 }
 
 #[test]
+fn a_frame_that_would_make_megabytes_of_pieces_is_given_up() {
+    let (mut cluster, mut puppet) = scene(Profile::RXE);
+    let mut end = puppet.connect(&mut cluster, &[]);
+    // Segments of one byte, each behind 30,000 bytes of headers.
+    let mut frame = vec![1, 1, 0, 0, 1, 0, 0x30, 0x75, 16, 0];
+    let builder = PacketBuilder::ipv4([198, 51, 100, 3], [198, 51, 100, 1], 64);
+    builder.tcp(1, 2, 3, 4).write(&mut frame, &[0x50; 32_000]).unwrap();
+    end.send(0, &data(&frame));
+    cluster.settle();
+    assert_eq!(cluster.delivered(0).len(), (1 << 20) / 30_031);
+    assert_eq!(cluster.drops(0), [("malformed", 1)]);
+    assert!(!puppet.was_dropped(&mut cluster, &end));
+}
+
+#[test]
 fn random_messages_harm_nobody_else() {
     let (mut cluster, mut puppet) = scene(Profile::SIW);
     for _ in 0..200 {

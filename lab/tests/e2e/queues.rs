@@ -86,8 +86,9 @@ fn flows_without_ecn_get_drops_and_a_ping_passes_them(a: &Host, b: &Host) -> Res
 fn a_flood_costs_other_flows_and_peers_no_packet(a: &Host, b: &Host, c: &Host) -> Result<()> {
     on_a_slow_wire(a, || {
         let [on_a, _on_b, _on_c] = mesh([a, b, c], one_lane)?;
+        // It ignores the marks, so only a lack of buffers limits its queue.
         let _flood =
-            a.spawn(&format!("probe udp-send {}:9 --sizes 60000 --gap-us 1000", b.tunnel()))?;
+            a.spawn(&format!("probe udp-send {}:9 --ecn --sizes 60000 --gap-us 1000", b.tunnel()))?;
         on_a.wait_for("drops", |status| status.peer("b")?.expect_at_least("/drops/queue_full", 1))?;
         in_parallel([b, c], |to| no_ping_is_lost(a, to))?;
         exchange(a, c, c.tunnel(), 20, "--window 4 --sizes 64,30000")
@@ -140,12 +141,12 @@ fn an_idle_peer_gives_its_receives_back(a: &Host, b: &Host, c: &Host) -> Result<
     let window =
         |status: &Report, peer: &Host| status.peer(peer.name())?.count("/connections/0/window");
     for sender in [b, c] {
-        let flood = sender.spawn(&format!("probe udp-send {}:9 --seconds 80", a.tunnel()))?;
-        on_a.wait_for("the whole allowance to go to one peer", |status| {
-            ensure!(window(status, sender)? == 16, "{status}");
+        eventually("the whole allowance to go to one peer", || {
+            sender.run(&format!("probe udp-send {}:9 --count 300", a.tunnel()))?;
+            let status = on_a.status()?;
+            ensure!(window(&status, sender)? == 16, "{status}");
             Ok(())
         })?;
-        drop(flood);
     }
     on_a.wait_for("the windows to shrink", |status| {
         ensure!([window(status, b)?, window(status, c)?] == [4, 4], "{status}");

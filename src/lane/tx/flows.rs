@@ -134,8 +134,13 @@ impl Flows {
         &mut self.flows[index]
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (usize, &Flow)> {
-        self.round.iter().map(|&index| (index, &self.flows[index]))
+    /// The flow at a place in the round, with its index.
+    pub fn at(&self, place: usize) -> (usize, &Flow) {
+        (self.round[place], &self.flows[self.round[place]])
+    }
+
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = (usize, &Flow)> {
+        (0..self.round.len()).map(|place| self.at(place))
     }
 
     /// Forgets every flow, none of which has a packet. With nobody waiting, nobody is owed a turn.

@@ -24,8 +24,9 @@ use crate::packet::mark_congestion;
 pub const SMALL_FRAME: usize = 4096;
 /// The cells of a lane: 4 MiB.
 pub const CELLS: usize = 16_384;
-/// Finding the largest flow takes a search, so it loses up to this many small packets at a time.
-const DROP_BATCH: usize = 64;
+/// The cells that are freed at a time, so that not every small packet costs a search for a victim.
+const SPARE_CELLS: usize = 64;
+const _: () = assert!(SPARE_CELLS * CELL > LENGTH_LEN + SMALL_FRAME);
 /// The most packets that wait for one peer to connect.
 const MAX_WAITING: usize = 8;
 
@@ -279,7 +280,14 @@ impl TxQueues {
             Body::Own(_) => true,
             Body::Shared(_) => request.may_be_shared,
         };
-        let Packet { body, len, load, .. } = self.next_packet(conn, request, can_lead, now)?;
+        let Some(Packet { body, len, load, .. }) = self.next_packet(conn, request, can_lead, now)
+        else {
+            // CoDel may have dropped the packet that needed no buffer.
+            if !can_copy && self.next_is_copied(conn, request) {
+                self.wake(conn);
+            }
+            return None;
+        };
         let message = |buffer, shared| Message { buffer, len: HEADER_LEN + len, load, shared };
         let mut message = match body {
             Body::Shared(buffer) => message(buffer, true),
@@ -378,33 +386,57 @@ impl TxQueues {
 
     /// Drops packets until a buffer is free. Returns false if no queue has one to give.
     fn drop_a_buffer(&mut self) -> bool {
-        while self.pool.available() == 0 {
-            let Some((conn, flow)) = self.largest(|usage| usage.buffers) else { return false };
-            self.drop_oldest(conn, flow);
+        self.drop_largest(|usage| usage.buffers, |this| this.pool.available() > 0)
+    }
+
+    /// Drops packets if that is needed for `count` more cells to be used.
+    fn free_cells(&mut self, count: usize) {
+        if self.usage.cells + count > CELLS {
+            self.drop_largest(|usage| usage.cells, |this| this.usage.cells <= CELLS - SPARE_CELLS);
+        }
+    }
+
+    /// Drops the oldest packets of the largest flows of the largest connections, by `size`, until
+    /// that is `enough`. Returns false if nothing of any size is left before then.
+    ///
+    /// Finding the largest takes a search, so one search serves all that are equally large.
+    fn drop_largest(&mut self, size: fn(Usage) -> usize, enough: fn(&Self) -> bool) -> bool {
+        while !enough(self) {
+            let sizes = self.backlogged.iter().map(|&conn| size(self.backlog(conn)));
+            let Some(largest) = sizes.max().filter(|&largest| largest > 0) else { return false };
+            // Backwards, since a connection that is emptied gives its place to the last one.
+            for place in (0..self.backlogged.len()).rev() {
+                let conn = self.backlogged[place];
+                if size(self.backlog(conn)) == largest && !enough(self) {
+                    self.drop_largest_flows(conn, size, enough);
+                }
+            }
         }
         true
     }
 
-    /// Drops packets until `count` more cells may be used.
-    fn free_cells(&mut self, count: usize) {
-        while self.usage.cells + count > CELLS {
-            let (conn, flow) = self.largest(|usage| usage.cells).expect("packets use the cells");
-            let half = self.queue(conn).flows.get_mut(flow).usage.packets.div_ceil(2);
-            (0..half.min(DROP_BATCH)).for_each(|_| self.drop_oldest(conn, flow));
+    /// Takes up to a half from each of a connection's largest flows.
+    fn drop_largest_flows(
+        &mut self,
+        conn: usize,
+        size: fn(Usage) -> usize,
+        enough: fn(&Self) -> bool,
+    ) {
+        let flows = &self.queue(conn).flows;
+        let largest = flows.iter().map(|(_, flow)| size(flow.usage)).max().unwrap_or(0);
+        let places = 0..flows.iter().len();
+        for place in places {
+            let (index, flow) = self.queue(conn).flows.at(place);
+            let count =
+                if size(flow.usage) == largest { flow.usage.packets.div_ceil(2) } else { 0 };
+            for _ in 0..count {
+                if enough(self) {
+                    return;
+                }
+                let packet = self.pop(conn, index).expect("the flow has a packet");
+                self.discard(conn, packet, Reason::QueueFull);
+            }
         }
-    }
-
-    /// The connection with the largest `size`, and its flow with the largest, if that is not zero.
-    fn largest(&self, size: impl Fn(Usage) -> usize) -> Option<(usize, usize)> {
-        let conn = *self.backlogged.iter().max_by_key(|&&conn| size(self.backlog(conn)))?;
-        let flows = self.queues[conn].as_ref()?.flows.iter();
-        let (index, flow) = flows.max_by_key(|(_, flow)| size(flow.usage))?;
-        (size(flow.usage) > 0).then_some((conn, index))
-    }
-
-    fn drop_oldest(&mut self, conn: usize, flow: usize) {
-        let packet = self.pop(conn, flow).expect("the flow has a packet");
-        self.discard(conn, packet, Reason::QueueFull);
     }
 
     fn discard(&mut self, conn: usize, packet: Packet, reason: Reason) {

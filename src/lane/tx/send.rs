@@ -11,6 +11,7 @@ use crate::lane::Lane;
 use crate::lane::conn::Stage;
 use crate::lane::message::Failure;
 use crate::lane::ring::RemoteRing;
+use crate::lane::tick::SHORTEST;
 use crate::link::flight::Room;
 use crate::link::wire::{HEADER_LEN, Kind};
 
@@ -48,6 +49,10 @@ impl<T: Tun> Lane<T> {
             }
             if !port.can_send(index, requests) {
                 self.tx.defer(index);
+                // The entries that a destroyed pair has left are freed without any completion.
+                if port.in_flight(index) == 0 {
+                    self.next_tick = self.next_tick.min(now + SHORTEST);
+                }
                 break;
             }
             if !port.can_stage(requests) {
@@ -118,10 +123,14 @@ impl<T: Tun> Lane<T> {
     fn send_note(&mut self, index: usize, now: Instant) -> std::io::Result<()> {
         let conn = &mut self.conns[index];
         let port = &mut self.shares[conn.share].port;
-        if !(matches!(conn.stage, Stage::Confirming | Stage::Up)
-            && conn.credits.may_send(true)
-            && port.can_send_note(index))
-        {
+        if !(matches!(conn.stage, Stage::Confirming | Stage::Up) && conn.credits.may_send(true)) {
+            return Ok(());
+        }
+        if !port.can_send_note(index) {
+            // Others have filled the completion queue, and no completion of this one will follow.
+            if port.in_flight(index) == 0 {
+                self.next_tick = self.next_tick.min(now + SHORTEST);
+            }
             return Ok(());
         }
         let (confirm, offer);
@@ -132,6 +141,7 @@ impl<T: Tun> Lane<T> {
             offer = ring.offer();
             (Kind::Ring, offer.as_bytes())
         } else if conn.credit_message_is_due() {
+            conn.surplus.credit_message_sent();
             (Kind::Credit, &[][..])
         } else {
             return Ok(());

@@ -16,6 +16,7 @@ use serde::Serialize;
 /// The datagram's number, its length and its flow.
 const HEADER: usize = 7;
 const LONGEST: usize = 1 << 16;
+const ECN_CAPABLE: i32 = 2;
 const ECHO_LIMIT_MS: u16 = 30_000;
 
 /// The body of datagram n starts at offset n mod 251 of this.
@@ -52,11 +53,22 @@ struct Flows {
     sizes: Vec<u16>,
     #[arg(long, default_value_t = u32::MAX)]
     count: u32,
+    /// Send ECN-capable packets, which a long queue marks where it would drop others
+    #[arg(long)]
+    ecn: bool,
 }
 
 impl Flows {
     fn sockets(&self) -> Result<Vec<UdpSocket>> {
-        (0..self.flows).map(|_| bind(0)).collect()
+        let open = |_| {
+            let socket = bind(0)?;
+            if self.ecn {
+                setsockopt(&socket, sockopt::Ipv4Tos, &ECN_CAPABLE)?;
+                setsockopt(&socket, sockopt::Ipv6TClass, &ECN_CAPABLE)?;
+            }
+            Ok(socket)
+        };
+        (0..self.flows).map(open).collect()
     }
 
     fn append(&self, number: u32, flow: usize, buffer: &mut Vec<u8>) {
