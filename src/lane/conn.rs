@@ -7,6 +7,7 @@ use std::time::Instant;
 use super::counters::{ConnCounters, PeerCounters};
 use super::message::ConnKey;
 use super::ring::{LocalRing, RemoteRing};
+use super::tx::FlowKey;
 use crate::link::credits::Credits;
 use crate::link::flight::{Flight, Receipts, Room};
 use crate::link::handshake::{Confirm, Terms};
@@ -71,6 +72,8 @@ pub(super) struct Conn {
     pub credits: Credits,
     pub surplus: Surplus,
     pub flight: Flight,
+    /// The flow of the latest large frame.
+    pub bulk_flow: Option<FlowKey>,
     /// None if the peer lacks the feature. A checkpoint is then confirmed by its send's completion.
     pub receipts: Option<Receipts>,
     /// Whether it has taken flows over from other connections, which are still delivering them.

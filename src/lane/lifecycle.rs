@@ -112,6 +112,7 @@ impl<T: Tun> Lane<T> {
             credits: Credits::new(cap),
             surplus: Surplus::None,
             flight: Flight::new(now),
+            bulk_flow: None,
             receipts: None,
             held: false,
             session: None,

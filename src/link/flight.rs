@@ -19,8 +19,13 @@ use super::wire::{FULL_MESSAGE, Header, MAX_RECEIPTS, MAX_WINDOW};
 const LEAST: u64 = 4 * FULL_MESSAGE as u64;
 /// How late either lane may be, on a busy host, without the path running dry.
 const LATE_WAKE_UP: Duration = Duration::from_millis(1);
-/// The most that is allowed for this, so that on a short path the buffers in use fit in a cache.
-const MOST_FOR_WAKE_UP: u64 = 10 * FULL_MESSAGE as u64;
+/// The same while only bulk flows use the connection. A slow host gains much from longer batches,
+/// and no small packet is there to wait behind them.
+const LATE_WAKE_UP_ALONE: Duration = Duration::from_millis(40);
+/// The most that is allowed for either, so that on a short path the buffers in use fit in a cache.
+const MOST_FOR_WAKE_UP: u64 = 14 * FULL_MESSAGE as u64;
+/// For how long after a small packet has met a bulk flow more are expected.
+const SHARED_FOR: Duration = Duration::from_secs(10);
 /// No window lets more be on its way.
 const MOST: u64 = MAX_WINDOW as u64 * FULL_MESSAGE as u64;
 /// How far sparse flows may exceed the limit. A bulk flow's last message takes up to half of this.
@@ -72,7 +77,10 @@ enum Phase {
 pub struct Flight {
     sent: u64,
     confirmed: Confirmation,
-    limit: u64,
+    /// The limit while small packets share the connection with bulk flows, and otherwise.
+    shared_limit: u64,
+    alone_limit: u64,
+    shared_until: Option<Instant>,
     /// Oldest first.
     checkpoints: ArrayVec<Checkpoint, MAX_RECEIPTS>,
     /// `sent` at the last call of [`Self::flush`].
@@ -89,7 +97,9 @@ impl Flight {
         Self {
             sent: 0,
             confirmed: Confirmation { bytes: 0, sent: now, received: now },
-            limit: LEAST,
+            shared_limit: LEAST,
+            alone_limit: LEAST,
+            shared_until: None,
             checkpoints: ArrayVec::new(),
             flush_until: 0,
             shortest: [None; 2],
@@ -99,7 +109,18 @@ impl Flight {
     }
 
     pub fn limit(&self) -> u64 {
-        self.limit
+        if self.shared_until.is_some() { self.shared_limit } else { self.alone_limit }
+    }
+
+    /// Notes a small packet that is not part of a bulk flow.
+    pub fn small_packet_queued(&mut self, now: Instant) {
+        if self.shared_until.is_some() || self.in_flight() >= LEAST {
+            self.shared_until = Some(now + SHARED_FOR);
+        }
+    }
+
+    fn in_flight(&self) -> u64 {
+        self.sent - self.confirmed.bytes
     }
 
     /// The path's round trip without any queue. Zero until it has been measured.
@@ -108,10 +129,9 @@ impl Flight {
     }
 
     pub fn room(&self) -> Room {
-        let in_flight = self.sent - self.confirmed.bytes;
-        if in_flight < self.limit && self.phase != Phase::Emptying {
+        if self.in_flight() < self.limit() && self.phase != Phase::Emptying {
             Room::Any
-        } else if in_flight < self.limit + SPARSE_EXTRA {
+        } else if self.in_flight() < self.limit() + SPARSE_EXTRA {
             Room::SparseOnly
         } else {
             Room::None
@@ -136,7 +156,7 @@ impl Flight {
     pub fn checkpoint_is_due(&self) -> bool {
         let covered = self.checkpoints.last().map_or(self.confirmed.bytes, |last| last.sent);
         let spacing =
-            if self.phase == Phase::Empty { 1 } else { (self.limit / 3).max(LEAST_SPACING) };
+            if self.phase == Phase::Empty { 1 } else { (self.limit() / 3).max(LEAST_SPACING) };
         (self.sent - covered >= spacing || covered < self.flush_until)
             && !self.checkpoints.is_full()
     }
@@ -164,11 +184,13 @@ impl Flight {
         // Either sends or confirmations may have come in a burst, so the slower of the two counts.
         let before = newest.before;
         let time = (newest.when - before.sent).max(now - before.received);
-        let needed = needed(newest.sent - before.bytes, time, self.round_trip());
-        self.limit =
-            if needed >= self.limit { needed } else { self.limit - (self.limit - needed) / 8 };
+        let rate = Rate { bytes: newest.sent - before.bytes, time };
+        let round_trip = self.round_trip();
+        follow(&mut self.shared_limit, rate.needs(round_trip, LATE_WAKE_UP));
+        follow(&mut self.alone_limit, rate.needs(round_trip, LATE_WAKE_UP_ALONE));
+        self.shared_until.take_if(|until| now >= *until);
 
-        let period = REMEASURE_AFTER.max(self.round_trip() * REMEASURE_ROUND_TRIPS);
+        let period = REMEASURE_AFTER.max(round_trip * REMEASURE_ROUND_TRIPS);
         if self.phase == Phase::Sending && now - self.emptied >= period {
             self.phase = Phase::Emptying;
             self.flush();
@@ -211,14 +233,29 @@ impl Receipts {
     }
 }
 
-/// The limit for a path that carried `bytes` in `time`.
-fn needed(bytes: u64, time: Duration, round_trip: Duration) -> u64 {
-    // A very short time says little about the rate, so a span counts for a fourfold at most.
-    let carried_in = |span: Duration| {
-        let nanos = time.max(span / 4).as_nanos().max(1);
-        u64::try_from(u128::from(bytes) * span.as_nanos() / nanos).unwrap_or(MOST)
-    };
-    (carried_in(2 * round_trip) + carried_in(LATE_WAKE_UP).min(MOST_FOR_WAKE_UP)).clamp(LEAST, MOST)
+#[derive(Clone, Copy)]
+struct Rate {
+    bytes: u64,
+    time: Duration,
+}
+
+impl Rate {
+    /// The limit that keeps a path of this rate busy.
+    fn needs(self, round_trip: Duration, late_wake_up: Duration) -> u64 {
+        let for_wake_up = self.bytes_in(late_wake_up).min(MOST_FOR_WAKE_UP);
+        (self.bytes_in(2 * round_trip) + for_wake_up).clamp(LEAST, MOST)
+    }
+
+    /// A very short time says little about the rate, so this is at most four times what was seen.
+    fn bytes_in(self, span: Duration) -> u64 {
+        let nanos = self.time.max(span / 4).as_nanos().max(1);
+        u64::try_from(u128::from(self.bytes) * span.as_nanos() / nanos).unwrap_or(MOST)
+    }
+}
+
+/// A limit rises at once, and falls by degrees.
+fn follow(limit: &mut u64, needed: u64) {
+    *limit = needed.max(*limit - limit.saturating_sub(needed) / 8);
 }
 
 #[cfg(test)]
@@ -236,6 +273,7 @@ mod tests {
         /// What the bottleneck takes for one full message.
         service: Duration,
         delay: Duration,
+        has_small_packets: bool,
         busy_until: Instant,
         confirmations: VecDeque<Instant>,
     }
@@ -244,7 +282,15 @@ mod tests {
         fn new(service: Duration, delay: Duration) -> Self {
             let now = Instant::now();
             let (flight, confirmations) = (Flight::new(now), VecDeque::new());
-            Self { flight, now, service, delay, busy_until: now, confirmations }
+            Self {
+                flight,
+                now,
+                service,
+                delay,
+                has_small_packets: false,
+                busy_until: now,
+                confirmations,
+            }
         }
 
         /// Returns the share of the time that the bottleneck was busy, and its longest queue.
@@ -258,6 +304,9 @@ mod tests {
                     self.checkpoint();
                 }
                 self.checkpoint();
+                if self.has_small_packets {
+                    self.flight.small_packet_queued(self.now);
+                }
                 let due = self.confirmations.pop_front().expect("a full path has a checkpoint");
                 self.now = self.now.max(due);
                 self.flight.confirm(1, self.now);
@@ -271,14 +320,14 @@ mod tests {
             }
         }
 
-        /// Checks that the path is full, with no more queued than two round trips and 16 messages.
+        /// Checks that the path is full, with no more queued than two round trips and 20 messages.
         #[track_caller]
         fn expect_full_and_short(&mut self) {
             let (service, delay) = (self.service, self.delay);
             self.run(1000 * MILLISECOND + 200 * (delay + service));
             let (busy, queue) = self.run(1000 * MILLISECOND + 300 * (delay + service));
             assert!(busy > 0.95, "{busy} of {service:?} a message, over {delay:?}");
-            assert!(queue <= 2 * delay + 16 * service, "{queue:?} at {service:?}, over {delay:?}");
+            assert!(queue <= 2 * delay + 20 * service, "{queue:?} at {service:?}, over {delay:?}");
         }
     }
 
@@ -298,6 +347,22 @@ mod tests {
             [path.service, path.delay] = [service, delay].map(Duration::from_micros);
             path.expect_full_and_short();
         }
+    }
+
+    #[test]
+    fn a_slow_path_keeps_only_a_few_messages_while_small_packets_share_it() {
+        let mut path = Path::new(2 * MILLISECOND, MILLISECOND / 10);
+        let mut queue_with = |has_small_packets, after| {
+            path.has_small_packets = has_small_packets;
+            path.run(after);
+            let (busy, queue) = path.run(500 * MILLISECOND);
+            assert!(busy > 0.95);
+            queue.div_duration_f64(path.service).round()
+        };
+        let alone = queue_with(false, 500 * MILLISECOND);
+        let shared = [queue_with(true, 50 * MILLISECOND), queue_with(false, SHARED_FOR / 2)];
+        assert!(alone >= 14.0 && shared.iter().all(|&queue| queue <= 5.0), "{alone}, {shared:?}");
+        assert!(queue_with(false, SHARED_FOR / 2) >= 14.0);
     }
 
     #[test]

@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use zerocopy::IntoBytes;
 
+use super::queues::SMALL_FRAME;
 use super::{FlowKey, Message};
 use crate::buffer::TxBuffer;
 use crate::host::Tun;
@@ -53,6 +54,12 @@ impl<T: Tun> Lane<T> {
         let Some(conn) = self.peers[peer].conn_for(flow) else {
             return self.wait_for_peer(peer, buffer, len, now);
         };
+        let record = &mut self.conns[conn];
+        if len > SMALL_FRAME {
+            record.bulk_flow = Some(flow);
+        } else if record.bulk_flow != Some(flow) {
+            record.flight.small_packet_queued(now);
+        }
         if self.fit(conn, flow, &frame, now) {
             let (len, load) = append(buffer, HEADER_LEN, len);
             self.tx.enqueue(conn, flow, buffer, len, load, now);
