@@ -16,14 +16,15 @@ use arrayvec::ArrayVec;
 use super::wire::{FULL_MESSAGE, Header, MAX_RECEIPTS, MAX_WINDOW};
 
 /// The lowest limit: two checkpoints' worth, so that one is on its way while the other is confirmed.
-const LEAST: u64 = 4 * FULL_MESSAGE as u64;
+const LEAST: u64 = 7 * FULL_MESSAGE as u64 / 2;
 /// How late either lane may be, on a busy host, without the path running dry.
 const LATE_WAKE_UP: Duration = Duration::from_millis(1);
-/// The same while only bulk flows use the connection. A slow host gains much from longer batches,
-/// and no small packet is there to wait behind them.
-const LATE_WAKE_UP_ALONE: Duration = Duration::from_millis(40);
-/// The most that is allowed for either, so that on a short path the buffers in use fit in a cache.
-const MOST_FOR_WAKE_UP: u64 = 14 * FULL_MESSAGE as u64;
+/// The most that is allowed for this, so that on a short path the buffers in use fit in a cache.
+const MOST_FOR_WAKE_UP: u64 = 8 * FULL_MESSAGE as u64;
+/// While only bulk flows use the connection, this many round trips are allowed in its place if they
+/// come to more. Hosts that are slow to answer gain much from longer batches.
+const BATCH_ROUND_TRIPS: u32 = 8;
+const MOST_FOR_BATCHES: u64 = 28 * FULL_MESSAGE as u64;
 /// For how long after a small packet has met a bulk flow more are expected.
 const SHARED_FOR: Duration = Duration::from_secs(10);
 /// No window lets more be on its way.
@@ -186,8 +187,11 @@ impl Flight {
         let time = (newest.when - before.sent).max(now - before.received);
         let rate = Rate { bytes: newest.sent - before.bytes, time };
         let round_trip = self.round_trip();
-        follow(&mut self.shared_limit, rate.needs(round_trip, LATE_WAKE_UP));
-        follow(&mut self.alone_limit, rate.needs(round_trip, LATE_WAKE_UP_ALONE));
+        let for_path = rate.bytes_in(2 * round_trip);
+        let for_wake_up = rate.bytes_in(LATE_WAKE_UP).min(MOST_FOR_WAKE_UP);
+        let for_batches = rate.bytes_in(BATCH_ROUND_TRIPS * round_trip).min(MOST_FOR_BATCHES);
+        follow(&mut self.shared_limit, for_path + for_wake_up);
+        follow(&mut self.alone_limit, for_path + for_wake_up.max(for_batches));
         self.shared_until.take_if(|until| now >= *until);
 
         let period = REMEASURE_AFTER.max(round_trip * REMEASURE_ROUND_TRIPS);
@@ -240,12 +244,6 @@ struct Rate {
 }
 
 impl Rate {
-    /// The limit that keeps a path of this rate busy.
-    fn needs(self, round_trip: Duration, late_wake_up: Duration) -> u64 {
-        let for_wake_up = self.bytes_in(late_wake_up).min(MOST_FOR_WAKE_UP);
-        (self.bytes_in(2 * round_trip) + for_wake_up).clamp(LEAST, MOST)
-    }
-
     /// A very short time says little about the rate, so this is at most four times what was seen.
     fn bytes_in(self, span: Duration) -> u64 {
         let nanos = self.time.max(span / 4).as_nanos().max(1);
@@ -255,6 +253,7 @@ impl Rate {
 
 /// A limit rises at once, and falls by degrees.
 fn follow(limit: &mut u64, needed: u64) {
+    let needed = needed.clamp(LEAST, MOST);
     *limit = needed.max(*limit - limit.saturating_sub(needed) / 8);
 }
 
@@ -320,14 +319,14 @@ mod tests {
             }
         }
 
-        /// Checks that the path is full, with no more queued than two round trips and 20 messages.
+        /// Checks that the path is full, with no more queued than two round trips and 33 messages.
         #[track_caller]
         fn expect_full_and_short(&mut self) {
             let (service, delay) = (self.service, self.delay);
             self.run(1000 * MILLISECOND + 200 * (delay + service));
             let (busy, queue) = self.run(1000 * MILLISECOND + 300 * (delay + service));
             assert!(busy > 0.95, "{busy} of {service:?} a message, over {delay:?}");
-            assert!(queue <= 2 * delay + 20 * service, "{queue:?} at {service:?}, over {delay:?}");
+            assert!(queue <= 2 * delay + 33 * service, "{queue:?} at {service:?}, over {delay:?}");
         }
     }
 
@@ -361,8 +360,8 @@ mod tests {
         };
         let alone = queue_with(false, 500 * MILLISECOND);
         let shared = [queue_with(true, 50 * MILLISECOND), queue_with(false, SHARED_FOR / 2)];
-        assert!(alone >= 14.0 && shared.iter().all(|&queue| queue <= 5.0), "{alone}, {shared:?}");
-        assert!(queue_with(false, SHARED_FOR / 2) >= 14.0);
+        assert!(alone >= 8.0 && shared.iter().all(|&queue| queue <= 5.0), "{alone}, {shared:?}");
+        assert!(queue_with(false, SHARED_FOR / 2) >= 8.0);
     }
 
     #[test]
