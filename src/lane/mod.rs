@@ -32,7 +32,7 @@ use self::mailbox::{Inbox, Outbox};
 use self::message::{Command, ConnKey, Event};
 use self::peer::Peers;
 use self::share::Share;
-use self::tx::TxQueues;
+use self::tx::{LoneFlow, TxQueues};
 use crate::buffer::{Region, RxPool, TxBuffer};
 use crate::config::Tuning;
 use crate::host::Tun;
@@ -65,6 +65,7 @@ pub struct Lane<T> {
     /// If so, how many small packets in a row it had read.
     small_run: usize,
     tx: TxQueues,
+    lone_flow: LoneFlow,
     /// What the next packet is read into, and what a packet's pieces are built in. Each is absent
     /// only while a function works on it.
     read_buffer: Option<TxBuffer>,
@@ -114,6 +115,7 @@ impl<T: Tun> Lane<T> {
             read_buffer: tx.pool_mut().take(),
             piece_buffer: tx.pool_mut().take(),
             tx,
+            lone_flow: LoneFlow::default(),
             icmp: icmp::Limiter::new(now),
             copies: Box::new(deliver::NO_COPIES),
             routes: Arc::default(),

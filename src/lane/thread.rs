@@ -126,14 +126,15 @@ impl Runner {
 
         let shares = || lane.shares.iter().filter(|(_, share)| !share.dead);
         let mailboxes = [self.orders.as_fd(), lane.commands.as_fd()];
-        let tun = lane.wants_tun().then(|| lane.tun.as_fd());
+        let tun = lane.wants_tun(now).then(|| lane.tun.as_fd());
         let fds =
             mailboxes.into_iter().chain(shares().map(|(_, share)| share.port.fd())).chain(tun);
         let mut fds: ArrayVec<_, { MAX_DEVICES + 3 }> =
             fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
+        let deadline = lane.pause_until(now).into_iter().fold(lane.deadline(), Ord::min);
         lane.counters.sleeps.add(1);
         // An interrupted wait is an early one.
-        let _ = poll(&mut fds, timeout(lane.deadline(), now));
+        let _ = poll(&mut fds, timeout(deadline, now));
 
         let ready: ArrayVec<_, { MAX_DEVICES + 3 }> =
             fds.iter().map(|fd| fd.any() == Some(true)).collect();

@@ -3,6 +3,9 @@
 use super::Violation;
 use super::wire::{Header, Kind, MAX_WINDOW, MIN_WINDOW};
 
+/// A window that has been used this many times over without running out is tried at half its size.
+const WINDOWS_UNTIL_SHRINK: u32 = 64;
+
 /// Both directions of one connection. The counts run from its start, and wrap.
 #[derive(Debug)]
 pub struct Credits {
@@ -22,6 +25,8 @@ pub struct Credits {
     was_asked: bool,
     /// Messages still to come that the peer may have sent before it heard of the last growth.
     uninformed: u32,
+    /// Messages since the peer last asked, or the target last fell for that reason.
+    content_for: u32,
 }
 
 impl Credits {
@@ -38,6 +43,7 @@ impl Credits {
             fair_share: cap,
             was_asked: false,
             uninformed: 0,
+            content_for: 0,
         }
     }
 
@@ -134,12 +140,23 @@ impl Credits {
             self.limit = self.sent.wrapping_add(available);
         }
         self.was_asked |= header.hungry();
-        if self.uninformed > 0 {
-            self.uninformed -= 1;
-        } else if header.hungry() {
-            self.target = (self.target * 2).min(self.cap).min(self.fair_share);
-            self.uninformed = self.granted.wrapping_sub(self.received);
+        self.content_for = if header.hungry() { 0 } else { self.content_for + 1 };
+        if self.content_for >= WINDOWS_UNTIL_SHRINK * self.target {
+            self.content_for = 0;
+            self.halve();
         }
+        // One receive is missing because of this message. More mean that the last growth still
+        // waits for memory.
+        let is_growing = self.shortfall() > 1;
+        let grows = header.hungry() && self.uninformed == 0 && !is_growing;
+        if grows {
+            self.target = (self.target * 2).min(self.cap).min(self.fair_share);
+        }
+        self.uninformed = if grows || is_growing {
+            self.granted.wrapping_sub(self.received)
+        } else {
+            self.uninformed.saturating_sub(1)
+        };
         Ok(())
     }
 
@@ -147,8 +164,12 @@ impl Credits {
     /// the posted receives in turn, so a window that is larger than needed only wastes cache.
     pub fn shrink_if_unused(&mut self) {
         if !std::mem::take(&mut self.was_asked) {
-            self.target = (self.target / 2).max(MIN_WINDOW);
+            self.halve();
         }
+    }
+
+    fn halve(&mut self) {
+        self.target = (self.target / 2).max(MIN_WINDOW);
     }
 }
 
@@ -242,6 +263,18 @@ mod tests {
             settle(&mut ends);
         }
         assert_eq!(ends[1].credits.window(), MIN_WINDOW);
+    }
+
+    #[test]
+    fn a_busy_window_that_never_runs_out_shrinks() {
+        let mut ends = pair(64);
+        ends[0].backlog = 1000;
+        settle(&mut ends);
+        for _ in 0..WINDOWS_UNTIL_SHRINK * 64 + 64 {
+            ends[0].backlog = 1;
+            settle(&mut ends);
+        }
+        assert_eq!(ends[1].credits.window(), 32);
     }
 
     #[test]

@@ -26,7 +26,7 @@ const MOST_FOR_WAKE_UP: u64 = 8 * FULL_MESSAGE as u64;
 const BATCH_ROUND_TRIPS: u32 = 8;
 const MOST_FOR_BATCHES: u64 = 28 * FULL_MESSAGE as u64;
 /// For how long after a small packet has met a bulk flow more are expected.
-const SHARED_FOR: Duration = Duration::from_secs(10);
+pub const SHARED_FOR: Duration = Duration::from_secs(10);
 /// No window lets more be on its way.
 const MOST: u64 = MAX_WINDOW as u64 * FULL_MESSAGE as u64;
 /// How far sparse flows may exceed the limit. A bulk flow's last message takes up to half of this.
@@ -82,6 +82,8 @@ pub struct Flight {
     shared_limit: u64,
     alone_limit: u64,
     shared_until: Option<Instant>,
+    /// What the path carries in [`LATE_WAKE_UP`], smoothed as the limits are.
+    per_wake_up: u64,
     /// Oldest first.
     checkpoints: ArrayVec<Checkpoint, MAX_RECEIPTS>,
     /// `sent` at the last call of [`Self::flush`].
@@ -101,6 +103,7 @@ impl Flight {
             shared_limit: LEAST,
             alone_limit: LEAST,
             shared_until: None,
+            per_wake_up: 0,
             checkpoints: ArrayVec::new(),
             flush_until: 0,
             shortest: [None; 2],
@@ -118,6 +121,15 @@ impl Flight {
         if self.shared_until.is_some() || self.in_flight() >= LEAST {
             self.shared_until = Some(now + SHARED_FOR);
         }
+    }
+
+    /// Whether the path has of late carried about 3 Gbit/s or more.
+    pub fn is_fast(&self) -> bool {
+        self.per_wake_up >= MOST_FOR_WAKE_UP * 3 / 4
+    }
+
+    pub fn last_confirmed(&self) -> Instant {
+        self.confirmed.received
     }
 
     fn in_flight(&self) -> u64 {
@@ -190,6 +202,7 @@ impl Flight {
         let for_path = rate.bytes_in(2 * round_trip);
         let for_wake_up = rate.bytes_in(LATE_WAKE_UP).min(MOST_FOR_WAKE_UP);
         let for_batches = rate.bytes_in(BATCH_ROUND_TRIPS * round_trip).min(MOST_FOR_BATCHES);
+        follow(&mut self.per_wake_up, for_wake_up);
         follow(&mut self.shared_limit, for_path + for_wake_up);
         follow(&mut self.alone_limit, for_path + for_wake_up.max(for_batches));
         self.shared_until.take_if(|until| now >= *until);

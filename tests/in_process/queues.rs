@@ -54,6 +54,32 @@ fn a_small_packet_waits_only_behind_the_few_frames_in_flight() {
 }
 
 #[test]
+fn a_lone_fast_flow_is_read_only_as_it_is_sent_until_it_stalls_or_has_company() {
+    let mut cluster = Plan { options: WATCHED, ..Plan::PAIR }.up(roomy);
+    // How many frames of a burst stay in the TUN while the receiver is away for no time at all.
+    let left_unread = |cluster: &mut Cluster| {
+        cluster.pass(0, 1, &[65_520; 60]);
+        cluster.hosts[1].frozen = true;
+        let offered = cluster.offer_all(0, 1, &[65_520; 100]);
+        cluster.settle();
+        let left = cluster.tun(0, 0).waiting.len();
+        cluster.now += SECOND / 1000;
+        cluster.settle();
+        assert!(cluster.tun(0, 0).waiting.is_empty());
+        cluster.hosts[1].frozen = false;
+        cluster.expect(1, &offered);
+        left
+    };
+    assert!(left_unread(&mut cluster) > 50);
+    let other = offer(&mut cluster, 1, 9, 100);
+    cluster.settle();
+    assert_eq!(serials(&mut cluster, 1), [other]);
+    assert_eq!(left_unread(&mut cluster), 0);
+    cluster.run(10 * SECOND);
+    assert!(left_unread(&mut cluster) > 50);
+}
+
+#[test]
 fn keepalives_to_many_dead_peers_do_not_hold_a_healthy_one_to_single_sends() {
     let plan = Plan { hosts: 12, options: WATCHED, ..Plan::PAIR };
     let mut cluster = plan.up(|host| host.config.tuning.send_buffers = 30);

@@ -4,6 +4,7 @@
 mod cells;
 mod codel;
 mod flows;
+mod lone_flow;
 mod packet;
 mod queues;
 mod read;
@@ -14,4 +15,5 @@ mod steer;
 mod tests;
 
 pub(super) use flows::FlowKey;
+pub(super) use lone_flow::LoneFlow;
 pub(super) use queues::{Message, TxQueues};

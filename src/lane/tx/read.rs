@@ -1,8 +1,8 @@
 //! Reading the TUN. The lane never stops doing so for lack of room: a backlog in the kernel would be
-//! first in, first out, for all peers and flows together.
+//! first in, first out, for all peers and flows together. It only pauses for a lone, fast flow.
 
 use std::io;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use arrayvec::ArrayVec;
 
@@ -18,10 +18,23 @@ const READ_BUDGET: usize = 128;
 const STRIDE: usize = 63 << 10;
 /// The most full frames read in one turn.
 const MOST_STRIDES: usize = 16;
+/// The frames of a lone flow that are read ahead of its connection.
+const READ_AHEAD: usize = 2;
+/// A pause ends if that connection confirms nothing for this long.
+const LONGEST_PAUSE: Duration = Duration::from_millis(1);
 
 impl<T: Tun> Lane<T> {
-    pub(in crate::lane) fn wants_tun(&self) -> bool {
-        self.counters.tun_failed.get() == 0
+    pub(in crate::lane) fn wants_tun(&self, now: Instant) -> bool {
+        self.counters.tun_failed.get() == 0 && self.pause_until(now).is_none()
+    }
+
+    /// While a lone flow's frames are left in the kernel: when to read on in any case. Its path is
+    /// fast, so the first packet of another flow waits a few milliseconds, and then ends the pauses.
+    pub(in crate::lane) fn pause_until(&self, now: Instant) -> Option<Instant> {
+        let conn = self.lone_flow.conn(now)?;
+        let flight = &self.conns.get(conn)?.flight;
+        let pauses = self.tx.backlog(conn).buffers >= READ_AHEAD && flight.is_fast();
+        Some(flight.last_confirmed() + LONGEST_PAUSE).filter(|&end| pauses && now < end)
     }
 
     /// The bytes to read in one turn. An idle device gets each large frame at once, and the same
@@ -39,7 +52,7 @@ impl<T: Tun> Lane<T> {
         // of small packets, which may have begun in a turn that was cut short.
         let mut small = std::mem::take(&mut self.small_run);
         let allowance = self.read_allowance();
-        while self.wants_tun() {
+        while self.wants_tun(now) {
             // With no buffer free, completions get their chance to bring some before the next drop.
             let is_dry = packets > 0 && self.tx.pool().available() == 0;
             if packets >= READ_BUDGET || bytes >= allowance || is_dry {

@@ -54,6 +54,7 @@ impl<T: Tun> Lane<T> {
         let Some(conn) = self.peers[peer].conn_for(flow) else {
             return self.wait_for_peer(peer, buffer, len, now);
         };
+        self.lone_flow.packet_queued(conn, flow, now);
         let record = &mut self.conns[conn];
         if len > SMALL_FRAME {
             record.bulk_flow = Some(flow);
