@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use rctun_lab::{Fabric, Host, PATIENCE, Process, Report, Signal, eventually};
 
 use crate::contender::{Link, Sender};
-use crate::meter::{figure, number_after};
+use crate::meter::{figure, number_after, value_after};
 use crate::report::{Unit, median};
 
 /// The units of [`Loaded::figures`].
@@ -40,7 +40,7 @@ impl Pings {
     fn parse(output: &str, count: u32) -> Result<Self> {
         let mut times = BTreeMap::new();
         for line in output.lines().filter(|line| line.contains(" time=")) {
-            times.insert(number_after(line, "icmp_seq=")? as u32, number_after(line, " time=")?);
+            times.insert(value_after::<u32>(line, "icmp_seq=")?, number_after(line, " time=")?);
         }
         let times: Vec<_> = times.range(..=count).map(|(_, &time)| time).collect();
         ensure!(!times.is_empty(), "no ping was answered: {output}");

@@ -179,6 +179,10 @@ pub fn figure(report: &Report, path: &str) -> Result<f64> {
 }
 
 pub fn number_after(text: &str, label: &str) -> Result<f64> {
+    value_after(text, label)
+}
+
+pub fn value_after<T: std::str::FromStr>(text: &str, label: &str) -> Result<T> {
     let word = text.split_once(label).and_then(|(_, rest)| rest.split_whitespace().next());
     word.and_then(|word| word.parse().ok()).with_context(|| format!("no {label:?} in {text}"))
 }
