@@ -8,7 +8,7 @@ use std::thread;
 use std::time::Duration;
 
 use rctun::bench::{Client, Path, Server, Target};
-use rctun::fabric::memory::{Network, Options, Profile};
+use rctun_testkit::{Network, Options, Profile};
 use serde_json::Value;
 
 /// `rctun bench`, on a host where no daemon runs.

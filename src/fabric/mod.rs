@@ -5,7 +5,6 @@
 //! pairs that report to it. No call of either half waits for the network.
 
 mod chunk;
-pub mod memory;
 mod port;
 mod queues;
 pub mod tcp;

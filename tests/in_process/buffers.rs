@@ -2,8 +2,8 @@
 
 use rctun::buffer::Layout;
 use rctun::config::Bulk;
-use rctun::fabric::memory::{Options, Profile};
 use rctun::link::wire::OVERHEAD;
+use rctun_testkit::{Options, Profile};
 
 use crate::support::allocations;
 use crate::support::cluster::{Plan, SECOND};

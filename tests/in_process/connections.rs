@@ -5,7 +5,7 @@ use std::time::Duration;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use rctun::config::{self, Transport};
 use rctun::daemon::status::PeerState;
-use rctun::fabric::memory::{Fault, Options, Profile};
+use rctun_testkit::{Fault, Options, Profile};
 
 use crate::support::cluster::{Cluster, Plan, SECOND};
 use crate::support::host::{self, Host, overlay, underlay};

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use rctun::config::Bulk;
 use rctun::daemon::status::PeerState;
-use rctun::fabric::memory::{Options, Profile};
 use rctun::link::wire::OVERHEAD;
+use rctun_testkit::{Options, Profile};
 
 use crate::support::cluster::{Cluster, Plan, SECOND};
 use crate::support::host::{roomy, underlay};

@@ -2,13 +2,13 @@
 
 use etherparse::PacketBuilder;
 use rctun::daemon::status::PeerState;
-use rctun::fabric::memory::{Profile, Rule};
 use rctun::fabric::{SendOp, SendRequest};
 use rctun::link::handshake::{Ends, Identity, Matched, Request};
 use rctun::link::refusal::Refusal;
 use rctun::link::timers::HANDSHAKE;
 use rctun::link::wire::{HEADER_LEN, Header, Kind, MAX_MESSAGE, MAX_WINDOW, OVERHEAD, RingOffer};
 use rctun::packet::{Fit, Frame, Offloads};
+use rctun_testkit::{Profile, Rule};
 use zerocopy::IntoBytes;
 
 use crate::support::cluster::{Cluster, Plan, SECOND};

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use rctun::fabric::memory::{Fault, Options, Profile};
+use rctun_testkit::{Fault, Options, Profile};
 
 use crate::support::cluster::{Cluster, Plan, SECOND};
 use crate::support::host::{roomy, underlay};

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use rctun::config::Source;
 use rctun::daemon::{self, node::Fabrics};
-use rctun::fabric::memory::{self, Network, Profile};
+use rctun_testkit::{self, Network, Profile};
 
 /// Runs several daemons in one process, until SIGTERM or SIGINT.
 #[derive(Parser)]

@@ -1,8 +1,8 @@
 //! What a lane and the control thread may expect of any fabric.
 
 use rctun::buffer::CAPACITY;
-use rctun::fabric::memory::{Options, Profile};
 use rctun::fabric::{ConnId, Event, MAX_ACCEPT_DATA, MAX_CONNECT_DATA, SendRequest};
+use rctun_testkit::{Options, Profile};
 
 use super::Bench;
 use crate::support::endpoint::{DEPTH, Endpoint};

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use rctun::buffer::{CAPACITY, Region, Sge};
-use rctun::fabric::memory::{Census, Fault, Network, Options, Profile, Rule};
 use rctun::fabric::{Access, Error, Event, Fabric, MAX_CONNECT_DATA, SendOp, SendRequest};
+use rctun_testkit::{Census, Fault, Network, Options, Profile, Rule};
 
 use super::{Bench, CALLER, LISTENER};
 use crate::support::endpoint::{DEPTH, Endpoint};

@@ -6,9 +6,9 @@ mod tcp;
 
 use std::net::{IpAddr, SocketAddr, TcpListener};
 
-use rctun::fabric::memory::{Network, Options, Profile};
 use rctun::fabric::tcp::Tcp;
 use rctun::fabric::{Completion, ConnId, Event, Fabric, Path};
+use rctun_testkit::{Network, Options, Profile};
 
 use crate::support::endpoint::{DEPTH, Endpoint};
 use crate::support::eventually;

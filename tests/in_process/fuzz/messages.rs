@@ -3,10 +3,10 @@
 //! The first byte picks the device. Each step is then an operation, a number of 256-byte blocks
 //! to append, a length and that many bytes. An odd operation writes to the ring; an even one sends.
 
-use rctun::fabric::memory::Profile;
 use rctun::fabric::{SendOp, SendRequest};
 use rctun::link::wire::{self, HEADER_LEN, Header, Kind, MAX_MESSAGE, RingOffer};
 use rctun::packet::{Frame, OFFLOAD_LEN, link_local};
+use rctun_testkit::Profile;
 use zerocopy::IntoBytes;
 
 use super::frames::addresses;

@@ -1,7 +1,7 @@
 //! What goes wrong, and how all of it is put right again.
 
 use rctun::config::Key;
-use rctun::fabric::memory::Fault;
+use rctun_testkit::Fault;
 
 use super::{Simulation, pick};
 use crate::support::cluster::SECOND;

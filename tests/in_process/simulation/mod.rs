@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use rctun::buffer::Chain;
 use rctun::config::{Bulk, Key, Transport};
-use rctun::fabric::memory::{Options, Profile};
+use rctun_testkit::{Options, Profile};
 
 use self::ledger::Ledger;
 use crate::support::cluster::{Cluster, Plan, SECOND};

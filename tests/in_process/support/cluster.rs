@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use rctun::daemon::node::Fabrics;
 use rctun::daemon::status::{self, PeerState, Status};
-use rctun::fabric::memory::{Census, Network, Options, Profile, Rule};
 use rctun::packet::Frame;
+use rctun_testkit::{Census, Network, Options, Profile, Rule};
 
 use super::host::{self, Daemon, Host, overlay};
 use super::tun::{Packet, Queue};

@@ -6,9 +6,9 @@ use std::time::Instant;
 use ipnet::IpNet;
 use rctun::config::{self, Config, Endpoint, Interface, Key, Transport, Tuning};
 use rctun::daemon::node::{Fabrics, Node, Parts};
-use rctun::fabric::memory::Profile;
 use rctun::lane::{Lane, mailbox};
 use rctun::packet::Offloads;
+use rctun_testkit::Profile;
 
 use super::tun::Queue;
 

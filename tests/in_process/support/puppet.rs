@@ -3,12 +3,12 @@
 use std::net::SocketAddr;
 
 use rctun::config::{Bulk, Key};
-use rctun::fabric::memory::{Memory, Options, Profile};
 use rctun::fabric::{ConnId, Event, Fabric, Path};
 use rctun::link::handshake::{Ends, Identity, Initiator, Terms};
 use rctun::link::refusal::Refusal;
 use rctun::link::wire::{self, HEADER_LEN, Header, Kind, MIN_WINDOW, RingOffer};
 use rctun::packet::Offloads;
+use rctun_testkit::{Memory, Options, Profile};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::cluster::{Cluster, Plan, SECOND};

@@ -10,7 +10,7 @@ use super::card::{Card, Counted, Counts};
 use super::pair::Pair;
 use super::wire::{Move, Wire};
 use super::{Profile, lock};
-use crate::fabric::{ConnId, Event, Path};
+use rctun::fabric::{ConnId, Event, Path};
 
 /// A node's waiting events.
 #[derive(Default)]

@@ -14,8 +14,8 @@ use super::pair::Pair;
 use super::queues::{Handle, MemoryQueues};
 use super::switch::{End, Mailbox, Signal, State, Switch};
 use super::{Fault, Rule, lock};
-use crate::buffer::Region;
-use crate::fabric::{
+use rctun::buffer::Region;
+use rctun::fabric::{
     Access, Capacity, ConnId, Device, DeviceId, Error, Event, Fabric, MAX_ACCEPT_DATA,
     MAX_CONNECT_DATA, MAX_REJECT_DATA, QueuePair, Queues, QueuesId, Registration,
 };

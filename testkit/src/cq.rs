@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use super::bell::Bell;
 use super::lock;
-use crate::fabric::Completion;
+use rctun::fabric::Completion;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Side {

@@ -78,7 +78,7 @@ impl Profile {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::buffer::{CAPACITY, Layout, Trim};
+    use rctun::buffer::{CAPACITY, Layout, Trim};
 
     fn layouts() -> impl Iterator<Item = (Profile, usize, Layout)> {
         Profile::ALL.into_iter().flat_map(|profile| {

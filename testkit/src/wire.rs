@@ -6,7 +6,7 @@ use std::sync::{Mutex, Weak};
 use super::audit::Audit;
 use super::pair::Pair;
 use super::{Options, lock};
-use crate::fabric::ConnId;
+use rctun::fabric::ConnId;
 
 /// Leave for the oldest item of some queue to move. Any order of moves keeps each queue's order.
 pub(super) enum Move {

@@ -15,8 +15,8 @@ use super::card::Card;
 use super::cq::{Cq, Entry, Side};
 use super::wire::Move;
 use super::{Fault, Rule, lock};
-use crate::buffer::Sge;
-use crate::fabric::{Access, Capacity, Completion, ReceiveRequest, SendOp, SendRequest};
+use rctun::buffer::Sge;
+use rctun::fabric::{Access, Capacity, Completion, ReceiveRequest, SendOp, SendRequest};
 
 const FLUSHED: &str = "work request flushed";
 
@@ -119,7 +119,7 @@ impl Pair {
     }
 
     /// # Safety
-    /// As for [`Queues::post_receive`](crate::fabric::Queues::post_receive).
+    /// As for [`Queues::post_receive`](rctun::fabric::Queues::post_receive).
     pub unsafe fn post_receives(&self, requests: &[ReceiveRequest]) {
         let mut receives = lock(&self.receives);
         for request in requests {
@@ -130,7 +130,7 @@ impl Pair {
     }
 
     /// # Safety
-    /// As for [`Queues::post_send`](crate::fabric::Queues::post_send).
+    /// As for [`Queues::post_send`](rctun::fabric::Queues::post_send).
     pub unsafe fn post_sends(self: &Arc<Self>, requests: &[SendRequest]) {
         let mut sends = lock(&self.sends);
         sends.queue.extend(requests.iter().map(|&request| Send { request, copy: None }));

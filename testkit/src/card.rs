@@ -8,8 +8,8 @@ use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
 use super::wire::Wire;
 use super::{Profile, Rule, lock};
-use crate::buffer::{Region, Sge};
-use crate::fabric::{Access, Device, DeviceId, Registration};
+use rctun::buffer::{Region, Sge};
+use rctun::fabric::{Access, Device, DeviceId, Registration};
 
 /// A failure that strikes a device once, at the next call of its kind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 
 use super::lock;
-use crate::buffer::{CAPACITY, Region, Sge};
+use rctun::buffer::{CAPACITY, Region, Sge};
 
 /// A rule of verbs that some card punishes, though others may let it pass.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,8 +1,9 @@
-//! A network of make-believe devices in one process, for tests and benchmarks.
+//! The `memory` fabric: a network of simulated devices in one process, for tests and benchmarks.
 //!
 //! It is stricter than any card: whatever one of them would punish is recorded as a
 //! [`Violation`]. Unsignalled sends keep their slots until a later completion is polled, a failed
 //! pair may never flush, and a destroyed pair leaves its completions behind.
+#![allow(unsafe_code, reason = "a device reads and writes the memory that is posted to it")]
 
 mod audit;
 mod bell;

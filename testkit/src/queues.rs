@@ -11,8 +11,8 @@ use super::card::{Card, Counted};
 use super::cq::{Cq, Side};
 use super::pair::Pair;
 use super::{Fault, Rule, lock};
-use crate::buffer::Sge;
-use crate::fabric::{
+use rctun::buffer::Sge;
+use rctun::fabric::{
     Access, Capacity, Completion, MAX_CHAIN, PostError, QueuePair, Queues, ReceiveRequest, SendOp,
     SendRequest,
 };
