@@ -17,4 +17,5 @@ pub mod fabric;
 pub mod host;
 pub mod lane;
 pub mod link;
+pub mod mailbox;
 pub mod packet;

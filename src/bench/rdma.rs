@@ -10,7 +10,9 @@ use super::protocol::Flow;
 use super::wait::{Deadline, first_readable};
 use super::{Error, Link, PATIENCE, PING, Result};
 use crate::buffer::{Layout, Region, TxBuffer, TxPool, page_size};
-use crate::fabric::{Access, Capacity, Chunk, ConnId, Device, Done, Event, Fabric, Port, SendOp};
+use crate::fabric::{
+    Capacity, Chunk, ConnId, Device, DeviceQueues, Done, Event, Fabric, Registration, SendOp,
+};
 
 /// The client's first message. iWARP lets the server send only after it.
 const START: usize = 1;
@@ -48,7 +50,7 @@ impl Call<'_> {
             match event {
                 Event::Failed { id, reason } if id == self.id => return Err(Error::Other(reason)),
                 Event::Rejected { id, .. } if id == self.id => {
-                    return Err(Error::Other("something else listens on the RDMA port".into()));
+                    return Err(Error::Other("something else listens on the RDMA queues".into()));
                 }
                 Event::Resolved { .. } | Event::Accepted { .. } => return Ok(Some(event)),
                 stray => dismiss(self.fabric, &stray),
@@ -85,7 +87,7 @@ pub fn dismiss(fabric: &mut dyn Fabric, event: &Event) {
 
 pub struct RdmaLink<'a> {
     // Declared before the call, so that the queue pair goes before its id.
-    port: Port,
+    queues: DeviceQueues,
     pool: TxPool,
     /// Every send is from this one buffer.
     bytes: TxBuffer,
@@ -156,36 +158,43 @@ impl<'a> RdmaLink<'a> {
         let layout = Layout::new(page_size(), CAPACITY.receive_entries, 0);
         let mut pool = TxPool::new(1)?;
         let bytes = pool.take().expect("the pool has one buffer");
-        let registered = call.fabric.register(device.id, pool.region().clone(), Access::Local)?;
+        let registered = Registration::local(call.fabric, device.id, pool.region().clone())?;
         let entries = CAPACITY.sends + CAPACITY.receives;
         let (queues_id, queues) = call.fabric.create_queues(device.id, entries, 0)?;
-        let mut port = Port::new(queues, entries, layout, registered);
+        let mut queues = DeviceQueues::new(queues, entries, layout, registered);
         let region = Region::new(CAPACITY.receives * layout.capacity())?;
-        port.grow(Chunk::new(call.fabric, device.id, region, Access::Local)?);
-        port.attach(PAIR, call.fabric.create_pair(call.id, queues_id, CAPACITY)?, CAPACITY);
-        while let Some(chain) = port.pool.take() {
-            port.stage_receive(PAIR, chain);
+        queues.grow(Chunk::new(call.fabric, device.id, region)?);
+        queues.attach(PAIR, call.fabric.create_pair(call.id, queues_id, CAPACITY)?, CAPACITY);
+        while let Some(chain) = queues.pool.take() {
+            queues.stage_receive(PAIR, chain);
         }
-        port.post_receives(PAIR)?;
-        Ok(Self { port, pool, bytes, call, device, seen: Seen::default() })
+        queues.post_receives(PAIR)?;
+        Ok(Self { queues, pool, bytes, call, device, seen: Seen::default() })
     }
 
     /// Posts `count` messages of `len` bytes as one chain, once the send queue has room.
     fn send(&mut self, len: usize, count: usize) -> Result<()> {
-        self.wait_until(Deadline::within(PATIENCE), |link| link.port.can_send(PAIR, count))?;
+        self.wait_until(Deadline::within(PATIENCE), |link| link.queues.can_send(PAIR, count))?;
         for _ in 0..count {
-            self.port.stage_send(PAIR, &mut self.pool, self.bytes.share(), 0..len, SendOp::Send, 0);
+            self.queues.stage_send(
+                PAIR,
+                &mut self.pool,
+                self.bytes.share(),
+                0..len,
+                SendOp::Send,
+                0,
+            );
         }
-        Ok(self.port.post_sends()?)
+        Ok(self.queues.post_sends()?)
     }
 
     /// Takes a batch of completions, and posts its receives again. Returns whether there were any.
     fn poll(&mut self) -> Result<bool> {
-        let any = self.port.poll()? > 0;
-        while let Some((_, done)) = self.port.next(&mut self.pool) {
+        let any = self.queues.poll()? > 0;
+        while let Some((_, done)) = self.queues.next(&mut self.pool) {
             match done {
                 Done::Received { chain, byte_len, .. } => {
-                    self.port.stage_receive(PAIR, chain);
+                    self.queues.stage_receive(PAIR, chain);
                     self.seen.count(byte_len)?;
                 }
                 Done::Sent { .. } => {}
@@ -194,7 +203,7 @@ impl<'a> RdmaLink<'a> {
                 }
             }
         }
-        self.port.post_receives(PAIR)?;
+        self.queues.post_receives(PAIR)?;
         Ok(any)
     }
 
@@ -212,12 +221,12 @@ impl<'a> RdmaLink<'a> {
     }
 
     fn sleep(&mut self, deadline: Deadline) -> Result<()> {
-        self.port.arm()?;
+        self.queues.arm()?;
         if self.poll()? {
             return Ok(());
         }
-        match first_readable([self.port.fd(), self.call.fabric.fd()], deadline.left()?)? {
-            Some(0) => self.port.acknowledge(),
+        match first_readable([self.queues.fd(), self.call.fabric.fd()], deadline.left()?)? {
+            Some(0) => self.queues.acknowledge(),
             _ => drop(self.call.event()?),
         }
         Ok(())
@@ -276,7 +285,7 @@ impl Link for RdmaLink<'_> {
 
     fn finish(&mut self) -> Result<()> {
         self.send(END, 1)?;
-        self.wait_until(Deadline::within(PATIENCE), |link| link.port.in_flight(PAIR) == 0)
+        self.wait_until(Deadline::within(PATIENCE), |link| link.queues.in_flight(PAIR) == 0)
     }
 
     fn echo(&mut self, duration: Duration) -> Result<()> {

@@ -120,7 +120,8 @@ impl RxPool {
         });
         let mut spans: Spans<'a> = spans.collect();
         spans[trim.used].truncate(if trim.used == 0 { trim.head_len } else { trim.last_len });
-        Cursor::new(spans, byte_len)
+        // SAFETY: the chain is not posted, and no peer can write a pool's memory.
+        unsafe { Cursor::private(spans, byte_len) }
     }
 
     /// The bytes of `chain`'s head.

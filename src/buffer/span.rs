@@ -1,6 +1,7 @@
 //! Borrowed bytes that may be scattered, or may change while they are read.
 
 use std::marker::PhantomData;
+use std::slice;
 
 use arrayvec::ArrayVec;
 
@@ -8,8 +9,8 @@ use super::MAX_ENTRIES;
 
 /// Readable bytes, laid out as `struct iovec`.
 ///
-/// A peer can write into a [`Ring`](super::Ring) at any time, so a span never becomes a slice: it
-/// is copied from, or handed to the kernel.
+/// A peer can write into a [`Ring`](super::Ring) at any time, so a span is never lent as a
+/// slice: it is copied from, or handed to the kernel.
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug)]
 pub struct Span<'a> {
@@ -40,12 +41,24 @@ impl Span<'_> {
         self.raw.iov_len
     }
 
-    /// Copies the span to the start of `to`, which must be long enough.
+    /// Copies the span to the start of `to`, which must be long enough. Each byte is read once, by a
+    /// volatile read, so the copy cannot change even if a peer is writing the span.
     pub fn copy_to(&self, to: &mut [u8]) {
-        let to = &mut to[..self.size()];
-        // SAFETY: the span is readable, and cannot overlap a live `&mut`. If a device writes it
-        // meanwhile, the copy holds a mix of old and new bytes, all of them valid `u8`s.
-        unsafe { to.as_mut_ptr().copy_from_nonoverlapping(self.raw.iov_base.cast(), to.len()) }
+        #[derive(Clone, Copy)]
+        #[repr(C, packed)]
+        struct Word(u64);
+
+        let (words, rest) = to[..self.size()].as_chunks_mut();
+        let first = self.raw.iov_base.cast::<Word>();
+        let last = first.wrapping_add(words.len()).cast::<u8>();
+        // SAFETY: the reads cover exactly the span, which is readable, and need no alignment.
+        unsafe {
+            words
+                .iter_mut()
+                .zip(0..)
+                .for_each(|(to, at)| *to = { first.add(at).read_volatile().0 }.to_ne_bytes());
+            rest.iter_mut().zip(0..).for_each(|(to, at)| *to = last.add(at).read_volatile());
+        }
     }
 
     pub(super) fn truncate(&mut self, len: usize) {
@@ -68,18 +81,28 @@ pub struct Cursor<'a> {
     spans: Spans<'a>,
     at: usize,
     remaining: usize,
+    /// Whether the bytes are known not to change, so that an ordinary copy may read them.
+    is_private: bool,
 }
 
 impl<'a> From<Span<'a>> for Cursor<'a> {
     fn from(span: Span<'a>) -> Self {
-        Self::new([span].into_iter().collect(), span.size())
+        Self {
+            spans: [span].into_iter().collect(),
+            at: 0,
+            remaining: span.size(),
+            is_private: false,
+        }
     }
 }
 
 impl<'a> Cursor<'a> {
     /// `len` is the sum of the spans' lengths.
-    pub(super) fn new(spans: Spans<'a>, len: usize) -> Self {
-        Self { spans, at: 0, remaining: len }
+    ///
+    /// # Safety
+    /// Nothing may write the spans' bytes during `'a`.
+    pub(super) unsafe fn private(spans: Spans<'a>, len: usize) -> Self {
+        Self { spans, at: 0, remaining: len, is_private: true }
     }
 
     /// Bytes not yet read.
@@ -90,9 +113,17 @@ impl<'a> Cursor<'a> {
     /// Fills `to` with the next bytes. Returns false, and reads nothing, if too few remain.
     #[must_use]
     pub fn read(&mut self, to: &mut [u8]) -> bool {
-        let mut filled = 0;
+        let (mut filled, is_private) = (0, self.is_private);
         self.advance(to.len(), |span| {
-            span.copy_to(&mut to[filled..]);
+            let to = &mut to[filled..][..span.size()];
+            if is_private {
+                // SAFETY: the span is readable, and nothing writes it.
+                to.copy_from_slice(unsafe {
+                    slice::from_raw_parts(span.raw.iov_base.cast(), to.len())
+                });
+            } else {
+                span.copy_to(to);
+            }
             filled += span.size();
         })
     }
@@ -110,5 +141,20 @@ impl<'a> Cursor<'a> {
             each(span);
         }
         true
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_volatile_copy_is_exact_at_every_alignment_and_length() {
+        let bytes = Vec::from_iter(1..=40);
+        for (start, len) in (0..9).flat_map(|start| (0..26).map(move |len| (start, len))) {
+            let (from, mut to) = (&bytes[start..][..len], [0; 27]);
+            Span::from(from).copy_to(&mut to);
+            assert_eq!((&to[..len], to[len]), (from, 0));
+        }
     }
 }

@@ -20,8 +20,9 @@ use crate::buffer::page_size;
 use crate::config::{Loaded, Source};
 use crate::fabric;
 use crate::host::{self, Desired, Interface, Resolver, Signals, limits, systemd};
+use crate::lane::Lane;
 use crate::lane::thread::Thread;
-use crate::lane::{Lane, mailbox};
+use crate::mailbox::Mailbox;
 
 /// Why the daemon could not start.
 #[derive(Debug, thiserror::Error)]
@@ -77,11 +78,11 @@ impl Daemon {
         let server = Server::bind(&config.interface.name)?;
 
         let now = Instant::now();
-        let (reports, events) = mailbox::channel().map_err(system("create a mailbox"))?;
+        let events = Mailbox::new().map_err(system("create a mailbox"))?;
         let (mut lanes, mut handles) = (Vec::new(), Vec::new());
         for index in 0..sizing::lane_count_here(&config) {
             let (lane, handle) =
-                Lane::new(index, &config.tuning, interface.queue()?, reports.clone(), now)
+                Lane::new(index, &config.tuning, interface.queue()?, events.sender(), now)
                     .map_err(system("map the send buffers"))?;
             lanes.push(lane);
             handles.push(handle);

@@ -1,34 +1,54 @@
-//! Newly registered memory, on its way from the control thread to a lane.
+//! Registering memory. The type says who may write it: only the local device, or a peer too.
 
 use std::sync::Arc;
 
 use super::{Access, DeviceId, Error, Fabric, Registration};
 use crate::buffer::{Region, Ring, RxPool};
 
-/// A registered region that nothing else refers to.
+impl Registration {
+    /// Registers memory that no peer can write, such as a transmit pool.
+    pub fn local(
+        fabric: &mut dyn Fabric,
+        device: DeviceId,
+        region: Arc<Region>,
+    ) -> Result<Self, Error> {
+        // SAFETY: only remote access puts a duty on the caller.
+        unsafe { fabric.register(device, region, Access::Local) }
+    }
+}
+
+/// Memory for a receive pool. No peer can write it, and nothing else refers to it.
 #[derive(Debug)]
 pub struct Chunk(Registration);
 
 impl Chunk {
-    pub fn new(
-        fabric: &mut dyn Fabric,
-        device: DeviceId,
-        region: Region,
-        access: Access,
-    ) -> Result<Self, Error> {
-        fabric.register(device, Arc::new(region), access).map(Self)
+    pub fn new(fabric: &mut dyn Fabric, device: DeviceId, region: Region) -> Result<Self, Error> {
+        Registration::local(fabric, device, Arc::new(region)).map(Self)
     }
 
     /// Adds the memory to a receive pool. The registration must outlive the pool's receives.
-    pub(super) fn feed(self, pool: &mut RxPool) -> Registration {
-        // SAFETY: the region came by value, and a chunk is used up by its one use.
+    pub(super) fn add_to(self, pool: &mut RxPool) -> Registration {
+        // SAFETY: the region came by value, a `Fabric` gives it to nothing else, and this call
+        // consumes the chunk.
         unsafe { pool.grow(self.0.region().clone(), self.0.lkey) };
         self.0
     }
+}
 
-    /// Makes the memory a ring. The peer can write it until the registration is dropped.
-    pub fn into_ring(self) -> (Ring, Registration) {
-        // SAFETY: the region came by value, and a chunk is used up by its one use.
-        (unsafe { Ring::new(self.0.region().clone()) }, self.0)
+/// Memory that a peer may write until this is dropped. It can be read only through `ring`.
+#[derive(Debug)]
+pub struct WritableChunk {
+    pub ring: Ring,
+    pub registration: Registration,
+}
+
+impl WritableChunk {
+    pub fn new(fabric: &mut dyn Fabric, device: DeviceId, region: Region) -> Result<Self, Error> {
+        let region = Arc::new(region);
+        // SAFETY: the region came by value, so no pool has it, and a ring lends no reference to it.
+        unsafe {
+            let registration = fabric.register(device, region.clone(), Access::RemoteWrite)?;
+            Ok(Self { ring: Ring::new(region), registration })
+        }
     }
 }

@@ -5,7 +5,7 @@
 //! pairs that report to it. No call of either half waits for the network.
 
 mod chunk;
-mod port;
+mod device_queues;
 mod queues;
 pub mod tcp;
 pub mod verbs;
@@ -16,9 +16,11 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::{fmt, io};
 
-pub use chunk::Chunk;
-pub use port::{Destroyed, Detached, Done, Port, SIGNAL_EVERY};
-pub use queues::{Completion, MAX_CHAIN, PostError, Queues, ReceiveRequest, SendOp, SendRequest};
+pub use chunk::{Chunk, WritableChunk};
+pub use device_queues::{Destroyed, Detached, DeviceQueues, Done, SIGNAL_EVERY};
+pub use queues::{
+    Cause, Completion, MAX_CHAIN, PostError, Queues, ReceiveRequest, SendOp, SendRequest,
+};
 
 use crate::buffer::Region;
 
@@ -69,6 +71,8 @@ pub struct Path {
 /// What a fabric tells the control thread. Private data may arrive padded with zeros.
 #[derive(Debug)]
 pub enum Event {
+    /// The remote host has answered, and the fabric is asking its path service for a path.
+    FindingPath { id: ConnId },
     /// [`Fabric::resolve`] found a path. Create a queue pair, post receives, then connect.
     Resolved { id: ConnId, path: Path },
     /// A peer asks to connect. Reject it; or create a queue pair, post receives, then accept.
@@ -108,9 +112,6 @@ impl Error {
     }
 }
 
-/// An object whose type only the fabric that made it knows. Dropping it destroys the object.
-pub type Opaque = Box<dyn Any + Send>;
-
 /// Who may write registered memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
@@ -126,12 +127,20 @@ pub struct Registration {
     pub lkey: u32,
     pub rkey: u32,
     // Declared before the region, so that the device lets go before the memory is unmapped.
-    _object: Opaque,
+    _object: Box<dyn Any + Send>,
     region: Arc<Region>,
 }
 
 impl Registration {
-    pub fn new(region: Arc<Region>, lkey: u32, rkey: u32, object: Opaque) -> Self {
+    /// # Safety
+    /// The keys must name `region` and nothing else, and dropping `object` must end the device's
+    /// access to it.
+    pub unsafe fn new(
+        region: Arc<Region>,
+        lkey: u32,
+        rkey: u32,
+        object: Box<dyn Any + Send>,
+    ) -> Self {
         Self { lkey, rkey, _object: object, region }
     }
 
@@ -156,9 +165,22 @@ pub struct Capacity {
 pub struct QueuePair {
     /// The longest send that may be posted inline. It can be zero.
     pub max_inline: usize,
-    /// Dropping this destroys the queue pair, which has then let go of all its buffers. Its
-    /// completions may still be in the completion queue.
-    pub object: Opaque,
+    pub object: Box<dyn PairObject>,
+}
+
+/// A fabric's own type for a queue pair. Dropping it destroys the pair too, but reports no failure.
+pub trait PairObject: Any + Send {
+    /// After `Ok` the device uses none of the pair's buffers. Its completions may still be queued.
+    fn destroy(self: Box<Self>) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl QueuePair {
+    /// For the fabric that made the pair.
+    pub fn downcast<T: PairObject>(self) -> Box<T> {
+        (self.object as Box<dyn Any>).downcast().expect("the pair is of this fabric")
+    }
 }
 
 impl fmt::Debug for QueuePair {
@@ -172,8 +194,12 @@ impl fmt::Debug for QueuePair {
 /// Every id that `resolve` returns or an [`Event::Request`] brings must be closed, after its
 /// queue pair has been dropped. A closed id gets no more events, and an id that is closed or
 /// unknown makes a call fail or do nothing.
-pub trait Fabric: Send {
-    /// Readable while [`Self::next_event`] may have something. It stays the same descriptor.
+///
+/// # Safety
+/// [`Self::register`] must return a registration of the region that it was given, with no more
+/// access than was asked for, and must give that region to nothing else.
+pub unsafe trait Fabric: Send {
+    /// What to sleep on once [`Self::next_event`] has given `None`. It stays the same descriptor.
     fn fd(&self) -> BorrowedFd<'_>;
 
     /// The next event, if one is waiting.
@@ -187,7 +213,12 @@ pub trait Fabric: Send {
     /// Starts to find a path to `remote`, with `tos` as the connection's traffic class.
     fn resolve(&mut self, remote: SocketAddr, tos: Option<u8>) -> Result<ConnId, Error>;
 
-    fn register(
+    /// [`Chunk`], [`WritableChunk`] and [`Registration::local`] are the safe ways to call this.
+    ///
+    /// # Safety
+    /// With [`Access::RemoteWrite`], no reference to the region's bytes may exist while the
+    /// registration does.
+    unsafe fn register(
         &mut self,
         device: DeviceId,
         region: Arc<Region>,

@@ -40,11 +40,21 @@ pub struct ReceiveRequest<'a> {
 pub struct Completion {
     pub wr_id: u64,
     /// Why it failed. The queue pair is then of no more use, and the fields below mean nothing.
-    pub error: Option<&'static str>,
+    pub error: Option<Cause>,
     /// Of a receive that a SEND filled: the message's length.
     pub byte_len: u32,
     /// Of a receive that a WRITE completed: its immediate data, in host order.
     pub immediate: Option<u32>,
+}
+
+/// Why a work request failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Cause {
+    /// The message was lost on the way each time it was sent.
+    #[error("the peer acknowledged nothing, up to the retry limit")]
+    Unacknowledged,
+    #[error("{0}")]
+    Other(&'static str),
 }
 
 /// A chain of which only the first `posted` requests went in.
@@ -57,7 +67,14 @@ pub struct PostError {
 /// One completion queue and its queue pairs, used by one thread. Only `adopt` may allocate.
 ///
 /// Dropping it destroys the queue pairs that it still holds, then the completion queue.
-pub trait Queues: Send {
+///
+/// # Safety
+/// Buffers are reused on the word of this trait. So an implementation must touch only posted memory,
+/// and report each queue's completions in the order of posting, under the posted `wr_id`. It must
+/// be done with a request's memory when it reports success for it or for a later send. `release`
+/// must return the adopted pair, whose [`destroy`](super::PairObject::destroy) may succeed only if
+/// the device is done with all its memory.
+pub unsafe trait Queues: Send {
     /// The longest send that a later send's completion vouches for. Longer ones must be signalled.
     fn longest_unsignalled(&self) -> usize {
         usize::MAX

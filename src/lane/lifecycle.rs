@@ -148,7 +148,7 @@ impl<T: Tun> Lane<T> {
         }
         let port = &mut share.port;
         let note = port.pool.take_head().expect("the pool has enough");
-        port.equip(index, note);
+        port.set_control_buffer(index, note);
         for _ in 0..MIN_WINDOW {
             let chain = port.pool.take().expect("the pool has enough");
             port.stage_receive(index, chain);

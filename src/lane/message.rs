@@ -8,7 +8,8 @@ use std::sync::Arc;
 
 use super::counters::{ConnCounters, PeerCounters, PortCounters};
 use crate::fabric::{
-    Capacity, Chunk, ConnId, Destroyed, Detached, DeviceId, Port, QueuePair, Registration,
+    Capacity, Cause, Chunk, ConnId, Destroyed, Detached, DeviceId, DeviceQueues, QueuePair,
+    Registration, WritableChunk,
 };
 use crate::link::handshake::{Confirm, Identity, Terms};
 use crate::packet::Routes;
@@ -47,7 +48,7 @@ pub enum Command {
     },
     AddPort {
         device: DeviceKey,
-        port: Box<Port>,
+        port: Box<DeviceQueues>,
         numa_node: Option<usize>,
         counters: Arc<PortCounters>,
     },
@@ -72,14 +73,14 @@ pub enum Command {
     /// Offer the peer this memory for its large messages.
     OfferRing {
         conn: ConnKey,
-        chunk: Chunk,
+        chunk: WritableChunk,
     },
     Detach {
         conn: ConnKey,
     },
     Reclaim {
         conn: ConnKey,
-        proof: Destroyed,
+        proof: Option<Destroyed>,
     },
 }
 
@@ -147,7 +148,7 @@ pub enum Failure {
     #[error("the peer sent {0}")]
     Violation(#[from] crate::link::Violation),
     #[error("{0}")]
-    Completion(&'static str),
+    Completion(Cause),
     #[error("nothing heard for {0} s")]
     Silent(u64),
     #[error("cannot {0}: {1}")]

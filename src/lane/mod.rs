@@ -7,7 +7,6 @@ mod conn;
 pub mod counters;
 mod deliver;
 mod lifecycle;
-pub mod mailbox;
 pub mod message;
 mod peer;
 mod receive;
@@ -28,7 +27,6 @@ use slab::Slab;
 
 use self::conn::Conn;
 use self::counters::LaneCounters;
-use self::mailbox::{Inbox, Outbox};
 use self::message::{Command, ConnKey, Event};
 use self::peer::Peers;
 use self::share::Share;
@@ -37,6 +35,7 @@ use crate::buffer::{Region, RxPool, TxBuffer};
 use crate::config::Tuning;
 use crate::host::Tun;
 use crate::link::timers::Patience;
+use crate::mailbox::{Mailbox, Sender};
 use crate::packet::{Routes, icmp};
 
 /// The most devices that one lane uses.
@@ -44,7 +43,7 @@ pub const MAX_DEVICES: usize = 64;
 
 /// The control thread's end of a lane.
 pub struct Handle {
-    pub commands: Outbox<Command>,
+    pub commands: Sender<Command>,
     pub counters: Arc<LaneCounters>,
     /// The transmit pool, to be registered with each device that the lane uses.
     pub tx_region: Arc<Region>,
@@ -53,8 +52,8 @@ pub struct Handle {
 pub struct Lane<T> {
     index: usize,
     tuning: Tuning,
-    commands: Inbox<Command>,
-    events: Outbox<Event>,
+    commands: Mailbox<Command>,
+    events: Sender<Event>,
     counters: Arc<LaneCounters>,
 
     tun: T,
@@ -94,14 +93,14 @@ impl<T: Tun> Lane<T> {
         index: usize,
         tuning: &Tuning,
         tun: T,
-        events: Outbox<Event>,
+        events: Sender<Event>,
         now: Instant,
     ) -> io::Result<(Self, Handle)> {
-        let (outbox, commands) = mailbox::channel()?;
+        let commands = Mailbox::new()?;
         let counters = Arc::new(LaneCounters::default());
         let mut tx = TxQueues::new(tuning.send_buffers, tuning.packing, counters.clone())?;
         let tx_region = tx.pool().region().clone();
-        let handle = Handle { commands: outbox, counters: counters.clone(), tx_region };
+        let handle = Handle { commands: commands.sender(), counters: counters.clone(), tx_region };
         let lane = Self {
             index,
             tuning: tuning.clone(),

@@ -9,7 +9,7 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::counters::LaneCounters;
 use super::tx::Message;
 use crate::buffer::{Cursor, Ring, TxPool};
-use crate::fabric::{Chunk, Port, Registration, SendOp};
+use crate::fabric::{DeviceQueues, Registration, SendOp, WritableChunk};
 use crate::link::Violation;
 use crate::link::wire::{self, Header, Kind, MAX_MESSAGE, Placed, RingOffer};
 
@@ -27,8 +27,8 @@ pub(super) struct LocalRing {
 }
 
 impl LocalRing {
-    pub fn new(chunk: Chunk) -> Self {
-        let (ring, registration) = chunk.into_ring();
+    pub fn new(chunk: WritableChunk) -> Self {
+        let WritableChunk { ring, registration } = chunk;
         Self { ring, registration, offered: false, next: 0 }
     }
 
@@ -78,7 +78,7 @@ impl RemoteRing {
     /// Stages `message`, whose header is written, for the next slot.
     pub fn stage(
         &mut self,
-        port: &mut Port,
+        port: &mut DeviceQueues,
         index: usize,
         pool: &mut TxPool,
         message: Message,

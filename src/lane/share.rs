@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::counters::PortCounters;
 use super::message::DeviceKey;
-use crate::fabric::Port;
+use crate::fabric::DeviceQueues;
 use crate::link::wire::MIN_WINDOW;
 
 /// What a connection takes from the pool to start with: its receives, and a head for notes.
@@ -25,7 +25,7 @@ const MODERATION: (u16, u16) = (16, 8);
 
 pub(super) struct Share {
     pub device: DeviceKey,
-    pub port: Port,
+    pub port: DeviceQueues,
     pub numa_node: Option<usize>,
     pub counters: Arc<PortCounters>,
     /// Connections that are attached, or not yet reclaimed.
@@ -54,7 +54,7 @@ pub(super) enum Growth {
 impl Share {
     pub fn new(
         device: DeviceKey,
-        port: Port,
+        port: DeviceQueues,
         numa_node: Option<usize>,
         counters: Arc<PortCounters>,
         receive_buffers: usize,

@@ -8,10 +8,10 @@ use std::time::Instant;
 use arrayvec::ArrayVec;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-use super::mailbox::{self, Inbox, Outbox};
 use super::spin::Spin;
 use super::{Lane, MAX_DEVICES};
 use crate::host::{TunQueue, cpu};
+use crate::mailbox::{Mailbox, Sender};
 
 /// The wait for `poll` that ends no sooner than `deadline`.
 pub fn timeout(deadline: Instant, now: Instant) -> PollTimeout {
@@ -26,13 +26,14 @@ enum Order {
 
 /// A running lane. Dropping this stops it, and waits until it has let go of everything.
 pub struct Thread {
-    orders: Outbox<Order>,
+    orders: Sender<Order>,
     handle: Option<JoinHandle<()>>,
 }
 
 impl Thread {
     pub fn spawn(lane: Lane<TunQueue>) -> io::Result<Self> {
-        let (orders, inbox) = mailbox::channel()?;
+        let inbox = Mailbox::new()?;
+        let orders = inbox.sender();
         let builder = std::thread::Builder::new().name(format!("lane{}", lane.index));
         let runner =
             Runner { spin: Spin::new(lane.tuning.busy_poll), lane, orders: inbox, placed: false };
@@ -54,7 +55,7 @@ impl Drop for Thread {
 
 struct Runner {
     lane: Lane<TunQueue>,
-    orders: Inbox<Order>,
+    orders: Mailbox<Order>,
     spin: Spin,
     placed: bool,
 }

@@ -28,9 +28,12 @@ pub enum Fault {
     Register,
     Connect,
     Accept,
+    /// Destroying a pair reports a failure.
+    DestroyPair,
 }
 
 impl Fault {
+    /// Those after which every buffer still returns to its pool.
     pub const ALL: [Self; 10] = [
         Self::PostSend,
         Self::PostReceive,
@@ -114,7 +117,7 @@ impl Card {
             max_queue_depth: 16_384,
             write: true,
             write_immediate: profile.write_immediate,
-            numa_node: None,
+            numa_node: profile.numa_node,
         };
         let (removed, objects, faults, keys) = Default::default();
         Self { device, address, profile, wire, counts, removed, objects, faults, keys }
@@ -155,7 +158,8 @@ impl Card {
             _writable: (access == Access::RemoteWrite).then(|| self.count(|c| &mut c.writable)),
         };
         // The two keys differ, so that mixing them up shows.
-        Registration::new(region, lkey, !lkey, Box::new(key))
+        // SAFETY: the key was just given to this region, and dropping `key` withdraws it.
+        unsafe { Registration::new(region, lkey, !lkey, Box::new(key)) }
     }
 
     /// Runs `action` while `entry` is sure to stay mapped, if its key covers it with `access`.

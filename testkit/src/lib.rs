@@ -130,6 +130,18 @@ impl Network {
         switch.run_on();
     }
 
+    /// Answers the oldest `count` queries for a path, and returns how many are left. From the first
+    /// call on, no query is answered in any other way.
+    pub fn answer_path_queries(&self, count: usize) -> usize {
+        let mut switch = lock(&self.switch);
+        let queries = switch.path_queries.get_or_insert_default();
+        let answered = Vec::from_iter(queries.drain(..count.min(queries.len())));
+        let left = queries.len();
+        answered.into_iter().for_each(|id| switch.signal(id, Signal::Resolved));
+        switch.run_on();
+        left
+    }
+
     pub fn inject(&self, address: IpAddr, fault: Fault) {
         lock(&self.switch).port(address).card.inject(fault);
     }

@@ -131,7 +131,8 @@ fn nearness(a: IpAddr, b: IpAddr) -> Option<u32> {
     }
 }
 
-impl Fabric for Memory {
+// SAFETY: a card registers exactly the given region, and lets peers write it only if asked to.
+unsafe impl Fabric for Memory {
     fn fd(&self) -> BorrowedFd<'_> {
         self.mailbox.bell.fd()
     }
@@ -166,12 +167,12 @@ impl Fabric for Memory {
         Ok(self.with_switch(|switch| {
             let ends = (SocketAddr::new(local, 49_152), remote);
             let id = switch.open(card, self.mailbox.clone(), ends, State::Resolving);
-            switch.signal(id, Signal::Resolved);
+            switch.find_path(id);
             id
         }))
     }
 
-    fn register(
+    unsafe fn register(
         &mut self,
         device: DeviceId,
         region: Arc<Region>,

@@ -16,7 +16,7 @@ use super::cq::{Cq, Entry, Side};
 use super::wire::Move;
 use super::{Fault, Rule, lock};
 use rctun::buffer::Sge;
-use rctun::fabric::{Access, Capacity, Completion, ReceiveRequest, SendOp, SendRequest};
+use rctun::fabric::{Access, Capacity, Cause, Completion, ReceiveRequest, SendOp, SendRequest};
 
 const FLUSHED: &str = "work request flushed";
 
@@ -326,7 +326,7 @@ impl Pair {
 
 /// A completion that carries no message. Its length is one that no caller could act on unnoticed.
 fn bare(wr_id: u64, error: Option<&'static str>) -> Completion {
-    Completion { wr_id, error, byte_len: u32::MAX, immediate: None }
+    Completion { wr_id, error: error.map(Cause::Other), byte_len: u32::MAX, immediate: None }
 }
 
 /// # Safety

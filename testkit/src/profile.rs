@@ -16,6 +16,7 @@ pub struct Profile {
     pub affordable_completions: usize,
     /// iWARP delivers private data at its exact length. The others pad it with zeros.
     pub iwarp: bool,
+    pub numa_node: Option<usize>,
 }
 
 impl Profile {
@@ -67,6 +68,7 @@ impl Profile {
             max_completions: 1 << 20,
             affordable_completions: usize::MAX,
             iwarp: false,
+            numa_node: None,
         }
     }
 

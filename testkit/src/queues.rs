@@ -13,8 +13,8 @@ use super::pair::Pair;
 use super::{Fault, Rule, lock};
 use rctun::buffer::Sge;
 use rctun::fabric::{
-    Access, Capacity, Completion, MAX_CHAIN, PostError, QueuePair, Queues, ReceiveRequest, SendOp,
-    SendRequest,
+    Access, Capacity, Completion, MAX_CHAIN, PairObject, PostError, QueuePair, Queues,
+    ReceiveRequest, SendOp, SendRequest,
 };
 
 /// The slots of one work queue. A slot is taken from the post until a poll frees it.
@@ -41,6 +41,13 @@ pub(super) struct Handle {
     receives: Slots,
     /// The connection holds this weakly, to tell whether the pair has been dropped.
     _counted: Arc<Counted>,
+}
+
+impl PairObject for Handle {
+    fn destroy(self: Box<Self>) -> io::Result<()> {
+        let fails = self.pair.card.strikes(Fault::DestroyPair);
+        if fails { Err(io::Error::from_raw_os_error(libc::EBUSY)) } else { Ok(()) }
+    }
 }
 
 impl Handle {
@@ -178,9 +185,11 @@ impl Drop for MemoryQueues {
     }
 }
 
-impl Queues for MemoryQueues {
+// SAFETY: a pair serves its requests in order, and copies a message before it completes it. Dropping
+// a handle fails the pair, which then touches no memory.
+unsafe impl Queues for MemoryQueues {
     fn adopt(&mut self, index: usize, pair: QueuePair) {
-        let handle: Box<Handle> = pair.object.downcast().expect("a pair of the memory fabric");
+        let handle: Box<Handle> = pair.downcast();
         assert!(Arc::ptr_eq(&handle.pair.cq, &self.cq), "a pair met other queues");
         handle.pair.index.store(index, Release);
         self.handles.resize_with(self.handles.len().max(index + 1), || None);

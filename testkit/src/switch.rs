@@ -89,11 +89,19 @@ pub(super) struct Switch {
     pub ports: BTreeMap<IpAddr, Port>,
     pub ends: BTreeMap<ConnId, End>,
     cuts: BTreeSet<(IpAddr, IpAddr)>,
+    /// While the path service is slow, the calls that wait for it.
+    pub path_queries: Option<VecDeque<ConnId>>,
 }
 
 impl Switch {
     pub fn new(wire: Arc<Wire>) -> Self {
-        Self { wire, ports: BTreeMap::new(), ends: BTreeMap::new(), cuts: BTreeSet::new() }
+        Self {
+            wire,
+            ports: BTreeMap::new(),
+            ends: BTreeMap::new(),
+            cuts: BTreeSet::new(),
+            path_queries: None,
+        }
     }
 
     pub fn port(&mut self, address: IpAddr) -> &mut Port {
@@ -159,6 +167,18 @@ impl Switch {
         lock(&end.mailbox.events).retain(|(about, _)| *about != Some(id));
         if let Some(peer) = end.peer {
             self.signal(peer, last);
+        }
+    }
+
+    /// Starts a call's search for its path. Only a host that can be reached leads to a query.
+    pub fn find_path(&mut self, id: ConnId) {
+        let is_reachable = !self.is_cut(id);
+        match self.path_queries.as_mut().filter(|_| is_reachable) {
+            Some(queries) => {
+                queries.push_back(id);
+                self.ends[&id].mailbox.deliver(Some(id), Event::FindingPath { id });
+            }
+            None => self.signal(id, Signal::Resolved),
         }
     }
 

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use super::{Node, random};
 use crate::config::Key;
-use crate::fabric::{Destroyed, Path};
+use crate::fabric::{Cause, Destroyed, Path};
 use crate::lane::counters::ConnCounters;
 use crate::lane::message::{Command, ConnKey, DeviceKey, Failure};
 use crate::link::dial::Route;
@@ -90,7 +90,7 @@ impl Node {
                 self.fail(key, &reason, now);
             }
             Failure::Completion(reason) => {
-                let lost_in_transit = reason.contains("retry") || reason.contains("timed out");
+                let lost_in_transit = *reason == Cause::Unacknowledged;
                 let reason =
                     format!("{reason}{}", if lost_in_transit { conn.mtu_hint() } else { "" });
                 self.broke(key, &reason, now);
@@ -188,7 +188,7 @@ impl Node {
     }
 
     /// The queue pair is destroyed: close the id, and let the lane have its buffers back.
-    pub(super) fn finish_closing(&mut self, key: ConnKey, proof: Destroyed) {
+    pub(super) fn finish_closing(&mut self, key: ConnKey, proof: Option<Destroyed>) {
         let conn = self.conns.remove(&key).expect("only a closing connection is detached");
         self.fabrics.get(key.0).close(key.1);
         self.tell(conn.lane, Command::Reclaim { conn: key, proof });

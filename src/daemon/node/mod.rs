@@ -27,10 +27,10 @@ use self::peer::Peer;
 use self::ports::PortState;
 use crate::config::{Config, Key, Tuning};
 use crate::fabric::{self, Fabric};
-use crate::lane::mailbox::Inbox;
 use crate::lane::message::{ConnKey, DeviceKey, Event, Via};
 use crate::lane::{self, message::Command};
 use crate::link::handshake::Identity;
+use crate::mailbox::Mailbox;
 use crate::packet::{Offloads, Routes};
 
 /// Events taken from one source in one turn, so that a flood of calls cannot hold up the rest.
@@ -59,7 +59,7 @@ pub struct Parts {
     /// At least one.
     pub lanes: Vec<lane::Handle>,
     /// Where the lanes report.
-    pub events: Inbox<Event>,
+    pub events: Mailbox<Event>,
     /// What the TUN device hands over and takes.
     pub offloads: Offloads,
     pub page_size: usize,
@@ -77,7 +77,7 @@ pub struct Node {
     started: Instant,
 
     lanes: Vec<lane::Handle>,
-    events: Inbox<Event>,
+    events: Mailbox<Event>,
     fabrics: Fabrics,
     listeners: Listeners,
     ports: BTreeMap<(DeviceKey, usize), PortState>,
@@ -178,7 +178,7 @@ impl Node {
             Event::Resumed { conn } => self.set_stalled(conn, false, now),
             Event::Failed { conn, failure } => self.lane_failed(conn, &failure, now),
             Event::Detached { conn, pair, ring } => {
-                let proof = pair.destroy();
+                let proof = pair.destroy().ok();
                 drop(ring);
                 self.finish_closing(conn, proof);
             }
@@ -191,6 +191,7 @@ impl Node {
     fn fabric_event(&mut self, via: Via, event: fabric::Event, now: Instant) {
         use fabric::Event as E;
         match event {
+            E::FindingPath { .. } => {}
             E::Resolved { id, path } => self.resolved(ConnKey(via, id), path, now),
             E::Request { id, path, data } => self.requested(ConnKey(via, id), path, &data, now),
             E::Accepted { id, data } => self.accepted(ConnKey(via, id), &data, now),

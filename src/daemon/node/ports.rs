@@ -7,7 +7,9 @@ use std::time::Instant;
 use super::Node;
 use crate::buffer::{CAPACITY, Layout, Region};
 use crate::config::Bulk;
-use crate::fabric::{Access, Capacity, Chunk, Device, Error, Path, Port, QueuesId};
+use crate::fabric::{
+    Capacity, Chunk, Device, DeviceQueues, Error, Path, QueuesId, Registration, WritableChunk,
+};
 use crate::host::cpu;
 use crate::lane::MAX_DEVICES;
 use crate::lane::counters::PortCounters;
@@ -113,7 +115,7 @@ impl Node {
         let wanted = COMPLETIONS.max(expected * COMPLETIONS_PER_CONNECTION);
         let mut completions = device.max_completions.min(wanted);
         let fabric = self.fabrics.get(key.0);
-        let tx = fabric.register(key.1, tx_region, Access::Local)?;
+        let tx = Registration::local(fabric, key.1, tx_region)?;
         let (id, queues) = loop {
             match fabric.create_queues(key.1, completions, lane) {
                 Err(_) if completions > FEWEST_COMPLETIONS => {
@@ -123,7 +125,7 @@ impl Node {
             }
         };
 
-        let port = Box::new(Port::new(queues, completions, layout, tx));
+        let port = Box::new(DeviceQueues::new(queues, completions, layout, tx));
         let counters = Arc::<PortCounters>::default();
         self.tell(
             lane,
@@ -151,9 +153,7 @@ impl Node {
             return;
         };
         let chunk = region(receives * port.layout.capacity(), &port.device)
-            .and_then(|region| {
-                Chunk::new(self.fabrics.get(device.0), device.1, region, Access::Local)
-            })
+            .and_then(|region| Chunk::new(self.fabrics.get(device.0), device.1, region))
             .map_err(|error| error.to_string());
         if self.memory_warning.as_ref() != chunk.as_ref().err() {
             self.memory_warning = chunk.as_ref().err().cloned();
@@ -167,12 +167,7 @@ impl Node {
         let conn = self.conns.get_mut(&key).expect("the connection is open");
         let device = &conn.path.as_ref().expect("it has a queue pair").device;
         let len = self.config.tuning.window * CAPACITY;
-        let chunk = Chunk::new(
-            self.fabrics.get(key.0),
-            device.id,
-            region(len, device)?,
-            Access::RemoteWrite,
-        )?;
+        let chunk = WritableChunk::new(self.fabrics.get(key.0), device.id, region(len, device)?)?;
         conn.ring_bytes = len;
         let lane = conn.lane;
         self.tell(lane, Command::OfferRing { conn: key, chunk });
@@ -182,8 +177,7 @@ impl Node {
     /// Finds out now whether `len` bytes can be registered, if there is a device to try it on.
     pub fn try_registering(&mut self, len: usize) -> Result<(), Error> {
         let Some(device) = self.listeners.devices(Via::Rdma).next() else { return Ok(()) };
-        Chunk::new(&mut *self.fabrics.rdma, device.id, region(len, device)?, Access::Local)
-            .map(drop)
+        Chunk::new(&mut *self.fabrics.rdma, device.id, region(len, device)?).map(drop)
     }
 
     pub(super) fn device_removed(&mut self, device: DeviceKey, now: Instant) {

@@ -193,7 +193,8 @@ impl Tcp {
 
 const LISTENING: EpollFlags = EpollFlags::EPOLLIN.union(EpollFlags::EPOLLONESHOT);
 
-impl Fabric for Tcp {
+// SAFETY: `register` only wraps the region, and no peer can write it.
+unsafe impl Fabric for Tcp {
     fn fd(&self) -> BorrowedFd<'_> {
         self.epoll.0.as_fd()
     }
@@ -239,13 +240,14 @@ impl Fabric for Tcp {
             .map_err(|error| Error::call(format!("connect to {remote} by TCP"), error))
     }
 
-    fn register(
+    unsafe fn register(
         &mut self,
         _device: DeviceId,
         region: Arc<Region>,
         _access: Access,
     ) -> Result<Registration, Error> {
-        Ok(Registration::new(region, 0, 0, Box::new(())))
+        // SAFETY: there is no device, and the keys are never looked at.
+        Ok(unsafe { Registration::new(region, 0, 0, Box::new(())) })
     }
 
     fn create_queues(

@@ -7,7 +7,7 @@ use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTime
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
 use super::stream::{Completions, Stream};
-use crate::fabric::{Completion, PostError, QueuePair, Queues, ReceiveRequest, SendRequest};
+use crate::fabric::{Cause, Completion, PostError, QueuePair, Queues, ReceiveRequest, SendRequest};
 
 /// The token of the descriptor that announces completions which no socket will.
 const BELL: u64 = u64::MAX;
@@ -58,7 +58,7 @@ impl TcpQueues {
             };
             match changed {
                 Ok(()) => *interest = wanted,
-                Err(error) => stream.fail(error.desc()),
+                Err(error) => stream.fail(Cause::Other(error.desc())),
             }
         }
         stream.flush(&mut self.done);
@@ -92,9 +92,11 @@ impl TcpQueues {
     }
 }
 
-impl Queues for TcpQueues {
+// SAFETY: a stream touches posted memory only during a call to these queues, serves its requests in
+// order, and forgets each when it completes it.
+unsafe impl Queues for TcpQueues {
     fn adopt(&mut self, index: usize, pair: QueuePair) {
-        let stream = pair.object.downcast().expect("a pair of the TCP fabric");
+        let stream = pair.downcast();
         self.pairs.resize_with(self.pairs.len().max(index + 1), || None);
         self.pairs[index] = Some(Adopted { stream, interest: EpollFlags::empty() });
         self.drive(index, |_, _| ());

@@ -6,11 +6,14 @@ use std::net::Shutdown;
 use std::sync::Arc;
 
 use arrayvec::ArrayVec;
+use nix::errno::Errno;
 use socket2::Socket;
 
 use super::MAX_ENTRIES;
 use crate::buffer::Sge;
-use crate::fabric::{Capacity, Completion, MAX_CHAIN, ReceiveRequest, SendOp, SendRequest};
+use crate::fabric::{
+    Capacity, Cause, Completion, MAX_CHAIN, PairObject, ReceiveRequest, SendOp, SendRequest,
+};
 
 /// A frame's length, big-endian.
 const PREFIX: usize = 4;
@@ -35,7 +38,7 @@ pub(super) struct Stream {
     /// False while the control thread still has to read the peer's acceptance.
     pub open: bool,
     capacity: Capacity,
-    error: Option<&'static str>,
+    error: Option<Cause>,
     sends: VecDeque<SendRequest>,
     /// How much of the oldest send's frame the socket has taken.
     written: usize,
@@ -48,6 +51,8 @@ pub(super) struct Stream {
     ahead: [u8; LOOKAHEAD],
     ahead_len: usize,
 }
+
+impl PairObject for Stream {}
 
 impl Stream {
     pub fn new(socket: Arc<Socket>, open: bool, capacity: Capacity) -> Self {
@@ -103,7 +108,7 @@ impl Stream {
     }
 
     /// Ends the connection, which both control threads then hear of.
-    pub fn fail(&mut self, error: &'static str) {
+    pub fn fail(&mut self, error: Cause) {
         self.error.get_or_insert(error);
         // A socket that the peer has reset is shut down already.
         let _ = self.socket.shutdown(Shutdown::Both);
@@ -154,14 +159,14 @@ impl Stream {
             let missing = self.incoming.as_ref().map_or(0, |frame| frame.missing);
             let wanted = missing + LOOKAHEAD - self.ahead_len;
             let len = match self.read_once(missing) {
-                Ok(0) => return self.fail("the peer closed the connection"),
+                Ok(0) => return self.fail(Cause::Other("the peer closed the connection")),
                 Ok(len) => len,
                 Err(error) => return self.interrupted(&error),
             };
             self.ahead_len += len.saturating_sub(missing);
             self.advance(len.min(missing), done);
             if let Err(error) = self.unpack_ahead(done) {
-                return self.fail(error);
+                return self.fail(Cause::Other(error));
             }
             if len < wanted {
                 return;
@@ -222,7 +227,8 @@ impl Stream {
     fn interrupted(&mut self, error: &io::Error) {
         match error.kind() {
             io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted => {}
-            _ => self.fail(nix::Error::from_raw(error.raw_os_error().unwrap_or(0)).desc()),
+            io::ErrorKind::TimedOut => self.fail(Cause::Unacknowledged),
+            _ => self.fail(Cause::Other(Errno::from_raw(error.raw_os_error().unwrap_or(0)).desc())),
         }
     }
 }

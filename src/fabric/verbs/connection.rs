@@ -6,9 +6,9 @@ use std::{io, thread};
 
 use super::cm_id::CmId;
 use super::explain;
-use super::mailbox::Mailbox;
 use super::queue_pair::Pair;
 use crate::fabric::{ConnId, DeviceId, Error, Event};
+use crate::mailbox::Mailbox;
 
 /// The most iWARP handshakes in progress, abandoned ones included.
 const MAX_HANDSHAKES: usize = 2048;
@@ -54,16 +54,17 @@ impl Connection {
         &mut self,
         id: ConnId,
         data: &[u8],
-        mailbox: &Arc<Mailbox>,
+        mailbox: &Mailbox<Event>,
     ) -> Result<(), Error> {
-        if Arc::strong_count(mailbox) > MAX_HANDSHAKES {
+        if mailbox.senders() >= MAX_HANDSHAKES {
             return Err(Error::Other(format!("{MAX_HANDSHAKES} iWARP handshakes are unanswered")));
         }
-        let (side, pair, data, mailbox) = (self.side, self.pair()?, data.to_vec(), mailbox.clone());
+        let (side, pair, data, mailbox) =
+            (self.side, self.pair()?, data.to_vec(), mailbox.sender());
         let (handshake, over) = mpsc::channel();
         let run = move || {
             if let Err(error) = side.call(&pair, &data) {
-                mailbox.push(Event::Failed { id, reason: explain::handshake(side.verb(), &error) });
+                mailbox.send(Event::Failed { id, reason: explain::handshake(side.verb(), &error) });
             }
             let _ = over.recv();
             drop(pair);

@@ -97,10 +97,10 @@ impl Verbs {
         let _ = self.epoll.delete(device.context());
         for (&conn, _) in self.connections.iter().filter(|(_, c)| c.device == Some(id)) {
             let reason = format!("{} {how}", device.info.name);
-            self.mailbox.push(Event::Failed { id: conn, reason });
+            self.mailbox.send(Event::Failed { id: conn, reason });
         }
         let closed = self.listeners.extract_if(|_, listener| listener.device == id);
         let listeners = closed.map(|(_, listener)| listener.address).collect();
-        self.mailbox.push(Event::DeviceRemoved { device: id, listeners });
+        self.mailbox.send(Event::DeviceRemoved { device: id, listeners });
     }
 }

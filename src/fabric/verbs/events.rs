@@ -15,10 +15,12 @@ impl Verbs {
     /// The next event in the mailbox that the caller should still hear.
     pub(super) fn deliver(&mut self) -> Option<Event> {
         loop {
-            let event = self.mailbox.pop()?;
+            let event = self.mailbox.take()?;
             let (id, ends) = match event {
                 Event::Failed { id, .. } | Event::Rejected { id, .. } => (id, true),
-                Event::Resolved { id, .. } | Event::Accepted { id, .. } => (id, false),
+                Event::FindingPath { id }
+                | Event::Resolved { id, .. }
+                | Event::Accepted { id, .. } => (id, false),
                 _ => return Some(event),
             };
             if let Some(connection) = self.connections.get_mut(&id).filter(|c| !c.ended) {
@@ -35,7 +37,7 @@ impl Verbs {
             return false;
         }
         match ready[0].data() {
-            MAILBOX => {}
+            MAILBOX => self.mailbox.acknowledge(),
             TIMER => self.check_for_removals(),
             CHANNEL => {
                 let key = self.new_key();
@@ -63,12 +65,12 @@ impl Verbs {
         if event.kind == sys::RDMA_CM_EVENT_ADDR_CHANGE
             && let Some(listener) = self.listeners.remove(&event.key)
         {
-            return self.mailbox.push(Event::ListenerLost { address: listener.address });
+            return self.mailbox.send(Event::ListenerLost { address: listener.address });
         }
         match self.on_connection_event(id, event) {
             Ok(None) => {}
-            Ok(Some(event)) => self.mailbox.push(event),
-            Err(error) => self.mailbox.push(Event::Failed { id, reason: error.to_string() }),
+            Ok(Some(event)) => self.mailbox.send(event),
+            Err(error) => self.mailbox.send(Event::Failed { id, reason: error.to_string() }),
         }
     }
 
@@ -88,7 +90,7 @@ impl Verbs {
             Ok(path) => {
                 let connection = Connection::new(request, Side::Accepting, Some(path.device.id));
                 self.connections.insert(id, connection);
-                self.mailbox.push(Event::Request { id, path, data });
+                self.mailbox.send(Event::Request { id, path, data });
             }
             // Destroying the id refuses the request.
             Err(error) => log::debug!("refused a connection request: {error}"),
@@ -103,7 +105,7 @@ impl Verbs {
                 let device = self.path_of(&cm_id)?.device.id;
                 self.connections.entry(id).and_modify(|c| c.device = Some(device));
                 cm_id.resolve_route().map_err(|error| Error::call("find a path", error))?;
-                None
+                Some(Event::FindingPath { id })
             }
             sys::RDMA_CM_EVENT_ROUTE_RESOLVED => {
                 Some(Event::Resolved { id, path: self.path_of(&cm_id)? })
@@ -136,7 +138,7 @@ impl Verbs {
             }
             Ok(AsyncEvent::PairFailed(key, what)) => {
                 let reason = format!("{} reports: {what}", device.info.name);
-                self.mailbox.push(Event::Failed { id: ConnId(key), reason });
+                self.mailbox.send(Event::Failed { id: ConnId(key), reason });
             }
             Ok(AsyncEvent::QueueFailed(key)) => {
                 if let Some(queue) = self.queues.get(&QueuesId(key)).and_then(|q| q.upgrade()) {

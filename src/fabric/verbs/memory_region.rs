@@ -36,7 +36,8 @@ pub fn register(
         (sys::created(raw)?, (*raw).lkey, (*raw).rkey)
     };
     let object = Box::new(MemoryRegion { raw, _domain: domain.clone() });
-    Ok(Registration::new(region, lkey, rkey, object))
+    // SAFETY: the keys are this region's, and dropping the object deregisters it.
+    Ok(unsafe { Registration::new(region, lkey, rkey, object) })
 }
 
 impl Drop for MemoryRegion {

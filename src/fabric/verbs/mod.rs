@@ -18,7 +18,6 @@ mod devices;
 mod event_channel;
 mod events;
 mod explain;
-mod mailbox;
 mod memory_region;
 mod preflight;
 mod protection_domain;
@@ -42,7 +41,6 @@ use self::completion_queue::CompletionQueue;
 use self::connection::{Connection, Side};
 use self::devices::OpenDevice;
 use self::event_channel::EventChannel;
-use self::mailbox::Mailbox;
 use self::queue_pair::{Pair, PairHandle};
 use self::queues::VerbsQueues;
 use super::{
@@ -50,6 +48,7 @@ use super::{
     Registration,
 };
 use crate::buffer::Region;
+use crate::mailbox::Mailbox;
 
 // The keys of the fixed descriptors. Devices, listeners, connections and queues count on from them.
 const MAILBOX: u64 = 0;
@@ -60,7 +59,7 @@ const CHANNEL: u64 = 2;
 /// and its asynchronous events go to whoever reads first.
 pub struct Verbs {
     epoll: Epoll,
-    mailbox: Arc<Mailbox>,
+    mailbox: Mailbox<Event>,
     timer: TimerFd,
     /// Opened on first use, which needs a device.
     channel: Option<Arc<EventChannel>>,
@@ -84,7 +83,7 @@ impl Verbs {
     pub fn new() -> Result<Self, Error> {
         let create = || {
             let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
-            let mailbox = Arc::new(Mailbox::new()?);
+            let mailbox = Mailbox::new()?;
             let flags = TimerFlags::TFD_CLOEXEC | TimerFlags::TFD_NONBLOCK;
             let timer = TimerFd::new(ClockId::CLOCK_MONOTONIC, flags)?;
             watch(&epoll, &mailbox, MAILBOX)?;
@@ -151,7 +150,8 @@ fn watch(epoll: &Epoll, fd: impl AsFd, key: u64) -> io::Result<()> {
     Ok(epoll.add(fd, EpollEvent::new(EpollFlags::EPOLLIN, key))?)
 }
 
-impl Fabric for Verbs {
+// SAFETY: `memory_region::register` registers exactly the given region, with the given access.
+unsafe impl Fabric for Verbs {
     fn fd(&self) -> BorrowedFd<'_> {
         self.epoll.0.as_fd()
     }
@@ -187,7 +187,7 @@ impl Fabric for Verbs {
         Ok(ConnId(key))
     }
 
-    fn register(
+    unsafe fn register(
         &mut self,
         device: DeviceId,
         region: Arc<Region>,
@@ -233,7 +233,7 @@ impl Fabric for Verbs {
             })?;
         let pair = Arc::new(pair);
         self.connections.entry(id).and_modify(|c| c.pair = Arc::downgrade(&pair));
-        Ok(PairHandle::new(pair).into())
+        Ok(PairHandle(pair).into())
     }
 
     fn connect(&mut self, id: ConnId, data: &[u8]) -> Result<(), Error> {

@@ -8,7 +8,7 @@ use super::cm_id::{CmId, context_of};
 use super::completion_queue::CompletionQueue;
 use super::protection_domain::ProtectionDomain;
 use super::sys;
-use crate::fabric::Capacity;
+use crate::fabric::{Capacity, PairObject};
 
 /// The inline sizes to try. No verb reports a device's limit; these are the common ones.
 const INLINE_SIZES: [u32; 7] = [256, 216, 128, 96, 80, 48, 0];
@@ -16,6 +16,8 @@ const INLINE_SIZES: [u32; 7] = [256, 216, 128, 96, 80, 48, 0];
 pub struct Pair {
     raw: NonNull<sys::ibv_qp>,
     max_inline: usize,
+    /// Set by [`Self::destroy`], after which the pair is only dropped.
+    destroyed: bool,
     id: Arc<CmId>,
     _queue: Arc<CompletionQueue>,
     _domain: Arc<ProtectionDomain>,
@@ -66,7 +68,8 @@ impl Pair {
         }
         let (raw, granted) = made?;
         let max_inline = granted.max_inline_data as usize;
-        let pair = Self { raw, max_inline, id: id.clone(), _queue: queue, _domain: domain.clone() };
+        let (id, _domain) = (id.clone(), domain.clone());
+        let pair = Self { raw, max_inline, destroyed: false, id, _queue: queue, _domain };
         let enough = granted.max_send_wr >= wanted.max_send_wr
             && granted.max_recv_wr >= wanted.max_recv_wr
             && granted.max_recv_sge >= wanted.max_recv_sge;
@@ -92,45 +95,44 @@ impl Pair {
     }
 
     /// Moves the pair to the error state, in which it touches no buffer.
-    fn halt(&self) {
+    fn halt(&self) -> io::Result<()> {
         let mut attr = sys::ibv_qp_attr { qp_state: sys::IBV_QPS_ERR, ..Default::default() };
+        let mask = sys::IBV_QP_STATE.cast_signed();
         // SAFETY: the pair is live. Every state leads to this one, unless the device is gone.
-        unsafe { sys::ibv_modify_qp(self.as_ptr(), &mut attr, sys::IBV_QP_STATE.cast_signed()) };
+        sys::ended(unsafe { sys::ibv_modify_qp(self.as_ptr(), &mut attr, mask) })
     }
-}
 
-impl Drop for Pair {
-    fn drop(&mut self) {
-        // These are the two steps of `rdma_destroy_qp`, apart because the second can take seconds
+    fn destroy(&mut self) -> io::Result<()> {
+        if std::mem::replace(&mut self.destroyed, true) {
+            return Ok(());
+        }
+        // These are the two steps of `rdma_destroy_qp`, kept apart because the second can take seconds
         // on iWARP and must not hold up events.
         let paused = self.id.channel().pause();
         // SAFETY: the id is live, and librdmacm is not looking at it.
         unsafe { (*self.id.as_ptr()).qp = ptr::null_mut() };
         drop(paused);
         // SAFETY: nothing refers to the pair any more. Events are acknowledged when fetched.
-        sys::destroyed("a queue pair", unsafe { sys::ibv_destroy_qp(self.as_ptr()) });
+        sys::ended(unsafe { sys::ibv_destroy_qp(self.as_ptr()) })
     }
 }
 
-/// A lane's hold on a pair. Once it is dropped the pair has let go of its buffers, even if an
-/// unfinished handshake keeps it alive for longer.
-pub struct PairHandle(Option<Arc<Pair>>);
-
-impl PairHandle {
-    pub fn new(pair: Arc<Pair>) -> Self {
-        Self(Some(pair))
-    }
-
-    #[inline]
-    pub fn pair(&self) -> &Pair {
-        self.0.as_ref().expect("only dropping empties a handle")
-    }
-}
-
-impl Drop for PairHandle {
+impl Drop for Pair {
     fn drop(&mut self) {
-        if let Some(Err(shared)) = self.0.take().map(Arc::try_unwrap) {
-            shared.halt();
+        if let Err(error) = self.destroy() {
+            log::warn!("cannot destroy a queue pair: {error}");
+        }
+    }
+}
+
+/// A lane's reference to a pair. The thread of an unfinished iWARP handshake may hold another.
+pub struct PairHandle(pub Arc<Pair>);
+
+impl PairObject for PairHandle {
+    fn destroy(self: Box<Self>) -> io::Result<()> {
+        match Arc::try_unwrap(self.0) {
+            Ok(mut pair) => pair.destroy(),
+            Err(shared) => shared.halt(),
         }
     }
 }

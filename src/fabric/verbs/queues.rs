@@ -49,11 +49,13 @@ impl VerbsQueues {
     }
 
     fn pair(&self, index: usize) -> *mut sys::ibv_qp {
-        self.pairs[index].as_ref().expect("a pair was adopted there").pair().as_ptr()
+        self.pairs[index].as_ref().expect("a pair was adopted there").0.as_ptr()
     }
 }
 
-impl Queues for VerbsQueues {
+// SAFETY: these are the guarantees of an RC queue pair, but for the one that `longest_unsignalled`
+// makes up for.
+unsafe impl Queues for VerbsQueues {
     /// Soft-iWARP lends TCP the very pages of an unsignalled send of a page or more, and later
     /// sends complete while TCP still has them. A buffer used again then would change on the wire.
     fn longest_unsignalled(&self) -> usize {
@@ -64,8 +66,7 @@ impl Queues for VerbsQueues {
         if self.pairs.len() <= index {
             self.pairs.resize_with(index + 1, || None);
         }
-        let handle = pair.object.downcast().expect("the pair is of this fabric");
-        assert!(self.pairs[index].replace(*handle).is_none(), "the index is unused");
+        assert!(self.pairs[index].replace(*pair.downcast()).is_none(), "the index is unused");
     }
 
     fn release(&mut self, index: usize) -> QueuePair {
@@ -145,7 +146,7 @@ impl Queues for VerbsQueues {
 
 impl From<PairHandle> for QueuePair {
     fn from(handle: PairHandle) -> Self {
-        Self { max_inline: handle.pair().max_inline(), object: Box::new(handle) }
+        Self { max_inline: handle.0.max_inline(), object: Box::new(handle) }
     }
 }
 
@@ -193,7 +194,7 @@ fn post<W>(
 
 #[inline]
 fn completion(wc: &sys::ibv_wc) -> Completion {
-    let error = (wc.status != sys::IBV_WC_SUCCESS).then(|| sys::status_text(wc.status));
+    let error = (wc.status != sys::IBV_WC_SUCCESS).then(|| sys::cause(wc.status));
     let mut completion = Completion { wr_id: wc.wr_id, error, byte_len: 0, immediate: None };
     // The opcode decides, since mlx5 also flags the sender's completion as having immediate data.
     match wc.opcode {

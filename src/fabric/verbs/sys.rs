@@ -9,6 +9,8 @@ use std::ptr::NonNull;
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 
+use crate::fabric::Cause;
+
 #[allow(warnings, clippy::all, clippy::pedantic, clippy::restriction)]
 mod generated {
     include!(concat!(env!("OUT_DIR"), "/rdma.rs"));
@@ -44,14 +46,14 @@ pub fn text(array: &[c_char]) -> String {
 }
 
 /// Why a work request failed: in our words if a user is likely to meet it, else in the library's.
-pub fn status_text(status: ibv_wc_status) -> &'static str {
-    match status {
+pub fn cause(status: ibv_wc_status) -> Cause {
+    Cause::Other(match status {
+        IBV_WC_RETRY_EXC_ERR | IBV_WC_RESP_TIMEOUT_ERR => return Cause::Unacknowledged,
         IBV_WC_WR_FLUSH_ERR => "the connection ended",
-        IBV_WC_RETRY_EXC_ERR => "the peer's device acknowledged nothing, up to the retry limit",
         IBV_WC_RNR_RETRY_EXC_ERR => "the peer had no receive posted",
         // SAFETY: the function returns a string literal for any value.
         _ => unsafe { CStr::from_ptr(ibv_wc_status_str(status)) }.to_str().unwrap_or("unknown"),
-    }
+    })
 }
 
 pub fn async_event_text(kind: ibv_event_type) -> &'static str {
@@ -101,12 +103,14 @@ pub unsafe fn ibv_modify_cq(cq: *mut ibv_cq, attr: *mut ibv_modify_cq_attr) -> c
     }
 }
 
-/// Takes the result of a destructor. EIO means that the object went with its device.
+/// For a call that ends an object's work. EIO means that the device is gone, and the work with it.
+pub fn ended(result: c_int) -> io::Result<()> {
+    if result.saturating_abs() == libc::EIO { Ok(()) } else { returned(result) }
+}
+
+/// Logs the failure of a destructor.
 pub fn destroyed(what: &str, result: c_int) {
-    match returned(result) {
-        Err(error) if error.raw_os_error() != Some(libc::EIO) => {
-            log::warn!("cannot destroy {what}: {error}");
-        }
-        _ => {}
+    if let Err(error) = ended(result) {
+        log::warn!("cannot destroy {what}: {error}");
     }
 }

@@ -126,7 +126,7 @@ impl<T: Tun> Lane<T> {
         if !(matches!(conn.stage, Stage::Confirming | Stage::Up) && conn.credits.may_send(true)) {
             return Ok(());
         }
-        if !port.can_send_note(index) {
+        if !port.can_send_control(index) {
             // Others have filled the completion queue, and no completion of this one will follow.
             if port.in_flight(index) == 0 {
                 self.next_tick = self.next_tick.min(now + SHORTEST);
@@ -148,7 +148,7 @@ impl<T: Tun> Lane<T> {
         };
         let header = conn.next_header(kind, now);
         conn.spoke(now);
-        self.counters.posted(port.send_note(index, [header.as_bytes(), body])?);
+        self.counters.posted(port.send_control(index, [header.as_bytes(), body])?);
         if conn.receipts.is_none() && conn.flight.take_checkpoint(now) {
             port.report_last_send(index);
         }

@@ -149,7 +149,9 @@ fn only_memory_that_is_open_to_peers_can_be_written() {
         let (mut bench, mut caller, mut listener) = connected(Profile::MLX5);
         let device = bench.listener.listen((LISTENER, 1).into()).unwrap();
         let region = Arc::new(Region::new(100).unwrap());
-        let ring = bench.listener.register(device.id, region.clone(), access).unwrap();
+        // SAFETY: the region is read only through its pointer.
+        #[allow(unsafe_code)]
+        let ring = unsafe { bench.listener.register(device.id, region.clone(), access) }.unwrap();
         listener.receive(0);
         let op =
             SendOp::Write { addr: region.addr() + offset, rkey: ring.rkey, immediate: Some(7) };

@@ -7,7 +7,7 @@ use std::process::Command;
 
 use nix::sys::resource::{Resource, setrlimit};
 use rctun::buffer::CAPACITY;
-use rctun::fabric::Event;
+use rctun::fabric::{Cause, Event};
 
 use super::Bench;
 use crate::support::endpoint::{DEPTH, Endpoint};
@@ -108,7 +108,7 @@ fn a_frame_without_a_receive_ends_the_connection() {
     assert_eq!(end.poll(), []);
     assert!(matches!(bench.listener_event(), Event::Failed { .. }));
     end.receive(0);
-    assert_eq!(end.poll()[0].error, Some("a message came with no receive posted"));
+    assert_eq!(end.poll()[0].error, Some(Cause::Other("a message came with no receive posted")));
 }
 
 #[test]

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use rctun::buffer::{CAPACITY, Region, Sge};
 use rctun::fabric::{
-    Access, Capacity, Completion, ConnId, Device, Fabric, PostError, Queues, ReceiveRequest,
-    Registration, SendOp, SendRequest,
+    Capacity, Completion, ConnId, Device, Fabric, PostError, Queues, ReceiveRequest, Registration,
+    SendOp, SendRequest,
 };
 
 /// Work requests in each queue. Slots below this are for receives, the next as many for sends.
@@ -24,7 +24,7 @@ pub struct Endpoint {
 impl Endpoint {
     pub fn new(fabric: &mut dyn Fabric, id: ConnId, device: &Device, completions: usize) -> Self {
         let region = Arc::new(Region::new(2 * DEPTH * SLOT).unwrap());
-        let memory = fabric.register(device.id, region, Access::Local).unwrap();
+        let memory = Registration::local(fabric, device.id, region).unwrap();
         let (queues_id, mut queues) = fabric.create_queues(device.id, completions, 0).unwrap();
         let entries = device.max_receive_entries.min(3);
         let capacity = Capacity { sends: DEPTH, receives: DEPTH, receive_entries: entries };

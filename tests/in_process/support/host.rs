@@ -6,7 +6,8 @@ use std::time::Instant;
 use ipnet::IpNet;
 use rctun::config::{self, Config, Endpoint, Interface, Key, Transport, Tuning};
 use rctun::daemon::node::{Fabrics, Node, Parts};
-use rctun::lane::{Lane, mailbox};
+use rctun::lane::Lane;
+use rctun::mailbox::Mailbox;
 use rctun::packet::Offloads;
 use rctun_testkit::Profile;
 
@@ -103,8 +104,8 @@ impl Host {
     }
 
     pub fn start(&mut self, fabrics: Fabrics, seed: [u8; 32], now: Instant) {
-        let (reports, events) = mailbox::channel().unwrap();
-        let lane = |n| Lane::new(n, &self.config.tuning, Queue::default(), reports.clone(), now);
+        let events = Mailbox::new().unwrap();
+        let lane = |n| Lane::new(n, &self.config.tuning, Queue::default(), events.sender(), now);
         let (lanes, handles) = (0..self.lanes()).map(|n| lane(n).unwrap()).unzip();
         let parts = Parts {
             config: self.config.clone(),

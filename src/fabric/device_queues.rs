@@ -1,4 +1,4 @@
-//! The safe face of [`Queues`]: posting moves a buffer into a queue, and completion gives it back.
+//! The safe interface to [`Queues`]: posting moves a buffer into a queue, and completion gives it back.
 
 use std::collections::VecDeque;
 use std::io;
@@ -7,7 +7,7 @@ use std::os::fd::BorrowedFd;
 use arrayvec::ArrayVec;
 
 use super::{
-    Capacity, Chunk, Completion, MAX_CHAIN, QueuePair, Queues, ReceiveRequest, Registration,
+    Capacity, Cause, Chunk, Completion, MAX_CHAIN, QueuePair, Queues, ReceiveRequest, Registration,
     SendOp, SendRequest,
 };
 use crate::buffer::{Chain, Layout, RxPool, Sge, TxBuffer, TxPool};
@@ -20,7 +20,7 @@ const POLL_BATCH: usize = 32;
 /// A `wr_id` is the pair's generation, this bit for a send, and the pair's index.
 const SEND_BIT: u64 = 1 << 31;
 
-/// What a completion amounts to.
+/// What a completion means for the lane.
 #[derive(Debug)]
 #[allow(clippy::large_enum_variant, reason = "boxing a chain would allocate per message")]
 pub enum Done {
@@ -31,14 +31,14 @@ pub enum Done {
         immediate: Option<u32>,
     },
     /// Sends are finished, and their buffers are back in the pool. `reported` of them were named by
-    /// [`Port::report_last_send`].
+    /// [`DeviceQueues::report_last_send`].
     Sent {
         reported: usize,
     },
-    Failed(&'static str),
+    Failed(Cause),
 }
 
-/// A queue pair that has left its port, and still has that port's buffers.
+/// A queue pair that is no longer polled, and may still be using its buffers.
 #[derive(Debug)]
 pub struct Detached(QueuePair, u64);
 
@@ -48,9 +48,8 @@ pub struct Destroyed(u64);
 
 impl Detached {
     /// Destroying can take milliseconds, so the control thread does it.
-    pub fn destroy(self) -> Destroyed {
-        drop(self.0);
-        Destroyed(self.1)
+    pub fn destroy(self) -> io::Result<Destroyed> {
+        self.0.object.destroy().map(|()| Destroyed(self.1))
     }
 }
 
@@ -59,7 +58,7 @@ struct Sent {
     buffer: Option<TxBuffer>,
     packets: usize,
     signalled: bool,
-    holds_note: bool,
+    holds_control: bool,
     reported: bool,
 }
 
@@ -75,13 +74,13 @@ struct Pair {
     receives: VecDeque<Chain>,
     unposted: usize,
     sends: VecDeque<Sent>,
-    /// Registered memory for messages without packets, which so never wait for a transmit buffer.
-    note: Option<Chain>,
-    note_busy: bool,
+    /// Memory for control messages, so that they never wait for a transmit buffer.
+    control_buffer: Option<Chain>,
+    control_busy: bool,
 }
 
-/// One lane's share of one device: a completion queue, a receive pool and the queue pairs.
-pub struct Port {
+/// What one lane has on one device: a completion queue, a receive pool and the queue pairs.
+pub struct DeviceQueues {
     // Declared first: the queue pairs must be destroyed before any of their memory goes.
     queues: Box<dyn Queues>,
     pairs: Vec<Option<Pair>>,
@@ -102,7 +101,7 @@ pub struct Port {
     taken: usize,
 }
 
-impl Port {
+impl DeviceQueues {
     /// `tx` is the lane's transmit pool, registered with this device.
     pub fn new(queues: Box<dyn Queues>, entries: usize, layout: Layout, tx: Registration) -> Self {
         Self {
@@ -124,7 +123,7 @@ impl Port {
     }
 
     pub fn grow(&mut self, chunk: Chunk) {
-        self.chunks.push(chunk.feed(&mut self.pool));
+        self.chunks.push(chunk.add_to(&mut self.pool));
     }
 
     /// Whether `receives` more would leave an eighth of the completion queue to sends.
@@ -153,8 +152,8 @@ impl Port {
             receives: VecDeque::with_capacity(capacity.receives),
             unposted: 0,
             sends: VecDeque::with_capacity(capacity.sends),
-            note: None,
-            note_busy: false,
+            control_buffer: None,
+            control_busy: false,
         });
         self.queues.adopt(index, pair);
     }
@@ -167,13 +166,18 @@ impl Port {
         Detached(self.queues.release(index), pair.id)
     }
 
-    /// Takes back a destroyed pair's buffers. Returns the packets whose fate is unknown.
-    pub fn reclaim(&mut self, index: usize, proof: Destroyed, tx: &mut TxPool) -> usize {
-        let pair = self.pairs[index].take_if(|pair| pair.id == proof.0 && !pair.attached);
-        let pair = pair.expect("the proof is this pair's");
-        self.stale += pair.receives.len() + pair.sends.len();
-        pair.receives.into_iter().chain(pair.note).for_each(|chain| self.pool.release(chain));
+    /// Forgets a detached pair, and returns how many packets it had not seen acknowledged. Without
+    /// `proof` the device may still use the pair's buffers, so they never return to their pools.
+    pub fn reclaim(&mut self, index: usize, proof: Option<Destroyed>, tx: &mut TxPool) -> usize {
+        let pair = self.pairs[index].take_if(|pair| !pair.attached).expect("the pair is detached");
         let packets = pair.sends.iter().map(|sent| sent.packets).sum();
+        let Some(proof) = proof else { return packets };
+        assert_eq!(proof.0, pair.id, "the proof is for another pair");
+        self.stale += pair.receives.len() + pair.sends.len();
+        pair.receives
+            .into_iter()
+            .chain(pair.control_buffer)
+            .for_each(|chain| self.pool.release(chain));
         pair.sends
             .into_iter()
             .filter_map(|sent| sent.buffer)
@@ -181,9 +185,9 @@ impl Port {
         packets
     }
 
-    /// Gives the pair a head from the pool to send its notes from.
-    pub fn equip(&mut self, index: usize, note: Chain) {
-        let previous = attached(&mut self.pairs, index).note.replace(note);
+    /// Gives the pair a head from the pool to send its control messages from.
+    pub fn set_control_buffer(&mut self, index: usize, control_buffer: Chain) {
+        let previous = attached(&mut self.pairs, index).control_buffer.replace(control_buffer);
         assert!(previous.is_none());
     }
 
@@ -205,8 +209,8 @@ impl Port {
                 .map(|chain| ReceiveRequest { wr_id: pair.id, entries: chain.entries() })
                 .collect();
             pair.unposted -= requests.len();
-            // SAFETY: the chains come from `pool`, whose chunks stay registered as long as the
-            // port. Their handles stay in `receives` until they complete or the pair is destroyed.
+            // SAFETY: the chains come from `pool`, whose chunks stay registered as long as
+            // `self`. Their handles stay in `receives` until they complete or the pair is destroyed.
             unsafe { self.queues.post_receive(index, &requests) }.map_err(|error| error.source)?;
         }
         Ok(())
@@ -244,26 +248,26 @@ impl Port {
         self.stage(index, data, op, Some(buffer), packets)
     }
 
-    /// Has the end of the pair's newest send, which is staged or was just posted, reported at once.
+    /// Asks to be told when the pair's newest send, which is staged or was just posted, is finished.
     pub fn report_last_send(&mut self, index: usize) {
         let sent = attached(&mut self.pairs, index).sends.back_mut().expect("there is a send");
         (sent.reported, sent.signalled) = (true, true);
         self.staged.last_mut().into_iter().for_each(|request| request.signalled = true);
     }
 
-    pub fn can_send_note(&self, index: usize) -> bool {
-        self.can_send(index, 1) && self.pairs[index].as_ref().is_some_and(|pair| !pair.note_busy)
+    pub fn can_send_control(&self, index: usize) -> bool {
+        self.can_send(index, 1) && self.pairs[index].as_ref().is_some_and(|pair| !pair.control_busy)
     }
 
     /// Posts a short message made of `parts`. Returns whether it went inline.
-    pub fn send_note(&mut self, index: usize, parts: [&[u8]; 2]) -> io::Result<bool> {
+    pub fn send_control(&mut self, index: usize, parts: [&[u8]; 2]) -> io::Result<bool> {
         let pair = attached(&mut self.pairs, index);
-        assert!(!pair.note_busy);
-        let note = pair.note.as_mut().expect("the pair was equipped");
-        let (first, second) = self.pool.head_mut(note).split_at_mut(parts[0].len());
+        assert!(!pair.control_busy);
+        let buffer = pair.control_buffer.as_mut().expect("the pair was given one");
+        let (first, second) = self.pool.head_mut(buffer).split_at_mut(parts[0].len());
         first.copy_from_slice(parts[0]);
         second[..parts[1].len()].copy_from_slice(parts[1]);
-        let head = note.entries()[0];
+        let head = buffer.entries()[0];
         let data = Sge::new(head.addr, parts[0].len() + parts[1].len(), head.lkey);
         let inline = self.stage(index, data, SendOp::Send, None, 0);
         self.post_sends().map(|()| inline)
@@ -282,9 +286,9 @@ impl Port {
         let inline = data.length as usize <= pair.max_inline;
         let signalled = (self.staged.len() + 1).is_multiple_of(SIGNAL_EVERY)
             || data.length as usize > self.longest_unsignalled;
-        let holds_note = buffer.is_none() && !inline;
-        pair.note_busy |= holds_note;
-        pair.sends.push_back(Sent { buffer, packets, signalled, holds_note, reported: false });
+        let holds_control = buffer.is_none() && !inline;
+        pair.control_busy |= holds_control;
+        pair.sends.push_back(Sent { buffer, packets, signalled, holds_control, reported: false });
         self.staged.push(SendRequest { wr_id: pair.id | SEND_BIT, op, data, signalled, inline });
         self.staged_for = index;
         self.outstanding += 1;
@@ -294,15 +298,15 @@ impl Port {
     /// Posts the staged chain. After an error the pair is good only for detaching.
     pub fn post_sends(&mut self) -> io::Result<()> {
         let Some(last) = self.staged.last_mut() else { return Ok(()) };
-        // Nothing says that another send will follow, and only a completion frees these.
+        // Only a completion frees these buffers, and no later send may come to bring one.
         last.signalled = true;
         let sends = &mut attached(&mut self.pairs, self.staged_for).sends;
         sends.back_mut().expect("each staged send has its record").signalled = true;
         // A header may grant a receive that is only staged. If that fails, no send may go.
         self.post_receives(self.staged_for).inspect_err(|_| self.staged.clear())?;
-        // SAFETY: each entry lies in `tx` or in a head of `pool`, both registered as long as the
-        // port. A handle to it stays in `sends`, or the note stays busy, until a completion covers
-        // it or the pair is destroyed. An inline note is not written again during the call.
+        // SAFETY: each entry lies in `tx` or in a head of `pool`, both registered as long as
+        // `self`. Its handle stays in `sends`, or the control buffer stays busy, until a completion
+        // covers it or the pair is destroyed. An inline message is not changed during the call.
         let posted = unsafe { self.queues.post_send(self.staged_for, &self.staged) };
         self.staged.clear();
         posted.map_err(|error| error.source)
@@ -335,10 +339,10 @@ impl Port {
             let current =
                 |pair: &&mut Pair| pair.attached && pair.id == completion.wr_id & !SEND_BIT;
             let Some(pair) = pair.filter(current) else { continue };
-            // After a failure the order of completions proves nothing, so the buffers stay put.
+            // After a failure the order of completions proves nothing, so no buffer is freed.
             pair.failed |= completion.error.is_some();
             let done = match completion.error {
-                Some(reason) => Done::Failed(reason),
+                Some(cause) => Done::Failed(cause),
                 None if pair.failed => continue,
                 None if completion.wr_id & SEND_BIT != 0 => {
                     let (finished, reported) = pair.finish_sends(tx);
@@ -380,7 +384,7 @@ impl Pair {
         let mut reported = 0;
         for sent in self.sends.drain(..count) {
             reported += usize::from(sent.reported);
-            self.note_busy &= !sent.holds_note;
+            self.control_busy &= !sent.holds_control;
             sent.buffer.into_iter().for_each(|buffer| tx.release_sent(buffer));
         }
         (count, reported)
