@@ -19,3 +19,5 @@ pub mod lane;
 pub mod link;
 pub mod mailbox;
 pub mod packet;
+pub mod routing;
+pub mod schedule;

@@ -172,6 +172,7 @@ fn peer(page: &mut Page, peer: &Peer) {
         [] => page.field("endpoint", "none, so it has to call"),
         endpoints => page.field("endpoint", join(endpoints)),
     }
+    page.styled("waiting for the address of", WARN, &join(&peer.unresolved));
     page.field("allowed ips", join(&peer.allowed_ips));
     let mut paths = BTreeMap::<_, Vec<_>>::new();
     for each in &peer.connections {
@@ -189,6 +190,7 @@ fn peer(page: &mut Page, peer: &Peer) {
             stalled => page.styled("path", WARN, &format!("{text}, {stalled} stalled")),
         }
     }
+    page.field("version", peer.version.as_deref().unwrap_or_default());
     page.field("mtu", peer.mtu.map(|size| mtu(size, &peer.offloads)).unwrap_or_default());
     let way = |size, packets| format!("{} ({})", bytes(size), count(packets, "packet"));
     let traffic = &peer.traffic;

@@ -1,4 +1,4 @@
-//! The control thread's loop, from the first wait to the last.
+//! The control thread's loop.
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
@@ -8,17 +8,42 @@ use nix::poll::{PollFd, PollFlags, poll};
 
 use super::Daemon;
 use super::socket::{Request, Response};
-use crate::host::{Signal, systemd};
+use crate::host::{Signal, resolver, systemd};
 use crate::lane::thread::timeout;
+use crate::link::timers::FIRST_RETRY;
 
-/// How long connections get to close in good order. What is left then goes with the process.
-const FAREWELL: Duration = Duration::from_secs(1);
+/// How long connections get to close when the daemon stops. The kernel closes what is left.
+const STOP_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// A source of work whose cost grows with the peers. After serving it, the loop ignores it for a
+/// multiple of the time that took, so that it cannot crowd out the connections.
+struct Throttle {
+    pause_ends: Instant,
+    shortest_pause: Duration,
+}
+
+impl Throttle {
+    const FACTOR: u32 = 4;
+    const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+
+    fn run(&mut self, work: impl FnOnce(Instant)) {
+        let start = Instant::now();
+        work(start);
+        let pause =
+            (start.elapsed() * Self::FACTOR).clamp(self.shortest_pause, Self::LONGEST_PAUSE);
+        self.pause_ends = Instant::now() + pause;
+    }
+
+    fn paused_until(&self, now: Instant) -> Option<Instant> {
+        Some(self.pause_ends).filter(|&end| now < end)
+    }
+}
 
 /// Sleeps until a descriptor is readable or `deadline`, and says which are.
 fn wait<const N: usize>(fds: [Option<BorrowedFd>; N], deadline: Instant) -> [bool; N] {
     let mut watched: ArrayVec<_, N> =
         fds.into_iter().flatten().map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
-    // An interrupted wait is an early one.
+    // If a signal interrupts the wait, the next turn only comes early.
     let _ = poll(&mut watched, timeout(deadline, Instant::now()));
     let mut ready = watched.iter().map(|fd| fd.any() == Some(true));
     fds.map(|fd| fd.is_some() && ready.next() == Some(true))
@@ -26,48 +51,53 @@ fn wait<const N: usize>(fds: [Option<BorrowedFd>; N], deadline: Instant) -> [boo
 
 impl Daemon {
     pub(super) fn serve(mut self) {
+        // A change of the host makes calls due, which must not happen more often than retries do.
+        let [mut host, mut names, mut clients] = [FIRST_RETRY, Duration::ZERO, Duration::ZERO]
+            .map(|shortest_pause| Throttle { pause_ends: Instant::now(), shortest_pause });
         loop {
             let now = Instant::now();
             let busy = self.node.turn(now);
-            self.node.take_lookups().for_each(|name| self.resolver.request(&name));
-            self.keep_up(now);
+            while let Some(name) = self.node.next_lookup() {
+                resolver::resolve(name, &self.names);
+            }
+            self.reconcile(now);
 
-            let rest = self.upkeep.rests_until(now);
-            let due =
-                self.node.deadline().into_iter().chain(rest).fold(self.upkeep.due(), Ord::min);
+            let pauses = [&host, &names, &clients].map(|source| source.paused_until(now));
+            let due = pauses.into_iter().flatten().chain(self.node.deadline());
+            let due = due.fold(self.reconciler.due(), Ord::min);
+            let throttled = [self.interface.as_fd(), self.names.as_fd(), self.server.fd()];
+            let [a, b, c] = std::array::from_fn(|n| pauses[n].is_none().then_some(throttled[n]));
             let [lanes, rdma, tcp] = self.node.fds().map(Some);
-            let [signals, names, clients] =
-                [self.signals.as_fd(), self.resolver.as_fd(), self.server.fd()].map(Some);
-            let host = rest.is_none().then(|| self.interface.as_fd());
-            let fds = [signals, host, names, clients, lanes, rdma, tcp];
-            let [signalled, changed, resolved, ..] = wait(fds, if busy { now } else { due });
+            let fds = [Some(self.signals.as_fd()), a, b, c, lanes, rdma, tcp];
+            let [signalled, changed, resolved, asked, ..] = wait(fds, if busy { now } else { due });
 
-            let now = Instant::now();
             if signalled {
                 for signal in self.signals.pending() {
                     match signal {
-                        Signal::Stop => return self.stop(now),
-                        Signal::Reload => drop(self.reload(None, now)),
+                        Signal::Stop => return self.stop(Instant::now()),
+                        Signal::Reload => drop(self.reload(None, Instant::now())),
                     }
                 }
             }
             if changed {
-                self.host_changed(now);
+                host.run(|now| self.host_changed(now));
             }
             if resolved {
-                self.names_resolved(now);
+                names.run(|now| self.names_resolved(now));
             }
-            self.answer_clients(now);
+            if asked {
+                clients.run(|now| self.answer_clients(now));
+            }
         }
     }
 
-    fn answer_clients(&mut self, now: Instant) {
+    pub(super) fn answer_clients(&mut self, now: Instant) {
         while let Some((client, request)) = self.server.next_request(now) {
             let response = match request {
                 Request::Status => {
                     let mut status = self.node.status(now);
                     status.kernel_drops = self.interface.kernel_drops().unwrap_or(0);
-                    status.warnings.extend(self.upkeep.warnings().cloned());
+                    status.warnings.extend(self.reconciler.warnings().cloned());
                     Response::Status(Box::new(status))
                 }
                 Request::Reload { snapshot } => self.reload(snapshot, now),
@@ -80,7 +110,7 @@ impl Daemon {
         systemd::stopping();
         log::info!("stopping");
         self.node.stop(now);
-        let deadline = now + FAREWELL;
+        let deadline = now + STOP_TIMEOUT;
         while Instant::now() < deadline {
             let busy = self.node.turn(Instant::now());
             if self.node.is_stopped() {

@@ -3,23 +3,24 @@
 
 mod event_loop;
 pub mod node;
+mod reconcile;
 mod reload;
 pub mod sizing;
 pub mod socket;
 pub mod status;
-mod upkeep;
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::Instant;
 
 use self::node::{Fabrics, Node, Parts};
+use self::reconcile::Reconciler;
 use self::socket::Server;
-use self::upkeep::Upkeep;
 use crate::buffer::page_size;
 use crate::config::{Loaded, Source};
 use crate::fabric;
-use crate::host::{self, Desired, Interface, Resolver, Signals, limits, systemd};
+use crate::host::resolver::Answer;
+use crate::host::{self, Desired, Interface, Signals, limits, systemd};
 use crate::lane::Lane;
 use crate::lane::thread::Thread;
 use crate::mailbox::Mailbox;
@@ -57,8 +58,8 @@ struct Daemon {
     source: Source,
     server: Server,
     signals: Signals,
-    resolver: Resolver,
-    upkeep: Upkeep,
+    names: Mailbox<Answer>,
+    reconciler: Reconciler,
 }
 
 impl Daemon {
@@ -114,8 +115,8 @@ impl Daemon {
             source,
             server,
             signals,
-            resolver: Resolver::new().map_err(system("start the resolver"))?,
-            upkeep: Upkeep::new(now),
+            names: Mailbox::new().map_err(system("create a mailbox"))?,
+            reconciler: Reconciler::new(now),
         };
         daemon.follow_underlay(now);
         // CAP_IPC_LOCK lifts the limit, so only a try can tell.

@@ -3,17 +3,16 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use crate::buffer::CAPACITY;
-use crate::config::{Config, MAX_LANES, Transport, Tuning};
+use crate::buffer::{CAPACITY, Layout, MAX_ENTRIES, page_size};
+use crate::config::{Bulk, Config, MAX_LANES, Transport, Tuning};
 use crate::host::sysfs::{self, Device, Kind};
 use crate::host::{cpu, limits};
+use crate::lane::most_receives;
 
 /// The default where no port calls for more, given as many CPUs.
 const USUAL_LANES: usize = 4;
 /// The Gbit/s that one lane is counted on to move.
 const LANE_RATE: f64 = 12.0;
-/// The receives that every connection holds, beside the shared `receive-buffers`.
-const LEAST_WINDOW: usize = 4;
 
 /// What a host has to offer a daemon.
 pub struct Resources<'a> {
@@ -48,7 +47,7 @@ pub fn default_lanes(config: &Config, resources: &Resources) -> usize {
         return usual;
     };
     let cpus = cpus_for_lanes(&config.tuning, device, resources.cpus);
-    let each = (most_locked_by_lane(config) * devices.len()) as u64;
+    let each = (most_locked_by_lane(config, usual) * devices.len()) as u64;
     let affordable = resources.lockable.and_then(|bytes| usize::try_from(bytes / each).ok());
     lanes_for(rate).min(cpus).min(affordable.unwrap_or(MAX_LANES)).max(usual)
 }
@@ -92,17 +91,24 @@ fn cards(devices: &[Device]) -> impl Iterator<Item = &Device> {
     devices.iter().filter(move |device| !device.software && has_rc(device))
 }
 
-/// The memory that a lane with one busy peer locks, per device.
+/// The memory that a lane with one busy connection locks, per device.
 pub fn working_set(tuning: &Tuning) -> usize {
-    // A receive is a little larger than a send buffer, and each connection has a few spare.
-    (tuning.send_buffers + 2 * tuning.window) * CAPACITY
+    locked(tuning, 1)
 }
 
-/// The same with all its peers busy.
-pub fn most_locked_by_lane(config: &Config) -> usize {
-    let (tuning, others) = (&config.tuning, config.peers.len().saturating_sub(1));
-    let receives = tuning.receive_buffers.min(tuning.window * others) + LEAST_WINDOW * others;
-    working_set(tuning) + receives * CAPACITY
+/// The same with all peers busy, if there are `lanes` lanes and no peer has more.
+pub fn most_locked_by_lane(config: &Config, lanes: usize) -> usize {
+    let conns = config.peers.iter().map(|peer| peer.endpoints.len().max(lanes).div_ceil(lanes));
+    locked(&config.tuning, conns.sum::<usize>().max(1))
+}
+
+fn locked(tuning: &Tuning, conns: usize) -> usize {
+    // A receive's size depends on the device's scatter limit, so take the largest.
+    let size = |entries| Layout::new(page_size(), entries, tuning.fragment_size).capacity();
+    let receive = (1..=tuning.scatter_entries.min(MAX_ENTRIES)).map(size).max().unwrap_or(CAPACITY);
+    let receives = most_receives(conns, tuning.receive_buffers, tuning.window);
+    let ring_slots = if tuning.bulk == Bulk::Write { conns * tuning.window } else { 0 };
+    (tuning.send_buffers + ring_slots) * CAPACITY + receives * receive
 }
 
 /// Whether any peer, or with no peer the interface, has one of `transports`.

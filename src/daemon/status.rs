@@ -41,7 +41,7 @@ pub struct Status {
     /// Packets that the kernel dropped because the TUN device's queue was full.
     pub kernel_drops: u64,
     /// Handshakes refused by either side, with every reason present: `wrong_key`, `missing_key`,
-    /// `unknown_endpoint`, `unknown_peer`, `version`, `malformed`, `busy`.
+    /// `unknown_endpoint`, `unknown_peer`, `version`, `malformed`, `busy`, `missing_feature`.
     pub refusals: Reasons,
     /// The latest refusal, in words.
     pub last_refusal: Option<String>,
@@ -131,7 +131,7 @@ pub enum PeerState {
     Connecting,
     /// Every lane has a working connection.
     Up,
-    /// Connected, but silent for longer than `stall-timeout`.
+    /// One of its connections has been silent for longer than `stall-timeout`.
     Stalled,
 }
 
@@ -144,9 +144,13 @@ pub struct Peer {
     pub state_seconds: f64,
     /// As configured.
     pub endpoints: Vec<String>,
+    /// The host names among those that have no address yet.
+    pub unresolved: Vec<String>,
     pub allowed_ips: Vec<IpNet>,
-    /// What it calls itself, while it is connected.
+    /// Its identity, while it is connected.
     pub identity: Option<IpAddr>,
+    /// Its version of rctun, while it is connected. Versions without control messages do not say.
+    pub version: Option<String>,
     /// The smaller of its MTU and ours, while it is connected.
     pub mtu: Option<u16>,
     /// The offloads that pass to it whole.

@@ -88,7 +88,7 @@ fn locked_memory(report: &mut Report, machine: &Machine, config: &Config, daemon
         .filter(|device| device.ports.iter().any(|port| !machine.addresses_of(port).is_empty()));
     let resources = machine.resources(daemon);
     let lanes = daemon.map_or_else(|| lane_count(config, &resources), |status| status.lanes.len());
-    let needed = lanes * most_locked_by_lane(config) * devices.count().max(1);
+    let needed = lanes * most_locked_by_lane(config, lanes) * devices.count().max(1);
     let needed = (needed as u64).div_ceil(1 << 20);
 
     let who = if daemon.is_some() { "the daemon" } else { "this user" };

@@ -43,13 +43,14 @@ pub fn parse_list(list: &str) -> Option<Vec<usize>> {
     Some(cpus)
 }
 
-/// Has the pages of `region` come from `node` while it has any. Pages that have been touched or
-/// registered stay where they are.
+/// Has the pages of `region` come from `node` while it has any, and moves those already in use.
+/// Pages that a device has pinned stay where they are.
 pub fn prefer_node(region: &Region, node: usize) -> io::Result<()> {
     const BITS: usize = libc::c_ulong::BITS as usize;
     let mut nodes: [libc::c_ulong; _] = [0; MAX_NODES / BITS];
     *nodes.get_mut(node / BITS).ok_or(Errno::EINVAL)? = 1 << (node % BITS);
-    let (mode, flags) = (libc::c_long::from(libc::MPOL_PREFERRED), 0_usize);
+    const MPOL_MF_MOVE: usize = 2;
+    let (mode, flags) = (libc::c_long::from(libc::MPOL_PREFERRED), MPOL_MF_MOVE);
     // SAFETY: the policy changes no byte of the region. The kernel reads one bit less of the mask
     // than it is told.
     let result = unsafe {

@@ -1,6 +1,6 @@
 //! The state that the interface should be in, and the kernel routes that follow from it.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
@@ -10,7 +10,7 @@ use super::Error;
 use super::netlink::PROTOCOL;
 use super::routes::{MAIN_TABLE, Route};
 use crate::config::{Config, Host};
-use crate::packet::link_local;
+use crate::routing::link_local;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Desired {
@@ -20,7 +20,7 @@ pub struct Desired {
     /// Where routes go. With `None` there are none.
     pub table: Option<u32>,
     /// Every peer's `allowed-ips`.
-    pub prefixes: Vec<IpNet>,
+    pub prefixes: BTreeSet<IpNet>,
     /// The peers' addresses on the underlay, which must stay out of the tunnel.
     pub endpoints: Vec<IpAddr>,
 }
@@ -45,21 +45,21 @@ impl Desired {
     /// Whether `endpoint` is an address inside the tunnel. One that merely lies in a peer's wider
     /// prefix is not: it gets a route of its own.
     pub fn loops(&self, endpoint: IpAddr) -> bool {
-        self.loop_through(endpoint, |host| self.prefixes.contains(host)).is_some()
+        self.loop_through(endpoint).is_some()
     }
 
     /// Fails if any of the endpoints [`loops`](Self::loops).
     pub fn check(&self) -> Result<(), Error> {
-        let prefixes: HashSet<_> = self.prefixes.iter().collect();
         self.endpoints.iter().try_for_each(|&endpoint| {
-            let prefix = self.loop_through(endpoint, |host| prefixes.contains(host));
+            let prefix = self.loop_through(endpoint);
             prefix.map_or(Ok(()), |prefix| Err(Error::Loop { endpoint, prefix }))
         })
     }
 
-    fn loop_through(&self, endpoint: IpAddr, is_prefix: impl Fn(&IpNet) -> bool) -> Option<IpNet> {
+    fn loop_through(&self, endpoint: IpAddr) -> Option<IpNet> {
         let subnet = self.addresses.iter().copied().find(|own| own.contains(&endpoint));
-        subnet.or(Some(endpoint.into()).filter(|host| self.table.is_some() && is_prefix(host)))
+        subnet.or(Some(endpoint.into())
+            .filter(|host| self.table.is_some() && self.prefixes.contains(host)))
     }
 
     /// The configured addresses, and the link-local one.

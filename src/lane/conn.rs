@@ -1,38 +1,39 @@
 //! A lane's record of one connection.
 
-use std::net::IpAddr;
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Instant;
 
 use super::counters::{ConnCounters, PeerCounters};
-use super::message::ConnKey;
+use super::message::{ConnKey, NewConn};
 use super::ring::{LocalRing, RemoteRing};
 use super::tx::FlowKey;
 use crate::link::credits::Credits;
 use crate::link::flight::{Flight, Receipts, Room};
-use crate::link::handshake::{Confirm, Terms};
+use crate::link::handshake::Terms;
 use crate::link::timers::Timers;
-use crate::link::wire::{Header, Kind};
+use crate::link::wire::{Header, Kind, MIN_WINDOW};
+use crate::routing::PeerId;
+
+slotmap::new_key_type! {
+    /// A connection within its lane. It carries a generation, so it never names a later one.
+    pub(super) struct ConnIndex;
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Stage {
-    /// Waiting for the receive pool to grow.
-    Starved,
-    /// Receives are posted. The only message in turn is a confirmation.
-    Ready,
-    /// The control thread is checking the confirmation. Only a nudge is in turn.
-    Proving,
-    /// Our confirmation is due or sent, and any answer completes the handshake.
-    Confirming,
-    Up,
-    /// Out of use, until the control thread detaches and destroys it.
+pub(super) enum Use {
+    /// It has no receives yet, and waits for the receive pool to grow.
+    NeedsMemory,
+    /// It sends only messages without packets.
+    ControlOnly,
+    Packets,
+    /// It waits for the control thread to detach and destroy it.
     Closed,
 }
 
-/// What the handshake settled.
+/// What a connection has once its peer is proved.
 pub(super) struct Session {
     pub terms: Terms,
-    pub link_local: IpAddr,
     pub timers: Timers,
 }
 
@@ -40,15 +41,15 @@ pub(super) struct Session {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Surplus {
     None,
-    /// The last tick found one. A peer that is sending uses it up before the next.
+    /// The last check found one. A peer that is sending will use it up before the next check.
     Seen,
-    /// Up to this many credit messages are sent before the next tick, until it is gone. The peer has
-    /// to answer them with grants, and each of those takes one of its credits.
+    /// The peer is idle. Up to this many credit messages are sent to it before the next check. It
+    /// has to answer them with grants, and each of those spends one of its credits.
     Recalling(u32),
 }
 
 impl Surplus {
-    /// A peer grants once in half a window, so without a bound two large windows would take very many.
+    /// A peer sends only one grant for half a window of messages, so a recall needs a bound.
     pub const RECALL: Self = Self::Recalling(256);
 
     pub fn credit_message_sent(&mut self) {
@@ -60,45 +61,81 @@ impl Surplus {
 
 pub(super) struct Conn {
     pub key: ConnKey,
-    pub share: usize,
-    pub peer: usize,
+    /// Its place among the lane's devices, and among that device's queue pairs.
+    pub device: usize,
+    pub pair: usize,
+    pub peer: PeerId,
     pub number: usize,
-    pub stage: Stage,
+    pub usage: Use,
+    pub session: Option<Session>,
+    /// Whether the peer has sent anything.
+    pub has_heard: bool,
     pub stalled: bool,
-    /// Whether the last tick let its silence pass.
-    pub excused: bool,
-    /// Whether it is in the lane's list of touched connections.
-    pub touched: bool,
+    /// Whether the last check postponed the timeout because completions were unread.
+    pub timeout_postponed: bool,
+    /// Whether it is in the lane's list of that name.
+    pub needs_service: bool,
+    /// Whether it is among its device's claimants.
+    pub is_claimant: bool,
     pub credits: Credits,
     pub surplus: Surplus,
+    pub next_window_review: Instant,
     pub flight: Flight,
     /// The flow of the latest large frame.
     pub bulk_flow: Option<FlowKey>,
     /// None if the peer lacks the feature. A checkpoint is then confirmed by its send's completion.
     pub receipts: Option<Receipts>,
-    /// Whether it has taken flows over from other connections, which are still delivering them.
+    /// Whether it must wait to send, because other connections are still delivering its flows.
     pub held: bool,
-    /// Present from `Confirming` on.
-    pub session: Option<Session>,
-    pub confirm: Option<Confirm>,
+    /// The kinds and bodies of messages without packets that wait to be sent.
+    pub outbox: VecDeque<(Kind, Vec<u8>)>,
     pub keepalive_due: bool,
     pub local_ring: Option<LocalRing>,
     pub remote_ring: Option<RemoteRing>,
     pub counters: Arc<ConnCounters>,
-    /// Kept here because the peer may be gone before the connection is reclaimed.
+    /// Kept here because the peer may be removed before the connection is reclaimed.
     pub peer_counters: Arc<PeerCounters>,
 }
 
 impl Conn {
-    /// Puts the connection, which is at `index`, on the list of those with work to do.
-    pub fn touch(&mut self, index: usize, touched: &mut Vec<usize>) {
-        if !std::mem::replace(&mut self.touched, true) {
-            touched.push(index);
+    pub fn new(
+        key: ConnKey,
+        new: &NewConn,
+        [device, pair]: [usize; 2],
+        peer_counters: Arc<PeerCounters>,
+        now: Instant,
+    ) -> Self {
+        Self {
+            key,
+            device,
+            pair,
+            peer: new.peer,
+            number: new.number,
+            usage: Use::NeedsMemory,
+            session: None,
+            has_heard: false,
+            stalled: false,
+            timeout_postponed: false,
+            needs_service: false,
+            is_claimant: false,
+            credits: Credits::new(u32::try_from(new.capacity.receives).unwrap_or(MIN_WINDOW)),
+            surplus: Surplus::None,
+            next_window_review: now,
+            flight: Flight::new(now),
+            bulk_flow: None,
+            receipts: None,
+            held: false,
+            outbox: VecDeque::new(),
+            keepalive_due: false,
+            local_ring: None,
+            remote_ring: None,
+            counters: new.counters.clone(),
+            peer_counters,
         }
     }
 
     /// Notes a message sent, which serves as a keepalive whatever its kind.
-    pub fn spoke(&mut self, now: Instant) {
+    pub fn message_sent(&mut self, now: Instant) {
         self.keepalive_due = false;
         if let Some(session) = &mut self.session {
             session.timers.message_sent(now);
@@ -116,7 +153,7 @@ impl Conn {
         self.credits.spend(kind, could_use_more).with_receipts(wants_receipt, receipts)
     }
 
-    /// Whether something that a header says cannot wait for data to carry it.
+    /// Whether a keepalive, grant or receipt is too urgent to wait for a data message to carry it.
     pub fn credit_message_is_due(&self) -> bool {
         self.keepalive_due
             || self.credits.grant_is_due()

@@ -109,7 +109,7 @@ impl AddAssign for Load {
 
 /// One lane's traffic with one peer, or with all.
 #[derive(Debug, Default)]
-#[repr(align(128))] // Another lane's counters must not share a cache line, or its prefetch pair.
+#[repr(align(128))] // Another lane's counters must not be in the same two cache lines.
 pub struct PeerCounters {
     pub tx: Flow,
     pub rx: Flow,
@@ -137,7 +137,7 @@ pub struct LaneCounters {
     pub sleeps: Counter,
     /// One from when a read fails for good until the queue is replaced.
     pub tun_failed: Counter,
-    /// A live lane turns at least once a second, which the watchdog relies on.
+    /// A working lane turns at least once a second, which the watchdog relies on.
     pub turns: Counter,
 }
 
@@ -166,7 +166,7 @@ impl LaneCounters {
 
 #[derive(Debug, Default)]
 #[repr(align(128))]
-pub struct PortCounters {
+pub struct DeviceCounters {
     pub receive_buffers: Counter,
     pub receive_buffers_free: Counter,
     pub fragments_used: Counter,

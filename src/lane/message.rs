@@ -1,18 +1,19 @@
 //! What the control thread and a lane say to each other.
 //!
-//! A connection's life is `Attach` → `Attached` → (`Confirmed`) → `Activate` → (`Up`), and from any
-//! point `Detach` → `Detached` → `Reclaim`. The messages are few per connection, which bounds
-//! both mailboxes.
+//! A connection's life is `Attach` → `Attached` → `Activate`, and from any point `Detach` →
+//! `Detached` → `Reclaim`. In between, the lane passes on the messages that it does not handle
+//! itself. Each costs the peer a credit until it is `Handled`, which bounds both mailboxes.
 
 use std::sync::Arc;
 
-use super::counters::{ConnCounters, PeerCounters, PortCounters};
+use super::counters::{ConnCounters, DeviceCounters, PeerCounters};
 use crate::fabric::{
     Capacity, Cause, Chunk, ConnId, Destroyed, Detached, DeviceId, DeviceQueues, QueuePair,
     Registration, WritableChunk,
 };
-use crate::link::handshake::{Confirm, Identity, Terms};
-use crate::packet::Routes;
+use crate::link::handshake::Terms;
+use crate::link::wire::Kind;
+use crate::routing::{Change, PeerId};
 
 /// Which of a node's two fabrics.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -39,55 +40,42 @@ pub struct ConnKey(pub Via, pub ConnId);
 pub struct DeviceKey(pub Via, pub DeviceId);
 
 pub enum Command {
-    /// The routes, and the peers that they index. A peer with new counters is a new peer, and the
-    /// connections of the one before it have been detached.
-    Configure {
-        routes: Arc<Routes>,
-        peers: Vec<Option<Arc<PeerCounters>>>,
-        broadcast: bool,
-    },
-    AddPort {
-        device: DeviceKey,
-        port: Box<DeviceQueues>,
-        numa_node: Option<usize>,
-        counters: Arc<PortCounters>,
-    },
+    /// Comes before any route or connection of the peer.
+    AddPeer(PeerId, Arc<PeerCounters>),
+    /// Comes after the peer's routes have been removed and its connections detached.
+    RemovePeer(PeerId),
+    /// Applied together, with no packet in between.
+    Route(Arc<[Change]>),
+    AddDevice(NewDevice),
     /// The answer to [`Event::PoolLow`].
-    Grow {
-        device: DeviceKey,
-        chunk: Result<Chunk, String>,
-    },
-    /// Sent once every connection on the device has been reclaimed.
-    RemovePort {
-        device: DeviceKey,
-    },
-    /// Post the first receives.
-    Attach(Attach),
-    /// The peer is proved. The connecting side has `confirm` to send, and is up at the answer.
-    Activate {
-        conn: ConnKey,
-        peer: Identity,
-        terms: Terms,
-        confirm: Option<Confirm>,
-    },
+    Grow(DeviceKey, Result<Chunk, String>),
+    /// Comes once every connection on the device has been reclaimed.
+    RemoveDevice(DeviceKey),
+    /// Take a queue pair, and post its first receives.
+    Attach(ConnKey, NewConn),
+    /// The peer is proved. Take its packets, and send it ours once it has sent anything.
+    Activate(ConnKey, Terms),
+    /// Send a message with this body. The lane adds the header.
+    Send(ConnKey, Kind, Vec<u8>),
+    /// The answer to [`Event::Message`].
+    Handled(ConnKey),
     /// Offer the peer this memory for its large messages.
-    OfferRing {
-        conn: ConnKey,
-        chunk: WritableChunk,
-    },
-    Detach {
-        conn: ConnKey,
-    },
-    Reclaim {
-        conn: ConnKey,
-        proof: Option<Destroyed>,
-    },
+    OfferRing(ConnKey, WritableChunk),
+    Detach(ConnKey),
+    /// There is no proof if the queue pair could not be destroyed.
+    Reclaim(ConnKey, Option<Destroyed>),
 }
 
-pub struct Attach {
-    pub conn: ConnKey,
+pub struct NewDevice {
+    pub key: DeviceKey,
+    pub queues: Box<DeviceQueues>,
+    pub numa_node: Option<usize>,
+    pub counters: Arc<DeviceCounters>,
+}
+
+pub struct NewConn {
     pub device: DeviceKey,
-    pub peer: usize,
+    pub peer: PeerId,
     /// The connection's number among the peer's.
     pub number: usize,
     pub pair: QueuePair,
@@ -95,50 +83,33 @@ pub struct Attach {
     pub counters: Arc<ConnCounters>,
 }
 
-#[derive(Debug)]
+/// Destroying a verbs object is slow, so each comes back in an event for the control thread to do it.
 pub enum Event {
-    Attached {
-        conn: ConnKey,
-    },
-    /// The connecting side's confirmation, to be checked.
-    Confirmed {
-        conn: ConnKey,
-        confirm: Confirm,
-    },
-    /// The accepting side has answered our confirmation.
-    Up {
-        conn: ConnKey,
-    },
-    Stalled {
-        conn: ConnKey,
-    },
-    Resumed {
-        conn: ConnKey,
-    },
+    Attached(ConnKey),
+    /// A message that the lane does not handle itself, without its header.
+    Message(ConnKey, Kind, Vec<u8>),
+    /// The peer's first message has arrived, after [`Command::Activate`].
+    Heard(ConnKey),
+    Stalled(ConnKey),
+    Resumed(ConnKey),
     /// The lane no longer uses the connection, and waits for [`Command::Detach`].
-    Failed {
-        conn: ConnKey,
-        failure: Failure,
-    },
-    /// Deregistering a ring is slow too, so it comes back with the queue pair.
-    Detached {
-        conn: ConnKey,
-        pair: Detached,
-        ring: Option<Registration>,
-    },
+    Failed(ConnKey, Failure),
+    /// The queue pair, and the memory of the ring if there was one.
+    Detached(ConnKey, Detached, Option<Registration>),
     PoolLow {
         lane: usize,
         device: DeviceKey,
         receives: usize,
     },
     /// The completion queue is dead, and every connection on it has failed.
-    PortFailed {
+    DeviceFailed {
         lane: usize,
         device: DeviceKey,
     },
-    PortRemoved {
+    DeviceRemoved {
         lane: usize,
         device: DeviceKey,
+        queues: Box<DeviceQueues>,
     },
 }
 

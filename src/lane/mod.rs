@@ -3,40 +3,38 @@
 //!
 //! [`Lane::turn`] does a bounded amount of work and never blocks; [`thread`] calls it in a loop.
 
+mod commands;
 mod conn;
+mod connections;
 pub mod counters;
-mod deliver;
-mod lifecycle;
+mod deadlines;
+mod device;
 pub mod message;
 mod peer;
-mod receive;
 mod ring;
-mod share;
+mod rx;
 mod spin;
+mod steer;
 pub mod thread;
-mod tick;
 mod tx;
 
-use std::collections::HashMap;
 use std::io;
-use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
 use slab::Slab;
 
-use self::conn::Conn;
+use self::connections::Connections;
 use self::counters::LaneCounters;
-use self::message::{Command, ConnKey, Event};
-use self::peer::Peers;
-use self::share::Share;
-use self::tx::{LoneFlow, TxQueues};
-use crate::buffer::{Region, RxPool, TxBuffer};
+use self::device::LaneDevice;
+pub use self::device::most_receives;
+use self::message::{Command, Event, Failure};
+use self::rx::Copies;
+use self::tx::{Reader, RouterState, TxQueues};
+use crate::buffer::{Region, RxPool};
 use crate::config::Tuning;
 use crate::host::Tun;
-use crate::link::timers::Patience;
 use crate::mailbox::{Mailbox, Sender};
-use crate::packet::{Routes, icmp};
 
 /// The most devices that one lane uses.
 pub const MAX_DEVICES: usize = 64;
@@ -53,38 +51,18 @@ pub struct Lane<T> {
     index: usize,
     tuning: Tuning,
     commands: Mailbox<Command>,
-    events: Sender<Event>,
     counters: Arc<LaneCounters>,
-
     tun: T,
-    /// Whether the last turn read anything.
-    flowing: bool,
-    /// Whether the last turn stopped at a bound on commands or reads, with more waiting.
-    cut_short: bool,
-    /// If so, how many small packets in a row it had read.
-    small_run: usize,
+    reader: Reader,
+    router: RouterState,
     tx: TxQueues,
-    lone_flow: LoneFlow,
-    /// What the next packet is read into, and what a packet's pieces are built in. Each is absent
-    /// only while a function works on it.
-    read_buffer: Option<TxBuffer>,
-    piece_buffer: Option<TxBuffer>,
-    icmp: icmp::Limiter,
-    copies: Box<deliver::Copies>,
-
-    routes: Arc<Routes>,
-    broadcast: bool,
-    /// The link-local addresses of connected peers.
-    neighbours: HashMap<IpAddr, usize>,
-    peers: Peers,
-    shares: Slab<Share>,
-    conns: Slab<Conn>,
-    conn_index: HashMap<ConnKey, usize>,
-    /// Connections that may have receives to post or a note to send.
-    touched: Vec<usize>,
-
-    next_tick: Instant,
-    next_review: Instant,
+    copies: Box<Copies>,
+    connections: Connections,
+    devices: Slab<LaneDevice>,
+    /// That of the first device which had one.
+    numa_node: Option<usize>,
+    /// Whether the last turn stopped at its bound on commands or reads, with more waiting.
+    cut_short: bool,
 }
 
 impl<T: Tun> Lane<T> {
@@ -96,8 +74,7 @@ impl<T: Tun> Lane<T> {
         events: Sender<Event>,
         now: Instant,
     ) -> io::Result<(Self, Handle)> {
-        let commands = Mailbox::new()?;
-        let counters = Arc::new(LaneCounters::default());
+        let (commands, counters) = (Mailbox::new()?, Arc::<LaneCounters>::default());
         let mut tx = TxQueues::new(tuning.send_buffers, tuning.packing, counters.clone())?;
         let tx_region = tx.pool().region().clone();
         let handle = Handle { commands: commands.sender(), counters: counters.clone(), tx_region };
@@ -105,28 +82,16 @@ impl<T: Tun> Lane<T> {
             index,
             tuning: tuning.clone(),
             commands,
-            events,
             counters,
             tun,
-            flowing: false,
-            cut_short: false,
-            small_run: 0,
-            read_buffer: tx.pool_mut().take(),
-            piece_buffer: tx.pool_mut().take(),
+            reader: Reader::new(tx.pool_mut()),
+            router: RouterState::new(tx.pool_mut(), now),
             tx,
-            lone_flow: LoneFlow::default(),
-            icmp: icmp::Limiter::new(now),
-            copies: Box::new(deliver::NO_COPIES),
-            routes: Arc::default(),
-            broadcast: false,
-            neighbours: HashMap::new(),
-            peers: Peers::default(),
-            shares: Slab::new(),
-            conns: Slab::new(),
-            conn_index: HashMap::new(),
-            touched: Vec::new(),
-            next_tick: now,
-            next_review: now,
+            copies: Box::new(Copies::EMPTY),
+            connections: Connections::new(events, now),
+            devices: Slab::new(),
+            numa_node: None,
+            cut_short: false,
         };
         lane.publish();
         Ok((lane, handle))
@@ -137,79 +102,84 @@ impl<T: Tun> Lane<T> {
         self.work(now, true)
     }
 
-    /// A turn, with or without a look at the TUN.
+    /// A turn, with or without a read of the TUN.
     fn work(&mut self, now: Instant, read_tun: bool) -> bool {
         self.cut_short = false;
-        let obeyed = self.obey(now);
-        // Completions come before timers: after a pause of our own, they show the peers alive.
-        let completed = self.complete(now);
-        self.restock(now);
-        if now >= self.next_tick {
-            self.tick(now);
-        }
-        if obeyed || completed {
+        let had_commands = self.run_commands(now);
+        // Completions come before timers. If this thread was paused, they show that the peers were
+        // not silent meanwhile.
+        let completed = self.poll_devices(now);
+        self.run_timers(now);
+        self.post_receives(now);
+        if had_commands || completed {
             self.tx.wake_deferred();
         }
         self.send_ready(now);
         // What was just delivered may have been answered already, and the answer can carry the
         // grant. So the TUN is read before any credit message is considered.
-        let read = (read_tun || completed) && self.transmit(now);
-        self.send_notes(now);
+        let read = (read_tun || completed) && self.read_tun(now);
+        self.send_control_messages(now);
         self.publish();
-        obeyed || completed || read
+        had_commands || completed || read
     }
 
     /// Whether the last turn left work that no descriptor will announce.
     fn is_behind(&self) -> bool {
         self.cut_short
             || self.tx.any_ready()
-            || self.shares.iter().any(|(_, share)| !share.dead && share.port.may_have_more())
+            || self.devices.iter().any(|(_, device)| !device.dead && device.queues.may_have_more())
     }
 
     /// Arms the completion queues. Returns whether any was not armed already.
     fn arm(&mut self, now: Instant) -> bool {
         let mut any = false;
-        for index in 0..self.shares.capacity() {
-            let Some(share) = self.shares.get_mut(index).filter(|s| !s.dead && !s.armed) else {
+        for index in 0..self.devices.capacity() {
+            let Some(device) = self.devices.get_mut(index).filter(|it| !it.dead && !it.armed)
+            else {
                 continue;
             };
-            (share.armed, any) = (true, true);
-            if let Err(error) = share.port.arm() {
-                self.fail_share(index, &error, now);
+            (device.armed, any) = (true, true);
+            if let Err(error) = device.queues.arm() {
+                self.fail_device(index, &error, now);
             }
         }
         any
     }
 
+    /// Gives up every connection of a completion queue that can no longer be polled or armed.
+    fn fail_device(&mut self, index: usize, error: &io::Error, now: Instant) {
+        let device = &mut self.devices[index];
+        device.dead = true;
+        self.connections.events.send(Event::DeviceFailed { lane: self.index, device: device.key });
+        for (_, &conn) in &device.conns {
+            let failure = Failure::Resources(format!("the completion queue failed: {error}"));
+            self.connections.fail(conn, failure, &mut self.tx, now);
+        }
+    }
+
     /// When a turn is due even if nothing arrives.
-    pub fn deadline(&self) -> Instant {
-        self.next_tick
+    pub fn deadline(&self) -> Option<Instant> {
+        self.connections.deadlines.next_time()
+    }
+
+    /// The NUMA node that the lane's thread should run on, once it has a device with one.
+    pub fn numa_node(&self) -> Option<usize> {
+        self.numa_node
     }
 
     pub fn tun_mut(&mut self) -> &mut T {
         &mut self.tun
     }
 
-    /// Continues on a queue of a new TUN device.
-    pub fn replace_tun(&mut self, tun: T) {
-        self.tun = tun;
-        self.counters.tun_failed.set(0);
-    }
-
     /// The receive pools, for tests that empty them.
     pub fn receive_pools(&mut self) -> impl Iterator<Item = &mut RxPool> {
-        self.shares.iter_mut().map(|(_, share)| &mut share.port.pool)
-    }
-
-    fn patience(&self) -> Option<Patience> {
-        Patience::of(&self.tuning)
+        self.devices.iter_mut().map(|(_, device)| &mut device.queues.pool)
     }
 
     fn publish(&self) {
-        let in_hand =
-            usize::from(self.read_buffer.is_some()) + usize::from(self.piece_buffer.is_some());
-        self.counters.send_buffers_free.set(self.tx.pool().available() + in_hand);
+        // The reader and the router each keep one buffer, which is empty between turns.
+        self.counters.send_buffers_free.set(self.tx.pool().available() + 2);
         self.counters.turns.add(1);
-        self.shares.iter().for_each(|(_, share)| share.publish());
+        self.devices.iter().for_each(|(_, device)| device.publish());
     }
 }

@@ -8,45 +8,39 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::counters::LaneCounters;
 use super::tx::Message;
-use crate::buffer::{Cursor, Ring, TxPool};
-use crate::fabric::{DeviceQueues, Registration, SendOp, WritableChunk};
+use crate::buffer::{Cursor, TxPool};
+use crate::fabric::{DeviceQueues, SendOp, WritableChunk};
 use crate::link::Violation;
 use crate::link::wire::{self, Header, Kind, MAX_MESSAGE, Placed, RingOffer};
 
-/// Shorter messages go by SEND: they fill only a head, and a second work request would not pay.
+/// Shorter messages go by SEND: they fill only a head, and a second work request costs more than it saves.
 const SHORTEST: usize = 4097;
 /// The end of a transmit buffer is kept for the [`Placed`] message that may follow it.
 pub(super) const PLACED_AT: usize = MAX_MESSAGE - size_of::<Placed>();
 
 /// The ring that the peer writes.
 pub(super) struct LocalRing {
-    ring: Ring,
-    pub registration: Registration,
-    pub offered: bool,
+    pub memory: WritableChunk,
     next: usize,
 }
 
 impl LocalRing {
-    pub fn new(chunk: WritableChunk) -> Self {
-        let WritableChunk { ring, registration } = chunk;
-        Self { ring, registration, offered: false, next: 0 }
-    }
-
-    pub fn offer(&mut self) -> RingOffer {
-        self.offered = true;
-        RingOffer {
-            addr: self.registration.region().addr().into(),
-            rkey: self.registration.rkey.into(),
-            slots: wire::length(self.ring.slots()),
-        }
+    /// Also returns the offer to send.
+    pub fn new(memory: WritableChunk) -> (Self, RingOffer) {
+        let offer = RingOffer {
+            addr: memory.registration.region().addr().into(),
+            rkey: memory.registration.rkey.into(),
+            slots: wire::length(memory.ring.slots()),
+        };
+        (Self { memory, next: 0 }, offer)
     }
 
     /// The next message, which the peer says is `len` bytes long.
     pub fn take(ring: &mut Option<Self>, len: u32) -> Result<Cursor<'_>, Violation> {
-        let this = ring.as_mut().filter(|ring| ring.offered).ok_or(Violation::OutOfTurn)?;
+        let this = ring.as_mut().ok_or(Violation::OutOfTurn)?;
         let slot = this.next;
-        this.next = (slot + 1) % this.ring.slots();
-        this.ring.read(slot, len as usize).ok_or(Violation::BadWrite)
+        this.next = (slot + 1) % this.memory.ring.slots();
+        this.memory.ring.read(slot, len as usize).ok_or(Violation::BadWrite)
     }
 }
 
@@ -78,7 +72,7 @@ impl RemoteRing {
     /// Stages `message`, whose header is written, for the next slot.
     pub fn stage(
         &mut self,
-        port: &mut DeviceQueues,
+        queues: &mut DeviceQueues,
         index: usize,
         pool: &mut TxPool,
         message: Message,
@@ -96,10 +90,10 @@ impl RemoteRing {
             buffer.bytes_mut()[PLACED_AT..].copy_from_slice(placed.as_bytes());
             buffer.share()
         });
-        counters.posted(port.stage_send(index, pool, buffer, 0..len, write, load.packets));
+        counters.posted(queues.stage_send(index, pool, buffer, 0..len, write, load.packets));
         if let Some(buffer) = placed {
             let range = PLACED_AT..MAX_MESSAGE;
-            counters.posted(port.stage_send(index, pool, buffer, range, SendOp::Send, 0));
+            counters.posted(queues.stage_send(index, pool, buffer, range, SendOp::Send, 0));
         }
     }
 }

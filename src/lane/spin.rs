@@ -1,7 +1,7 @@
 //! How long to keep looking for work before going to sleep.
 //!
 //! Spinning saves a wake-up when the next packet is near. It is a loss when packets are far apart,
-//! and a double loss when the program that would send one needs this very CPU. Both show as spins
+//! and a greater one when the program that would send one needs this very CPU. Both show as spins
 //! that find nothing, so each such spin makes the next ones rarer.
 
 use std::time::Duration;
@@ -10,30 +10,30 @@ use crate::config::BusyPoll;
 
 /// About what sleeping and being woken costs.
 const SPIN: Duration = Duration::from_micros(50);
-/// The most idle spells to sleep through before spinning is tried again.
-const LONGEST_REST: u32 = 256;
+/// The most idle periods to sleep through before spinning is tried again.
+const MOST_SKIPS: u32 = 256;
 
 #[derive(Debug)]
 pub(super) struct Spin {
     mode: BusyPoll,
-    /// Idle spells still to sleep through.
-    rest: u32,
-    /// What the next fruitless spin adds to `rest`.
+    /// Idle periods still to sleep through.
+    skips: u32,
+    /// What the next spin that finds nothing adds to `skips`.
     penalty: u32,
 }
 
 impl Spin {
     pub fn new(mode: BusyPoll) -> Self {
-        Self { mode, rest: 0, penalty: 0 }
+        Self { mode, skips: 0, penalty: 0 }
     }
 
-    /// The time to spin, at the start of an idle spell.
+    /// The time to spin, at the start of an idle period.
     pub fn allowance(&mut self) -> Duration {
         match self.mode {
             BusyPoll::Always => SPIN,
-            BusyPoll::Adaptive if self.rest == 0 => SPIN,
+            BusyPoll::Adaptive if self.skips == 0 => SPIN,
             BusyPoll::Adaptive => {
-                self.rest -= 1;
+                self.skips -= 1;
                 Duration::ZERO
             }
             BusyPoll::Never => Duration::ZERO,
@@ -49,8 +49,8 @@ impl Spin {
     }
 
     pub fn found_nothing(&mut self) {
-        self.rest = self.penalty;
-        self.penalty = (self.penalty * 4 + 1).min(LONGEST_REST);
+        self.skips = self.penalty;
+        self.penalty = (self.penalty * 4 + 1).min(MOST_SKIPS);
     }
 }
 
@@ -76,7 +76,7 @@ mod tests {
     fn adaptive_spinning_stops_when_it_does_not_pay_and_returns_when_it_does() {
         let mut spin = Spin::new(BusyPoll::Adaptive);
         assert!(spins(&mut spin, false) < 50);
-        assert!(spins(&mut spin, true) >= 10_000 - LONGEST_REST as usize);
+        assert!(spins(&mut spin, true) >= 10_000 - MOST_SKIPS as usize);
     }
 
     #[test]

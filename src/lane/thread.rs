@@ -3,7 +3,7 @@
 use std::io;
 use std::os::fd::AsFd;
 use std::thread::JoinHandle;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use arrayvec::ArrayVec;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -12,6 +12,9 @@ use super::spin::Spin;
 use super::{Lane, MAX_DEVICES};
 use crate::host::{TunQueue, cpu};
 use crate::mailbox::{Mailbox, Sender};
+
+/// The watchdog takes a lane that does not turn for stuck.
+const LONGEST_SLEEP: Duration = Duration::from_secs(1);
 
 /// The wait for `poll` that ends no sooner than `deadline`.
 pub fn timeout(deadline: Instant, now: Instant) -> PollTimeout {
@@ -24,7 +27,7 @@ enum Order {
     Stop,
 }
 
-/// A running lane. Dropping this stops it, and waits until it has let go of everything.
+/// A running lane. Dropping this stops it, and waits until its thread has ended.
 pub struct Thread {
     orders: Sender<Order>,
     handle: Option<JoinHandle<()>>,
@@ -67,7 +70,10 @@ impl Runner {
             while let Some(order) = self.orders.take() {
                 match order {
                     Order::Stop => return,
-                    Order::Tun(tun) => self.lane.replace_tun(tun),
+                    Order::Tun(tun) => {
+                        self.lane.tun = tun;
+                        self.lane.counters.tun_failed.set(0);
+                    }
                 }
             }
             if !self.placed {
@@ -78,12 +84,12 @@ impl Runner {
         }
     }
 
-    /// Moves the thread to its configured CPU, or else near its first device once it has one.
+    /// Moves the thread to its configured CPU, or else to its NUMA node once it has one.
     fn place(&mut self) {
         let (index, configured) = (self.lane.index, &self.lane.tuning.cpus);
         let cpus = if configured.is_empty() {
-            let Some((_, share)) = self.lane.shares.iter().next() else { return };
-            share.numa_node.map_or(Ok(Vec::new()), cpu::node_cpus)
+            let Some(node) = self.lane.numa_node() else { return };
+            cpu::node_cpus(node)
         } else {
             Ok(vec![configured[index % configured.len()]])
         };
@@ -94,7 +100,7 @@ impl Runner {
         }
     }
 
-    /// Looks for work for as long as that is likely to pay. Returns whether it found some.
+    /// Looks for work for as long as that is likely to save a wake-up. Returns whether it found some.
     fn spin(&mut self) -> bool {
         let allowance = self.spin.allowance();
         if allowance.is_zero() {
@@ -125,16 +131,19 @@ impl Runner {
             return false;
         }
 
-        let shares = || lane.shares.iter().filter(|(_, share)| !share.dead);
+        let devices = || lane.devices.iter().filter(|(_, device)| !device.dead);
         let mailboxes = [self.orders.as_fd(), lane.commands.as_fd()];
         let tun = lane.wants_tun(now).then(|| lane.tun.as_fd());
         let fds =
-            mailboxes.into_iter().chain(shares().map(|(_, share)| share.port.fd())).chain(tun);
+            mailboxes.into_iter().chain(devices().map(|(_, device)| device.queues.fd())).chain(tun);
         let mut fds: ArrayVec<_, { MAX_DEVICES + 3 }> =
             fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
-        let deadline = lane.pause_until(now).into_iter().fold(lane.deadline(), Ord::min);
+        let deadline = [lane.pause_until(now), lane.deadline()]
+            .into_iter()
+            .flatten()
+            .fold(now + LONGEST_SLEEP, Ord::min);
         lane.counters.sleeps.add(1);
-        // An interrupted wait is an early one.
+        // If a signal interrupts the wait, the next turn only comes early.
         let _ = poll(&mut fds, timeout(deadline, now));
 
         let ready: ArrayVec<_, { MAX_DEVICES + 3 }> =
@@ -148,10 +157,10 @@ impl Runner {
         if next_is_ready() {
             lane.commands.acknowledge();
         }
-        for (_, share) in lane.shares.iter_mut().filter(|(_, share)| !share.dead) {
+        for (_, device) in lane.devices.iter_mut().filter(|(_, device)| !device.dead) {
             if next_is_ready() {
-                share.port.acknowledge();
-                share.armed = false;
+                device.queues.acknowledge();
+                device.armed = false;
             }
         }
         next_is_ready()

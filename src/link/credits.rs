@@ -3,7 +3,7 @@
 use super::Violation;
 use super::wire::{Header, Kind, MAX_WINDOW, MIN_WINDOW};
 
-/// A window that has been used this many times over without running out is tried at half its size.
+/// A window is halved after this many windows of messages, if the peer never ran out meanwhile.
 const WINDOWS_UNTIL_SHRINK: u32 = 64;
 
 /// Both directions of one connection. The counts run from its start, and wrap.
@@ -16,17 +16,19 @@ pub struct Credits {
     /// What the peer has been told of `posted`.
     granted: u32,
     received: u32,
+    /// Receives that are posted, but are not granted until the control thread has caught up.
+    withheld: u32,
     /// The window to keep, between `MIN_WINDOW` and `cap`.
     target: u32,
     cap: u32,
     /// Its part of the receives that a lane's connections share. The target stays within this too.
     fair_share: u32,
-    /// Whether the peer has asked for a larger window since [`Self::shrink_if_unused`].
+    /// Whether the peer has asked for a larger window since [`Self::shrink_if_idle`].
     was_asked: bool,
     /// Messages still to come that the peer may have sent before it heard of the last growth.
-    uninformed: u32,
+    sent_before_growth: u32,
     /// Messages since the peer last asked, or the target last fell for that reason.
-    content_for: u32,
+    since_request: u32,
 }
 
 impl Credits {
@@ -38,12 +40,13 @@ impl Credits {
             posted: MIN_WINDOW,
             granted: MIN_WINDOW,
             received: 0,
+            withheld: 0,
             target: MIN_WINDOW,
             cap,
             fair_share: cap,
             was_asked: false,
-            uninformed: 0,
-            content_for: 0,
+            sent_before_growth: 0,
+            since_request: 0,
         }
     }
 
@@ -59,7 +62,7 @@ impl Credits {
 
     /// Receives posted and not yet filled.
     pub fn window(&self) -> u32 {
-        self.posted.wrapping_sub(self.received)
+        self.posted.wrapping_sub(self.received) + self.withheld
     }
 
     /// Receives to post to bring the window to its target.
@@ -113,7 +116,7 @@ impl Credits {
         Header::new(kind, Some(on_the_wire(self.granted)), could_use_more && self.available() <= 1)
     }
 
-    /// Spends a credit on a broadcast, whose header is not this connection's to write.
+    /// Spends a credit on a broadcast, whose header is shared with other connections.
     pub fn spend_without_grant(&mut self) {
         debug_assert!(self.available() > 0);
         self.sent = self.sent.wrapping_add(1);
@@ -123,6 +126,18 @@ impl Credits {
         self.posted = self.posted.wrapping_add(1);
     }
 
+    /// Keeps back the credit for the receive that was just posted.
+    pub fn withhold(&mut self) {
+        (self.posted, self.withheld) = (self.posted.wrapping_sub(1), self.withheld + 1);
+    }
+
+    /// Lets one credit that was kept back be granted.
+    pub fn release(&mut self) {
+        if self.withheld > 0 {
+            (self.posted, self.withheld) = (self.posted.wrapping_add(1), self.withheld - 1);
+        }
+    }
+
     /// Accounts for a receive that a message filled, whatever the message turns out to be.
     pub fn receive_filled(&mut self) -> Result<(), Violation> {
         let had_credit = self.received != self.granted;
@@ -130,7 +145,7 @@ impl Credits {
         had_credit.then_some(()).ok_or(Violation::NoCredit)
     }
 
-    /// Takes the grant and the wish in a message's header.
+    /// Takes the grant, and any request for a larger window, from a message's header.
     pub fn header_received(&mut self, header: &Header) -> Result<(), Violation> {
         if let Some(limit) = header.grant() {
             let available = limit.wrapping_sub(on_the_wire(self.sent)).into();
@@ -139,30 +154,30 @@ impl Credits {
             }
             self.limit = self.sent.wrapping_add(available);
         }
-        self.was_asked |= header.hungry();
-        self.content_for = if header.hungry() { 0 } else { self.content_for + 1 };
-        if self.content_for >= WINDOWS_UNTIL_SHRINK * self.target {
-            self.content_for = 0;
+        self.was_asked |= header.wants_credit();
+        self.since_request = if header.wants_credit() { 0 } else { self.since_request + 1 };
+        if self.since_request >= WINDOWS_UNTIL_SHRINK * self.target {
+            self.since_request = 0;
             self.halve();
         }
         // One receive is missing because of this message. More mean that the last growth still
         // waits for memory.
         let is_growing = self.shortfall() > 1;
-        let grows = header.hungry() && self.uninformed == 0 && !is_growing;
+        let grows = header.wants_credit() && self.sent_before_growth == 0 && !is_growing;
         if grows {
             self.target = (self.target * 2).min(self.cap).min(self.fair_share);
         }
-        self.uninformed = if grows || is_growing {
+        self.sent_before_growth = if grows || is_growing {
             self.granted.wrapping_sub(self.received)
         } else {
-            self.uninformed.saturating_sub(1)
+            self.sent_before_growth.saturating_sub(1)
         };
         Ok(())
     }
 
     /// Halves the target, unless the peer has run out of credits since the last call. Messages fill
     /// the posted receives in turn, so a window that is larger than needed only wastes cache.
-    pub fn shrink_if_unused(&mut self) {
+    pub fn shrink_if_idle(&mut self) {
         if !std::mem::take(&mut self.was_asked) {
             self.halve();
         }
@@ -258,7 +273,7 @@ mod tests {
         settle(&mut ends);
         assert_eq!((ends[0].credits.window(), ends[1].credits.window()), (MIN_WINDOW, 64));
         for _ in 0..70 {
-            ends[1].credits.shrink_if_unused();
+            ends[1].credits.shrink_if_idle();
             send(&mut ends, 0, true);
             settle(&mut ends);
         }
@@ -319,7 +334,7 @@ mod tests {
                     0 => ends[side].backlog += 3,
                     1 | 2 => drop(send(&mut ends, side, step == 2)),
                     3 => drop(receive(&mut ends[side])),
-                    _ => ends[side].credits.shrink_if_unused(),
+                    _ => ends[side].credits.shrink_if_idle(),
                 }
             }
             settle(&mut ends);

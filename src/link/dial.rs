@@ -10,10 +10,10 @@ use super::timers::{FIRST_RETRY, HEAD_START, LAST_RETRY, SETTLED};
 
 /// One way to reach a peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Route {
+pub struct DialTarget {
     /// The peer's endpoint, by its place in the config.
     pub endpoint: usize,
-    /// Whether this is the TCP stand-in for an RDMA endpoint.
+    /// Whether this is the TCP fallback for an RDMA endpoint.
     pub fallback: bool,
 }
 
@@ -31,10 +31,12 @@ pub struct Current {
 
 #[derive(Debug)]
 struct Candidate {
-    route: Route,
+    target: DialTarget,
     calling: bool,
     due: Instant,
     backoff: Duration,
+    /// Calls since the last [`Dialer::start_afresh`].
+    attempts: u32,
 }
 
 /// The calls for one of a peer's connections.
@@ -51,10 +53,14 @@ impl Dialer {
     pub fn new(index: usize, endpoints: usize, with_fallback: bool, now: Instant) -> Self {
         let ranks = endpoints * (1 + usize::from(with_fallback));
         let candidates = (0..ranks).map(|rank| Candidate {
-            route: Route { endpoint: (index + rank) % endpoints, fallback: rank >= endpoints },
+            target: DialTarget {
+                endpoint: (index + rank) % endpoints,
+                fallback: rank >= endpoints,
+            },
             calling: false,
             due: now,
             backoff: FIRST_RETRY,
+            attempts: 0,
         });
         Self { candidates: candidates.collect(), quiet_until: now }
     }
@@ -63,12 +69,12 @@ impl Dialer {
     fn wanted(&self, current: Option<Current>) -> impl Iterator<Item = usize> {
         let mut passed_current = false;
         self.candidates.iter().enumerate().filter_map(move |(rank, candidate)| {
-            let route = candidate.route;
+            let target = candidate.target;
             let wanted = current.is_none_or(|current| {
-                let same_kind = route.fallback == current.fallback;
+                let same_kind = target.fallback == current.fallback;
                 // An unknown address is taken for the preferred endpoint's.
                 let is_current = same_kind
-                    && current.endpoint.map_or(!passed_current, |known| known == route.endpoint);
+                    && current.endpoint.map_or(!passed_current, |known| known == target.endpoint);
                 passed_current |= is_current;
                 if current.stalled {
                     !is_current
@@ -80,13 +86,18 @@ impl Dialer {
         })
     }
 
-    /// The route to call on now, if any. The call must be reported as failed or abandoned.
-    pub fn poll(&mut self, current: Option<Current>, now: Instant) -> Option<Route> {
+    /// The target to call on now, if any. The call must be reported as failed or abandoned.
+    pub fn poll(&mut self, current: Option<Current>, now: Instant) -> Option<DialTarget> {
         let is_due = |&rank: &usize| self.candidates[rank].due.max(self.quiet_until) <= now;
-        let rank = self.wanted(current).find(is_due)?;
+        // When calls are paced, all targets may be overdue each time, and must then take turns.
+        let rank = self
+            .wanted(current)
+            .filter(is_due)
+            .min_by_key(|&rank| self.candidates[rank].attempts)?;
+        self.candidates[rank].attempts += 1;
         self.candidates[rank].calling = true;
         self.quiet_until = now + HEAD_START;
-        Some(self.candidates[rank].route)
+        Some(self.candidates[rank].target)
     }
 
     /// When [`Self::poll`] will next have something.
@@ -94,20 +105,25 @@ impl Dialer {
         self.wanted(current).map(|rank| self.candidates[rank].due.max(self.quiet_until)).min()
     }
 
-    /// A call came to nothing. `jitter` is random, and keeps a cluster from calling in step.
-    pub fn call_failed(&mut self, route: Route, jitter: u8, now: Instant) {
+    /// Whether no call has been made since [`Self::start_afresh`].
+    pub fn is_first_try(&self) -> bool {
+        self.candidates.iter().all(|candidate| candidate.attempts == 0)
+    }
+
+    /// A call failed. `jitter` is random, and keeps a cluster from calling in step.
+    pub fn call_failed(&mut self, target: DialTarget, jitter: u8, now: Instant) {
         self.quiet_until = now;
-        if let Some(candidate) = self.candidate(route) {
+        if let Some(candidate) = self.candidate(target) {
             candidate.calling = false;
             candidate.due = now + candidate.backoff + candidate.backoff * jitter.into() / 1024;
             candidate.backoff = (candidate.backoff * 2).min(LAST_RETRY);
         }
     }
 
-    /// A call ended without a verdict on its route, or became the connection.
-    pub fn call_ended(&mut self, route: Route, now: Instant) {
+    /// A call became the connection, or was closed for a reason that is not its target's fault.
+    pub fn call_ended(&mut self, target: DialTarget, now: Instant) {
         self.quiet_until = now;
-        if let Some(candidate) = self.candidate(route) {
+        if let Some(candidate) = self.candidate(target) {
             candidate.calling = false;
         }
     }
@@ -116,8 +132,7 @@ impl Dialer {
     pub fn connection_lost(&mut self, lifetime: Duration, now: Instant) {
         if lifetime >= SETTLED {
             self.candidates.iter_mut().for_each(|candidate| candidate.backoff = FIRST_RETRY);
-            self.hurry(now);
-            return;
+            return self.start_afresh(now);
         }
         for candidate in &mut self.candidates {
             candidate.due = now + candidate.backoff;
@@ -125,13 +140,18 @@ impl Dialer {
         }
     }
 
-    /// Something changed that may let calls succeed: make every route due.
-    pub fn hurry(&mut self, now: Instant) {
-        self.candidates.iter_mut().for_each(|candidate| candidate.due = now);
+    /// Makes every target due, because something has changed that may let a call succeed.
+    pub fn reset_backoff(&mut self, now: Instant) {
+        self.candidates.iter_mut().for_each(|candidate| candidate.due = candidate.due.min(now));
     }
 
-    fn candidate(&mut self, route: Route) -> Option<&mut Candidate> {
-        self.candidates.iter_mut().find(|candidate| candidate.route == route)
+    /// The same when earlier calls say nothing about the next one, which so counts as a first try.
+    pub fn start_afresh(&mut self, now: Instant) {
+        self.candidates.iter_mut().for_each(|it| (it.due, it.attempts) = (now, 0));
+    }
+
+    fn candidate(&mut self, target: DialTarget) -> Option<&mut Candidate> {
+        self.candidates.iter_mut().find(|candidate| candidate.target == target)
     }
 }
 
@@ -139,26 +159,31 @@ impl Dialer {
 mod tests {
     use super::*;
 
-    const fn rdma(endpoint: usize) -> Route {
-        Route { endpoint, fallback: false }
+    const fn rdma(endpoint: usize) -> DialTarget {
+        DialTarget { endpoint, fallback: false }
     }
 
-    const fn tcp(endpoint: usize) -> Route {
-        Route { endpoint, fallback: true }
+    const fn tcp(endpoint: usize) -> DialTarget {
+        DialTarget { endpoint, fallback: true }
     }
 
-    fn on(route: Route, stalled: bool, steers: bool) -> Option<Current> {
-        Some(Current { endpoint: Some(route.endpoint), fallback: route.fallback, stalled, steers })
+    fn on(target: DialTarget, stalled: bool, steers: bool) -> Option<Current> {
+        Some(Current {
+            endpoint: Some(target.endpoint),
+            fallback: target.fallback,
+            stalled,
+            steers,
+        })
     }
 
-    /// Every route that connection 1 of a two-endpoint `auto` peer calls on, in order.
-    fn calls(current: Option<Current>) -> Vec<Route> {
+    /// Every target that connection 1 of a two-endpoint `auto` peer calls on, in order.
+    fn calls(current: Option<Current>) -> Vec<DialTarget> {
         let mut dialer = Dialer::new(1, 2, true, Instant::now());
         std::iter::from_fn(|| dialer.poll(current, dialer.deadline(current)?)).collect()
     }
 
     #[test]
-    fn only_better_routes_are_called() {
+    fn only_better_targets_are_called() {
         assert_eq!(calls(None), [rdma(1), rdma(0), tcp(1), tcp(0)]);
         assert_eq!(calls(on(rdma(1), false, true)), []);
         assert_eq!(calls(on(rdma(0), false, true)), [rdma(1)]);
@@ -172,7 +197,7 @@ mod tests {
     }
 
     #[test]
-    fn a_stall_calls_on_every_other_route() {
+    fn a_stall_calls_on_every_other_target() {
         assert_eq!(calls(on(rdma(1), true, false)), [rdma(0), tcp(1), tcp(0)]);
     }
 
@@ -187,12 +212,25 @@ mod tests {
     }
 
     #[test]
+    fn overdue_targets_take_turns() {
+        let mut now = Instant::now();
+        let mut dialer = Dialer::new(0, 3, false, now);
+        let called = [(); 5].map(|()| {
+            now += 10 * LAST_RETRY;
+            let target = dialer.poll(None, now).unwrap();
+            dialer.call_failed(target, 0, now);
+            target.endpoint
+        });
+        assert_eq!(called, [0, 1, 2, 0, 1]);
+    }
+
+    #[test]
     fn retries_back_off_to_a_bound() {
         let mut now = Instant::now();
         let mut dialer = Dialer::new(0, 1, false, now);
         let waits = [(); 8].map(|()| {
-            let route = dialer.poll(None, now).unwrap();
-            dialer.call_failed(route, 0, now);
+            let target = dialer.poll(None, now).unwrap();
+            dialer.call_failed(target, 0, now);
             let before = std::mem::replace(&mut now, dialer.deadline(None).unwrap());
             (now - before).as_millis()
         });

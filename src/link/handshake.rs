@@ -20,10 +20,19 @@ pub(super) const MAGIC: [u8; 4] = *b"rctn";
 /// The one version that this build speaks.
 pub const VERSION: u8 = 1;
 
-/// Feature bits. The low eight are offloads. A feature is used when both sides offer it.
-const WRITE: u32 = 1 << 8;
-const WRITE_IMMEDIATE: u32 = 1 << 9;
-const RECEIPTS: u32 = 1 << 10;
+bitflags::bitflags! {
+    /// What a node can do. A feature is used when both sides offer it. On the wire the low eight
+    /// bits are the [`Offloads`].
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct Features: u32 {
+        const WRITE = 1 << 8;
+        const WRITE_IMMEDIATE = 1 << 9;
+        /// It confirms the delivery of messages that ask for that.
+        const RECEIPTS = 1 << 10;
+        /// It takes control messages.
+        const CONTROL = 1 << 11;
+    }
+}
 
 /// The smallest MTU that a peer may announce.
 const MIN_MTU: u16 = 576;
@@ -31,7 +40,7 @@ const MIN_MTU: u16 = 576;
 pub type Nonce = [u8; 16];
 type Proof = [u8; 32];
 
-/// Who a node is, and which run of it this is.
+/// A node's first address, and a random number that changes each time its daemon starts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Identity {
@@ -61,15 +70,12 @@ fn octets(address: IpAddr) -> [u8; 16] {
     }
 }
 
-/// What one side offers and asks; or, from [`Terms::agree`], how to treat the peer.
+/// What one side offers and asks for. After [`Terms::agree`], what holds for sending to the peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Terms {
     pub mtu: u16,
     pub offloads: Offloads,
-    pub write: bool,
-    pub write_immediate: bool,
-    /// Whether it confirms the delivery of messages that ask for that.
-    pub receipts: bool,
+    pub features: Features,
     /// The receives it has posted.
     pub credits: u32,
     /// How often it wants to hear something.
@@ -93,7 +99,7 @@ struct WireTerms {
 }
 
 impl Terms {
-    /// The peer's terms, less what ours do not allow.
+    /// The peer's terms, reduced to what ours allow too.
     fn agree(&self, peer: &WireTerms) -> Result<Self, Refusal> {
         let (features, credits) = (peer.features.get(), u32::from(peer.credits.get()));
         let keepalive = Duration::from_millis(peer.keepalive_ms.get().into());
@@ -104,9 +110,7 @@ impl Terms {
             .then(|| Self {
                 mtu: self.mtu.min(peer.mtu.get()),
                 offloads: self.offloads & Offloads::from_bits_truncate(features),
-                write: self.write && features & WRITE != 0,
-                write_immediate: self.write_immediate && features & WRITE_IMMEDIATE != 0,
-                receipts: self.receipts && features & RECEIPTS != 0,
+                features: self.features & Features::from_bits_truncate(features),
                 credits,
                 keepalive: (!keepalive.is_zero()).then(|| keepalive.max(MIN_KEEPALIVE)),
                 connections: peer.connections.into(),
@@ -116,13 +120,9 @@ impl Terms {
     }
 
     fn encode(&self) -> WireTerms {
-        let features = self.offloads.bits()
-            | (u32::from(self.write) * WRITE)
-            | (u32::from(self.write_immediate) * WRITE_IMMEDIATE)
-            | (u32::from(self.receipts) * RECEIPTS);
         let keepalive_ms = self.keepalive.unwrap_or_default().as_millis();
         WireTerms {
-            features: features.into(),
+            features: (self.offloads.bits() | self.features.bits()).into(),
             mtu: self.mtu.into(),
             credits: u16::try_from(self.credits).unwrap_or(u16::MAX).into(),
             keepalive_ms: u32::try_from(keepalive_ms).unwrap_or(u32::MAX).into(),
@@ -144,7 +144,7 @@ pub struct Request {
     keys: u8,
     identity: Identity,
     nonce: Nonce,
-    /// Lets the other side pick a shared key, and refuse a stranger before spending anything.
+    /// Lets the other side pick a shared key, and refuse an unknown caller before it creates a queue pair.
     hints: [[u8; 4]; MAX_KEYS],
 }
 
@@ -170,7 +170,7 @@ pub struct Confirm {
     proof: Proof,
 }
 
-/// The underlay addresses of a connection. Proofs cover them, so one cannot be relayed.
+/// The underlay addresses of a connection. Proofs cover them, so a handshake cannot be relayed.
 #[derive(Clone, Copy, Debug)]
 pub struct Ends {
     pub connecting: IpAddr,
@@ -304,7 +304,7 @@ impl Initiator {
     }
 }
 
-/// A request that hints at one of our keys, or that has none as we have none.
+/// A request whose hint matches one of our keys, or that has no hint while we have no key.
 #[derive(Debug)]
 pub struct Matched {
     request: Request,

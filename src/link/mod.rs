@@ -3,15 +3,22 @@
 //!
 //! Nothing here does I/O or reads a clock. `docs/protocol.md` describes the same in prose.
 
+pub mod control;
 pub mod credits;
 pub mod dial;
 pub mod flight;
 pub mod handshake;
+pub mod machine;
 pub mod refusal;
 pub mod timers;
 pub mod wire;
 
-/// What a peer did that ends its connection.
+/// The names of a set's features or offloads, as `status` shows them.
+pub fn names(flags: impl bitflags::Flags) -> Vec<String> {
+    flags.iter_names().map(|(name, _)| name.to_lowercase().replace('_', "-")).collect()
+}
+
+/// A breach of the protocol, which ends the connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Violation {
     #[error("a truncated message")]

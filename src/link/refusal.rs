@@ -1,6 +1,6 @@
 //! Why a handshake is refused, and how the other side is told.
 
-use super::handshake::{MAGIC, VERSION};
+use super::handshake::{Features, MAGIC, VERSION};
 
 /// The text reads the same on both nodes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -27,11 +27,14 @@ pub enum Refusal {
     Malformed,
     #[error("busy: too many handshakes at once, or short of resources")]
     Busy,
+    /// Found only after the proof, so it is never sent in a rejection.
+    #[error("missing feature: the peer lacks {}; upgrade it", super::names(*.0).join(", "))]
+    MissingFeature(Features),
 }
 
 impl Refusal {
     /// The names that `status` counts refusals under.
-    pub const COUNTED: [&str; 7] = [
+    pub const COUNTED: [&str; 8] = [
         "wrong_key",
         "missing_key",
         "unknown_endpoint",
@@ -39,6 +42,7 @@ impl Refusal {
         "version",
         "malformed",
         "busy",
+        "missing_feature",
     ];
 
     fn code(self) -> u8 {
@@ -51,6 +55,7 @@ impl Refusal {
             Self::Version { .. } => 5,
             Self::Malformed => 6,
             Self::Busy => 7,
+            Self::MissingFeature(_) => 8,
         }
     }
 

@@ -6,15 +6,15 @@ use crate::config::Tuning;
 
 /// From the first step of a connection to its proof.
 pub const HANDSHAKE: Duration = Duration::from_secs(5);
-/// An unanswered confirmation is followed by a keepalive after this long. Soft-iWARP accepts before
-/// it watches the socket, and a first message that lands in between lies unread until a second.
+/// An unanswered confirmation is followed by an empty message, a *nudge*, after this long.
+/// Soft-iWARP can leave a connection's first message unread until a second one arrives.
 pub const NUDGE: Duration = Duration::from_millis(250);
 /// The wait after a first failure to connect. It doubles with each further one.
 pub const FIRST_RETRY: Duration = Duration::from_millis(100);
 pub const LAST_RETRY: Duration = Duration::from_secs(4);
-/// The head start that an attempt gets before another path is tried beside it.
+/// How long a call runs alone before another path is tried beside it.
 pub const HEAD_START: Duration = Duration::from_millis(500);
-/// A connection that lasted this long earns an immediate retry when it ends.
+/// A connection that lasted this long is retried at once when it ends.
 pub const SETTLED: Duration = Duration::from_secs(2);
 /// How long packets wait for a peer that is new or has just lost its connections.
 pub const GRACE: Duration = Duration::from_secs(3);
@@ -27,13 +27,13 @@ pub const MIN_KEEPALIVE: Duration = Duration::from_millis(100);
 
 /// How long this node lets a connection be silent.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Patience {
+pub struct Timeouts {
     pub stall: Duration,
     pub dead: Duration,
 }
 
-impl Patience {
-    /// None if keepalives are off, for silence then means nothing.
+impl Timeouts {
+    /// None if keepalives are off, since a healthy peer is then silent too.
     pub fn of(tuning: &Tuning) -> Option<Self> {
         tuning.keepalive.then_some(Self { stall: tuning.stall_timeout, dead: tuning.dead_timeout })
     }
@@ -51,10 +51,10 @@ pub enum Health {
     Dead,
 }
 
-/// When a connection last spoke, and last heard.
+/// When a connection last sent a message, and last received one.
 #[derive(Debug)]
 pub struct Timers {
-    patience: Option<Patience>,
+    timeouts: Option<Timeouts>,
     /// What the peer asked for.
     keepalive: Option<Duration>,
     heard: Instant,
@@ -62,8 +62,8 @@ pub struct Timers {
 }
 
 impl Timers {
-    pub fn new(patience: Option<Patience>, keepalive: Option<Duration>, now: Instant) -> Self {
-        Self { patience, keepalive, heard: now, sent: now }
+    pub fn new(timeouts: Option<Timeouts>, keepalive: Option<Duration>, now: Instant) -> Self {
+        Self { timeouts, keepalive, heard: now, sent: now }
     }
 
     pub fn message_received(&mut self, now: Instant) {
@@ -74,24 +74,19 @@ impl Timers {
         self.sent = now;
     }
 
-    /// When to follow up a confirmation.
-    pub fn nudge(&self) -> Instant {
-        self.sent + NUDGE
-    }
-
     pub fn silence(&self, now: Instant) -> Duration {
         now - self.heard
     }
 
     pub fn health(&self, now: Instant) -> Health {
-        match self.patience {
-            Some(patience) if self.silence(now) >= patience.dead => Health::Dead,
-            Some(patience) if self.silence(now) >= patience.stall => Health::Stalled,
+        match self.timeouts {
+            Some(timeouts) if self.silence(now) >= timeouts.dead => Health::Dead,
+            Some(timeouts) if self.silence(now) >= timeouts.stall => Health::Stalled,
             _ => Health::Alive,
         }
     }
 
-    /// Whether to send a keepalive. It may go early, so that all of a lane's share one wake-up.
+    /// Whether to send a keepalive. It may go early, so that one wake-up serves many connections.
     pub fn keepalive_is_due(&self, now: Instant) -> bool {
         self.keepalive.is_some_and(|interval| now - self.sent >= interval / 2)
     }
@@ -99,9 +94,9 @@ impl Timers {
     /// When to look again, given that a keepalive that is due now is being sent.
     pub fn deadline(&self, now: Instant) -> Option<Instant> {
         let sent = if self.keepalive_is_due(now) { now } else { self.sent };
-        let silent = self.patience.map(|patience| match self.health(now) {
-            Health::Alive => self.heard + patience.stall,
-            _ => self.heard + patience.dead,
+        let silent = self.timeouts.map(|timeouts| match self.health(now) {
+            Health::Alive => self.heard + timeouts.stall,
+            _ => self.heard + timeouts.dead,
         });
         self.keepalive.map(|interval| sent + interval).into_iter().chain(silent).min()
     }
@@ -111,17 +106,17 @@ impl Timers {
 mod tests {
     use super::*;
 
-    const PATIENCE: Patience =
-        Patience { stall: Duration::from_secs(2), dead: Duration::from_secs(30) };
+    const TIMEOUTS: Timeouts =
+        Timeouts { stall: Duration::from_secs(2), dead: Duration::from_secs(30) };
 
     #[test]
     fn silence_stalls_then_kills_and_a_message_revives() {
         let start = Instant::now();
-        let mut timers = Timers::new(Some(PATIENCE), None, start);
+        let mut timers = Timers::new(Some(TIMEOUTS), None, start);
         let stall = timers.deadline(start).unwrap();
-        assert_eq!((stall - start, timers.health(stall)), (PATIENCE.stall, Health::Stalled));
+        assert_eq!((stall - start, timers.health(stall)), (TIMEOUTS.stall, Health::Stalled));
         let dead = timers.deadline(stall).unwrap();
-        assert_eq!((dead - start, timers.health(dead)), (PATIENCE.dead, Health::Dead));
+        assert_eq!((dead - start, timers.health(dead)), (TIMEOUTS.dead, Health::Dead));
         timers.message_received(dead);
         assert_eq!(timers.health(dead), Health::Alive);
     }
@@ -129,7 +124,7 @@ mod tests {
     #[test]
     fn traffic_puts_the_keepalive_off() {
         let start = Instant::now();
-        let mut timers = Timers::new(None, Some(PATIENCE.keepalive()), start);
+        let mut timers = Timers::new(None, Some(TIMEOUTS.keepalive()), start);
         let due = timers.deadline(start).unwrap();
         assert!(timers.keepalive_is_due(due));
         timers.message_sent(due);
@@ -141,6 +136,6 @@ mod tests {
         let start = Instant::now();
         let timers = Timers::new(None, None, start);
         assert_eq!(timers.deadline(start), None);
-        assert_eq!(timers.health(start + PATIENCE.dead), Health::Alive);
+        assert_eq!(timers.health(start + TIMEOUTS.dead), Health::Alive);
     }
 }

@@ -32,6 +32,8 @@ const _: () = assert!(FULL_MESSAGE == 65_520 + OVERHEAD);
 /// The longest message, and the size of a ring's slot.
 pub const MAX_MESSAGE: usize = 65_600;
 const _: () = assert!(MAX_MESSAGE == CAPACITY);
+/// The longest body of a message without packets. With its header it fits a receive's head.
+pub const MAX_CONTROL_BODY: usize = 4096 - HEADER_LEN;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
@@ -46,6 +48,8 @@ pub enum Kind {
     Ring = 4,
     /// The length of the data message that was just written to the ring.
     Placed = 5,
+    /// [`Record`](super::control::Record)s, for a peer that has that feature.
+    Control = 6,
 }
 
 /// The start of every message.
@@ -59,15 +63,16 @@ pub struct Header {
 
 impl Header {
     const GRANT: u8 = 1;
-    const HUNGRY: u8 = 2;
+    const WANTS_CREDIT: u8 = 2;
     const WANTS_RECEIPT: u8 = 4;
     /// The three bits from this one on hold a number of receipts.
     const RECEIPTS_SHIFT: u8 = 3;
 
     /// `grant` is the number of receives that the sender has ever posted, wrapping. A broadcast
-    /// has none, since the same bytes go to every peer. `hungry` asks for a larger window.
-    pub fn new(kind: Kind, grant: Option<u16>, hungry: bool) -> Self {
-        let flags = (u8::from(grant.is_some()) * Self::GRANT) | (u8::from(hungry) * Self::HUNGRY);
+    /// has none, since the same bytes go to every peer. `wants_credit` asks for a larger window.
+    pub fn new(kind: Kind, grant: Option<u16>, wants_credit: bool) -> Self {
+        let flags = (u8::from(grant.is_some()) * Self::GRANT)
+            | (u8::from(wants_credit) * Self::WANTS_CREDIT);
         Self { kind: kind as u8, flags, credit: grant.unwrap_or(0).into() }
     }
 
@@ -88,7 +93,7 @@ impl Header {
     }
 
     pub fn kind(&self) -> Result<Kind, Violation> {
-        [Kind::Data, Kind::Credit, Kind::Confirm, Kind::Ring, Kind::Placed]
+        [Kind::Data, Kind::Credit, Kind::Confirm, Kind::Ring, Kind::Placed, Kind::Control]
             .into_iter()
             .find(|&kind| kind as u8 == self.kind)
             .ok_or(Violation::UnknownKind(self.kind))
@@ -98,8 +103,8 @@ impl Header {
         (self.flags & Self::GRANT != 0).then(|| self.credit.get())
     }
 
-    pub fn hungry(&self) -> bool {
-        self.flags & Self::HUNGRY != 0
+    pub fn wants_credit(&self) -> bool {
+        self.flags & Self::WANTS_CREDIT != 0
     }
 }
 
@@ -112,7 +117,7 @@ pub struct RingOffer {
     pub slots: U32,
 }
 
-/// A message that stands in for immediate data on devices that have none.
+/// Sent after a WRITE on devices that have no immediate data.
 #[derive(Clone, Copy, Debug, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Placed {
@@ -156,12 +161,14 @@ mod tests {
 
     #[test]
     fn golden_bytes() {
-        let header = |kind, grant, hungry| Header::new(kind, grant, hungry).as_bytes().to_vec();
+        let header =
+            |kind, grant, wants_credit| Header::new(kind, grant, wants_credit).as_bytes().to_vec();
         assert_eq!(header(Kind::Data, Some(0x0201), true), [1, 3, 1, 2]);
         assert_eq!(header(Kind::Data, None, false), [1, 0, 0, 0]);
         assert_eq!(header(Kind::Credit, Some(5), false), [2, 1, 5, 0]);
         assert_eq!(header(Kind::Confirm, Some(4), false), [3, 1, 4, 0]);
         assert_eq!(header(Kind::Ring, Some(6), false), [4, 1, 6, 0]);
+        assert_eq!(header(Kind::Control, Some(7), false), [6, 1, 7, 0]);
         let receipts = Header::new(Kind::Credit, Some(5), false).with_receipts(true, 6);
         assert_eq!(receipts.as_bytes(), [2, 0b11_0101, 5, 0]);
         assert_eq!((receipts.wants_receipt(), receipts.receipts()), (true, 6));
@@ -179,11 +186,11 @@ mod tests {
     fn unknown_flags_are_ignored_and_unknown_kinds_are_not() {
         let header: Header = read(&mut cursor(&[2, 0xfd, 5, 0])).unwrap();
         assert_eq!(
-            (header.kind(), header.grant(), header.hungry()),
+            (header.kind(), header.grant(), header.wants_credit()),
             (Ok(Kind::Credit), Some(5), false)
         );
-        let header: Header = read(&mut cursor(&[6, 0, 0, 0])).unwrap();
-        assert_eq!(header.kind(), Err(Violation::UnknownKind(6)));
+        let header: Header = read(&mut cursor(&[7, 0, 0, 0])).unwrap();
+        assert_eq!(header.kind(), Err(Violation::UnknownKind(7)));
     }
 
     #[test]

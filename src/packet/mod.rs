@@ -10,7 +10,6 @@ pub mod icmp;
 mod ip;
 mod long_header;
 mod offload;
-mod routes;
 #[cfg(test)]
 mod samples;
 mod segments;
@@ -21,7 +20,6 @@ pub use fit::{Fit, Pieces};
 pub use frame::{Frame, HEADERS_LEN, Handling, check_received};
 pub use long_header::LongHeader;
 pub use offload::{OFFLOAD_LEN, Offloads};
-pub use routes::{Routes, link_local};
 
 /// A frame whose headers contradict each other, its length, or the offloads agreed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

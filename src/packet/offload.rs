@@ -1,7 +1,5 @@
 //! The virtio-net header: the work that a frame leaves to whoever takes it.
 
-use std::ops::{BitAnd, BitOr};
-
 use etherparse::{IpNumber, TcpHeader, UdpHeader};
 use zerocopy::little_endian::U16;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
@@ -27,62 +25,24 @@ pub(super) const GSO_TUNNEL6: u8 = 0x40;
 const GSO_TUNNEL: u8 = GSO_TUNNEL4 | GSO_TUNNEL6;
 pub(super) const GSO_ECN: u8 = 0x80;
 
-/// A set of offloads. The bits are part of the wire protocol.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Offloads(u32);
+bitflags::bitflags! {
+    /// A set of offloads. The bits are part of the wire protocol.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub struct Offloads: u32 {
+        /// Transport checksums may be left unfinished.
+        const CHECKSUM = 1;
+        /// TCP segmentation, over IPv4 and IPv6 and with ECN.
+        const TSO = 2;
+        /// UDP segmentation.
+        const USO = 4;
+        /// Either segmentation inside a UDP tunnel, with or without an outer checksum.
+        const UDP_TUNNEL = 8;
+    }
+}
 
 impl Offloads {
-    pub const NONE: Self = Self(0);
-    /// Transport checksums may be left unfinished.
-    pub const CHECKSUM: Self = Self(1);
-    /// TCP segmentation, over IPv4 and IPv6 and with ECN.
-    pub const TSO: Self = Self(2);
-    /// UDP segmentation.
-    pub const USO: Self = Self(4);
-    /// Either segmentation inside a UDP tunnel, with or without an outer checksum.
-    pub const UDP_TUNNEL: Self = Self(8);
-    pub const ALL: Self = Self(15);
-
-    pub const fn bits(self) -> u32 {
-        self.0
-    }
-
-    /// The offloads among `bits` that this version knows.
-    pub const fn from_bits_truncate(bits: u32) -> Self {
-        Self(bits & Self::ALL.0)
-    }
-
-    pub const fn contains(self, other: Self) -> bool {
-        self.0 & other.0 == other.0
-    }
-
-    /// The members' names, as status shows them.
-    pub fn names(self) -> impl Iterator<Item = &'static str> {
-        [
-            (Self::CHECKSUM, "checksum"),
-            (Self::TSO, "tso"),
-            (Self::USO, "uso"),
-            (Self::UDP_TUNNEL, "udp-tunnel"),
-        ]
-        .into_iter()
-        .filter_map(move |(offload, name)| self.contains(offload).then_some(name))
-    }
-}
-
-impl BitAnd for Offloads {
-    type Output = Self;
-
-    fn bitand(self, other: Self) -> Self {
-        Self(self.0 & other.0)
-    }
-}
-
-impl BitOr for Offloads {
-    type Output = Self;
-
-    fn bitor(self, other: Self) -> Self {
-        Self(self.0 | other.0)
-    }
+    pub const NONE: Self = Self::empty();
+    pub const ALL: Self = Self::all();
 }
 
 /// `struct virtio_net_hdr`. Offsets count from the start of the IP packet.
@@ -205,7 +165,7 @@ mod tests {
     fn unknown_bits_are_dropped() {
         let offloads = Offloads::from_bits_truncate(0xf5);
         assert_eq!(offloads.bits(), 5);
-        assert_eq!(offloads.names().collect::<Vec<_>>(), ["checksum", "uso"]);
+        assert_eq!(crate::link::names(offloads), ["checksum", "uso"]);
         assert_eq!(offloads & (Offloads::TSO | Offloads::USO), Offloads::USO);
         assert!(!offloads.contains(Offloads::CHECKSUM | Offloads::TSO));
     }

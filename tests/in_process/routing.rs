@@ -5,7 +5,8 @@ use std::net::IpAddr;
 use etherparse::{
     IpNumber, Ipv4Header, Ipv4HeaderSlice, PacketBuilder, SlicedPacket, TransportSlice,
 };
-use rctun::packet::{OFFLOAD_LEN, Offloads, link_local};
+use rctun::packet::{OFFLOAD_LEN, Offloads};
+use rctun::routing::link_local;
 
 use crate::support::cluster::{Cluster, Plan, SECOND};
 use crate::support::host::{overlay, overlay6};

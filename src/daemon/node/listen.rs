@@ -1,13 +1,13 @@
-//! Listening: one listener per transport and local address, kept in step with the host.
+//! Listening: one listener per transport and local address, updated to follow the host.
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
-use std::time::Instant;
 
-use super::Node;
-use crate::config::Transport;
+use super::Fabrics;
+use crate::config::{Config, Transport};
+use crate::daemon::sizing::uses;
 use crate::daemon::status;
-use crate::fabric::{Device, Error};
+use crate::fabric::{Device, Error, Fabric};
 use crate::lane::message::Via;
 
 #[derive(Default)]
@@ -32,41 +32,45 @@ impl Listeners {
         };
         self.open.iter().map(listener).collect()
     }
-}
 
-impl Node {
-    /// Listens wherever the config and the host's addresses, `local`, allow, and nowhere else.
-    /// A device can appear without any notice, so call this every second or so.
-    pub fn listen(&mut self, local: &[IpAddr], now: Instant) {
-        let before: Vec<_> = self.listeners.open.keys().copied().collect();
-        let warnings: Vec<_> =
-            Via::ALL.into_iter().flat_map(|via| self.listen_via(via, local)).collect();
-        for warning in warnings.iter().filter(|warning| !self.listeners.warnings.contains(warning))
-        {
+    /// Listens where `config` and the host's addresses allow, and with no config nowhere. Returns
+    /// whether any listener is new.
+    pub fn update(
+        &mut self,
+        fabrics: &mut Fabrics,
+        config: Option<&Config>,
+        local: &[IpAddr],
+    ) -> bool {
+        let before: Vec<_> = self.open.keys().copied().collect();
+        let warnings =
+            Via::ALL.map(|via| self.update_via(fabrics.get(via), via, config, local)).concat();
+        for warning in warnings.iter().filter(|warning| !self.warnings.contains(warning)) {
             log::warn!("{warning}");
         }
-        self.listeners.warnings = warnings;
-        if self.listeners.open.keys().any(|listener| !before.contains(listener)) {
-            self.hurry(now);
-        }
+        self.warnings = warnings;
+        self.open.keys().any(|listener| !before.contains(listener))
     }
 
-    fn uses(&self, via: Via) -> bool {
-        let unused = if via == Via::Tcp { Transport::Rdma } else { Transport::Tcp };
-        let by_default = self.peers.is_empty() && self.config.interface.transport != unused;
-        !self.stopping && (by_default || self.peers.iter().any(|(_, peer)| peer.allows(via)))
-    }
+    /// Returns warnings.
+    fn update_via(
+        &mut self,
+        fabric: &mut dyn Fabric,
+        via: Via,
+        config: Option<&Config>,
+        local: &[IpAddr],
+    ) -> Vec<String> {
+        let transport = if via == Via::Tcp { Transport::Tcp } else { Transport::Rdma };
+        let interface =
+            config.filter(|it| uses(it, &[transport, Transport::Auto])).map(|it| &it.interface);
+        let (used, named) =
+            (interface.is_some(), interface.is_some_and(|it| !it.listen.is_empty()));
+        let wanted = Vec::from_iter(interface.into_iter().flat_map(|interface| {
+            let port = if via == Via::Tcp { interface.tcp_port } else { interface.port };
+            let addresses = if named { &interface.listen } else { local };
+            addresses.iter().map(move |&ip| SocketAddr::new(ip, port))
+        }));
 
-    /// Returns what is amiss.
-    fn listen_via(&mut self, via: Via, local: &[IpAddr]) -> Vec<String> {
-        let (used, interface) = (self.uses(via), &self.config.interface);
-        let named = !interface.listen.is_empty();
-        let port = if via == Via::Tcp { interface.tcp_port } else { interface.port };
-        let addresses = if named { &interface.listen } else { local };
-        let wanted: Vec<_> =
-            addresses.iter().filter(|_| used).map(|&ip| SocketAddr::new(ip, port)).collect();
-
-        let (fabric, open) = (self.fabrics.get(via), &mut self.listeners.open);
+        let open = &mut self.open;
         open.retain(|&(other, address), _| {
             let stale = other == via && !wanted.contains(&address);
             if stale {
@@ -89,7 +93,7 @@ impl Node {
                 Err(error) => warnings.push(error.to_string()),
             }
         }
-        if used && warnings.is_empty() && self.listeners.devices(via).next().is_none() {
+        if used && warnings.is_empty() && self.devices(via).next().is_none() {
             let no_address = || {
                 format!(
                     "no address to listen for {} on; give the underlay interface one",

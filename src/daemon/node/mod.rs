@@ -1,55 +1,41 @@
 //! The control thread's decisions: who to call, whom to accept, and what each lane is given.
 //!
 //! A [`Node`] reaches the world only through its fabrics and the lanes' mailboxes, and is told the
-//! time. The daemon drives it from `poll`, and the simulation from a virtual clock.
+//! time. The daemon drives it from `poll`, and the simulation from a virtual clock. It passes each
+//! event to the part that owns the records: [`PeerTable`], [`Connector`] or [`Devices`].
 
-mod calls;
-mod conn;
-mod journal;
+mod connector;
+mod devices;
 mod listen;
+mod log;
 mod peer;
-mod ports;
-mod reconfigure;
+mod peers;
 mod report;
-mod review;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Instant;
 
-use slab::Slab;
-
-use self::conn::Conn;
-use self::journal::Refusals;
+use self::connector::{Connector, Context};
+use self::devices::Devices;
+pub use self::devices::Fabrics;
 use self::listen::Listeners;
-use self::peer::Peer;
-use self::ports::PortState;
-use crate::config::{Config, Key, Tuning};
-use crate::fabric::{self, Fabric};
-use crate::lane::message::{ConnKey, DeviceKey, Event, Via};
-use crate::lane::{self, message::Command};
-use crate::link::handshake::Identity;
+use self::peers::PeerTable;
+use crate::config::{Config, Key};
+use crate::fabric;
+use crate::lane;
+use crate::lane::message::{Command, ConnKey, DeviceKey, Event, Via};
+use crate::link::dial::Dialer;
+use crate::link::machine::Input;
 use crate::mailbox::Mailbox;
-use crate::packet::{Offloads, Routes};
+use crate::packet::Offloads;
 
 /// Events taken from one source in one turn, so that a flood of calls cannot hold up the rest.
 const EVENT_BUDGET: usize = 256;
 
-/// A node's two fabrics. In tests and benchmarks either can be a `memory` fabric.
-pub struct Fabrics {
-    pub rdma: Box<dyn Fabric>,
-    pub tcp: Box<dyn Fabric>,
-}
-
-impl Fabrics {
-    fn get(&mut self, via: Via) -> &mut dyn Fabric {
-        match via {
-            Via::Rdma => &mut *self.rdma,
-            Via::Tcp => &mut *self.tcp,
-        }
-    }
-}
+type Lanes = Arc<[lane::Handle]>;
 
 /// What a node is made of.
 pub struct Parts {
@@ -69,61 +55,29 @@ pub struct Parts {
 
 pub struct Node {
     config: Config,
-    keys: Vec<Key>,
-    identity: Identity,
-    offloads: Offloads,
-    page_size: usize,
-    entropy: blake3::OutputReader,
     started: Instant,
-
-    lanes: Vec<lane::Handle>,
+    lanes: Lanes,
     events: Mailbox<Event>,
-    fabrics: Fabrics,
     listeners: Listeners,
-    ports: BTreeMap<(DeviceKey, usize), PortState>,
-
-    peers: Slab<Peer>,
-    routes: Arc<Routes>,
-    conns: BTreeMap<ConnKey, Conn>,
-    /// Calls accepted and not yet proved.
-    unproved: usize,
-    /// When each peer next needs a review.
-    agenda: BTreeSet<(Instant, usize)>,
-    lookups: BTreeSet<String>,
-    refusals: Refusals,
-    /// Why a receive pool could not grow, until one can.
-    memory_warning: Option<String>,
-    stopping: bool,
+    peers: PeerTable,
+    connector: Connector,
+    devices: Devices,
 }
 
 impl Node {
     /// A node that is not listening yet: see [`Self::listen`].
     pub fn new(parts: Parts, now: Instant) -> Self {
         let Parts { config, keys, fabrics, lanes, events, offloads, page_size, seed } = parts;
-        let mut entropy = blake3::Hasher::new_keyed(&seed).finalize_xof();
-        let instance = u64::from_le_bytes(random(&mut entropy));
+        let lanes = Lanes::from(lanes);
         let mut node = Self {
-            identity: Identity::new(config.interface.identity(), instance),
             config: Config { peers: Vec::new(), ..config.clone() },
-            keys: keys.clone(),
-            offloads,
-            page_size,
-            entropy,
             started: now,
-            lanes,
             events,
-            fabrics,
             listeners: Listeners::default(),
-            ports: BTreeMap::new(),
-            peers: Slab::new(),
-            routes: Arc::default(),
-            conns: BTreeMap::new(),
-            unproved: 0,
-            agenda: BTreeSet::new(),
-            lookups: BTreeSet::new(),
-            refusals: Refusals::default(),
-            memory_warning: None,
-            stopping: false,
+            peers: PeerTable::new(lanes.clone()),
+            connector: Connector::new(config.interface.identity(), offloads, seed, now),
+            devices: Devices::new(fabrics, lanes.clone(), config.tuning.clone(), page_size),
+            lanes,
         };
         node.reconfigure(config, keys, now);
         node
@@ -133,14 +87,37 @@ impl Node {
         &self.config
     }
 
+    /// The connector, and all that it works on.
+    fn connector(&mut self, now: Instant) -> (&mut Connector, Context<'_>) {
+        let Self { config, lanes, peers, devices, connector, .. } = self;
+        (connector, Context { config, lanes, peers, devices, now })
+    }
+
+    /// Applies all of `config`, whose name, MTU and tuning must be those that the node has. A
+    /// connection ends only if the new config would not have made it. Listeners follow at the next
+    /// [`Self::listen`].
+    pub fn reconfigure(&mut self, config: Config, keys: Vec<Key>, now: Instant) {
+        let old = std::mem::replace(&mut self.config, config).interface;
+        let (connector, cx) = &mut self.connector(now);
+        let new = &cx.config.interface;
+        let affects_all =
+            (old.identity(), old.port, old.tcp_port) != (new.identity(), new.port, new.tcp_port);
+        let outdated = cx.peers.outdated(cx.config, affects_all);
+        outdated.iter().for_each(|&id| connector.forget_peer(cx, id));
+        connector.set_credentials(cx, keys);
+        for id in cx.peers.apply(cx.config, &outdated, now) {
+            connector.forget_peer(cx, id);
+        }
+    }
+
     /// The descriptors that become readable when a turn is due.
     pub fn fds(&self) -> [BorrowedFd<'_>; 3] {
-        [self.events.as_fd(), self.fabrics.rdma.fd(), self.fabrics.tcp.fd()]
+        [self.events.as_fd(), self.devices.fabrics.rdma.fd(), self.devices.fabrics.tcp.fd()]
     }
 
     /// When a turn is due even if no descriptor becomes readable.
     pub fn deadline(&self) -> Option<Instant> {
-        self.agenda.first().map(|&(when, _)| when)
+        self.peers.due.next_time().into_iter().chain(self.connector.deadline()).min()
     }
 
     /// Handles what is waiting, up to a bound. Call it again before sleeping if it returns true.
@@ -154,89 +131,116 @@ impl Node {
         }
         for via in Via::ALL {
             for _ in 0..EVENT_BUDGET {
-                let Some(event) = self.fabrics.get(via).next_event() else { break };
+                let Some(event) = self.devices.fabrics.get(via).next_event() else { break };
                 self.fabric_event(via, event, now);
                 busy = true;
             }
         }
-        for _ in 0..EVENT_BUDGET {
-            let Some(&(_, peer)) = self.agenda.first().filter(|(when, _)| *when <= now) else {
-                break;
-            };
-            self.review(peer, now);
-            busy = true;
-        }
-        busy
+        let (connector, cx) = &mut self.connector(now);
+        busy | connector.poll(cx, EVENT_BUDGET)
     }
 
     fn lane_event(&mut self, event: Event, now: Instant) {
+        let (connector, cx) = &mut self.connector(now);
         match event {
-            Event::Attached { conn } => self.attached(conn, now),
-            Event::Confirmed { conn, confirm } => self.confirmed(conn, &confirm, now),
-            Event::Up { conn } => self.answered(conn, now),
-            Event::Stalled { conn } => self.set_stalled(conn, true, now),
-            Event::Resumed { conn } => self.set_stalled(conn, false, now),
-            Event::Failed { conn, failure } => self.lane_failed(conn, &failure, now),
-            Event::Detached { conn, pair, ring } => {
-                let proof = pair.destroy().ok();
-                drop(ring);
-                self.finish_closing(conn, proof);
+            Event::Attached(key) => connector.advance(cx, key, Input::ReceivesPosted),
+            Event::Heard(key) => connector.advance(cx, key, Input::Heard),
+            Event::Message(key, kind, body) => {
+                connector.advance(cx, key, Input::Message(kind, &body));
+                connector.tell_lane(cx, key, Command::Handled(key));
             }
-            Event::PoolLow { lane, device, receives } => self.grow_pool(device, lane, receives),
-            Event::PortFailed { lane, device } => self.retire_port(device, lane, now),
-            Event::PortRemoved { lane, device } => self.port_removed(device, lane),
+            Event::Stalled(key) => connector.set_stalled(cx, key, true),
+            Event::Resumed(key) => connector.set_stalled(cx, key, false),
+            Event::Failed(key, failure) => connector.lane_failed(cx, key, &failure),
+            Event::Detached(key, pair, ring) => cx.devices.destroy_pair(key, pair, ring),
+            Event::PoolLow { lane, device, receives } => {
+                cx.devices.grow_pool(device, lane, receives)
+            }
+            Event::DeviceFailed { lane, device } => {
+                for (key, reason) in cx.devices.retire(device, lane) {
+                    connector.fail(cx, key, &reason);
+                }
+            }
+            Event::DeviceRemoved { lane, device, queues } => {
+                cx.devices.destroy_queues(device, lane, queues)
+            }
         }
     }
 
     fn fabric_event(&mut self, via: Via, event: fabric::Event, now: Instant) {
         use fabric::Event as E;
+        let (connector, cx) = &mut self.connector(now);
+        let key = |id| ConnKey(via, id);
         match event {
-            E::FindingPath { .. } => {}
-            E::Resolved { id, path } => self.resolved(ConnKey(via, id), path, now),
-            E::Request { id, path, data } => self.requested(ConnKey(via, id), path, &data, now),
-            E::Accepted { id, data } => self.accepted(ConnKey(via, id), &data, now),
-            E::Rejected { id, data } => self.rejected(ConnKey(via, id), &data, now),
-            E::Failed { id, reason } => self.broke(ConnKey(via, id), &reason, now),
+            E::FindingPath { id } => connector.finding_path(key(id), now),
+            E::Resolved { id, path } => connector.resolved(cx, key(id), path),
+            E::Request { id, path, data } => connector.requested(cx, key(id), path, &data),
+            E::Accepted { id, data } => connector.accepted(cx, key(id), &data),
+            E::Rejected { id, data } => connector.advance(cx, key(id), Input::Rejected(&data)),
+            E::Failed { id, reason } => connector.broke(cx, key(id), &reason),
             E::DeviceRemoved { device, listeners } => {
+                for (key, reason) in cx.devices.remove(DeviceKey(via, device)) {
+                    connector.fail(cx, key, &reason);
+                }
                 listeners.into_iter().for_each(|address| self.listeners.lost(via, address));
-                self.device_removed(DeviceKey(via, device), now);
             }
             E::ListenerLost { address } => self.listeners.lost(via, address),
         }
     }
 
-    /// Whether a lane has found its TUN queue dead, and waits for another.
-    pub fn needs_tun(&self) -> bool {
-        self.lanes.iter().any(|lane| lane.counters.tun_failed.get() != 0)
+    /// Listens wherever the config and the host's addresses, `local`, allow, and nowhere else.
+    /// A device can appear without any notice, so call this every second or so.
+    pub fn listen(&mut self, local: &[IpAddr], now: Instant) {
+        let config = Some(&self.config).filter(|_| !self.connector.stopping);
+        if self.listeners.update(&mut self.devices.fabrics, config, local) {
+            self.peers.redial_all(Dialer::start_afresh, now);
+        }
+    }
+
+    /// Makes every missing connection's next call due, because a link or an address has changed.
+    pub fn reset_backoff(&mut self, now: Instant) {
+        self.peers.redial_all(Dialer::reset_backoff, now);
+    }
+
+    /// A host name to look up now. Its answer must go to [`Self::name_resolved`].
+    pub fn next_lookup(&mut self) -> Option<String> {
+        self.connector.lookups.start_next()
+    }
+
+    /// Takes a name's addresses, and says whether they changed. A failure keeps the old ones.
+    pub fn name_resolved(
+        &mut self,
+        name: &str,
+        answer: io::Result<Vec<IpAddr>>,
+        now: Instant,
+    ) -> bool {
+        let (connector, cx) = &mut self.connector(now);
+        connector.name_resolved(cx, name, answer)
+    }
+
+    /// The addresses that the endpoints' host names stand for.
+    pub fn resolved_addresses(&self) -> impl Iterator<Item = IpAddr> {
+        self.peers.all().flat_map(peer::Peer::names).flat_map(|(_, addresses)| addresses).copied()
+    }
+
+    /// Finds out now whether `len` bytes can be registered, if there is a device to try it on.
+    pub fn try_registering(&mut self, len: usize) -> Result<(), fabric::Error> {
+        let device = self.listeners.devices(Via::Rdma).next();
+        device.map_or(Ok(()), |device| self.devices.chunk(Via::Rdma, device, len).map(drop))
     }
 
     /// Closes every connection, and makes no more. Turn it and its lanes until [`Self::is_stopped`].
     pub fn stop(&mut self, now: Instant) {
-        self.stopping = true;
+        let (connector, cx) = &mut self.connector(now);
+        connector.stop(cx);
         self.listen(&[], now);
-        self.close_where(|_| true, now);
     }
 
     pub fn is_stopped(&self) -> bool {
-        self.stopping && self.conns.is_empty()
+        self.connector.stopping && self.devices.pairs() == 0
     }
 
-    /// How often each lane has turned. One whose count stands still for seconds is stuck.
-    pub fn heartbeats(&self) -> Vec<u64> {
-        self.lanes.iter().map(|lane| lane.counters.turns.get()).collect()
+    pub fn lane_counters(&self) -> impl Iterator<Item = &lane::counters::LaneCounters> {
+        self.lanes.iter().map(|lane| &*lane.counters)
     }
-
-    fn tuning(&self) -> &Tuning {
-        &self.config.tuning
-    }
-
-    fn tell(&self, lane: usize, command: Command) {
-        self.lanes[lane].commands.send(command);
-    }
-}
-
-fn random<const N: usize>(entropy: &mut blake3::OutputReader) -> [u8; N] {
-    let mut bytes = [0; N];
-    entropy.fill(&mut bytes);
-    bytes
 }

@@ -4,13 +4,16 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::journal::Journal;
+use log::Level;
+
+use super::log::PeerLog;
 use crate::config::{self, Host, Interface, Transport};
 use crate::daemon::status::PeerState;
 use crate::lane::counters::PeerCounters;
 use crate::lane::message::{ConnKey, Via};
-use crate::link::dial::{Dialer, Route};
+use crate::link::dial::{DialTarget, Dialer};
 use crate::link::handshake::{Identity, Terms};
+use crate::routing::{Claim, link_local};
 
 /// One of the peer's numbered connections.
 pub(super) struct Slot {
@@ -35,16 +38,20 @@ pub(super) struct Peer {
     /// By endpoint.
     addresses: Vec<Addresses>,
     pub slots: Vec<Slot>,
-    /// The run of the peer that was proved last, and its terms.
+    /// What its latest handshake proved.
     pub known: Option<(Identity, Terms)>,
+    /// The address that it last proved as its identity. It stays the peer's while the peer is down.
+    pub identity: Option<IpAddr>,
+    /// What the lanes and the directory have of [`Self::claims`].
+    pub published: Vec<Claim>,
+    /// Its version of rctun, if it has said.
+    pub version: Option<String>,
     pub state: PeerState,
     pub since: Instant,
     /// Whether any of its connections is on the TCP fallback.
     pub fallback: bool,
     pub connects: u64,
-    pub journal: Journal,
-    /// Its entry in the agenda.
-    pub due: Option<Instant>,
+    pub log: PeerLog,
 }
 
 impl Peer {
@@ -55,18 +62,20 @@ impl Peer {
             addresses: Vec::new(),
             slots: Vec::new(),
             known: None,
+            identity: None,
+            published: Vec::new(),
+            version: None,
             state: PeerState::Down,
             since: now,
             fallback: false,
             connects: 0,
-            journal: Journal::default(),
-            due: None,
+            log: PeerLog::default(),
         };
         peer.start_over(now);
         peer
     }
 
-    /// Forgets all that followed from the endpoints. No connection may be left.
+    /// Forgets what was learnt through the endpoints. It must have no connection left.
     pub fn start_over(&mut self, now: Instant) {
         let addresses = self.config.endpoints.iter().map(|endpoint| match endpoint.host {
             Host::Address(address) => Addresses { list: vec![address], next: 0 },
@@ -75,7 +84,27 @@ impl Peer {
         self.addresses = addresses.collect();
         self.known = None;
         self.slots.clear();
-        self.ensure_slot(self.connections() - 1, now);
+        self.ensure_slot(0, now);
+    }
+
+    /// Its prefixes, and the link-local address of every identity that it is known to be allowed.
+    pub fn claims(&self) -> Vec<Claim> {
+        let prefixes = self.config.allowed_ips.iter().copied();
+        let hosts = prefixes.clone().filter(|net| net.prefix_len() == net.max_prefix_len());
+        let identities = hosts.map(|net| net.addr()).chain(self.identity);
+        prefixes
+            .map(Claim::Prefix)
+            .chain(identities.map(link_local).map(Claim::LinkLocal))
+            .collect()
+    }
+
+    /// Its open connections and calls.
+    pub fn conns(&self) -> Vec<ConnKey> {
+        self.slots
+            .iter()
+            .flat_map(|slot| slot.current.iter().chain(&slot.pending))
+            .copied()
+            .collect()
     }
 
     /// The connections that this node wants: one per lane, or per endpoint if that is more.
@@ -119,12 +148,12 @@ impl Peer {
         self.addresses.iter().position(|addresses| addresses.list.contains(&address))
     }
 
-    /// Where to call for `route`. None while its name has no address.
-    pub fn target(&mut self, route: Route, interface: &Interface) -> Option<(Via, SocketAddr)> {
-        let addresses = &mut self.addresses[route.endpoint];
+    /// Where to call for `target`. None while its name has no address.
+    pub fn address(&self, target: DialTarget, interface: &Interface) -> Option<(Via, SocketAddr)> {
+        let addresses = &self.addresses[target.endpoint];
         let address = addresses.list[addresses.next.checked_rem(addresses.list.len())?];
-        let given = self.config.endpoints[route.endpoint].port;
-        let (via, port) = match (self.config.transport, route.fallback) {
+        let given = self.config.endpoints[target.endpoint].port;
+        let (via, port) = match (self.config.transport, target.fallback) {
             (Transport::Tcp, _) => (Via::Tcp, given.unwrap_or(interface.tcp_port)),
             (_, false) => (Via::Rdma, given.unwrap_or(interface.port)),
             (_, true) => {
@@ -136,37 +165,50 @@ impl Peer {
     }
 
     /// Moves on from an address that a call failed at, if the endpoint's name has others.
-    pub fn pass_over(&mut self, route: Route, failed: IpAddr) {
-        let addresses = &mut self.addresses[route.endpoint];
+    pub fn skip_address(&mut self, target: DialTarget, failed: IpAddr) {
+        let addresses = &mut self.addresses[target.endpoint];
         if let Some(at) = addresses.list.iter().position(|&address| address == failed) {
             addresses.next = at + 1;
         }
     }
 
-    /// Takes a name's addresses. Returns whether they are news.
-    pub fn learn(&mut self, name: &str, list: &[IpAddr]) -> bool {
-        let mut news = false;
+    /// Takes a name's addresses. Returns whether they changed.
+    pub fn set_addresses(&mut self, name: &str, list: &[IpAddr]) -> bool {
+        let mut changed = false;
         for (endpoint, addresses) in self.config.endpoints.iter().zip(&mut self.addresses) {
             if matches!(&endpoint.host, Host::Name(own) if own == name) && addresses.list != list {
                 addresses.list = list.to_vec();
-                news = true;
+                changed = true;
             }
         }
-        news
+        changed
     }
 
-    pub fn has_name(&self, name: &str) -> bool {
-        self.config.endpoints.iter().any(|e| matches!(&e.host, Host::Name(own) if own == name))
+    /// The endpoints' host names, each with its addresses.
+    pub fn names(&self) -> impl Iterator<Item = (&str, &[IpAddr])> {
+        self.config.endpoints.iter().zip(&self.addresses).filter_map(|(endpoint, addresses)| {
+            match &endpoint.host {
+                Host::Name(name) => Some((name.as_str(), &addresses.list[..])),
+                Host::Address(_) => None,
+            }
+        })
     }
 
-    pub fn resolved_addresses(&self) -> impl Iterator<Item = IpAddr> {
-        let endpoints = self.config.endpoints.iter().zip(&self.addresses);
-        let named = endpoints.filter(|(endpoint, _)| matches!(endpoint.host, Host::Name(_)));
-        named.flat_map(|(_, addresses)| addresses.list.iter().copied())
-    }
-
-    /// Lets every connection that is missing or out of place be called for now.
-    pub fn hurry(&mut self, now: Instant) {
-        self.slots.iter_mut().for_each(|slot| slot.dialer.hurry(now));
+    /// Logs what users want to know of a change to this state and transport.
+    pub fn log_change(&mut self, state: PeerState, fallback: bool, now: Instant) {
+        let of_state = match state {
+            _ if state == self.state => None,
+            PeerState::Up => Some((Level::Info, " is up")),
+            PeerState::Down => Some((Level::Info, " is down")),
+            PeerState::Connecting | PeerState::Stalled => None,
+        };
+        let of_transport = match (self.fallback, fallback) {
+            (false, true) => Some((Level::Warn, ": falling back to TCP until RDMA works")),
+            (true, false) if state != PeerState::Down => Some((Level::Info, " is back on RDMA")),
+            _ => None,
+        };
+        for (level, change) in of_state.into_iter().chain(of_transport) {
+            self.log.announce(level, &self.config.name, change, now);
+        }
     }
 }

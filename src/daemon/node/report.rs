@@ -9,8 +9,8 @@ use crate::buffer::{CAPACITY, Layout};
 use crate::daemon::status::{self, PeerState, Reasons, Status, Traffic};
 use crate::lane::counters::{PeerCounters, Reason};
 use crate::lane::message::ConnKey;
+use crate::link::names;
 use crate::link::wire::OVERHEAD;
-use crate::packet::Offloads;
 
 fn traffic<'a>(counters: impl Iterator<Item = &'a PeerCounters>) -> Traffic {
     counters.fold(Traffic::default(), |sum, PeerCounters { tx, rx, .. }| Traffic {
@@ -30,16 +30,11 @@ fn drops<'a>(counters: impl Iterator<Item = &'a PeerCounters> + Clone) -> Reason
     Reason::NAMES.into_iter().enumerate().map(|(reason, name)| (name.into(), sum(reason))).collect()
 }
 
-fn names(offloads: Offloads) -> Vec<String> {
-    offloads.names().map(String::from).collect()
-}
-
 impl Node {
     /// Everything but what only the host knows: the kernel's drops, and its own warnings.
     pub fn status(&self, now: Instant) -> Status {
         let interface = &self.config.interface;
-        let mut peers: Vec<_> =
-            self.peers.iter().map(|(_, peer)| self.peer_status(peer, now)).collect();
+        let mut peers: Vec<_> = self.peers.all().map(|peer| self.peer_status(peer, now)).collect();
         peers.sort_by(|a, b| a.name.cmp(&b.name));
         Status {
             interface: interface.name.clone(),
@@ -48,51 +43,50 @@ impl Node {
             uptime_seconds: (now - self.started).as_secs_f64(),
             addresses: interface.addresses.clone(),
             mtu: interface.mtu,
-            offloads: names(self.offloads),
-            authenticated: !self.keys.is_empty(),
+            offloads: names(self.connector.offloads),
+            authenticated: !self.connector.keys.is_empty(),
             listeners: self.listeners.report(),
             warnings: self.warnings().cloned().collect(),
             pool_bytes: self.pool_bytes(),
-            queue_pairs: self.conns.values().filter(|conn| conn.path.is_some()).count() as u64,
-            devices: self.devices(),
+            queue_pairs: self.devices.pairs() as u64,
+            devices: self.device_status(),
             lanes: self.lanes.iter().map(lane_status).collect(),
             peers,
             drops: drops(self.lanes.iter().map(|lane| &lane.counters.total)),
             kernel_drops: 0,
-            refusals: self.refusals.counts(),
-            last_refusal: self.refusals.last.clone(),
+            refusals: self.connector.refusals.counts(),
+            last_refusal: self.connector.refusals.last.clone(),
         }
     }
 
     fn warnings(&self) -> impl Iterator<Item = &String> {
-        self.listeners.warnings.iter().chain(&self.memory_warning)
+        self.listeners.warnings.iter().chain(&self.devices.memory_warning)
     }
 
     /// The state in one line.
     pub fn summary(&self) -> String {
-        let up = self.peers.iter().filter(|(_, peer)| peer.state == PeerState::Up).count();
+        let up = self.peers.all().filter(|peer| peer.state == PeerState::Up).count();
         let warning = self.warnings().next().map(|warning| format!("; {warning}"));
-        format!("{up} of {} peers up{}", self.peers.len(), warning.unwrap_or_default())
+        format!("{up} of {} peers up{}", self.config.peers.len(), warning.unwrap_or_default())
     }
 
     fn pool_bytes(&self) -> u64 {
         let tx = self.lanes.iter().map(|lane| lane.tx_region.size());
-        let rings = self.conns.values().map(|conn| conn.ring_bytes);
-        let rx = self
-            .ports
-            .values()
-            .map(|port| port.counters.receive_buffers.get() * port.layout.capacity() as u64);
-        tx.chain(rings).sum::<usize>() as u64 + rx.sum::<u64>()
+        let rx =
+            self.devices.queues.values().map(|queues| {
+                queues.counters.receive_buffers.get() * queues.layout.capacity() as u64
+            });
+        (tx.sum::<usize>() + self.devices.ring_bytes()) as u64 + rx.sum::<u64>()
     }
 
-    fn devices(&self) -> Vec<status::Device> {
+    fn device_status(&self) -> Vec<status::Device> {
         let mut devices = BTreeMap::new();
-        for (&(key, _), port) in &self.ports {
-            let layout = port.layout;
+        for (&(key, _), queues) in &self.devices.queues {
+            let layout = queues.layout;
             let device = devices.entry(key).or_insert_with(|| status::Device {
-                name: port.device.name.clone(),
-                kind: port.device.kind.into(),
-                numa_node: port.device.numa_node,
+                name: queues.device.name.clone(),
+                kind: queues.device.kind.into(),
+                numa_node: queues.device.numa_node,
                 layout: status::Layout {
                     head_bytes: layout.head() as u64,
                     fragment_bytes: if layout.fragments() == 0 {
@@ -106,11 +100,11 @@ impl Node {
                 },
                 ..Default::default()
             });
-            device.receive_buffers += port.counters.receive_buffers.get();
-            device.receive_buffers_free += port.counters.receive_buffers_free.get();
-            device.fragments_used += port.counters.fragments_used.get();
-            device.fragments_recycled += port.counters.fragments_recycled.get();
-            device.tiny_messages += port.counters.tiny_messages.get();
+            device.receive_buffers += queues.counters.receive_buffers.get();
+            device.receive_buffers_free += queues.counters.receive_buffers_free.get();
+            device.fragments_used += queues.counters.fragments_used.get();
+            device.fragments_recycled += queues.counters.fragments_recycled.get();
+            device.tiny_messages += queues.counters.tiny_messages.get();
         }
         devices.into_values().collect()
     }
@@ -127,8 +121,14 @@ impl Node {
             state: peer.state,
             state_seconds: (now - peer.since).as_secs_f64(),
             endpoints: peer.config.endpoints.iter().map(ToString::to_string).collect(),
+            unresolved: peer
+                .names()
+                .filter(|(_, found)| found.is_empty())
+                .map(|(name, _)| name.into())
+                .collect(),
             allowed_ips: peer.config.allowed_ips.clone(),
             identity: known.map(|(identity, _)| identity.address()),
+            version: known.and(peer.version.clone()),
             mtu: known.map(|(_, terms)| terms.mtu),
             offloads: known.map(|(_, terms)| names(terms.offloads)).unwrap_or_default(),
             fallback: peer.fallback,
@@ -137,18 +137,14 @@ impl Node {
             traffic: traffic(counters),
             queue: self.queue_status(peer),
             drops,
-            last_error: peer.journal.last.as_ref().map(|(text, _)| text.clone()),
-            last_error_seconds: peer
-                .journal
-                .last
-                .as_ref()
-                .map(|&(_, when)| (now - when).as_secs_f64()),
+            last_error: peer.log.last.as_ref().map(|(text, _)| text.clone()),
+            last_error_seconds: peer.log.last.as_ref().map(|&(_, when)| (now - when).as_secs_f64()),
         }
     }
 
     fn queue_status(&self, peer: &Peer) -> status::Queue {
         let current = peer.slots.iter().filter_map(|slot| slot.current);
-        let conns = current.map(|key| &self.conns[&key].counters);
+        let conns = current.map(|key| &self.connector.conns[&key].counters);
         let delay = conns.clone().map(|counters| counters.queue_delay.get()).max();
         let total_delay: Duration = peer.counters.iter().map(|it| it.queue_delay.get()).sum();
         status::Queue {
@@ -160,7 +156,7 @@ impl Node {
     }
 
     fn conn_status(&self, key: ConnKey, now: Instant) -> Option<status::Connection> {
-        let conn = &self.conns[&key];
+        let conn = &self.connector.conns[&key];
         let path = conn.path.as_ref()?;
         Some(status::Connection {
             index: conn.number as u64,
@@ -170,8 +166,8 @@ impl Node {
             local: path.local,
             remote: path.remote,
             bulk: if conn.counters.writing.get() == 0 { "send" } else { "write" }.into(),
-            stalled: conn.is_stalled(),
-            age_seconds: (now - conn.since).as_secs_f64(),
+            stalled: conn.stalled,
+            age_seconds: (now - conn.machine.since()).as_secs_f64(),
             credits: conn.counters.credits.get(),
             window: conn.counters.window.get(),
             flight_limit_bytes: conn.counters.flight_limit.get(),

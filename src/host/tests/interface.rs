@@ -3,7 +3,7 @@
 use std::fs;
 
 use super::*;
-use crate::packet::link_local;
+use crate::routing::link_local;
 
 fn add_underlay() {
     ip("link add wire type veth peer name far");

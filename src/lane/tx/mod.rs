@@ -10,10 +10,10 @@ mod queues;
 mod read;
 mod route;
 mod send;
-mod steer;
 #[cfg(test)]
 mod tests;
 
 pub(super) use flows::FlowKey;
-pub(super) use lone_flow::LoneFlow;
 pub(super) use queues::{Message, TxQueues};
+pub(super) use read::Reader;
+pub(super) use route::RouterState;

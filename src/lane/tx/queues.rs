@@ -1,8 +1,10 @@
 //! Everything between a routed packet and a message to post: what is admitted, what goes next, and
 //! who holds the transmit buffers. Nothing here does I/O or reads a clock.
 //!
-//! Each connection has a queue for each flow. There is no limit for a peer or a flow: when memory
-//! runs out, the largest flow of the connection that holds the most loses its oldest packets.
+//! Each connection has a queue for each flow. There is no limit for a peer or a flow, only for the
+//! lane's memory as a whole.
+
+mod evict;
 
 use std::collections::VecDeque;
 use std::io;
@@ -10,23 +12,23 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use slab::Slab;
+use slotmap::SecondaryMap;
 
 use super::cells::{CELL, Cells, Stored};
 use super::codel::Verdict;
 use super::flows::{FlowKey, Flows};
 use super::packet::{Body, Packet, Usage};
 use crate::buffer::{TxBuffer, TxPool};
+use crate::lane::conn::ConnIndex;
 use crate::lane::counters::{LaneCounters, Load, PeerCounters, Reason};
 use crate::link::wire::{FIRST_FRAME, FULL_MESSAGE, HEADER_LEN, LENGTH_LEN};
 use crate::packet::mark_congestion;
+use crate::routing::PeerId;
 
 /// The longest frame that is copied, and can then share a message with others.
 pub const SMALL_FRAME: usize = 4096;
 /// The cells of a lane: 4 MiB.
 pub const CELLS: usize = 16_384;
-/// The cells that are freed at a time, so that not every small packet costs a search for a victim.
-const SPARE_CELLS: usize = 64;
-const _: () = assert!(SPARE_CELLS * CELL > LENGTH_LEN + SMALL_FRAME);
 /// The most packets that wait for one peer to connect.
 const MAX_WAITING: usize = 8;
 
@@ -67,16 +69,15 @@ pub struct TxQueues {
     cells: Cells,
     packets: Slab<Packet>,
     usage: Usage,
-    /// By connection.
-    queues: Vec<Option<Queue>>,
+    queues: SecondaryMap<ConnIndex, Queue>,
     /// The connections that have packets.
-    backlogged: Vec<usize>,
+    backlogged: Vec<ConnIndex>,
     /// Those that may be able to send one.
-    ready: VecDeque<usize>,
+    ready: VecDeque<ConnIndex>,
     /// Those that lack something which any connection's completion may free.
-    deferred: Vec<usize>,
+    deferred: Vec<ConnIndex>,
     /// Frames for peers that have no connection, whose terms are unknown: peer, buffer and length.
-    waiting: Vec<(usize, TxBuffer, usize)>,
+    waiting: Vec<(PeerId, TxBuffer, usize)>,
     packing: bool,
     counters: Arc<LaneCounters>,
 }
@@ -88,7 +89,7 @@ impl TxQueues {
             cells: Cells::with_capacity(CELLS),
             packets: Slab::with_capacity(CELLS),
             usage: Usage::default(),
-            queues: Vec::new(),
+            queues: SecondaryMap::new(),
             backlogged: Vec::new(),
             ready: VecDeque::new(),
             deferred: Vec::new(),
@@ -107,39 +108,39 @@ impl TxQueues {
     }
 
     /// Gives a connection its queues.
-    pub fn open(&mut self, conn: usize, peer: Arc<PeerCounters>) {
-        if self.queues.len() <= conn {
-            self.queues.resize_with(conn + 1, || None);
-            self.backlogged.reserve(conn + 1);
-            self.ready.reserve(conn + 1);
-            self.deferred.reserve(conn + 1);
-        }
-        self.queues[conn] = Some(Queue {
-            flows: Flows::new(),
-            usage: Usage::default(),
-            peer,
-            place: 0,
-            is_ready: false,
-            is_deferred: false,
-            departures: Default::default(),
-        });
+    pub fn open(&mut self, conn: ConnIndex, peer: Arc<PeerCounters>) {
+        self.backlogged.reserve(self.queues.len() + 1);
+        self.ready.reserve(self.queues.len() + 1);
+        self.deferred.reserve(self.queues.len() + 1);
+        self.queues.insert(
+            conn,
+            Queue {
+                flows: Flows::new(),
+                usage: Usage::default(),
+                peer,
+                place: 0,
+                is_ready: false,
+                is_deferred: false,
+                departures: Default::default(),
+            },
+        );
     }
 
     /// Removes a connection's queues, and counts what they still hold as lost.
-    pub fn close(&mut self, conn: usize) {
-        for flow in Vec::from_iter(self.queue(conn).flows.iter().map(|(index, _)| index)) {
+    pub fn close(&mut self, conn: ConnIndex) {
+        for flow in Vec::from_iter(self.queues[conn].flows.iter().map(|(index, _)| index)) {
             while let Some(packet) = self.pop(conn, flow) {
                 self.discard(conn, packet, Reason::ConnectionLost);
             }
         }
         self.ready.retain(|&other| other != conn);
         self.deferred.retain(|&other| other != conn);
-        self.queues[conn] = None;
+        self.queues.remove(conn);
     }
 
     /// Moves each of a connection's flows, with its packets, to the connection that `choose` names.
-    pub fn move_flows(&mut self, from: usize, choose: impl Fn(FlowKey) -> usize) {
-        let flows = self.queue(from).flows.iter().map(|(index, flow)| (index, flow.key));
+    pub fn move_flows(&mut self, from: ConnIndex, choose: impl Fn(FlowKey) -> ConnIndex) {
+        let flows = self.queues[from].flows.iter().map(|(index, flow)| (index, flow.key));
         for (flow, key) in Vec::from_iter(flows.filter(|&(_, key)| choose(key) != from)) {
             while let Some(packet) = self.pop(from, flow) {
                 self.push(choose(key), key, packet);
@@ -147,23 +148,20 @@ impl TxQueues {
         }
     }
 
-    pub fn backlog(&self, conn: usize) -> Usage {
-        self.queues
-            .get(conn)
-            .and_then(Option::as_ref)
-            .map_or_else(Usage::default, |queue| queue.usage)
+    pub fn backlog(&self, conn: ConnIndex) -> Usage {
+        self.queues.get(conn).map_or_else(Usage::default, |queue| queue.usage)
     }
 
     /// The mean delay of the packets that have left a connection's queues since the last call.
-    pub fn take_mean_delay(&mut self, conn: usize) -> Duration {
-        let (packets, delays) = std::mem::take(&mut self.queue(conn).departures);
+    pub fn take_mean_delay(&mut self, conn: ConnIndex) -> Duration {
+        let (packets, delays) = std::mem::take(&mut self.queues[conn].departures);
         delays.checked_div(packets).unwrap_or_default()
     }
 
     /// Queues the message of `len` bytes in `buffer`. If the buffer is kept, another takes its place.
     pub fn enqueue(
         &mut self,
-        conn: usize,
+        conn: ConnIndex,
         key: FlowKey,
         buffer: &mut TxBuffer,
         len: usize,
@@ -182,7 +180,13 @@ impl TxQueues {
     }
 
     /// Queues a broadcast, whose header is written. It is copied only where it can share a message.
-    pub fn enqueue_shared(&mut self, conn: usize, key: FlowKey, message: &Message, now: Instant) {
+    pub fn enqueue_shared(
+        &mut self,
+        conn: ConnIndex,
+        key: FlowKey,
+        message: &Message,
+        now: Instant,
+    ) {
         let &Message { ref buffer, len, load, .. } = message;
         let body = if self.packing && is_small(len) && self.backlog(conn).packets > 0 {
             self.copy(buffer, len)
@@ -204,29 +208,24 @@ impl TxQueues {
     }
 
     /// Keeps a frame of `len` bytes until its peer connects. Returns whether there was room.
-    pub fn keep_waiting(&mut self, peer: usize, buffer: &mut TxBuffer, len: usize) -> bool {
+    pub fn keep_waiting(&mut self, peer: PeerId, buffer: &mut TxBuffer, len: usize) -> bool {
         // Neither these buffers nor posted ones can be taken back for another packet.
         let has_room = self.waiting.len() + self.pool.posted() < self.pool.total() / 2
-            && self.waiting_peers().filter(|&other| other == peer).count() < MAX_WAITING;
+            && self.waiting.iter().filter(|(other, ..)| *other == peer).count() < MAX_WAITING;
         let kept = has_room.then(|| self.swap(buffer)).flatten();
         kept.map(|buffer| self.waiting.push((peer, buffer, len))).is_some()
     }
 
-    /// The peer of each frame that waits for a connection.
-    pub fn waiting_peers(&self) -> impl Iterator<Item = usize> {
-        self.waiting.iter().map(|&(peer, ..)| peer)
-    }
-
     /// The oldest frame that waits for `peer`, and its length.
-    pub fn take_waiting(&mut self, peer: usize) -> Option<(TxBuffer, usize)> {
-        let place = self.waiting_peers().position(|other| other == peer)?;
+    pub fn take_waiting(&mut self, peer: PeerId) -> Option<(TxBuffer, usize)> {
+        let place = self.waiting.iter().position(|(other, ..)| *other == peer)?;
         let (_, buffer, len) = self.waiting.remove(place);
         Some((buffer, len))
     }
 
     /// Notes that a connection may be able to send, if it has anything queued.
-    pub fn wake(&mut self, conn: usize) {
-        if let Some(Some(queue)) = self.queues.get_mut(conn)
+    pub fn wake(&mut self, conn: ConnIndex) {
+        if let Some(queue) = self.queues.get_mut(conn)
             && queue.usage.packets > 0
             && !std::mem::replace(&mut queue.is_ready, true)
         {
@@ -235,8 +234,8 @@ impl TxQueues {
     }
 
     /// Has a connection woken by the next [`Self::wake_deferred`].
-    pub fn defer(&mut self, conn: usize) {
-        if !std::mem::replace(&mut self.queue(conn).is_deferred, true) {
+    pub fn defer(&mut self, conn: ConnIndex) {
+        if !std::mem::replace(&mut self.queues[conn].is_deferred, true) {
             self.deferred.push(conn);
         }
     }
@@ -245,7 +244,7 @@ impl TxQueues {
     pub fn wake_deferred(&mut self) {
         for place in 0..self.deferred.len() {
             let conn = self.deferred[place];
-            self.queue(conn).is_deferred = false;
+            self.queues[conn].is_deferred = false;
             self.wake(conn);
         }
         self.deferred.clear();
@@ -255,16 +254,16 @@ impl TxQueues {
         !self.ready.is_empty()
     }
 
-    pub fn next_ready(&mut self) -> Option<usize> {
+    pub fn next_ready(&mut self) -> Option<ConnIndex> {
         let conn = self.ready.pop_front()?;
-        self.queue(conn).is_ready = false;
+        self.queues[conn].is_ready = false;
         Some(conn)
     }
 
     /// A connection's next message: the packet whose turn it is, and the small ones that follow.
-    pub fn dequeue(&mut self, conn: usize, request: Request, now: Instant) -> Option<Message> {
-        // A buffer posted to a dead host stays there until the device gives up. So the last quarter
-        // of the pool goes out one to a connection, and a lost rack cannot take it all.
+    pub fn dequeue(&mut self, conn: ConnIndex, request: Request, now: Instant) -> Option<Message> {
+        // A buffer posted to a dead host stays posted until the device gives up. So each connection
+        // gets only one from the last quarter of the pool, and many dead hosts cannot take it all.
         if !request.idle && self.pool.posted() >= self.pool.total() * 3 / 4 {
             return None;
         }
@@ -314,8 +313,8 @@ impl TxQueues {
     }
 
     /// The flow whose turn it is, and its oldest packet.
-    fn next_flow(&mut self, conn: usize, request: Request) -> Option<(usize, &Packet)> {
-        let (queue, packets) = (self.queues[conn].as_mut()?, &self.packets);
+    fn next_flow(&mut self, conn: ConnIndex, request: Request) -> Option<(usize, &Packet)> {
+        let (queue, packets) = (self.queues.get_mut(conn)?, &self.packets);
         if queue.usage.packets == 0 {
             queue.flows.clear();
             return None;
@@ -327,14 +326,14 @@ impl TxQueues {
         Some((flow, &packets[queue.flows.get_mut(flow).ends?.0]))
     }
 
-    fn next_is_copied(&mut self, conn: usize, request: Request) -> bool {
+    fn next_is_copied(&mut self, conn: ConnIndex, request: Request) -> bool {
         matches!(self.next_flow(conn, request), Some((_, Packet { body: Body::Copied(_), .. })))
     }
 
     /// Takes the packet whose turn it is, if it is `wanted`, and lets CoDel mark or drop it.
     fn next_packet(
         &mut self,
-        conn: usize,
+        conn: ConnIndex,
         request: Request,
         wanted: impl Fn(&Packet) -> bool,
         now: Instant,
@@ -342,7 +341,7 @@ impl TxQueues {
         loop {
             let (index, _) = self.next_flow(conn, request).filter(|(_, packet)| wanted(packet))?;
             let mut packet = self.pop(conn, index)?;
-            let flow = self.queue(conn).flows.get_mut(index);
+            let flow = self.queues[conn].flows.get_mut(index);
             let delay = now - packet.queued;
             let verdict = flow.codel.judge(delay, flow.usage.packets, request.round_trip, now);
             let marked = verdict != Verdict::Pass && self.mark(&mut packet);
@@ -350,7 +349,7 @@ impl TxQueues {
                 self.discard(conn, packet, Reason::Codel);
                 continue;
             }
-            let queue = self.queue(conn);
+            let queue = &mut self.queues[conn];
             queue.flows.get_mut(index).charge(packet.len);
             queue.departures = (queue.departures.0.saturating_add(1), queue.departures.1 + delay);
             queue.peer.left_queue(packet.load, delay, marked);
@@ -380,66 +379,7 @@ impl TxQueues {
         });
     }
 
-    fn free_buffer(&mut self) -> Option<TxBuffer> {
-        (self.pool.available() > 0 || self.drop_a_buffer()).then(|| self.pool.take())?
-    }
-
-    /// Drops packets until a buffer is free. Returns false if no queue has one to give.
-    fn drop_a_buffer(&mut self) -> bool {
-        self.drop_largest(|usage| usage.buffers, |this| this.pool.available() > 0)
-    }
-
-    /// Drops packets if that is needed for `count` more cells to be used.
-    fn free_cells(&mut self, count: usize) {
-        if self.usage.cells + count > CELLS {
-            self.drop_largest(|usage| usage.cells, |this| this.usage.cells <= CELLS - SPARE_CELLS);
-        }
-    }
-
-    /// Drops the oldest packets of the largest flows of the largest connections, by `size`, until
-    /// that is `enough`. Returns false if nothing of any size is left before then.
-    ///
-    /// Finding the largest takes a search, so one search serves all that are equally large.
-    fn drop_largest(&mut self, size: fn(Usage) -> usize, enough: fn(&Self) -> bool) -> bool {
-        while !enough(self) {
-            let sizes = self.backlogged.iter().map(|&conn| size(self.backlog(conn)));
-            let Some(largest) = sizes.max().filter(|&largest| largest > 0) else { return false };
-            // Backwards, since a connection that is emptied gives its place to the last one.
-            for place in (0..self.backlogged.len()).rev() {
-                let conn = self.backlogged[place];
-                if size(self.backlog(conn)) == largest && !enough(self) {
-                    self.drop_largest_flows(conn, size, enough);
-                }
-            }
-        }
-        true
-    }
-
-    /// Takes up to a half from each of a connection's largest flows.
-    fn drop_largest_flows(
-        &mut self,
-        conn: usize,
-        size: fn(Usage) -> usize,
-        enough: fn(&Self) -> bool,
-    ) {
-        let flows = &self.queue(conn).flows;
-        let largest = flows.iter().map(|(_, flow)| size(flow.usage)).max().unwrap_or(0);
-        let places = 0..flows.iter().len();
-        for place in places {
-            let (index, flow) = self.queue(conn).flows.at(place);
-            let count =
-                if size(flow.usage) == largest { flow.usage.packets.div_ceil(2) } else { 0 };
-            for _ in 0..count {
-                if enough(self) {
-                    return;
-                }
-                let packet = self.pop(conn, index).expect("the flow has a packet");
-                self.discard(conn, packet, Reason::QueueFull);
-            }
-        }
-    }
-
-    fn discard(&mut self, conn: usize, packet: Packet, reason: Reason) {
+    fn discard(&mut self, conn: ConnIndex, packet: Packet, reason: Reason) {
         match packet.body {
             Body::Copied(stored) => self.cells.remove(stored, |_| ()),
             Body::Own(buffer) | Body::Shared(buffer) => self.pool.release(buffer),
@@ -447,15 +387,14 @@ impl TxQueues {
         self.count_drop(conn, reason, packet.load);
     }
 
-    fn count_drop(&self, conn: usize, reason: Reason, load: Load) {
-        let peer = self.queues[conn].as_ref().map(|queue| &*queue.peer);
-        self.counters.dropped(peer, reason, load.packets);
+    fn count_drop(&self, conn: ConnIndex, reason: Reason, load: Load) {
+        self.counters.dropped(Some(&self.queues[conn].peer), reason, load.packets);
     }
 
-    fn push(&mut self, conn: usize, key: FlowKey, packet: Packet) {
+    fn push(&mut self, conn: ConnIndex, key: FlowKey, packet: Packet) {
         let (usage, len) = (packet.usage(), packet.len);
         let newest = self.packets.insert(packet);
-        let queue = self.queues[conn].as_mut().expect("the connection is open");
+        let queue = &mut self.queues[conn];
         if queue.usage.packets == 0 {
             queue.place = self.backlogged.len();
             self.backlogged.push(conn);
@@ -472,8 +411,8 @@ impl TxQueues {
         self.wake(conn);
     }
 
-    fn pop(&mut self, conn: usize, flow: usize) -> Option<Packet> {
-        let queue = self.queues[conn].as_mut().expect("the connection is open");
+    fn pop(&mut self, conn: ConnIndex, flow: usize) -> Option<Packet> {
+        let queue = &mut self.queues[conn];
         let flow = queue.flows.get_mut(flow);
         let (oldest, newest) = flow.ends?;
         let packet = self.packets.remove(oldest);
@@ -486,14 +425,10 @@ impl TxQueues {
             let place = queue.place;
             self.backlogged.swap_remove(place);
             if let Some(&moved) = self.backlogged.get(place) {
-                self.queue(moved).place = place;
+                self.queues[moved].place = place;
             }
         }
         Some(packet)
-    }
-
-    fn queue(&mut self, conn: usize) -> &mut Queue {
-        self.queues[conn].as_mut().expect("the connection is open")
     }
 
     /// What all queues take up, and the cells that really are in use.

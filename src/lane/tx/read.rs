@@ -8,7 +8,7 @@ use arrayvec::ArrayVec;
 
 use super::queues::SMALL_FRAME;
 use super::route::frame_space;
-use crate::buffer::TxBuffer;
+use crate::buffer::{TxBuffer, TxPool};
 use crate::host::{BATCH, Tun};
 use crate::lane::Lane;
 
@@ -23,16 +23,31 @@ const READ_AHEAD: usize = 2;
 /// A pause ends if that connection confirms nothing for this long.
 const LONGEST_PAUSE: Duration = Duration::from_millis(1);
 
+pub struct Reader {
+    /// What the next packet is read into. It is absent only during a read.
+    buffer: Option<TxBuffer>,
+    /// Whether the last turn read anything.
+    flowing: bool,
+    /// How many small packets in a row it had read, if the last turn was cut short.
+    small_run: usize,
+}
+
+impl Reader {
+    pub fn new(pool: &mut TxPool) -> Self {
+        Self { buffer: pool.take(), flowing: false, small_run: 0 }
+    }
+}
+
 impl<T: Tun> Lane<T> {
     pub(in crate::lane) fn wants_tun(&self, now: Instant) -> bool {
         self.counters.tun_failed.get() == 0 && self.pause_until(now).is_none()
     }
 
-    /// While a lone flow's frames are left in the kernel: when to read on in any case. Its path is
-    /// fast, so the first packet of another flow waits a few milliseconds, and then ends the pauses.
+    /// When reading resumes at the latest, if it is paused for a lone flow. That flow's path is fast,
+    /// so another flow's first packet waits only a few milliseconds. After it there are no pauses.
     pub(in crate::lane) fn pause_until(&self, now: Instant) -> Option<Instant> {
-        let conn = self.lone_flow.conn(now)?;
-        let flight = &self.conns.get(conn)?.flight;
+        let conn = self.router.lone_flow.conn(now)?;
+        let flight = &self.connections.conns.get(conn)?.flight;
         let pauses = self.tx.backlog(conn).buffers >= READ_AHEAD && flight.is_fast();
         Some(flight.last_confirmed() + LONGEST_PAUSE).filter(|&end| pauses && now < end)
     }
@@ -45,22 +60,22 @@ impl<T: Tun> Lane<T> {
     }
 
     /// Reads what the TUN has, up to a bound, and sends it. Returns whether it had anything.
-    pub(in crate::lane) fn transmit(&mut self, now: Instant) -> bool {
-        let mut buffer = self.read_buffer.take().expect("put back after each use");
+    pub(in crate::lane) fn read_tun(&mut self, now: Instant) -> bool {
+        let mut buffer = self.reader.buffer.take().expect("put back after each use");
         let (mut packets, mut bytes) = (0, 0);
         // Each empty read in a batch costs what a full one saves, so batches wait for a long run
         // of small packets, which may have begun in a turn that was cut short.
-        let mut small = std::mem::take(&mut self.small_run);
+        let mut small = std::mem::take(&mut self.reader.small_run);
         let allowance = self.read_allowance();
         while self.wants_tun(now) {
-            // With no buffer free, completions get their chance to bring some before the next drop.
+            // With no buffer free, poll for completions before any packet is dropped.
             let is_dry = packets > 0 && self.tx.pool().available() == 0;
             if packets >= READ_BUDGET || bytes >= allowance || is_dry {
-                (self.cut_short, self.small_run) = (true, small);
+                (self.cut_short, self.reader.small_run) = (true, small);
                 break;
             }
             if small >= BATCH && self.tx.can_lend(BATCH) {
-                let (read, all_small) = self.transmit_batch(now);
+                let (read, all_small) = self.read_batch(now);
                 packets += read;
                 small *= usize::from(all_small);
                 if read < BATCH {
@@ -73,19 +88,19 @@ impl<T: Tun> Lane<T> {
             self.route(&mut buffer, len, now);
             packets += 1;
             bytes += len;
-            // After a quiet spell the packet is probably alone: it goes before we look for more.
-            if packets == 1 && !self.flowing {
+            // After an idle turn the packet is probably alone, so send it before reading again.
+            if packets == 1 && !self.reader.flowing {
                 self.send_ready(now);
             }
         }
-        self.read_buffer = Some(buffer);
+        self.reader.buffer = Some(buffer);
         self.send_ready(now);
-        self.flowing = packets > 0;
-        self.flowing
+        self.reader.flowing = packets > 0;
+        self.reader.flowing
     }
 
     /// Reads and routes a batch. Returns how many packets it had, and whether all were small.
-    fn transmit_batch(&mut self, now: Instant) -> (usize, bool) {
+    fn read_batch(&mut self, now: Instant) -> (usize, bool) {
         let mut buffers: ArrayVec<_, BATCH> =
             std::iter::from_fn(|| self.tx.pool_mut().take()).take(BATCH).collect();
         let mut spaces: ArrayVec<_, BATCH> = buffers.iter_mut().map(frame_space).collect();

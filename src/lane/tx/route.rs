@@ -4,16 +4,21 @@ use std::time::Instant;
 
 use zerocopy::IntoBytes;
 
+use super::lone_flow::LoneFlow;
 use super::queues::SMALL_FRAME;
-use super::{FlowKey, Message};
-use crate::buffer::TxBuffer;
+use super::{FlowKey, Message, TxQueues};
+use crate::buffer::{TxBuffer, TxPool};
 use crate::host::Tun;
 use crate::lane::Lane;
-use crate::lane::conn::Conn;
-use crate::lane::counters::{Load, Reason};
+use crate::lane::conn::{Conn, ConnIndex};
+use crate::lane::connections::Connections;
+use crate::lane::counters::{LaneCounters, Load, Reason};
+use crate::lane::deadlines::Timer;
+use crate::lane::peer::Peer;
 use crate::lane::ring::PLACED_AT;
 use crate::link::wire::{self, FIRST_FRAME, HEADER_LEN, Header, Kind, LENGTH_LEN};
 use crate::packet::{Fit, Frame, OFFLOAD_LEN, Pieces, icmp};
+use crate::routing::{Forwarding, PeerId, Target};
 
 /// Where a frame goes in a buffer, so that the buffer can be sent as it is.
 pub(super) fn frame_space(buffer: &mut TxBuffer) -> &mut [u8] {
@@ -24,149 +29,167 @@ fn frame_in(buffer: &TxBuffer, len: usize) -> &[u8] {
     &buffer.bytes()[FIRST_FRAME..][..len]
 }
 
-/// Puts its length before a frame that lies behind the first `end` bytes of a message. Returns the
+/// Adds a frame to a message of `end` bytes, by writing its length in front of it. Returns the
 /// message's new length, and what the frame adds to its load.
 fn append(buffer: &mut TxBuffer, end: usize, len: usize) -> (usize, Load) {
     buffer.bytes_mut()[end..][..LENGTH_LEN].copy_from_slice(wire::frame_prefix(len).as_bytes());
     (end + LENGTH_LEN + len, Load { packets: 1, bytes: len - OFFLOAD_LEN })
 }
 
+/// What routing keeps from one packet to the next.
+pub struct RouterState {
+    pub forwarding: Forwarding,
+    pub(super) lone_flow: LoneFlow,
+    icmp: icmp::Limiter,
+    /// What a frame's pieces are built in.
+    piece_buffer: TxBuffer,
+}
+
+impl RouterState {
+    pub fn new(pool: &mut TxPool, now: Instant) -> Self {
+        let (forwarding, lone_flow) = Default::default();
+        let piece_buffer = pool.take().expect("a pool has more than two buffers");
+        Self { forwarding, lone_flow, icmp: icmp::Limiter::new(now), piece_buffer }
+    }
+}
+
 impl<T: Tun> Lane<T> {
+    fn router(&mut self, now: Instant) -> (Router<'_, T>, &mut Connections) {
+        let Self { router: state, tun, tx, counters, connections, .. } = self;
+        (Router { state, tun, tx, counters, now }, connections)
+    }
+
     /// Queues the frame in `buffer`. If the buffer itself is kept, a free one takes its place.
     pub(super) fn route(&mut self, buffer: &mut TxBuffer, len: usize, now: Instant) {
-        let Ok(frame) = Frame::parse(frame_in(buffer, len)) else {
-            return self.counters.dropped(None, Reason::Malformed, 1);
-        };
-        let destination = frame.destination();
-        if self.routes.is_broadcast(destination) {
-            return self.flood(buffer, len, now);
-        }
-        let neighbour = match destination {
-            std::net::IpAddr::V6(v6) if v6.is_unicast_link_local() => {
-                self.neighbours.get(&destination)
-            }
-            _ => None,
-        };
-        let Some(peer) = neighbour.copied().or_else(|| self.routes.peer(destination)) else {
-            return self.refuse(None, &frame, Reason::NoRoute, now);
-        };
-        let flow = FlowKey::new(frame.flow_hash());
-        let Some(conn) = self.peers[peer].conn_for(flow) else {
-            return self.wait_for_peer(peer, buffer, len, now);
-        };
-        self.lone_flow.packet_queued(conn, flow, now);
-        let record = &mut self.conns[conn];
-        if len > SMALL_FRAME {
-            record.bulk_flow = Some(flow);
-        } else if record.bulk_flow != Some(flow) {
-            record.flight.small_packet_queued(now);
-        }
-        if self.fit(conn, flow, &frame, now) {
-            let (len, load) = append(buffer, HEADER_LEN, len);
-            self.tx.enqueue(conn, flow, buffer, len, load, now);
-        }
+        let (mut router, connections) = self.router(now);
+        router.route(connections, buffer, len);
     }
 
-    /// Returns whether a connection's peer takes the frame whole. If not, the frame is dealt with.
-    fn fit(&mut self, conn: usize, flow: FlowKey, frame: &Frame, now: Instant) -> bool {
-        let index = self.conns[conn].peer;
-        let peer = &self.peers[index];
-        match frame.fit(peer.mtu, peer.offloads) {
-            Fit::Whole => return true,
-            Fit::Pieces(pieces) => self.enqueue_pieces(conn, flow, pieces, now),
-            Fit::TooBig => self.refuse(Some(index), frame, Reason::TooBig, now),
-            Fit::Malformed => self.counters.dropped(Some(&peer.counters), Reason::Malformed, 1),
-        }
-        false
-    }
-
-    /// Queues the pieces of a frame, as many to a message as fit.
-    fn enqueue_pieces(&mut self, conn: usize, flow: FlowKey, mut pieces: Pieces, now: Instant) {
-        let mut buffer = self.piece_buffer.take().expect("put back after each use");
-        let (mut end, mut load) = (HEADER_LEN, Load::default());
-        loop {
-            // A first piece may be as long as a frame. One that is packed must leave a full message.
-            let limit = if end == HEADER_LEN { PLACED_AT } else { wire::FULL_MESSAGE };
-            let room = buffer.bytes_mut().get_mut(end + LENGTH_LEN..limit).unwrap_or_default();
-            if let Some(len) = pieces.next(room) {
-                let (new_end, added) = append(&mut buffer, end, len);
-                end = new_end;
-                load += added;
-            } else if end > HEADER_LEN {
-                self.tx.enqueue(conn, flow, &mut buffer, end, load, now);
-                (end, load) = (HEADER_LEN, Load::default());
-            } else {
-                break;
-            }
-        }
-        self.piece_buffer = Some(buffer);
-    }
-
-    /// Gives every connected peer a handle to the same message.
-    fn flood(&mut self, buffer: &mut TxBuffer, frame_len: usize, now: Instant) {
-        if !self.broadcast {
-            return self.counters.dropped(None, Reason::BroadcastOff, 1);
-        }
-        if self.peers.iter().all(|peer| peer.active.is_empty()) {
-            return self.counters.dropped(None, Reason::PeerDown, 1);
-        }
-        let Some(mut buffer) = self.tx.swap(buffer) else {
-            return self.counters.dropped(None, Reason::QueueFull, 1);
-        };
-        let lacks_credit = |(index, conn): (usize, &Conn)| {
-            !conn.stalled && !conn.credits.may_send(false) && self.tx.backlog(index).packets > 0
-        };
-        let header = Header::new(Kind::Data, None, self.conns.iter().any(lacks_credit));
-        buffer.bytes_mut()[..HEADER_LEN].copy_from_slice(header.as_bytes());
-        let (len, load) = append(&mut buffer, HEADER_LEN, frame_len);
-        let message = Message { buffer, len, load, shared: true };
-        let frame = Frame::parse(frame_in(&message.buffer, frame_len)).expect("it parsed before");
-        let flow = FlowKey::new(frame.flow_hash());
-
-        for peer in 0..self.peers.bound() {
-            if let Some(conn) = self.peers.get(peer).and_then(|peer| peer.conn_for(flow))
-                && self.fit(conn, flow, &frame, now)
-            {
-                self.tx.enqueue_shared(conn, flow, &message, now);
-            }
-        }
-        self.tx.pool_mut().release(message.buffer);
-    }
-
-    /// Keeps a frame for a peer that may be about to connect, or else refuses it.
-    fn wait_for_peer(&mut self, peer: usize, buffer: &mut TxBuffer, len: usize, now: Instant) {
-        let grace = self.peers[peer].grace;
-        if now < grace && self.tx.keep_waiting(peer, buffer, len) {
-            self.next_tick = self.next_tick.min(grace);
-        } else {
-            self.refuse_for_down_peer(peer, buffer, len, now);
-        }
-    }
-
-    /// Queues what waited for a peer that is now connected.
-    pub(in crate::lane) fn release_waiting(&mut self, peer: usize, now: Instant) {
+    /// Lets a connection carry packets, starting with those that waited for its peer.
+    pub(in crate::lane) fn start_sending(&mut self, index: ConnIndex, now: Instant) {
+        let peer = self.connections.start(index, &mut self.tx, now);
         while let Some((mut buffer, len)) = self.tx.take_waiting(peer) {
             self.route(&mut buffer, len, now);
             self.tx.pool_mut().release(buffer);
         }
     }
 
-    /// Answers what waited for a peer that did not come.
-    pub(in crate::lane) fn give_up_waiting(&mut self, peer: usize, now: Instant) {
-        while let Some((buffer, len)) = self.tx.take_waiting(peer) {
-            self.refuse_for_down_peer(peer, &buffer, len, now);
-            self.tx.pool_mut().release(buffer);
+    /// Drops the frames that waited for a peer which did not connect.
+    pub(in crate::lane) fn drop_waiting(&mut self, peer: PeerId, now: Instant) {
+        let (mut router, connections) = self.router(now);
+        while let Some((buffer, len)) = router.tx.take_waiting(peer) {
+            router.refuse_for_down_peer(&connections.peers[peer], &buffer, len);
+            router.tx.pool_mut().release(buffer);
+        }
+    }
+}
+
+struct Router<'a, T> {
+    state: &'a mut RouterState,
+    tun: &'a mut T,
+    tx: &'a mut TxQueues,
+    counters: &'a LaneCounters,
+    now: Instant,
+}
+
+impl<T: Tun> Router<'_, T> {
+    fn route(&mut self, connections: &mut Connections, buffer: &mut TxBuffer, len: usize) {
+        let Ok(frame) = Frame::parse(frame_in(buffer, len)) else {
+            return self.counters.dropped(None, Reason::Malformed, 1);
+        };
+        let id = match self.state.forwarding.target(frame.destination()) {
+            Target::Peer(id) => id,
+            Target::AllPeers => return self.flood(connections, buffer, len),
+            Target::BroadcastOff => return self.counters.dropped(None, Reason::BroadcastOff, 1),
+            Target::NoRoute => return self.refuse(None, &frame, Reason::NoRoute),
+        };
+        let (peer, flow) = (&connections.peers[id], FlowKey::new(frame.flow_hash()));
+        let Some(index) = peer.conn_for(flow) else {
+            if self.now < peer.wait_until && self.tx.keep_waiting(id, buffer, len) {
+                return connections.deadlines.set(Timer::Peer(id), peer.wait_until);
+            }
+            return self.refuse_for_down_peer(peer, buffer, len);
+        };
+        self.state.lone_flow.packet_queued(index, flow, self.now);
+        let conn = &mut connections.conns[index];
+        if len > SMALL_FRAME {
+            conn.bulk_flow = Some(flow);
+        } else if conn.bulk_flow != Some(flow) {
+            conn.flight.small_packet_queued(self.now);
+        }
+        if self.fit(peer, index, flow, &frame) {
+            let (len, load) = append(buffer, HEADER_LEN, len);
+            self.tx.enqueue(index, flow, buffer, len, load, self.now);
         }
     }
 
-    fn refuse_for_down_peer(&mut self, peer: usize, buffer: &TxBuffer, len: usize, now: Instant) {
+    /// Returns whether the peer takes the frame whole. If not, it is queued in pieces or dropped.
+    fn fit(&mut self, peer: &Peer, conn: ConnIndex, flow: FlowKey, frame: &Frame) -> bool {
+        match frame.fit(peer.mtu, peer.offloads) {
+            Fit::Whole => return true,
+            Fit::Pieces(pieces) => self.enqueue_pieces(conn, flow, pieces),
+            Fit::TooBig => self.refuse(Some(peer), frame, Reason::TooBig),
+            Fit::Malformed => self.counters.dropped(Some(&peer.counters), Reason::Malformed, 1),
+        }
+        false
+    }
+
+    /// Queues the pieces of a frame, as many to a message as fit.
+    fn enqueue_pieces(&mut self, conn: ConnIndex, flow: FlowKey, mut pieces: Pieces) {
+        let buffer = &mut self.state.piece_buffer;
+        let (mut end, mut load) = (HEADER_LEN, Load::default());
+        loop {
+            // A message's first piece may be as long as any frame. Further ones stop at 64 KiB.
+            let limit = if end == HEADER_LEN { PLACED_AT } else { wire::FULL_MESSAGE };
+            let room = buffer.bytes_mut().get_mut(end + LENGTH_LEN..limit).unwrap_or_default();
+            if let Some(len) = pieces.next(room) {
+                let (new_end, added) = append(buffer, end, len);
+                end = new_end;
+                load += added;
+            } else if end > HEADER_LEN {
+                self.tx.enqueue(conn, flow, buffer, end, load, self.now);
+                (end, load) = (HEADER_LEN, Load::default());
+            } else {
+                break;
+            }
+        }
+    }
+
+    /// Gives every connected peer a handle to the same message.
+    fn flood(&mut self, connections: &Connections, buffer: &mut TxBuffer, frame_len: usize) {
+        if connections.peers.values().all(|peer| peer.active.is_empty()) {
+            return self.counters.dropped(None, Reason::PeerDown, 1);
+        }
+        let Some(mut buffer) = self.tx.swap(buffer) else {
+            return self.counters.dropped(None, Reason::QueueFull, 1);
+        };
+        let lacks_credit = |(index, conn): (ConnIndex, &Conn)| {
+            !conn.stalled && !conn.credits.may_send(false) && self.tx.backlog(index).packets > 0
+        };
+        let header = Header::new(Kind::Data, None, connections.conns.iter().any(lacks_credit));
+        buffer.bytes_mut()[..HEADER_LEN].copy_from_slice(header.as_bytes());
+        let (len, load) = append(&mut buffer, HEADER_LEN, frame_len);
+        let message = Message { buffer, len, load, shared: true };
+        let frame = Frame::parse(frame_in(&message.buffer, frame_len)).expect("it parsed before");
+        let flow = FlowKey::new(frame.flow_hash());
+
+        for peer in connections.peers.values() {
+            if let Some(conn) = peer.conn_for(flow)
+                && self.fit(peer, conn, flow, &frame)
+            {
+                self.tx.enqueue_shared(conn, flow, &message, self.now);
+            }
+        }
+        self.tx.pool_mut().release(message.buffer);
+    }
+
+    fn refuse_for_down_peer(&mut self, peer: &Peer, buffer: &TxBuffer, len: usize) {
         let frame = Frame::parse(frame_in(buffer, len)).expect("it parsed before");
-        self.refuse(Some(peer), &frame, Reason::PeerDown, now);
+        self.refuse(Some(peer), &frame, Reason::PeerDown);
     }
 
     /// Drops a frame, and tells its sender why if ICMP and the rate limit allow.
-    fn refuse(&mut self, peer: Option<usize>, frame: &Frame, reason: Reason, now: Instant) {
-        let peer = peer.map(|peer| &self.peers[peer]);
+    fn refuse(&mut self, peer: Option<&Peer>, frame: &Frame, reason: Reason) {
         self.counters.dropped(peer.map(|peer| &*peer.counters), reason, 1);
         let error = match peer {
             Some(peer) if reason == Reason::TooBig => icmp::Error::TooBig(peer.mtu),
@@ -174,9 +197,9 @@ impl<T: Tun> Lane<T> {
         };
         let mut reply = [0; icmp::MAX_LEN];
         if let Some(len) = icmp::reply(frame, error, &mut reply)
-            && self.icmp.allow(now)
+            && self.state.icmp.allow(self.now)
         {
-            // The drop is counted already, and an error about it is a courtesy.
+            // The drop is counted whether or not the TUN takes the error.
             let _ = self.tun.write(&[reply[..len].into()]);
         }
     }

@@ -1,157 +1,170 @@
 //! From the queues to the wire: spend credits, and post chains.
 
+use std::io;
 use std::time::Instant;
 
 use zerocopy::IntoBytes;
 
+use super::TxQueues;
 use super::queues::Request;
-use crate::fabric::SendOp;
+use crate::fabric::{DeviceQueues, SendOp};
 use crate::host::Tun;
 use crate::lane::Lane;
-use crate::lane::conn::Stage;
+use crate::lane::conn::{Conn, ConnIndex, Use};
+use crate::lane::counters::LaneCounters;
+use crate::lane::deadlines::Timer;
 use crate::lane::message::Failure;
 use crate::lane::ring::RemoteRing;
-use crate::lane::tick::SHORTEST;
 use crate::link::flight::Room;
 use crate::link::wire::{HEADER_LEN, Kind};
 
 /// A longer message does not fit one frame of a 1,500-byte underlay.
 const LARGE: usize = 1400;
 
+/// Why a connection sends no more for now.
+#[derive(PartialEq, Eq)]
+enum Stop {
+    /// It has nothing to send, or waits for the peer.
+    Done,
+    ChainFull,
+    /// The send queue or the completion queue has no room.
+    QueueFull,
+}
+
 impl<T: Tun> Lane<T> {
     /// Posts as much as each connection may, of those that have been woken.
     pub(in crate::lane) fn send_ready(&mut self, now: Instant) {
         while let Some(index) = self.tx.next_ready() {
-            if self.stage_chain(index, now) {
-                self.tx.wake(index);
-            }
-            let conn = &mut self.conns[index];
-            if conn.flight.checkpoint_is_due() {
-                conn.touch(index, &mut self.touched);
-            }
+            let conn = &mut self.connections.conns[index];
+            let queues = &mut self.devices[conn.device].queues;
+            let stop = conn.stage_chain(index, queues, &mut self.tx, &self.counters, now);
             conn.counters.queued_bytes.set(self.tx.backlog(index).bytes);
-            conn.publish();
-            if let Err(error) = self.shares[conn.share].port.post_sends() {
-                self.fail(index, Failure::Call("post a send", error), now);
+            if conn.flight.checkpoint_is_due() {
+                self.connections.service(index);
             }
+            match stop {
+                Stop::Done => {}
+                Stop::ChainFull => self.tx.wake(index),
+                Stop::QueueFull => self.tx.defer(index),
+            }
+            let posted = queues.post_sends().map(|()| stop);
+            self.finish_post(index, posted, now);
         }
     }
 
-    /// Stages a connection's messages. Returns whether it stopped only because the chain is full.
-    fn stage_chain(&mut self, index: usize, now: Instant) -> bool {
-        let conn = &mut self.conns[index];
-        let port = &mut self.shares[conn.share].port;
-        let requests = conn.remote_ring.as_ref().map_or(1, RemoteRing::requests);
-        while self.tx.backlog(index).packets > 0 {
-            let room = conn.flight.room();
-            if conn.held || room == Room::None || !conn.credits.may_send(true) {
+    /// Sends the messages without packets that are due on the connections that need service.
+    pub(in crate::lane) fn send_control_messages(&mut self, now: Instant) {
+        while let Some(index) = self.connections.needs_service.pop() {
+            let conn = &mut self.connections.conns[index];
+            conn.needs_service = false;
+            let queues = &mut self.devices[conn.device].queues;
+            let posted = conn.send_control_message(queues, &self.counters, now);
+            self.finish_post(index, posted, now);
+        }
+    }
+
+    fn finish_post(&mut self, index: ConnIndex, posted: io::Result<Stop>, now: Instant) {
+        let conn = &self.connections.conns[index];
+        conn.publish();
+        match posted {
+            // No completion of its own will come and prompt another try.
+            Ok(Stop::QueueFull) if self.devices[conn.device].queues.in_flight(conn.pair) == 0 => {
+                self.connections.deadlines.set_soon(Timer::Conn(index), now);
+            }
+            Ok(_) => {}
+            Err(error) => {
+                self.connections.fail(index, Failure::Call("post a send", error), &mut self.tx, now)
+            }
+        }
+    }
+}
+
+impl Conn {
+    /// Stages as many of the connection's queued packets as it may send now.
+    fn stage_chain(
+        &mut self,
+        index: ConnIndex,
+        queues: &mut DeviceQueues,
+        tx: &mut TxQueues,
+        counters: &LaneCounters,
+        now: Instant,
+    ) -> Stop {
+        let requests = self.remote_ring.as_ref().map_or(1, RemoteRing::requests);
+        while tx.backlog(index).packets > 0 {
+            let room = self.flight.room();
+            if self.held || room == Room::None || !self.credits.may_send(true) {
                 break;
             }
-            if !port.can_send(index, requests) {
-                self.tx.defer(index);
-                // The entries that a destroyed pair has left are freed without any completion.
-                if port.in_flight(index) == 0 {
-                    self.next_tick = self.next_tick.min(now + SHORTEST);
-                }
-                break;
+            if !queues.can_send(self.pair, requests) {
+                return Stop::QueueFull;
             }
-            if !port.can_stage(requests) {
-                return true;
+            if !queues.can_stage(requests) {
+                return Stop::ChainFull;
             }
             let request = Request {
                 sparse_only: room == Room::SparseOnly,
-                may_be_shared: conn.credits.may_send(false),
-                idle: port.in_flight(index) == 0,
-                round_trip: conn.flight.round_trip(),
+                may_be_shared: self.credits.may_send(false),
+                idle: queues.in_flight(self.pair) == 0,
+                round_trip: self.flight.round_trip(),
             };
-            let Some(mut message) = self.tx.dequeue(index, request, now) else { break };
-            let written = conn.remote_ring.as_ref().and_then(|ring| ring.kind_for(&message));
-            self.counters.sent(&conn.peer_counters, message.load, written.is_some());
-            conn.counters.large_sends.add((message.len > LARGE).into());
-            conn.flight.message_sent(message.len);
-            conn.spoke(now);
+            let Some(mut message) = tx.dequeue(index, request, now) else { break };
+            let written = self.remote_ring.as_ref().and_then(|ring| ring.kind_for(&message));
+            counters.sent(&self.peer_counters, message.load, written.is_some());
+            self.counters.large_sends.add((message.len > LARGE).into());
+            self.flight.message_sent(message.len);
+            self.message_sent(now);
 
             if message.shared {
-                conn.credits.spend_without_grant();
+                self.credits.spend_without_grant();
             } else {
-                let header = conn.next_header(written.unwrap_or(Kind::Data), now);
+                let header = self.next_header(written.unwrap_or(Kind::Data), now);
                 message.buffer.bytes_mut()[..HEADER_LEN].copy_from_slice(header.as_bytes());
             }
-            let pool = self.tx.pool_mut();
-            if let Some(ring) = conn.remote_ring.as_mut().filter(|_| written.is_some()) {
-                ring.stage(port, index, pool, message, &self.counters);
+            let (pool, pair) = (tx.pool_mut(), self.pair);
+            if let Some(ring) = self.remote_ring.as_mut().filter(|_| written.is_some()) {
+                ring.stage(queues, pair, pool, message, counters);
             } else {
                 let (range, packets) = (0..message.len, message.load.packets);
-                let inline =
-                    port.stage_send(index, pool, message.buffer, range, SendOp::Send, packets);
-                self.counters.posted(inline);
+                counters.posted(queues.stage_send(
+                    pair,
+                    pool,
+                    message.buffer,
+                    range,
+                    SendOp::Send,
+                    packets,
+                ));
             }
-            if conn.receipts.is_none() && conn.flight.take_checkpoint(now) {
-                port.report_last_send(index);
+            if self.receipts.is_none() && self.flight.take_checkpoint(now) {
+                queues.report_last_send(pair);
             }
         }
-        false
+        Stop::Done
     }
 
-    /// Takes the news that a connection's oldest `count` checkpoints have arrived.
-    pub(in crate::lane) fn confirm_checkpoints(
+    /// Sends at most one. Its completion has the connection serviced again.
+    fn send_control_message(
         &mut self,
-        index: usize,
-        count: usize,
+        queues: &mut DeviceQueues,
+        counters: &LaneCounters,
         now: Instant,
-    ) {
-        let conn = &mut self.conns[index];
-        if count > 0 && conn.stage == Stage::Up {
-            conn.flight.confirm(count, now);
-            let peer = conn.peer;
-            self.release_held(peer, now);
+    ) -> io::Result<Stop> {
+        let is_due = !self.outbox.is_empty() || self.credit_message_is_due();
+        if !is_due || self.usage == Use::Closed || !self.credits.may_send(true) {
+            return Ok(Stop::Done);
         }
-    }
-
-    /// Sends the messages without packets that the touched connections owe.
-    pub(in crate::lane) fn send_notes(&mut self, now: Instant) {
-        while let Some(index) = self.touched.pop() {
-            self.conns[index].touched = false;
-            if let Err(error) = self.send_note(index, now) {
-                self.fail(index, Failure::Call("post a send", error), now);
-            }
-            self.conns[index].publish();
+        if !queues.can_send_control(self.pair) {
+            return Ok(Stop::QueueFull);
         }
-    }
-
-    /// Sends at most one. Its completion touches the connection again.
-    fn send_note(&mut self, index: usize, now: Instant) -> std::io::Result<()> {
-        let conn = &mut self.conns[index];
-        let port = &mut self.shares[conn.share].port;
-        if !(matches!(conn.stage, Stage::Confirming | Stage::Up) && conn.credits.may_send(true)) {
-            return Ok(());
+        let (kind, body) = self.outbox.pop_front().unwrap_or_else(|| {
+            self.surplus.credit_message_sent();
+            (Kind::Credit, Vec::new())
+        });
+        let header = self.next_header(kind, now);
+        self.message_sent(now);
+        counters.posted(queues.send_control(self.pair, [header.as_bytes(), &body])?);
+        if self.receipts.is_none() && self.flight.take_checkpoint(now) {
+            queues.report_last_send(self.pair);
         }
-        if !port.can_send_control(index) {
-            // Others have filled the completion queue, and no completion of this one will follow.
-            if port.in_flight(index) == 0 {
-                self.next_tick = self.next_tick.min(now + SHORTEST);
-            }
-            return Ok(());
-        }
-        let (confirm, offer);
-        let (kind, body) = if let Some(due) = conn.confirm.take() {
-            confirm = due;
-            (Kind::Confirm, confirm.as_bytes())
-        } else if let Some(ring) = conn.local_ring.as_mut().filter(|ring| !ring.offered) {
-            offer = ring.offer();
-            (Kind::Ring, offer.as_bytes())
-        } else if conn.credit_message_is_due() {
-            conn.surplus.credit_message_sent();
-            (Kind::Credit, &[][..])
-        } else {
-            return Ok(());
-        };
-        let header = conn.next_header(kind, now);
-        conn.spoke(now);
-        self.counters.posted(port.send_control(index, [header.as_bytes(), body])?);
-        if conn.receipts.is_none() && conn.flight.take_checkpoint(now) {
-            port.report_last_send(index);
-        }
-        Ok(())
+        Ok(Stop::Done)
     }
 }

@@ -12,6 +12,7 @@ use super::packet::Usage;
 use super::queues::{CELLS, Request};
 use super::{FlowKey, Message, TxQueues};
 use crate::buffer::TxBuffer;
+use crate::lane::conn::ConnIndex;
 use crate::lane::counters::{LaneCounters, Load, PeerCounters, Reason};
 use crate::link::wire::{self, FIRST_FRAME, FULL_MESSAGE, HEADER_LEN, LENGTH_LEN};
 use crate::packet::OFFLOAD_LEN;
@@ -60,6 +61,10 @@ impl Sample {
     }
 }
 
+fn index(conn: usize) -> ConnIndex {
+    slotmap::KeyData::from_ffi(conn as u64).into()
+}
+
 struct Rig {
     tx: TxQueues,
     buffer: TxBuffer,
@@ -73,7 +78,7 @@ impl Rig {
     fn new(buffers: usize, packing: bool) -> Self {
         let mut tx = TxQueues::new(buffers, packing, Arc::<LaneCounters>::default()).unwrap();
         let peers: [Arc<PeerCounters>; CONNS] = Default::default();
-        peers.iter().enumerate().for_each(|(conn, peer)| tx.open(conn, peer.clone()));
+        peers.iter().enumerate().for_each(|(conn, peer)| tx.open(index(conn), peer.clone()));
         let buffer = tx.pool_mut().take().unwrap();
         Self { tx, buffer, peers, now: Instant::now(), serial: 0, ecn: 0 }
     }
@@ -86,7 +91,14 @@ impl Rig {
     fn enqueue(&mut self, conn: usize, flow: u8, len: usize, count: usize) {
         for _ in 0..count {
             let (len, load) = self.fill_buffer(flow, len);
-            self.tx.enqueue(conn, FlowKey::new(flow.into()), &mut self.buffer, len, load, self.now);
+            self.tx.enqueue(
+                index(conn),
+                FlowKey::new(flow.into()),
+                &mut self.buffer,
+                len,
+                load,
+                self.now,
+            );
         }
     }
 
@@ -96,14 +108,14 @@ impl Rig {
         let Some(buffer) = self.tx.swap(&mut self.buffer) else { return false };
         let message = Message { buffer, len, load, shared: true };
         for conn in 0..CONNS {
-            self.tx.enqueue_shared(conn, FlowKey::new(flow.into()), &message, self.now);
+            self.tx.enqueue_shared(index(conn), FlowKey::new(flow.into()), &message, self.now);
         }
         self.tx.pool_mut().release(message.buffer);
         true
     }
 
     fn post(&mut self, conn: usize, request: Request) -> Option<Message> {
-        let message = self.tx.dequeue(conn, request, self.now)?;
+        let message = self.tx.dequeue(index(conn), request, self.now)?;
         self.tx.pool_mut().count_send(&message.buffer);
         Some(message)
     }
@@ -145,8 +157,13 @@ fn a_flow_that_always_empties_its_queue_cannot_starve_the_others() {
     let mut rig = Rig::new(64, false);
     rig.enqueue(0, 1, LARGEST, 20);
     let mut bytes = [0; 3];
-    while rig.tx.backlog(0).buffers > 0 {
-        rig.enqueue(0, 2, 1000, usize::from(rig.tx.backlog(0).cells == rig.tx.backlog(0).buffers));
+    while rig.tx.backlog(index(0)).buffers > 0 {
+        rig.enqueue(
+            0,
+            2,
+            1000,
+            usize::from(rig.tx.backlog(index(0)).cells == rig.tx.backlog(index(0)).buffers),
+        );
         rig.send(0, ANY).iter().for_each(|sample| bytes[usize::from(sample.flow)] += sample.len);
     }
     assert!(bytes[2] <= bytes[1], "{bytes:?}");
@@ -173,7 +190,7 @@ fn a_standing_queue_gets_marks_if_it_can_take_them_and_else_drops() {
         // A new flow's first quantum counts as sparse.
         rig.enqueue(0, 1, len, 40);
         (0..20).for_each(|_| drop(rig.send(0, ANY)));
-        rig.tx.take_mean_delay(0);
+        rig.tx.take_mean_delay(index(0));
         let mut marked = 0;
         for _ in 0..400 {
             rig.now += MILLISECOND;
@@ -186,7 +203,7 @@ fn a_standing_queue_gets_marks_if_it_can_take_them_and_else_drops() {
         let (marks, drops) = (rig.peers[0].marks.get(), rig.drops(0, Reason::Codel));
         assert_eq!((marks, marks > 0, drops > 0), (marked, ecn != 0, ecn == 0));
         // Half of the packets, the sparse ones, did not wait at all.
-        let mean = rig.tx.take_mean_delay(0);
+        let mean = rig.tx.take_mean_delay(index(0));
         assert!((8 * MILLISECOND..=10 * MILLISECOND).contains(&mean), "{mean:?}");
         assert_eq!(rig.peers[0].queue_delay.get().as_millis(), (mean * 800).as_millis());
     }
@@ -219,7 +236,7 @@ fn the_last_quarter_of_the_pool_is_posted_one_buffer_to_a_connection() {
     while rig.tx.next_ready().is_some() {}
     posted.into_iter().for_each(|message| drop(rig.complete(message)));
     rig.tx.wake_deferred();
-    assert_eq!(rig.tx.next_ready(), Some(0));
+    assert_eq!(rig.tx.next_ready(), Some(index(0)));
 }
 
 #[derive(Clone, Debug)]
@@ -294,21 +311,21 @@ proptest! {
                 Step::MoveFlows { from, to } => {
                     conn_of = conn_of.map(|conn| if conn == from { to } else { conn });
                     let stays = FlowKey::new(BROADCAST.into());
-                    rig.tx.move_flows(from, |flow| if flow == stays { from } else { to });
+                    rig.tx.move_flows(index(from), |flow| index(if flow == stays { from } else { to }));
                 }
                 Step::Reconnect(conn) => {
-                    rig.tx.close(conn);
-                    rig.tx.open(conn, rig.peers[conn].clone());
+                    rig.tx.close(index(conn));
+                    rig.tx.open(index(conn), rig.peers[conn].clone());
                 }
             }
             let mut sum = Usage::default();
-            (0..CONNS).for_each(|conn| sum += rig.tx.backlog(conn));
+            (0..CONNS).for_each(|conn| sum += rig.tx.backlog(index(conn)));
             let dropped: u64 = rig.peers.iter().flat_map(|it| &it.drops).map(|it| it.get()).sum();
             prop_assert_eq!((offered - sent - sum.packets) as u64, dropped);
             prop_assert_eq!(rig.tx.census(), (sum, sum.cells - sum.buffers));
             prop_assert!(sum.cells <= CELLS);
         }
-        (0..CONNS).for_each(|conn| rig.tx.close(conn));
+        (0..CONNS).for_each(|conn| rig.tx.close(index(conn)));
         posted.into_iter().for_each(|message| drop(rig.complete(message)));
         prop_assert_eq!((rig.tx.pool().available(), rig.tx.pool().posted()), (15, 0));
         prop_assert_eq!(rig.tx.census(), (Usage::default(), 0));

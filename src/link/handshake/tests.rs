@@ -20,9 +20,7 @@ fn terms() -> Terms {
     Terms {
         mtu: 65_520,
         offloads: Offloads::CHECKSUM | Offloads::TSO | Offloads::USO,
-        write: true,
-        write_immediate: true,
-        receipts: false,
+        features: Features::WRITE | Features::WRITE_IMMEDIATE,
         credits: 4,
         keepalive: Some(Duration::from_millis(800)),
         connections: 2,
@@ -144,7 +142,12 @@ fn a_later_version_is_met_if_it_still_speaks_ours() {
 
 #[test]
 fn terms_meet_at_what_both_can_do_and_unknown_features_are_ignored() {
-    let modest = Terms { mtu: 1500, offloads: Offloads::CHECKSUM, write: false, ..terms() };
+    let modest = Terms {
+        mtu: 1500,
+        offloads: Offloads::CHECKSUM,
+        features: Features::WRITE_IMMEDIATE,
+        ..terms()
+    };
     let mut future = modest.encode();
     future.features |= 0xffff_fcf8;
     assert_eq!(terms().agree(&future), Ok(modest));
@@ -154,9 +157,10 @@ fn terms_meet_at_what_both_can_do_and_unknown_features_are_ignored() {
 
 #[test]
 fn receipts_are_used_only_if_both_sides_offer_them() {
-    let offering = Terms { receipts: true, ..terms() };
+    let offering = Terms { features: terms().features | Features::RECEIPTS, ..terms() };
     assert_eq!(offering.encode().features.get(), 0x707);
     for (ours, theirs) in [(offering, offering), (offering, terms()), (terms(), offering)] {
-        assert_eq!(ours.agree(&theirs.encode()).unwrap().receipts, ours == theirs);
+        let agreed = ours.agree(&theirs.encode()).unwrap().features;
+        assert_eq!(agreed.contains(Features::RECEIPTS), ours == theirs);
     }
 }

@@ -5,7 +5,8 @@
 
 use rctun::fabric::{SendOp, SendRequest};
 use rctun::link::wire::{self, HEADER_LEN, Header, Kind, MAX_MESSAGE, RingOffer};
-use rctun::packet::{Frame, OFFLOAD_LEN, link_local};
+use rctun::packet::{Frame, OFFLOAD_LEN};
+use rctun::routing::link_local;
 use rctun_testkit::Profile;
 use zerocopy::IntoBytes;
 

@@ -140,6 +140,6 @@ impl Host {
 
     pub fn deadline(&mut self) -> Option<Instant> {
         let Daemon { lanes, node } = self.awake()?;
-        lanes.iter().map(Lane::deadline).chain(node.deadline()).min()
+        lanes.iter().filter_map(Lane::deadline).chain(node.deadline()).min()
     }
 }

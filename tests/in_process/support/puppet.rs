@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 
 use rctun::config::{Bulk, Key};
 use rctun::fabric::{ConnId, Event, Fabric, Path};
-use rctun::link::handshake::{Ends, Identity, Initiator, Terms};
+use rctun::link::handshake::{Ends, Features, Identity, Initiator, Terms};
 use rctun::link::refusal::Refusal;
 use rctun::link::wire::{self, HEADER_LEN, Header, Kind, MIN_WINDOW, RingOffer};
 use rctun::packet::Offloads;
@@ -19,9 +19,7 @@ use super::host::{overlay, underlay};
 pub const TERMS: Terms = Terms {
     mtu: 65_520,
     offloads: Offloads::ALL,
-    write: true,
-    write_immediate: true,
-    receipts: false,
+    features: Features::WRITE.union(Features::WRITE_IMMEDIATE),
     credits: 4 * MIN_WINDOW,
     keepalive: None,
     connections: 1,
@@ -136,7 +134,7 @@ impl Puppet {
     pub fn await_call(&mut self, cluster: &mut Cluster) -> (Endpoint, Vec<u8>) {
         let (address, now) = (Self::address(cluster, self.host), cluster.now);
         self.fabric.listen(address).unwrap();
-        cluster.daemon(0).node.hurry(now);
+        cluster.daemon(0).node.reset_backoff(now);
         let request = self.event(cluster, |event| matches!(event, Event::Request { .. }));
         let Some(Event::Request { id, path, data }) = request else { panic!("no call") };
         self.fabric.unlisten(address);

@@ -1,4 +1,4 @@
-//! Self-healing: keeping the interface, the listeners and systemd in step with the host.
+//! Keeping the interface, the listeners and systemd up to date as the host changes.
 
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
@@ -6,19 +6,12 @@ use std::time::{Duration, Instant};
 use super::Daemon;
 use crate::config::Config;
 use crate::host::{self, Desired, systemd};
-use crate::link::timers::FIRST_RETRY;
 
 /// How often to retry what nothing announces, such as a new RDMA device or a failed repair.
 const INTERVAL: Duration = Duration::from_secs(1);
 
-/// After following a change of the host, the daemon looks at no other for this long, or for ten
-/// times as long as that took, up to `INTERVAL`. A storm of changes thus costs little, and hurries
-/// no peer's calls more often than a first retry would.
-const SHORTEST_REST: Duration = FIRST_RETRY;
-
-pub(super) struct Upkeep {
+pub(super) struct Reconciler {
     due: Instant,
-    rest_ends: Instant,
     /// The host's addresses, outside the tunnel.
     local: Vec<IpAddr>,
     /// The lanes' queues have failed, or are of a device that was deleted.
@@ -27,15 +20,14 @@ pub(super) struct Upkeep {
     fault: Option<String>,
     summary: String,
     watchdog: Option<Duration>,
-    /// When the watchdog was last fed, and the lanes' heartbeats then.
+    /// When the watchdog was last fed, and how often each lane had turned by then.
     fed: (Instant, Vec<u64>),
 }
 
-impl Upkeep {
+impl Reconciler {
     pub fn new(now: Instant) -> Self {
         Self {
             due: now,
-            rest_ends: now,
             local: Vec::new(),
             needs_queues: false,
             fault: None,
@@ -49,45 +41,42 @@ impl Upkeep {
         self.due
     }
 
-    /// When the host's changes are to be looked at again, if not at once.
-    pub fn rests_until(&self, now: Instant) -> Option<Instant> {
-        Some(self.rest_ends).filter(|&end| now < end)
-    }
-
     pub fn warnings(&self) -> impl Iterator<Item = &String> {
         self.fault.iter()
     }
 }
 
 impl Daemon {
-    pub(super) fn keep_up(&mut self, now: Instant) {
-        // It may go early, and so shares the wake-up of the fabric's own look at its devices.
-        if now + INTERVAL / 2 < self.upkeep.due {
+    pub(super) fn reconcile(&mut self, now: Instant) {
+        // It may run early, and so shares a wake-up with the fabric's check of its devices.
+        if now + INTERVAL / 2 < self.reconciler.due {
             return;
         }
-        self.upkeep.due = now + INTERVAL;
-        self.upkeep.needs_queues |= self.node.needs_tun();
-        if self.upkeep.fault.is_some() || self.upkeep.needs_queues {
+        self.reconciler.due = now + INTERVAL;
+        self.reconciler.needs_queues |=
+            self.node.lane_counters().any(|it| it.tun_failed.get() != 0);
+        if self.reconciler.fault.is_some() || self.reconciler.needs_queues {
             self.repair();
         }
-        self.node.listen(&self.upkeep.local, now);
+        self.node.listen(&self.reconciler.local, now);
 
         let summary = self.node.summary();
-        if summary != self.upkeep.summary {
+        if summary != self.reconciler.summary {
             systemd::status(&summary);
-            self.upkeep.summary = summary;
+            self.reconciler.summary = summary;
         }
         self.feed_watchdog(now);
+        self.answer_clients(now);
     }
 
-    /// Feeds it only if every lane has turned since the last time.
+    /// Feeds the watchdog only if every lane has turned since the last time.
     fn feed_watchdog(&mut self, now: Instant) {
-        let (when, before) = &self.upkeep.fed;
-        if self.upkeep.watchdog.is_some_and(|interval| now - *when + INTERVAL >= interval / 2) {
-            let beats = self.node.heartbeats();
+        let (when, before) = &self.reconciler.fed;
+        if self.reconciler.watchdog.is_some_and(|interval| now - *when + INTERVAL >= interval / 2) {
+            let beats = Vec::from_iter(self.node.lane_counters().map(|it| it.turns.get()));
             if before.iter().zip(&beats).all(|(before, now)| before != now) {
                 systemd::ping_watchdog();
-                self.upkeep.fed = (now, beats);
+                self.reconciler.fed = (now, beats);
             }
         }
     }
@@ -96,34 +85,33 @@ impl Daemon {
         let changes = self.interface.changes();
         if changes.deleted {
             log::warn!("{} was deleted; making it again", self.node.config().interface.name);
-            self.upkeep.needs_queues = true;
+            self.reconciler.needs_queues = true;
         }
         if changes.drifted {
             self.repair();
         }
         if changes.underlay {
             self.follow_underlay(now);
-            self.node.hurry(now);
+            self.node.reset_backoff(now);
         }
-        self.upkeep.rest_ends =
-            Instant::now() + (10 * now.elapsed()).clamp(SHORTEST_REST, INTERVAL);
     }
 
     pub(super) fn follow_underlay(&mut self, now: Instant) {
         match self.interface.local_addresses() {
             // No peer calls there, and rdma_cm would bind it to whichever device comes first.
             Ok(local) => {
-                self.upkeep.local = local.into_iter().filter(|ip| !ip.is_loopback()).collect()
+                self.reconciler.local = local.into_iter().filter(|ip| !ip.is_loopback()).collect()
             }
             Err(error) => log::warn!("cannot list the host's addresses: {error}"),
         }
-        self.node.listen(&self.upkeep.local, now);
+        self.node.listen(&self.reconciler.local, now);
     }
 
     pub(super) fn names_resolved(&mut self, now: Instant) {
         let desired = Desired::new(self.node.config());
         let mut changed = false;
-        for (name, answer) in self.resolver.answers() {
+        self.names.acknowledge();
+        while let Some((name, answer)) = self.names.take() {
             let outside = answer.and_then(|mut addresses| {
                 addresses.retain(|&address| !desired.loops(address));
                 let inside =
@@ -153,14 +141,14 @@ impl Daemon {
     /// Brings the interface back to what the running config says.
     pub(super) fn repair(&mut self) {
         let fault = self.try_repair().err().map(|error| error.to_string());
-        if fault != self.upkeep.fault {
+        if fault != self.reconciler.fault {
             fault.iter().for_each(|fault| log::warn!("{fault}"));
-            self.upkeep.fault = fault;
+            self.reconciler.fault = fault;
         }
     }
 
     fn try_repair(&mut self) -> Result<(), host::Error> {
-        if self.upkeep.needs_queues {
+        if self.reconciler.needs_queues {
             if self.interface.is_deleted() {
                 self.interface.recreate()?;
                 systemd::store(self.interface.keeper());
@@ -168,10 +156,10 @@ impl Daemon {
             for lane in &self.lanes {
                 lane.replace_tun(self.interface.queue()?);
             }
-            self.upkeep.needs_queues = false;
+            self.reconciler.needs_queues = false;
         }
         let outcome = self.interface.apply(&self.desired(self.node.config()));
-        self.upkeep.needs_queues = matches!(outcome, Err(host::Error::Deleted(_)));
+        self.reconciler.needs_queues = matches!(outcome, Err(host::Error::Deleted(_)));
         outcome
     }
 }

@@ -1,60 +1,60 @@
-//! Acting on a message, all of whose bytes are the peer's to choose.
+//! Checking a message and delivering its packets. Every byte of it is untrusted.
 
 use std::io::ErrorKind;
 
 use arrayvec::ArrayVec;
 use zerocopy::little_endian::U32;
 
-use super::conn::{Conn, Session, Stage};
-use super::counters::{LaneCounters, Load, PeerCounters, Reason};
-use super::ring::{LocalRing, RemoteRing};
 use crate::buffer::{Cursor, Span, Spans};
 use crate::host::{BATCH, Tun};
+use crate::lane::conn::Conn;
+use crate::lane::counters::{LaneCounters, Load, PeerCounters, Reason};
+use crate::lane::ring::{LocalRing, RemoteRing};
 use crate::link::Violation;
-use crate::link::handshake::Confirm;
-use crate::link::wire::{self, Header, Kind, MAX_MESSAGE};
-use crate::packet::{Frame, HEADERS_LEN, Handling, OFFLOAD_LEN, Routes, check_received};
+use crate::link::handshake::Features;
+use crate::link::wire::{self, Header, Kind, MAX_CONTROL_BODY, MAX_MESSAGE};
+use crate::packet::{Frame, HEADERS_LEN, Handling, OFFLOAD_LEN, Offloads, check_received};
+use crate::routing::SourcePolicy;
 
 /// Room for private copies, which a peer cannot change once they have been checked.
-pub(super) struct Copies {
+pub struct Copies {
     /// The start of each frame of a batch. A short frame goes to the TUN from here in one piece.
     headers: [[u8; HEADERS_LEN]; BATCH],
     cutter: Cutter,
 }
 
-pub(super) const NO_COPIES: Copies =
-    Copies { headers: [[0; _]; _], cutter: Cutter { frame: [0; _], piece: [0; _], budget: 0 } };
+impl Copies {
+    pub const EMPTY: Self =
+        Self { headers: [[0; _]; _], cutter: Cutter { frame: [0; _], piece: [0; _], budget: 0 } };
+}
 
 pub(super) struct Delivery<'a, T> {
     pub tun: &'a mut T,
     pub copies: &'a mut Copies,
-    pub routes: &'a Routes,
+    pub sources: SourcePolicy<'a>,
     pub counters: &'a LaneCounters,
     /// The receive could not be replaced: the packets are dropped, and the grant still counts.
-    pub starved: bool,
+    pub pool_is_empty: bool,
 }
 
 impl<T: Tun> Delivery<'_, T> {
-    /// Acts on a message, unless it is a confirmation, which is the control thread's to judge.
+    /// Acts on a message, or returns its kind and body if it is one for the control thread.
     pub fn message(
         &mut self,
         conn: &mut Conn,
         mut message: Cursor,
         immediate: Option<u32>,
-    ) -> Result<Option<Confirm>, Violation> {
+    ) -> Result<Option<(Kind, Vec<u8>)>, Violation> {
         conn.credits.receive_filled()?;
-        let session = match &conn.session {
-            Some(session) if conn.confirm.is_none() => session,
-            _ => {
-                let kind = wire::read::<Header>(&mut message)?.kind()?;
-                return match (conn.stage, kind) {
-                    (Stage::Ready, Kind::Confirm) => wire::read(&mut message).map(Some),
-                    (Stage::Proving, Kind::Credit) => Ok(None),
-                    _ => Err(Violation::OutOfTurn),
-                };
-            }
+        let Some(terms) = conn.session.as_ref().map(|session| &session.terms) else {
+            let kind = wire::read::<Header>(&mut message)?.kind()?;
+            return for_control(kind, message);
         };
-        let from = Sender { peer: conn.peer, session, counters: &conn.peer_counters };
+        let from = Sender {
+            sources: self.sources,
+            offloads: terms.offloads,
+            counters: &conn.peer_counters,
+        };
 
         if let Some(len) = immediate {
             let mut written = LocalRing::take(&mut conn.local_ring, len)?;
@@ -79,12 +79,14 @@ impl<T: Tun> Delivery<'_, T> {
                 wire::read::<Header>(&mut written)?;
                 self.frames(&from, written, true)?;
             }
-            Kind::Ring if session.terms.write && conn.remote_ring.is_none() => {
-                let offer = wire::read(&mut message)?;
-                conn.remote_ring = Some(RemoteRing::new(offer, session.terms.write_immediate)?);
+            Kind::Ring
+                if terms.features.contains(Features::WRITE) && conn.remote_ring.is_none() =>
+            {
+                let immediate = terms.features.contains(Features::WRITE_IMMEDIATE);
+                conn.remote_ring = Some(RemoteRing::new(wire::read(&mut message)?, immediate)?);
                 conn.counters.writing.set(1);
             }
-            Kind::Ring | Kind::Confirm => return Err(Violation::OutOfTurn),
+            kind => return for_control(kind, message),
         }
         Ok(None)
     }
@@ -106,8 +108,8 @@ impl<T: Tun> Delivery<'_, T> {
             let mut last = None;
             for copy in &mut self.copies.headers {
                 more = wire::frame_len(&mut message).map(|len| {
-                    match from.take_frame(&mut message, len, copy, self.routes) {
-                        Ok(_) if self.starved => dropped(Reason::NoBuffer),
+                    match from.take_frame(&mut message, len, copy) {
+                        Ok(_) if self.pool_is_empty => dropped(Reason::NoBuffer),
                         Ok((spans, Handling::Whole)) => {
                             lens[frames.len()] = len;
                             frames.push(spans);
@@ -141,6 +143,17 @@ impl<T: Tun> Delivery<'_, T> {
         self.counters.received(from.counters, load, written);
         more.map(drop)
     }
+}
+
+/// Copies a message's body for the control thread.
+#[cold]
+fn for_control(kind: Kind, mut message: Cursor) -> Result<Option<(Kind, Vec<u8>)>, Violation> {
+    if matches!(kind, Kind::Data | Kind::Placed | Kind::Ring) {
+        return Err(Violation::OutOfTurn);
+    }
+    let mut body = vec![0; message.remaining().min(MAX_CONTROL_BODY)];
+    let is_whole = message.read(&mut body) && message.remaining() == 0;
+    is_whole.then_some(Some((kind, body))).ok_or(Violation::Oversized)
 }
 
 /// What the pieces of one message may cost, in bytes. A peer chooses how many there are, and how
@@ -188,20 +201,19 @@ impl Cutter {
 }
 
 struct Sender<'a> {
-    peer: usize,
-    session: &'a Session,
+    sources: SourcePolicy<'a>,
+    offloads: Offloads,
     counters: &'a PeerCounters,
 }
 
 impl Sender<'_> {
     /// Takes a frame of `len` bytes, which `message` holds, and checks it. The spans start with
-    /// the very copy of the headers that was checked, whatever the peer writes meanwhile.
+    /// the checked copy of the headers, so a peer that writes its ring cannot change them.
     fn take_frame<'a, 'm: 'a>(
         &self,
         message: &mut Cursor<'m>,
         len: usize,
         copy: &'a mut [u8; HEADERS_LEN],
-        routes: &Routes,
     ) -> Result<(Spans<'a>, Handling), Reason> {
         let copy = &mut copy[..len.min(HEADERS_LEN)];
         let mut whole = message.read(copy);
@@ -211,9 +223,8 @@ impl Sender<'_> {
         whole &= message.advance(len - copy.len(), |span| spans.push(span));
         debug_assert!(whole);
 
-        let (source, handling) = check_received(copy, len, self.session.terms.offloads)
-            .map_err(|_| Reason::Malformed)?;
-        let is_own = routes.peer(source) == Some(self.peer) || source == self.session.link_local;
-        is_own.then_some((spans, handling)).ok_or(Reason::ForeignSource)
+        let (source, handling) =
+            check_received(copy, len, self.offloads).map_err(|_| Reason::Malformed)?;
+        self.sources.admits(source).then_some((spans, handling)).ok_or(Reason::ForeignSource)
     }
 }

@@ -1,0 +1,130 @@
+//! How a connection stalls, fails and closes, and where the reason is recorded.
+
+use std::net::IpAddr;
+
+use super::{Conn, Connector, Context, random};
+use crate::fabric::Cause;
+use crate::lane::message::{ConnKey, Failure};
+use crate::link::machine::State;
+use crate::routing::PeerId;
+
+impl Conn {
+    /// If small messages pass and large ones do not, a link on the way has too small an MTU.
+    fn mtu_hint(&self) -> &'static str {
+        if self.counters.large_sends.get() == 0 {
+            return "";
+        }
+        "; if only large packets fail, check that the underlay's MTU is the same from end to end"
+    }
+}
+
+impl Connector {
+    pub fn set_stalled(&mut self, cx: &mut Context, key: ConnKey, stalled: bool) {
+        let Some(conn) = self.conns.get_mut(&key) else { return };
+        conn.stalled = stalled;
+        cx.peers.poll_soon(conn.peer, cx.now);
+        if stalled {
+            cx.peers[conn.peer].slots[conn.number].dialer.start_afresh(cx.now);
+            let reason = format!("stalled{}", conn.mtu_hint());
+            self.record(cx, key, &reason);
+        }
+    }
+
+    pub fn lane_failed(&mut self, cx: &mut Context, key: ConnKey, failure: &Failure) {
+        let Some(conn) = self.conns.get(&key) else { return };
+        let was_lost =
+            matches!(failure, Failure::Silent(_) | Failure::Completion(Cause::Unacknowledged));
+        let reason = format!("{failure}{}", if was_lost { conn.mtu_hint() } else { "" });
+        match failure {
+            Failure::Completion(_) => self.broke(cx, key, &reason),
+            _ => self.fail(cx, key, &reason),
+        }
+    }
+
+    /// The peer or the fabric ended the connection. That is no error if another is replacing it.
+    pub fn broke(&mut self, cx: &mut Context, key: ConnKey, reason: &str) {
+        let Some(conn) = self.conns.get(&key) else { return };
+        let slot = &cx.peers[conn.peer].slots[conn.number];
+        let is_rival = |other: &ConnKey| {
+            *other != key && !matches!(self.conns[other].machine.state(), State::Calling(_))
+        };
+        let is_replaced = match conn.machine.state() {
+            State::Calling(_) => false,
+            State::Answering(_) => slot.current.is_some() || slot.pending.len() > 1,
+            State::Confirming { .. } | State::Established(_) => slot.pending.iter().any(is_rival),
+        };
+        if !is_replaced {
+            self.record(cx, key, reason);
+        }
+        self.give_up(cx, key);
+    }
+
+    /// Records the reason, and closes the connection if it is open.
+    pub fn fail(&mut self, cx: &mut Context, key: ConnKey, reason: &str) {
+        if self.conns.contains_key(&key) {
+            self.record(cx, key, reason);
+            self.give_up(cx, key);
+        }
+    }
+
+    fn record(&mut self, cx: &mut Context, key: ConnKey, reason: &str) {
+        let Conn { peer, remote, target, .. } = self.conns[&key];
+        let place = match target {
+            Some(_) => format!("{} to {remote}", key.0.name()),
+            // Omit the source port, so that repeated errors match and are logged once.
+            None => format!("{} from {}", key.0.name(), remote.ip()),
+        };
+        if self.unproved.contains(&key) {
+            self.record_unproved(cx, Some(peer), remote.ip(), &place, reason);
+        } else {
+            self.errors.record(&mut cx.peers[peer], &place, reason, cx.now);
+        }
+    }
+
+    /// Anyone can claim to be a peer, or replay its request. So the failure of an unproved caller
+    /// counts as that peer's only if it called from one of the peer's endpoints.
+    pub(super) fn record_unproved(
+        &mut self,
+        cx: &mut Context,
+        claimed: Option<PeerId>,
+        from: IpAddr,
+        place: &str,
+        reason: &str,
+    ) {
+        match claimed.filter(|&id| cx.peers[id].endpoint_of(from).is_some()) {
+            Some(id) => self.errors.record(&mut cx.peers[id], place, reason, cx.now),
+            None => self.refusals.log(&format!("{place}: {reason}"), cx.now),
+        }
+    }
+
+    /// Closes a connection that failed, and makes the next call for it back off.
+    pub(super) fn give_up(&mut self, cx: &mut Context, key: ConnKey) {
+        let ([jitter], conn) = (random(&mut self.entropy), &self.conns[&key]);
+        let peer = &mut cx.peers[conn.peer];
+        let dialer = &mut peer.slots[conn.number].dialer;
+        if let State::Established(_) = conn.machine.state() {
+            dialer.connection_lost(cx.now - conn.machine.since(), cx.now);
+        } else if let Some(target) = conn.target {
+            dialer.call_failed(target, jitter, cx.now);
+            peer.skip_address(target, conn.remote.ip());
+        }
+        self.close(cx, key);
+    }
+
+    /// Forgets an open connection. [`Devices`](super::Devices) sees to its queue pair.
+    pub(super) fn close(&mut self, cx: &mut Context, key: ConnKey) {
+        let conn = self.conns.remove(&key).expect("the connection is open");
+        let slot = &mut cx.peers[conn.peer].slots[conn.number];
+        slot.pending.retain(|&pending| pending != key);
+        slot.current.take_if(|current| *current == key);
+        if let Some(target) =
+            conn.target.filter(|_| !matches!(conn.machine.state(), State::Established(_)))
+        {
+            slot.dialer.call_ended(target, cx.now);
+        }
+        self.unproved.remove(&key);
+        self.pacer.ended(key);
+        cx.devices.close(key);
+        cx.peers.poll_soon(conn.peer, cx.now);
+    }
+}

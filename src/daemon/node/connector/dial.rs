@@ -1,0 +1,178 @@
+//! Our own calls: what each peer needs next, and making the call when the pacer allows it.
+
+use std::io;
+use std::net::IpAddr;
+use std::time::Instant;
+
+use super::pacer::{Priority, Progress};
+use super::{Connector, Context, random};
+use crate::config::Host;
+use crate::daemon::node::peer::{Peer, Slot};
+use crate::daemon::status::PeerState;
+use crate::fabric::Path;
+use crate::lane::message::ConnKey;
+use crate::link::dial::{Current, DialTarget, Dialer};
+use crate::link::handshake::Initiator;
+use crate::link::machine::{Input, Machine};
+use crate::routing::PeerId;
+
+impl Connector {
+    /// Runs the timers of a peer's handshakes, updates its state, and queues its next call.
+    pub(super) fn poll_peer(&mut self, cx: &mut Context, id: PeerId) {
+        let deadline = |this: &Self, key| this.conns.get(&key)?.machine.deadline();
+        for key in cx.peers[id].conns() {
+            if deadline(self, key).is_some_and(|deadline| deadline <= cx.now) {
+                self.advance(cx, key, Input::Timer);
+            }
+        }
+        self.update_state(&mut cx.peers[id], cx.now);
+        match cx.peers[id].conns().into_iter().filter_map(|key| deadline(self, key)).min() {
+            Some(deadline) => cx.peers.due.set(id, deadline),
+            None => _ = cx.peers.due.remove(id),
+        }
+
+        self.pacer.withdraw(id);
+        let peer = &cx.peers[id];
+        for (number, due) in self.wanted_calls(peer) {
+            let priority = match (peer.slots[number].dialer.is_first_try(), peer.connects) {
+                (true, _) => Priority::FirstTry,
+                (false, 0) => Priority::NeverWorked,
+                (false, _) => Priority::HasWorked,
+            };
+            self.pacer.request(id, priority, due);
+        }
+    }
+
+    /// The numbers of the connections that want a call, and from when. While the peer has no
+    /// connection, only the first is called for.
+    fn wanted_calls(&self, peer: &Peer) -> Vec<(usize, Instant)> {
+        let wanted = match peer.slots.iter().any(|slot| slot.current.is_some()) {
+            _ if self.stopping => 0,
+            true => peer.connections(),
+            false => 1,
+        };
+        let due = |(number, slot): (usize, &Slot)| {
+            Some((number, slot.dialer.deadline(self.current(peer, number))?))
+        };
+        peer.slots.iter().take(wanted).enumerate().filter_map(due).collect()
+    }
+
+    fn current(&self, peer: &Peer, number: usize) -> Option<Current> {
+        let key = peer.slots[number].current?;
+        let conn = &self.conns[&key];
+        Some(Current {
+            endpoint: conn
+                .target
+                .map(|it| it.endpoint)
+                .or_else(|| peer.endpoint_of(conn.remote.ip())),
+            fallback: peer.is_fallback(key.0),
+            stalled: conn.stalled,
+            steers: peer.steers(&self.identity),
+        })
+    }
+
+    /// Makes one of the peer's calls that are due: a first try, or else the longest overdue.
+    pub(super) fn call_next(&mut self, cx: &mut Context, id: PeerId) {
+        let peer = &mut cx.peers[id];
+        let due = self.wanted_calls(peer).into_iter().filter(|&(_, due)| due <= cx.now);
+        let order =
+            due.map(|(number, due)| (!peer.slots[number].dialer.is_first_try(), due, number));
+        let Some((is_retry, _, number)) = order.min() else { return };
+        let current = self.current(peer, number);
+        let Some(target) = peer.slots[number].dialer.poll(current, cx.now) else { return };
+        // The answer serves the next call. This one goes to the address already known, if any.
+        if let Host::Name(name) = &peer.config.endpoints[target.endpoint].host {
+            self.lookups.request(name, id, !is_retry, cx.now);
+        }
+        self.call(cx, id, number, target);
+        if let Some(key) = self.pacer.one_too_many(cx.now) {
+            self.fail(cx, key, "no answer yet, and other peers are waiting to be called");
+        }
+    }
+
+    fn call(&mut self, cx: &mut Context, id: PeerId, number: usize, target: DialTarget) {
+        let peer = &mut cx.peers[id];
+        let address = peer.address(target, &cx.config.interface);
+        if let Some((via, remote)) = address {
+            match cx.devices.fabrics.get(via).resolve(remote, cx.config.tuning.tos) {
+                Ok(conn) => {
+                    let (key, nonce) = (ConnKey(via, conn), random(&mut self.entropy));
+                    let machine = Machine::call(
+                        Initiator::new(self.identity, number, &self.keys, nonce),
+                        cx.now,
+                    );
+                    self.pacer.progressed(key, Progress::Started, cx.now);
+                    return self.open(cx, key, (id, number), remote, Some(target), machine);
+                }
+                Err(error) => {
+                    let place = format!("{} to {remote}", via.name());
+                    self.errors.record(peer, &place, &error.to_string(), cx.now);
+                    peer.skip_address(target, remote.ip());
+                }
+            }
+        }
+        let [jitter] = random(&mut self.entropy);
+        peer.slots[number].dialer.call_failed(target, jitter, cx.now);
+    }
+
+    pub fn finding_path(&mut self, key: ConnKey, now: Instant) {
+        if self.conns.get(&key).is_some_and(|conn| conn.path.is_none()) {
+            self.pacer.progressed(key, Progress::FindingPath, now);
+        }
+    }
+
+    /// Our call has a path.
+    pub fn resolved(&mut self, cx: &mut Context, key: ConnKey, path: Path) {
+        if self.conns.get(&key).is_some_and(|conn| conn.path.is_none()) {
+            self.pacer.progressed(key, Progress::Requesting, cx.now);
+            self.create_pair(cx, key, path);
+        }
+    }
+
+    /// Returns whether any peer's addresses changed.
+    pub fn name_resolved(
+        &mut self,
+        cx: &mut Context,
+        name: &str,
+        mut answer: io::Result<Vec<IpAddr>>,
+    ) -> bool {
+        // Name servers rotate their answers, which is no change.
+        answer.iter_mut().for_each(|addresses| addresses.sort_unstable());
+        let mut changed = false;
+        for id in self.lookups.answered(name, answer.is_err(), cx.now) {
+            let Some(peer) = cx.peers.get_mut(id) else { continue };
+            match &answer {
+                Ok(addresses) if peer.set_addresses(name, addresses) => {
+                    cx.peers.redial(id, Dialer::start_afresh, cx.now);
+                    changed = true;
+                }
+                Ok(_) => {}
+                Err(error) => self.errors.record(
+                    peer,
+                    &format!("cannot resolve {name}"),
+                    &error.to_string(),
+                    cx.now,
+                ),
+            }
+        }
+        changed
+    }
+
+    fn update_state(&self, peer: &mut Peer, now: Instant) {
+        let current = || peer.slots.iter().take(peer.connections()).filter_map(|slot| slot.current);
+        let state = match current().count() {
+            0 => PeerState::Down,
+            _ if current().any(|key| self.conns[&key].stalled) => PeerState::Stalled,
+            count if count < peer.connections() => PeerState::Connecting,
+            _ => PeerState::Up,
+        };
+        let fallback = current().any(|key| peer.is_fallback(key.0));
+        if !self.stopping {
+            peer.log_change(state, fallback, now);
+        }
+        peer.fallback = fallback;
+        if std::mem::replace(&mut peer.state, state) != state {
+            peer.since = now;
+        }
+    }
+}

@@ -1,0 +1,216 @@
+//! Answering calls, carrying out each [`Machine`]'s actions, and which connection survives.
+//!
+//! Nothing displaces a connection until it is proved. When two calls for the same connection get
+//! that far at once, both nodes keep the one that the smaller identity accepted.
+
+use super::{Connector, Context, random};
+use crate::config::Bulk;
+use crate::daemon::node::peer::Peer;
+use crate::fabric::Path;
+use crate::lane::message::{Command, ConnKey};
+use crate::link::control::Record;
+use crate::link::dial::Dialer;
+use crate::link::handshake::{Ends, Features, Identity, Matched, Request, Terms};
+use crate::link::machine::{Action, End, Input, Machine, Policy, State};
+use crate::link::refusal::Refusal;
+use crate::link::timers::{HEAD_START, Timeouts};
+use crate::link::wire::MIN_WINDOW;
+use crate::routing::PeerId;
+
+/// The most calls that may hold a queue pair and its receives before they are proved.
+const MAX_UNPROVED: usize = 128;
+/// The features that a peer is refused for lacking. No setting adds one yet.
+const REQUIRED: Features = Features::empty();
+
+impl Connector {
+    /// What we offer a peer on a path.
+    fn terms(&self, cx: &Context, peer: PeerId, path: &Path) -> Terms {
+        let write = cx.config.tuning.bulk == Bulk::Write && path.device.write;
+        let mut features = Features::RECEIPTS | Features::CONTROL;
+        features.set(Features::WRITE, write);
+        features.set(Features::WRITE_IMMEDIATE, write && path.device.write_immediate);
+        Terms {
+            mtu: cx.config.interface.mtu,
+            offloads: self.offloads,
+            features,
+            credits: MIN_WINDOW,
+            keepalive: Timeouts::of(&cx.config.tuning).map(|timeouts| timeouts.keepalive()),
+            connections: cx.peers[peer].our_connections(),
+            endpoints: cx.peers[peer].config.endpoints.len(),
+        }
+    }
+
+    /// A call comes in.
+    pub fn requested(&mut self, cx: &mut Context, key: ConnKey, path: Path, data: &[u8]) {
+        let (request, from) = (Request::parse(data), path.remote.ip());
+        let claimed = request.ok().and_then(|it| cx.peers.directory.peer(it.identity().address()));
+        let Err(refusal) = request.and_then(|it| self.answer(cx, key, path, it, claimed)) else {
+            return;
+        };
+        cx.devices.fabrics.get(key.0).reject(key.1, &refusal.encode());
+        if refusal != Refusal::Crossed {
+            let place = format!("refused {} from {from}", key.0.name());
+            self.refusals.count(refusal, format!("{place}: {refusal}"));
+            self.record_unproved(cx, claimed, from, &place, &refusal.to_string());
+        }
+    }
+
+    /// Checks a request that claims to come from the peer `claimed`, and prepares to accept it.
+    fn answer(
+        &mut self,
+        cx: &mut Context,
+        key: ConnKey,
+        path: Path,
+        request: Request,
+        claimed: Option<PeerId>,
+    ) -> Result<(), Refusal> {
+        let (number, from) = (request.index(), path.remote.ip());
+        let matched = Matched::new(request, &self.keys)?;
+        let trusts = |peer: &Peer| !self.keys.is_empty() || peer.endpoint_of(from).is_some();
+        let Some(id) = claimed else {
+            let trusted = !self.keys.is_empty() || cx.peers.all().any(trusts);
+            return Err(if trusted { Refusal::UnknownPeer } else { Refusal::UnknownEndpoint });
+        };
+        if !(trusts(&cx.peers[id]) && cx.peers[id].allows(key.0)) {
+            return Err(Refusal::UnknownEndpoint);
+        }
+
+        cx.peers[id].ensure_slot(number, cx.now);
+        let pending = cx.peers[id].slots[number].pending.iter().copied();
+        let same_path =
+            pending.filter(|other| other.0 == key.0 && self.conns[other].remote.ip() == from);
+        let (ours, theirs): (Vec<_>, Vec<_>) =
+            same_path.partition(|other| self.conns[other].target.is_some());
+        // A call of ours that is past its head start may never arrive, and does not count.
+        let is_recent = |other| cx.now - self.conns[other].machine.since() < HEAD_START;
+        if !self.identity.accepts(&request.identity()) && ours.iter().any(is_recent) {
+            return Err(Refusal::Crossed);
+        }
+        theirs.into_iter().for_each(|earlier| self.close(cx, earlier));
+        if self.unproved.len() >= MAX_UNPROVED || self.stopping {
+            return Err(Refusal::Busy);
+        }
+
+        let ends = Ends { connecting: from, accepting: path.local.ip() };
+        let terms = self.terms(cx, id, &path);
+        let responder = matched.answer(self.identity, random(&mut self.entropy), ends, terms);
+        self.open(cx, key, (id, number), path.remote, None, Machine::answer(responder, cx.now));
+        self.unproved.insert(key);
+        self.create_pair(cx, key, path);
+        Ok(())
+    }
+
+    /// Gives a connection its queue pair, and hands that to its lane.
+    pub(super) fn create_pair(&mut self, cx: &mut Context, key: ConnKey, path: Path) {
+        let conn = self.conns.get_mut(&key).expect("the connection is open");
+        let lanes = cx.lanes.len();
+        let expected = || cx.peers.all().map(|peer| peer.connections().div_ceil(lanes)).sum();
+        match cx.devices.create_pair(key, conn, &path.device, expected) {
+            Ok(()) => conn.path = Some(path),
+            Err(error) => self.fail(cx, key, &error.to_string()),
+        }
+    }
+
+    /// The peer accepted our call.
+    pub fn accepted(&mut self, cx: &mut Context, key: ConnKey, data: &[u8]) {
+        let Some(conn) = self.conns.get(&key) else { return };
+        let Some(path) = &conn.path else { return };
+        let ends = Ends { connecting: path.local.ip(), accepting: path.remote.ip() };
+        let terms = self.terms(cx, conn.peer, path);
+        self.advance(cx, key, Input::Accepted { data, ends, terms });
+    }
+
+    /// Tells a connection's machine what happened, and does what it decides.
+    pub fn advance(&mut self, cx: &mut Context, key: ConnKey, input: Input) {
+        let Some(conn) = self.conns.get(&key) else { return };
+        let (id, slot) = (conn.peer, &cx.peers[conn.peer].slots[conn.number]);
+        let is_confirming =
+            |other| matches!(self.conns[other].machine.state(), State::Confirming { .. });
+        let policy = Policy {
+            own_identity: self.identity,
+            is_expected: &|peer| cx.peers.directory.peer(peer.address()) == Some(id),
+            required: REQUIRED,
+            rival_is_confirming: slot.pending.iter().any(is_confirming),
+        };
+        let machine = &mut self.conns.get_mut(&key).expect("it was just found").machine;
+        match machine.handle(input, &policy, cx.now) {
+            Ok(actions) => actions.into_iter().for_each(|action| self.act(cx, key, id, action)),
+            Err(End::Refused(_, Refusal::Crossed)) => self.give_up(cx, key),
+            Err(end) => {
+                if let End::Refused(_, refusal) = end {
+                    self.refusals
+                        .count(refusal, format!("peer {}: {end}", cx.peers[id].config.name));
+                }
+                self.fail(cx, key, &end.to_string());
+            }
+        }
+    }
+
+    fn act(&mut self, cx: &mut Context, key: ConnKey, id: PeerId, action: Action) {
+        let fabric = cx.devices.fabrics.get(key.0);
+        let outcome = match action {
+            Action::Connect(data) => fabric.connect(key.1, &data),
+            Action::Accept(data) => fabric.accept(key.1, &data, cx.config.tuning.tos),
+            Action::Activate(identity, terms) => return self.activate(cx, key, identity, terms),
+            Action::Send(kind, body) => {
+                return self.tell_lane(cx, key, Command::Send(key, kind, body));
+            }
+            Action::Establish(terms) => return self.establish(cx, key, terms),
+            Action::Receive(Record::Version(version)) => {
+                return cx.peers[id].version = Some(version);
+            }
+        };
+        if let Err(error) = outcome {
+            self.broke(cx, key, &error.to_string());
+        }
+    }
+
+    /// Notes a proved peer. If it has restarted, the connections of its earlier run are closed.
+    fn activate(&mut self, cx: &mut Context, key: ConnKey, identity: Identity, terms: Terms) {
+        let id = self.conns[&key].peer;
+        let peer = &mut cx.peers[id];
+        let previous = peer.known.replace((identity, terms));
+        peer.ensure_slot(peer.connections() - 1, cx.now);
+        if previous.is_none_or(|(previous, _)| previous != identity) {
+            peer.version = None;
+            for other in peer.conns().into_iter().filter(|&other| other != key) {
+                if let State::Established(_) | State::Confirming { .. } =
+                    self.conns[&other].machine.state()
+                {
+                    self.close(cx, other);
+                }
+            }
+        }
+        cx.peers.set_identity(id, Some(identity.address()));
+        cx.peers.poll_soon(id, cx.now);
+        self.tell_lane(cx, key, Command::Activate(key, terms));
+    }
+
+    /// Makes a proved connection the current one, in place of every other with its number.
+    fn establish(&mut self, cx: &mut Context, key: ConnKey, terms: Terms) {
+        let super::Conn { peer: id, number, target, .. } = self.conns[&key];
+        let was_down = cx.peers[id].slots.iter().all(|slot| slot.current.is_none());
+        let slot = &mut cx.peers[id].slots[number];
+        target.into_iter().for_each(|target| slot.dialer.call_ended(target, cx.now));
+        slot.pending.retain(|&other| other != key);
+        for other in
+            Vec::from_iter(slot.current.replace(key).into_iter().chain(slot.pending.clone()))
+        {
+            self.close(cx, other);
+        }
+        self.unproved.remove(&key);
+        self.pacer.ended(key);
+
+        let peer = &mut cx.peers[id];
+        peer.connects += 1;
+        if terms.features.contains(Features::WRITE)
+            && let Err(error) = cx.devices.offer_ring(key)
+        {
+            self.errors.record(peer, "no ring for bulk writes", &error.to_string(), cx.now);
+        }
+        if was_down {
+            cx.peers.redial(id, Dialer::start_afresh, cx.now);
+        }
+        cx.peers.poll_soon(id, cx.now);
+    }
+}

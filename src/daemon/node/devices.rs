@@ -1,0 +1,283 @@
+//! Completion queues, queue pairs and registered memory. They are made and destroyed here, on the
+//! control thread, so that no lane ever waits for that.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::Lanes;
+use super::connector::Conn;
+use crate::buffer::{CAPACITY, Layout, Region};
+use crate::config::{Bulk, Tuning};
+use crate::fabric::{
+    Capacity, Chunk, Detached, Device, DeviceQueues, Error, Fabric, QueuesId, Registration,
+    WritableChunk,
+};
+use crate::host::cpu;
+use crate::lane::MAX_DEVICES;
+use crate::lane::counters::DeviceCounters;
+use crate::lane::message::{Command, ConnKey, DeviceKey, NewConn, NewDevice, Via};
+use crate::link::wire::MIN_WINDOW;
+
+/// The least size of a completion queue, where the device allows it. A queue cannot grow, and this
+/// leaves room for a reload that adds thousands of peers.
+const COMPLETIONS: usize = 32_767;
+/// What it has for each expected connection, if that is more: the first receives, and as much again
+/// for sends and larger windows.
+const COMPLETIONS_PER_CONNECTION: usize = 2 * MIN_WINDOW as usize;
+/// A queue that is refused is halved down to this: cxgb4 needs contiguous memory for it.
+const FEWEST_COMPLETIONS: usize = 1024;
+/// Send queue slots beyond the window, for messages that the peer has taken and the device has
+/// not yet reported.
+const SEND_SLACK: usize = 8;
+
+/// A node's two fabrics. In tests and benchmarks either can be a `memory` fabric.
+pub struct Fabrics {
+    pub rdma: Box<dyn Fabric>,
+    pub tcp: Box<dyn Fabric>,
+}
+
+impl Fabrics {
+    pub(super) fn get(&mut self, via: Via) -> &mut dyn Fabric {
+        match via {
+            Via::Rdma => &mut *self.rdma,
+            Via::Tcp => &mut *self.tcp,
+        }
+    }
+}
+
+/// The record of the [`DeviceQueues`] that one lane has on one device.
+pub(super) struct QueuesRecord {
+    pub device: Device,
+    pub layout: Layout,
+    pub counters: Arc<DeviceCounters>,
+    id: QueuesId,
+    pairs: usize,
+    /// Whether its connections are being closed. It is destroyed after the last.
+    is_retired: bool,
+    /// Whether the device itself is gone.
+    is_removed: bool,
+}
+
+/// The record of a queue pair, until it is destroyed.
+struct PairRecord {
+    device: DeviceKey,
+    lane: usize,
+    ring_bytes: usize,
+}
+
+pub(super) struct Devices {
+    pub fabrics: Fabrics,
+    /// By device and lane.
+    pub queues: BTreeMap<(DeviceKey, usize), QueuesRecord>,
+    pairs: BTreeMap<ConnKey, PairRecord>,
+    lanes: Lanes,
+    /// For each lane, whether its transmit pool has been moved to a device's NUMA node.
+    placed: Vec<bool>,
+    tuning: Tuning,
+    page_size: usize,
+    /// Why a receive pool could not grow, until one can.
+    pub memory_warning: Option<String>,
+}
+
+fn region(len: usize, device: &Device) -> Result<Region, Error> {
+    let region =
+        Region::new(len).map_err(|error| Error::call(format!("map {len} bytes"), error))?;
+    place(&region, device);
+    Ok(region)
+}
+
+fn place(region: &Region, device: &Device) {
+    if let Some(Err(error)) = device.numa_node.map(|node| cpu::prefer_node(region, node)) {
+        log::debug!("cannot place memory near {}: {error}", device.name);
+    }
+}
+
+impl Devices {
+    pub fn new(fabrics: Fabrics, lanes: Lanes, tuning: Tuning, page_size: usize) -> Self {
+        let ((queues, pairs, memory_warning), placed) =
+            (Default::default(), vec![false; lanes.len()]);
+        Self { fabrics, queues, pairs, lanes, placed, tuning, page_size, memory_warning }
+    }
+
+    /// The queue pairs in existence.
+    pub fn pairs(&self) -> usize {
+        self.pairs.len()
+    }
+
+    pub fn ring_bytes(&self) -> usize {
+        self.pairs.values().map(|pair| pair.ring_bytes).sum()
+    }
+
+    /// Creates a connection's queue pair, and hands it to its lane. `expected` counts the
+    /// connections that the lane is likely to get.
+    pub fn create_pair(
+        &mut self,
+        key: ConnKey,
+        conn: &Conn,
+        device: &Device,
+        expected: impl FnOnce() -> usize,
+    ) -> Result<(), Error> {
+        let at @ (device_key, lane) = (DeviceKey(key.0, device.id), conn.lane);
+        if !self.queues.contains_key(&at) {
+            let record = self.create_queues(device_key, lane, device, expected())?;
+            self.queues.insert(at, record);
+        }
+        let queues = self.queues.get_mut(&at).filter(|queues| !queues.is_retired);
+        let queues =
+            queues.ok_or_else(|| Error::Other(format!("{} is being reset", device.name)))?;
+
+        let (window, depth) = (self.tuning.window, device.max_queue_depth);
+        let requests_per_message = if self.tuning.bulk == Bulk::Write { 2 } else { 1 };
+        let capacity = Capacity {
+            sends: (window * requests_per_message + SEND_SLACK).min(depth),
+            receives: window.min(depth).max(MIN_WINDOW as usize),
+            receive_entries: 1 + queues.layout.fragments(),
+        };
+        let pair = self.fabrics.get(key.0).create_pair(key.1, queues.id, capacity)?;
+        queues.pairs += 1;
+        self.pairs.insert(key, PairRecord { device: device_key, lane, ring_bytes: 0 });
+        let (peer, number, counters) = (conn.peer, conn.number, conn.counters.clone());
+        let new = NewConn { device: device_key, peer, number, pair, capacity, counters };
+        self.lanes[lane].commands.send(Command::Attach(key, new));
+        Ok(())
+    }
+
+    fn create_queues(
+        &mut self,
+        key: DeviceKey,
+        lane: usize,
+        device: &Device,
+        conns: usize,
+    ) -> Result<QueuesRecord, Error> {
+        if self.queues.keys().filter(|&&(_, other)| other == lane).count() >= MAX_DEVICES {
+            return Err(Error::Other(format!("a lane takes at most {MAX_DEVICES} devices")));
+        }
+        let (tx_region, numa_node) = (self.lanes[lane].tx_region.clone(), device.numa_node);
+        if numa_node.is_some() && !std::mem::replace(&mut self.placed[lane], true) {
+            place(&tx_region, device);
+        }
+        let entries = device.max_receive_entries.min(self.tuning.scatter_entries);
+        let layout = Layout::new(self.page_size, entries, self.tuning.fragment_size);
+        let wanted = COMPLETIONS.max(conns * COMPLETIONS_PER_CONNECTION);
+        let mut completions = device.max_completions.min(wanted);
+        let fabric = self.fabrics.get(key.0);
+        let tx = Registration::local(fabric, key.1, tx_region)?;
+        let (id, queues) = loop {
+            match fabric.create_queues(key.1, completions, lane) {
+                Err(_) if completions > FEWEST_COMPLETIONS => {
+                    completions = (completions / 2).max(FEWEST_COMPLETIONS);
+                }
+                outcome => break outcome?,
+            }
+        };
+
+        let queues = Box::new(DeviceQueues::new(queues, completions, layout, tx));
+        let (device, counters) = (device.clone(), Arc::<DeviceCounters>::default());
+        let new = NewDevice { key, queues, numa_node, counters: counters.clone() };
+        self.lanes[lane].commands.send(Command::AddDevice(new));
+        Ok(QueuesRecord {
+            device,
+            layout,
+            counters,
+            id,
+            pairs: 0,
+            is_retired: false,
+            is_removed: false,
+        })
+    }
+
+    /// Maps and registers `len` bytes for receives.
+    pub fn chunk(&mut self, via: Via, device: &Device, len: usize) -> Result<Chunk, Error> {
+        Chunk::new(self.fabrics.get(via), device.id, region(len, device)?)
+    }
+
+    pub fn grow_pool(&mut self, key: DeviceKey, lane: usize, receives: usize) {
+        let Some(queues) = self.queues.get(&(key, lane)).filter(|it| !it.is_retired) else {
+            return;
+        };
+        let (device, len) = (queues.device.clone(), receives * queues.layout.capacity());
+        let chunk = self.chunk(key.0, &device, len).map_err(|error| error.to_string());
+        if self.memory_warning.as_ref() != chunk.as_ref().err() {
+            self.memory_warning = chunk.as_ref().err().cloned();
+            self.memory_warning.iter().for_each(|warning| log::warn!("{warning}"));
+        }
+        self.lanes[lane].commands.send(Command::Grow(key, chunk));
+    }
+
+    /// Gives a proved connection a ring, with a slot for each receive of its largest window.
+    pub fn offer_ring(&mut self, key: ConnKey) -> Result<(), Error> {
+        let pair = self.pairs.get_mut(&key).expect("a proved connection has a queue pair");
+        let (device, len) =
+            (&self.queues[&(pair.device, pair.lane)].device, self.tuning.window * CAPACITY);
+        let memory = WritableChunk::new(self.fabrics.get(key.0), device.id, region(len, device)?)?;
+        pair.ring_bytes = len;
+        self.lanes[pair.lane].commands.send(Command::OfferRing(key, memory));
+        Ok(())
+    }
+
+    /// Closes a connection's id, after asking its lane for the queue pair if there is one.
+    pub fn close(&mut self, key: ConnKey) {
+        match self.pairs.get(&key) {
+            Some(pair) => self.lanes[pair.lane].commands.send(Command::Detach(key)),
+            None => self.fabrics.get(key.0).close(key.1),
+        }
+    }
+
+    /// Finishes [`Self::close`], and tells the lane whether it may reuse the pair's buffers.
+    pub fn destroy_pair(&mut self, key: ConnKey, pair: Detached, ring: Option<Registration>) {
+        let proof = pair.destroy().inspect_err(|error| {
+            log::error!(
+                "cannot destroy a queue pair: {error}; its buffers stay unused until a restart"
+            );
+        });
+        drop(ring);
+        self.fabrics.get(key.0).close(key.1);
+        let PairRecord { device, lane, .. } = self.pairs.remove(&key).expect("it had a record");
+        self.lanes[lane].commands.send(Command::Reclaim(key, proof.ok()));
+        self.queues.get_mut(&(device, lane)).expect("queues outlive their pairs").pairs -= 1;
+        self.recall_if_unused(device, lane);
+    }
+
+    /// Retires all queues of a device that is gone. See [`Self::retire`].
+    pub fn remove(&mut self, device: DeviceKey) -> Vec<(ConnKey, String)> {
+        let all = self.queues.range_mut((device, 0)..=(device, usize::MAX));
+        all.for_each(|(_, queues)| queues.is_removed = true);
+        self.forget_if_unused(device);
+        (0..self.lanes.len()).flat_map(|lane| self.retire(device, lane)).collect()
+    }
+
+    /// Stops using a lane's queues on a device. The next connection makes new ones. Returns the
+    /// connections that have to be closed, with the reason.
+    pub fn retire(&mut self, device: DeviceKey, lane: usize) -> Vec<(ConnKey, String)> {
+        let Some(queues) = self.queues.get_mut(&(device, lane)).filter(|it| !it.is_retired) else {
+            return Vec::new();
+        };
+        queues.is_retired = true;
+        let what = if queues.is_removed { "was removed" } else { "lost a completion queue" };
+        let reason = format!("{} {what}", queues.device.name);
+        self.recall_if_unused(device, lane);
+        let pairs =
+            self.pairs.iter().filter(|(_, pair)| (pair.device, pair.lane) == (device, lane));
+        pairs.map(|(&key, _)| (key, reason.clone())).collect()
+    }
+
+    fn recall_if_unused(&self, device: DeviceKey, lane: usize) {
+        if let QueuesRecord { is_retired: true, pairs: 0, .. } = self.queues[&(device, lane)] {
+            self.lanes[lane].commands.send(Command::RemoveDevice(device));
+        }
+    }
+
+    /// Destroys the completion queue that a lane has given back, and deregisters its memory.
+    pub fn destroy_queues(&mut self, device: DeviceKey, lane: usize, queues: Box<DeviceQueues>) {
+        drop(queues);
+        if self.queues.remove(&(device, lane)).is_some_and(|record| record.is_removed) {
+            self.forget_if_unused(device);
+        }
+    }
+
+    fn forget_if_unused(&mut self, device: DeviceKey) {
+        if self.queues.keys().all(|&(other, _)| other != device) {
+            self.fabrics.get(device.0).forget(device.1);
+        }
+    }
+}

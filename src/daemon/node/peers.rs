@@ -1,0 +1,156 @@
+//! The configured peers. Each lane is told of a peer and its addresses as they come and go.
+
+use std::net::IpAddr;
+use std::ops::{Index, IndexMut};
+use std::sync::Arc;
+use std::time::Instant;
+
+use rustc_hash::FxHashMap;
+use slotmap::SlotMap;
+
+use super::Lanes;
+use super::peer::Peer;
+use crate::config::{self, Config};
+use crate::lane::message::Command;
+use crate::link::dial::Dialer;
+use crate::routing::{Change, Directory, PeerId};
+use crate::schedule::Schedule;
+
+pub(super) struct PeerTable {
+    peers: SlotMap<PeerId, Peer>,
+    pub directory: Directory,
+    /// When the connector next has to poll each peer.
+    pub due: Schedule<PeerId>,
+    lanes: Lanes,
+}
+
+fn entries(config: &Config) -> FxHashMap<&str, &config::Peer> {
+    config.peers.iter().map(|entry| (entry.name.as_str(), entry)).collect()
+}
+
+impl PeerTable {
+    pub fn new(lanes: Lanes) -> Self {
+        let (peers, directory, due) = Default::default();
+        Self { peers, directory, due, lanes }
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &Peer> {
+        self.peers.values()
+    }
+
+    pub fn get_mut(&mut self, id: PeerId) -> Option<&mut Peer> {
+        self.peers.get_mut(id)
+    }
+
+    /// The peers that `config` drops, or reaches in another way.
+    pub fn outdated(&self, config: &Config, all: bool) -> Vec<PeerId> {
+        let entries = entries(config);
+        let is_current = |old: &config::Peer| {
+            let new = entries.get(old.name.as_str());
+            new.is_some_and(|new| {
+                (&new.endpoints, new.transport) == (&old.endpoints, old.transport)
+            })
+        };
+        self.peers
+            .iter()
+            .filter(|(_, it)| all || !is_current(&it.config))
+            .map(|(id, _)| id)
+            .collect()
+    }
+
+    /// Takes a new config, once the `outdated` peers have no connection left. A peer whose entry is
+    /// unchanged is not touched. Returns those whose proved identity is no longer theirs.
+    pub fn apply(&mut self, config: &Config, outdated: &[PeerId], now: Instant) -> Vec<PeerId> {
+        let mut entries = entries(config);
+        let (mut changed, mut removed) = (Vec::new(), Vec::new());
+        for (id, peer) in &mut self.peers {
+            match entries.remove(peer.config.name.as_str()) {
+                Some(entry) if *entry == peer.config => continue,
+                Some(entry) => peer.config = entry.clone(),
+                None => {
+                    (peer.identity, peer.config.allowed_ips) = (None, Vec::new());
+                    removed.push(id);
+                }
+            }
+            changed.push(id);
+        }
+        outdated.iter().for_each(|&id| self.peers[id].start_over(now));
+        for entry in config.peers.iter().filter(|entry| entries.contains_key(entry.name.as_str())) {
+            let id = self.peers.insert(Peer::new(entry.clone(), self.lanes.len(), now));
+            for (lane, counters) in self.lanes.iter().zip(&self.peers[id].counters) {
+                lane.commands.send(Command::AddPeer(id, counters.clone()));
+            }
+            changed.push(id);
+        }
+        changed.iter().chain(outdated).for_each(|&id| self.redial(id, Dialer::start_afresh, now));
+
+        let config::Interface { addresses, broadcast, .. } = &config.interface;
+        self.publish(
+            &changed,
+            vec![Change::Local { addresses: addresses.clone(), broadcast: *broadcast }],
+        );
+        for id in removed {
+            self.peers.remove(id);
+            self.due.remove(id);
+            self.lanes.iter().for_each(|lane| lane.commands.send(Command::RemovePeer(id)));
+        }
+        let is_disowned = |id, identity| self.directory.peer(identity) != Some(id);
+        let disowned = self
+            .peers
+            .iter()
+            .filter(|(id, peer)| peer.identity.is_some_and(|it| is_disowned(*id, it)));
+        let disowned = Vec::from_iter(disowned.map(|(id, _)| id));
+        disowned.iter().for_each(|&id| self.set_identity(id, None));
+        disowned
+    }
+
+    /// Gives the peer the link-local address that goes with the identity which it has proved.
+    pub fn set_identity(&mut self, id: PeerId, identity: Option<IpAddr>) {
+        if std::mem::replace(&mut self.peers[id].identity, identity) != identity {
+            self.publish(&[id], Vec::new());
+        }
+    }
+
+    /// Replaces these peers' routes, in one step with the other `changes`.
+    fn publish(&mut self, ids: &[PeerId], mut changes: Vec<Change>) {
+        for &id in ids {
+            let peer = &mut self.peers[id];
+            let old = std::mem::take(&mut peer.published);
+            peer.published = peer.claims();
+            changes.extend(old.into_iter().map(|claim| Change::Remove(id, claim)));
+            changes.extend(peer.published.iter().map(|&claim| Change::Add(id, claim)));
+        }
+        changes.iter().for_each(|change| self.directory.apply(change));
+        let changes = Arc::<[_]>::from(changes);
+        self.lanes.iter().for_each(|lane| lane.commands.send(Command::Route(changes.clone())));
+    }
+
+    /// Has the peer polled in this turn.
+    pub fn poll_soon(&mut self, id: PeerId, now: Instant) {
+        self.due.set_at_latest(id, now);
+    }
+
+    /// Makes a peer's calls due, by applying `reset` to each of its dialers.
+    pub fn redial(&mut self, id: PeerId, reset: fn(&mut Dialer, Instant), now: Instant) {
+        self.peers[id].slots.iter_mut().for_each(|slot| reset(&mut slot.dialer, now));
+        self.poll_soon(id, now);
+    }
+
+    pub fn redial_all(&mut self, reset: fn(&mut Dialer, Instant), now: Instant) {
+        Vec::from_iter(self.peers.keys()).into_iter().for_each(|id| self.redial(id, reset, now));
+    }
+}
+
+impl Index<PeerId> for PeerTable {
+    type Output = Peer;
+
+    fn index(&self, id: PeerId) -> &Peer {
+        &self.peers[id]
+    }
+}
+
+impl IndexMut<PeerId> for PeerTable {
+    fn index_mut(&mut self, id: PeerId) -> &mut Peer {
+        &mut self.peers[id]
+    }
+}

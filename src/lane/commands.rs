@@ -1,0 +1,144 @@
+//! Commands from the control thread.
+
+use std::time::Instant;
+
+use zerocopy::IntoBytes;
+
+use super::Lane;
+use super::conn::{Conn, ConnIndex, Use};
+use super::counters::Reason;
+use super::device::LaneDevice;
+use super::message::{Command, ConnKey, DeviceKey, Event, Failure, NewConn};
+use super::peer::Peer;
+use super::ring::LocalRing;
+use crate::fabric::Chunk;
+use crate::host::Tun;
+use crate::link::timers::{GRACE, Timeouts};
+use crate::link::wire::Kind;
+
+/// The most commands in one turn, so that a storm of connections does not hold up packets.
+const COMMAND_BUDGET: usize = 16;
+
+impl<T: Tun> Lane<T> {
+    /// Returns whether there was any.
+    pub(super) fn run_commands(&mut self, now: Instant) -> bool {
+        let (mut any, mut counted) = (false, 0);
+        while let Some(command) = self.commands.take() {
+            // New peers do not count, so that no packet is read before their routes are in place.
+            counted += usize::from(!matches!(command, Command::AddPeer(..)));
+            self.run_command(command, now);
+            (any, self.cut_short) = (true, counted == COMMAND_BUDGET);
+            if self.cut_short {
+                break;
+            }
+        }
+        any
+    }
+
+    fn run_command(&mut self, command: Command, now: Instant) {
+        let connections = &mut self.connections;
+        match command {
+            Command::AddPeer(id, counters) => {
+                connections.peers.insert(id, Peer::new(counters, now + GRACE));
+            }
+            Command::RemovePeer(id) => {
+                self.drop_waiting(id, now);
+                self.connections.peers.remove(id);
+            }
+            Command::Route(changes) => {
+                changes.iter().for_each(|it| self.router.forwarding.apply(it))
+            }
+            Command::AddDevice(new) => {
+                self.numa_node = self.numa_node.or(new.numa_node);
+                self.devices.insert(LaneDevice::new(new, self.tuning.receive_buffers, now));
+            }
+            Command::Grow(device, chunk) => self.grow(self.device_index(device), chunk, now),
+            Command::RemoveDevice(device) => {
+                let LaneDevice { queues, .. } = self.devices.remove(self.device_index(device));
+                self.connections.events.send(Event::DeviceRemoved {
+                    lane: self.index,
+                    device,
+                    queues,
+                });
+            }
+            Command::Attach(key, new) => self.attach(key, new, now),
+            Command::Activate(key, terms) => {
+                let index = connections.index(key);
+                if connections.activate(index, terms, Timeouts::of(&self.tuning), now) {
+                    self.start_sending(index, now);
+                }
+            }
+            Command::Send(key, kind, body) => connections.send(key, kind, body),
+            Command::Handled(key) => connections.service(connections.index(key)).credits.release(),
+            Command::OfferRing(key, memory) => {
+                let (index, (ring, offer)) = (connections.index(key), LocalRing::new(memory));
+                connections.conns[index].local_ring = Some(ring);
+                connections.send(key, Kind::Ring, offer.as_bytes().into());
+            }
+            Command::Detach(key) => {
+                let index = connections.index(key);
+                connections.close(index, &mut self.tx, now);
+                let conn = &mut connections.conns[index];
+                let pair = self.devices[conn.device].queues.detach(conn.pair);
+                let ring = conn.local_ring.take().map(|ring| ring.memory.registration);
+                connections.events.send(Event::Detached(key, pair, ring));
+            }
+            Command::Reclaim(key, proof) => {
+                let conn = connections.remove(key);
+                let device = &mut self.devices[conn.device];
+                device.conns.remove(conn.pair);
+                let lost = device.queues.reclaim(conn.pair, proof, self.tx.pool_mut());
+                self.counters.dropped(Some(&conn.peer_counters), Reason::ConnectionLost, lost);
+            }
+        }
+    }
+
+    fn device_index(&self, key: DeviceKey) -> usize {
+        let found = self.devices.iter().find(|(_, device)| device.key == key);
+        found.expect("a device is added before it is used").0
+    }
+
+    fn attach(&mut self, key: ConnKey, new: NewConn, now: Instant) {
+        let at = self.device_index(new.device);
+        let (device, counters) =
+            (&mut self.devices[at], &self.connections.peers[new.peer].counters);
+        let pair = device.conns.vacant_key();
+        let index =
+            self.connections.insert(Conn::new(key, &new, [at, pair], counters.clone(), now));
+        device.conns.insert(index);
+        device.claimants.reserve(device.conns.len());
+        device.queues.attach(pair, new.pair, new.capacity);
+        self.post_first_receives(index, now);
+    }
+
+    fn post_first_receives(&mut self, index: ConnIndex, now: Instant) {
+        let conn = &mut self.connections.conns[index];
+        let device = &mut self.devices[conn.device];
+        let event = match device.post_first_receives(conn) {
+            Ok(true) => Some(Event::Attached(conn.key)),
+            Ok(false) => device.ask_for_memory(self.index, true, now),
+            Err(failure) => return self.connections.fail(index, failure, &mut self.tx, now),
+        };
+        event.into_iter().for_each(|event| self.connections.events.send(event));
+    }
+
+    fn grow(&mut self, device: usize, chunk: Result<Chunk, String>, now: Instant) {
+        let outcome = self.devices[device].grow(chunk, now);
+        for index in Vec::from_iter(self.devices[device].conns.iter().map(|(_, &index)| index)) {
+            let conn = &self.connections.conns[index];
+            match (&outcome, conn.usage) {
+                (Ok(()), Use::NeedsMemory) => self.post_first_receives(index, now),
+                (Ok(()), _) if conn.is_claimant => _ = self.connections.service(index),
+                (Err(why), Use::NeedsMemory) => {
+                    self.connections.fail(
+                        index,
+                        Failure::Resources(why.clone()),
+                        &mut self.tx,
+                        now,
+                    );
+                }
+                _ => {}
+            }
+        }
+    }
+}

@@ -1,0 +1,211 @@
+//! One connection's states, from its first step until it ends.
+//!
+//! ```text
+//! our call:     Calling --accept--> Confirming --any message--> Established
+//! the peer's:   Answering --confirm---------------------------> Established
+//! ```
+//!
+//! The control thread tells a [`Machine`] what happened and carries out the actions that it
+//! returns. Credits and keepalives are not here: the lane keeps those.
+
+use std::time::Instant;
+
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::Violation;
+use super::control::Record;
+use super::handshake::{Confirm, Ends, Features, Identity, Initiator, Proved, Responder, Terms};
+use super::refusal::Refusal;
+use super::timers::{HANDSHAKE, NUDGE};
+use super::wire::Kind;
+
+pub enum Input<'a> {
+    /// The lane has posted the first receives, so the peer may now learn of the queue pair.
+    ReceivesPosted,
+    /// The peer accepted our call. `terms` are those that we offer on this path.
+    Accepted {
+        data: &'a [u8],
+        ends: Ends,
+        terms: Terms,
+    },
+    Rejected(&'a [u8]),
+    /// A message that the lane does not handle itself, without its header.
+    Message(Kind, &'a [u8]),
+    /// The peer's first message has arrived, after [`Action::Activate`].
+    Heard,
+    /// [`Machine::deadline`] may have passed.
+    Timer,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Action {
+    /// Give this private data to the fabric.
+    Connect(Vec<u8>),
+    Accept(Vec<u8>),
+    /// The peer is proved: let the lane take its packets.
+    Activate(Identity, Terms),
+    Send(Kind, Vec<u8>),
+    /// Both sides are proved: this connection replaces every other with its number.
+    Establish(Terms),
+    Receive(Record),
+}
+
+/// Why the connection has to be closed.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum End {
+    /// Which step was refused, and why. [`Refusal::Crossed`] is no error: another call survives.
+    #[error("{0}: {1}")]
+    Refused(&'static str, Refusal),
+    #[error("the peer sent {0}")]
+    Violation(#[from] Violation),
+    #[error("no handshake within {} s", HANDSHAKE.as_secs())]
+    TimedOut,
+}
+
+/// What the node demands of a peer that has proved itself.
+pub struct Policy<'a> {
+    pub own_identity: Identity,
+    /// Whether an identity is that of the peer which this connection is for.
+    pub is_expected: &'a dyn Fn(&Identity) -> bool,
+    /// A released node ignores feature bits that it does not know, so only we can insist on one.
+    pub required: Features,
+    /// Whether another call with the same number is in the state `Confirming`.
+    pub rival_is_confirming: bool,
+}
+
+impl Policy<'_> {
+    fn check(&self, proved: Proved, yields_to_rival: bool) -> Result<Proved, Refusal> {
+        let missing = self.required - proved.terms.features;
+        if !(self.is_expected)(&proved.peer) {
+            Err(Refusal::UnknownPeer)
+        } else if !missing.is_empty() {
+            Err(Refusal::MissingFeature(missing))
+        } else if self.rival_is_confirming && yields_to_rival {
+            Err(Refusal::Crossed)
+        } else {
+            Ok(proved)
+        }
+    }
+}
+
+pub enum State {
+    /// Our call: the fabric is finding a path, or the request is on its way.
+    Calling(Initiator),
+    /// Our call: the peer is proved, and has yet to answer our confirmation.
+    Confirming {
+        proved: Proved,
+        next_nudge: Instant,
+    },
+    /// The peer's call, not yet proved.
+    Answering(Box<Responder>),
+    Established(Proved),
+}
+
+pub struct Machine {
+    state: State,
+    /// When the handshake began, and afterwards when it ended.
+    since: Instant,
+}
+
+impl Machine {
+    pub fn call(initiator: Initiator, now: Instant) -> Self {
+        Self { state: State::Calling(initiator), since: now }
+    }
+
+    pub fn answer(responder: Responder, now: Instant) -> Self {
+        Self { state: State::Answering(Box::new(responder)), since: now }
+    }
+
+    pub fn state(&self) -> &State {
+        &self.state
+    }
+
+    pub fn since(&self) -> Instant {
+        self.since
+    }
+
+    /// When to give it [`Input::Timer`].
+    pub fn deadline(&self) -> Option<Instant> {
+        match self.state {
+            State::Established(_) => None,
+            State::Confirming { next_nudge, .. } => Some(next_nudge.min(self.since + HANDSHAKE)),
+            _ => Some(self.since + HANDSHAKE),
+        }
+    }
+
+    /// Any input can come in any state. One that means nothing there is ignored.
+    pub fn handle(
+        &mut self,
+        input: Input,
+        policy: &Policy,
+        now: Instant,
+    ) -> Result<Vec<Action>, End> {
+        Ok(match (&mut self.state, input) {
+            (State::Calling(us), Input::ReceivesPosted) => {
+                vec![Action::Connect(us.request().into())]
+            }
+            (State::Answering(us), Input::ReceivesPosted) => {
+                vec![Action::Accept(us.accept().into())]
+            }
+            (_, Input::Rejected(data)) => {
+                return Err(End::Refused("refused by the peer", Refusal::decode(data)));
+            }
+            (State::Calling(us), Input::Accepted { data, ends, terms }) => {
+                let refused = |refusal| End::Refused("refused its answer", refusal);
+                let (proved, confirm) = us.accepted(data, ends, &terms).map_err(refused)?;
+                let proved = policy.check(proved, true).map_err(refused)?;
+                let activate = Action::Activate(proved.peer, proved.terms);
+                self.state = State::Confirming { proved, next_nudge: now + NUDGE };
+                vec![activate, Action::Send(Kind::Confirm, confirm.as_bytes().into())]
+            }
+            (State::Confirming { proved, .. }, Input::Heard) => {
+                let proved = proved.clone();
+                self.establish(proved, Vec::new(), now)
+            }
+            (State::Answering(us), Input::Message(Kind::Confirm, body)) => {
+                let refused = |refusal| End::Refused("refused its confirmation", refusal);
+                let (confirm, _) =
+                    Confirm::read_from_prefix(body).map_err(|_| Violation::Truncated)?;
+                let proved = us.confirmed(&confirm).map_err(refused)?;
+                // Of two confirmed calls, both nodes keep the one that the smaller identity accepted.
+                let yields = !policy.own_identity.accepts(&proved.peer);
+                let proved = policy.check(proved, yields).map_err(refused)?;
+                // Any message tells the caller that its proof was accepted.
+                let actions = vec![Action::Activate(proved.peer, proved.terms), empty_message()];
+                self.establish(proved, actions, now)
+            }
+            // A nudge that reached the lane before `Activate` did.
+            (State::Established(_), Input::Message(Kind::Credit, _)) => Vec::new(),
+            (State::Established(proved), Input::Message(Kind::Control, body))
+                if proved.terms.features.contains(Features::CONTROL) =>
+            {
+                Record::parse_all(body)?.into_iter().map(Action::Receive).collect()
+            }
+            (_, Input::Message(..)) => return Err(Violation::OutOfTurn.into()),
+            (State::Established(_), Input::Timer) => Vec::new(),
+            (_, Input::Timer) if now >= self.since + HANDSHAKE => return Err(End::TimedOut),
+            (State::Confirming { next_nudge, .. }, Input::Timer) if now >= *next_nudge => {
+                *next_nudge = now + NUDGE;
+                vec![empty_message()]
+            }
+            _ => Vec::new(),
+        })
+    }
+
+    fn establish(&mut self, proved: Proved, mut actions: Vec<Action>, now: Instant) -> Vec<Action> {
+        actions.push(Action::Establish(proved.terms));
+        if proved.terms.features.contains(Features::CONTROL) {
+            let version = Record::Version(env!("CARGO_PKG_VERSION").into());
+            actions.push(Action::Send(Kind::Control, version.encode()));
+        }
+        (self.state, self.since) = (State::Established(proved), now);
+        actions
+    }
+}
+
+fn empty_message() -> Action {
+    Action::Send(Kind::Credit, Vec::new())
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,136 @@
+//! Two machines against each other, on a virtual clock.
+
+use std::net::{IpAddr, Ipv4Addr};
+
+use super::*;
+use crate::config::Key;
+use crate::link::handshake::{Matched, Request};
+use crate::packet::Offloads;
+
+const ENDS: Ends = Ends {
+    connecting: IpAddr::V4(Ipv4Addr::new(192, 0, 2, 1)),
+    accepting: IpAddr::V4(Ipv4Addr::new(192, 0, 2, 2)),
+};
+
+fn identity(host: u8) -> Identity {
+    Identity::new([198, 51, 100, host].into(), 7)
+}
+
+fn terms(features: Features) -> Terms {
+    let (offloads, keepalive) = (Offloads::NONE, None);
+    Terms { mtu: 1500, offloads, features, credits: 4, keepalive, connections: 1, endpoints: 1 }
+}
+
+fn policy(host: u8) -> Policy<'static> {
+    Policy {
+        own_identity: identity(host),
+        is_expected: &|_| true,
+        required: Features::empty(),
+        rival_is_confirming: false,
+    }
+}
+
+/// Host 1 has called host 2, whose acceptance is on its way.
+struct Call {
+    caller: Machine,
+    answerer: Machine,
+    acceptance: Vec<u8>,
+    now: Instant,
+}
+
+impl Call {
+    fn new(answerer_offers: Features) -> Self {
+        let (now, keys) = (Instant::now(), [Key([1; 32])]);
+        let mut caller = Machine::call(Initiator::new(identity(1), 0, &keys, [1; 16]), now);
+        let actions = caller.handle(Input::ReceivesPosted, &policy(1), now).unwrap();
+        let [Action::Connect(request)] = &actions[..] else { panic!("{actions:?}") };
+        let matched = Matched::new(Request::parse(request).unwrap(), &keys).unwrap();
+        let responder = matched.answer(identity(2), [2; 16], ENDS, terms(answerer_offers));
+        let mut answerer = Machine::answer(responder, now);
+        let actions = answerer.handle(Input::ReceivesPosted, &policy(2), now).unwrap();
+        let [Action::Accept(acceptance)] = &actions[..] else { panic!("{actions:?}") };
+        Self { caller, answerer, acceptance: acceptance.clone(), now }
+    }
+
+    /// Returns the caller's confirmation. The caller offers every feature.
+    fn accept(&mut self, policy: &Policy) -> Result<Vec<u8>, End> {
+        let (data, terms) = (&self.acceptance, terms(Features::all()));
+        match &self.caller.handle(Input::Accepted { data, ends: ENDS, terms }, policy, self.now)?[..]
+        {
+            [Action::Activate(..), Action::Send(Kind::Confirm, body)] => Ok(body.clone()),
+            other => panic!("{other:?}"),
+        }
+    }
+
+    fn tell_answerer(&mut self, kind: Kind, body: &[u8]) -> Result<Vec<Action>, End> {
+        self.answerer.handle(Input::Message(kind, body), &policy(2), self.now)
+    }
+}
+
+#[test]
+fn control_messages_pass_only_if_both_sides_offer_them() {
+    let version = Record::Version(env!("CARGO_PKG_VERSION").into());
+    for features in [Features::CONTROL, Features::empty()] {
+        let mut call = Call::new(features);
+        // Bytes behind a confirmation are for later versions.
+        let confirmation = [call.accept(&policy(1)).unwrap(), vec![9; 32]].concat();
+        let answered = call.tell_answerer(Kind::Confirm, &confirmation).unwrap();
+        let heard = call.caller.handle(Input::Heard, &policy(1), call.now).unwrap();
+        let received = call.tell_answerer(Kind::Control, &version.encode());
+
+        let mut expected = vec![Action::Establish(terms(features))];
+        if features.is_empty() {
+            assert_eq!(received, Err(Violation::OutOfTurn.into()));
+        } else {
+            assert_eq!(received, Ok(vec![Action::Receive(version.clone())]));
+            expected.push(Action::Send(Kind::Control, version.encode()));
+        }
+        assert_eq!(
+            answered[..2],
+            [Action::Activate(identity(1), terms(features)), empty_message()]
+        );
+        assert_eq!((&answered[2..], &heard), (&expected[..], &expected));
+        assert_eq!((call.caller.deadline(), call.answerer.deadline()), (None, None));
+    }
+}
+
+#[test]
+fn either_side_refuses_a_peer_that_lacks_a_required_feature_and_names_it() {
+    let required = Features::CONTROL | Features::RECEIPTS;
+    let end = Call::new(Features::RECEIPTS).accept(&Policy { required, ..policy(1) }).unwrap_err();
+    assert!(end.to_string().contains("the peer lacks control;"), "{end}");
+
+    let mut call = Call::new(Features::RECEIPTS);
+    let confirmation = call.accept(&policy(1)).unwrap();
+    let input = Input::Message(Kind::Confirm, &confirmation);
+    let end = call.answerer.handle(input, &Policy { required, ..policy(2) }, call.now);
+    let refusal = Refusal::MissingFeature(Features::CONTROL);
+    assert_eq!(end, Err(End::Refused("refused its confirmation", refusal)));
+}
+
+#[test]
+fn an_unanswered_caller_nudges_until_the_handshake_times_out() {
+    let mut call = Call::new(Features::empty());
+    call.accept(&policy(1)).unwrap();
+    let mut nudges = 0;
+    let (end, when) = loop {
+        let now = call.caller.deadline().unwrap();
+        match call.caller.handle(Input::Timer, &policy(1), now) {
+            Ok(actions) => assert_eq!(actions, [empty_message()]),
+            Err(end) => break (end, now),
+        }
+        nudges += 1;
+    };
+    assert_eq!((end, when - call.now, NUDGE * (nudges + 1)), (End::TimedOut, HANDSHAKE, HANDSHAKE));
+}
+
+#[test]
+fn before_its_proof_a_caller_may_send_nothing_but_a_whole_confirmation() {
+    for (kind, violation) in [
+        (Kind::Credit, Violation::OutOfTurn),
+        (Kind::Control, Violation::OutOfTurn),
+        (Kind::Confirm, Violation::Truncated),
+    ] {
+        assert_eq!(Call::new(Features::all()).tell_answerer(kind, &[]), Err(violation.into()));
+    }
+}
