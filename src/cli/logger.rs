@@ -1,11 +1,12 @@
 //! Log lines on standard error: with priorities for the journal, with words for people.
 
-use std::io::{self, Write};
+use std::io;
 use std::os::fd::AsFd;
 
 use log::{Level, LevelFilter, Log, Metadata, Record};
 
 use super::text::{BAD, DIM, WARN, plain};
+use crate::host::stderr;
 
 struct Logger {
     journal: bool,
@@ -52,13 +53,13 @@ impl Log for Logger {
 
     fn log(&self, record: &Record<'_>) {
         if self.enabled(record.metadata()) {
-            let line = self.line(record.level(), &record.args().to_string());
-            // A log that cannot be written must not stop the tunnel.
-            let _ = anstream::stderr().write_all(line.as_bytes());
+            stderr::write(self.line(record.level(), &record.args().to_string()));
         }
     }
 
-    fn flush(&self) {}
+    fn flush(&self) {
+        stderr::flush();
+    }
 }
 
 #[cfg(test)]

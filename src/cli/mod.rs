@@ -87,11 +87,13 @@ pub fn main() -> ExitCode {
         }
     };
     logger::install(cli.log_level.max(LevelFilter::Error));
-    match cli.command.unwrap_or(Command::Status(status::Args::default())).run() {
+    let code = match cli.command.unwrap_or(Command::Status(status::Args::default())).run() {
         Ok(()) => ExitCode::SUCCESS,
         Err(failure) => {
             log::error!("{}", failure.message);
             failure.exit.into()
         }
-    }
+    };
+    log::logger().flush();
+    code
 }

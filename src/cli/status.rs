@@ -109,6 +109,9 @@ fn render(status: &Status) -> String {
     page.field("drops", drops(status));
     page.field("refused", reasons(&status.refusals));
     page.field("last refusal", status.last_refusal.as_deref().unwrap_or_default());
+    if status.log_drops > 0 {
+        page.styled("log", WARN, &format!("{} dropped", count(status.log_drops, "line")));
+    }
     for warning in &status.warnings {
         page.styled("warning", WARN, warning);
     }

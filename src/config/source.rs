@@ -129,19 +129,19 @@ impl Source {
             Some(path) => Handover::read(&path)?.0?,
             None => Snapshot::read(&locate(argument))?,
         };
-        let loaded = latest.load()?;
-        Ok((Self { latest }, loaded))
+        latest.load().map(|loaded| (Self { latest }, loaded))
     }
 
     /// The configuration and keys for a reload: those `sent` with the request, or else what the
-    /// daemon can read itself, as for SIGHUP.
-    pub fn reload(&mut self, sent: Option<Snapshot>) -> Result<Loaded, Error> {
+    /// daemon can read itself, as for SIGHUP. The source that comes with them replaces this one if
+    /// the reload succeeds.
+    pub fn reload(&self, sent: Option<Snapshot>) -> Result<(Self, Loaded), Error> {
         let path = self.latest.files.path();
-        self.latest = match sent.filter(|sent| sent.files.path() == path) {
+        let latest = match sent.filter(|sent| sent.files.path() == path) {
             Some(sent) => sent,
             None => Snapshot::read_after(path, Some(&self.latest)).map_err(explain)?,
         };
-        self.latest.load()
+        latest.load().map(|loaded| (Self { latest }, loaded))
     }
 }
 

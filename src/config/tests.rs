@@ -242,13 +242,13 @@ fn a_reload_takes_what_is_sent_for_its_own_file_only() {
         write(&at(name), format!("{HEAD}key-file = 'key'"), 0o600);
     }
     set_key(1);
-    let (mut source, first) = Source::open(&at("x.toml")).unwrap();
+    let (source, first) = Source::open(&at("x.toml")).unwrap();
     assert_eq!(first.keys, [Key([1; 32])]);
     set_key(2);
     let [own, other] = ["x.toml", "y.toml"].map(|name| Snapshot::read(&at(name)).ok());
     set_key(3);
-    assert_eq!(source.reload(own).unwrap().keys, [Key([2; 32])]);
-    assert_eq!(source.reload(other).unwrap().keys, [Key([3; 32])]);
+    assert_eq!(source.reload(own).unwrap().1.keys, [Key([2; 32])]);
+    assert_eq!(source.reload(other).unwrap().1.keys, [Key([3; 32])]);
     fs::remove_file(at("key")).unwrap();
     assert_says(source.reload(None).unwrap_err(), &["no such file"]);
 }

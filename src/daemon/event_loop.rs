@@ -64,7 +64,7 @@ impl Daemon {
 
             let pauses = [&host, &names, &clients].map(|source| source.paused_until(now));
             let due = pauses.into_iter().flatten().chain(self.node.deadline());
-            let due = due.fold(self.reconciler.due(), Ord::min);
+            let due = due.fold(self.reconciler.due, Ord::min);
             let throttled = [self.interface.as_fd(), self.names.as_fd(), self.server.fd()];
             let [a, b, c] = std::array::from_fn(|n| pauses[n].is_none().then_some(throttled[n]));
             let [lanes, rdma, tcp] = self.node.fds().map(Some);
@@ -92,17 +92,23 @@ impl Daemon {
     }
 
     pub(super) fn answer_clients(&mut self, now: Instant) {
-        while let Some((client, request)) = self.server.next_request(now) {
-            let response = match request {
-                Request::Status => {
-                    let mut status = self.node.status(now);
-                    status.kernel_drops = self.interface.kernel_drops().unwrap_or(0);
-                    status.warnings.extend(self.reconciler.warnings().cloned());
-                    Response::Status(Box::new(status))
+        let mut want_status = Vec::new();
+        for (client, request) in self.server.requests(now) {
+            match request {
+                Request::Status => want_status.push(client),
+                Request::Reload { snapshot } => {
+                    let response = self.reload(snapshot, now);
+                    self.server.reply(&[client], &response);
                 }
-                Request::Reload { snapshot } => self.reload(snapshot, now),
-            };
-            self.server.reply(client, &response);
+            }
+        }
+        if !want_status.is_empty() {
+            let mut status = self.node.status(now);
+            status.kernel_drops = self.interface.kernel_drops().unwrap_or(0);
+            status
+                .warnings
+                .extend(self.reconciler.fault.iter().chain(&self.interface.warning).cloned());
+            self.server.reply(&want_status, &Response::Status(Box::new(status)));
         }
     }
 

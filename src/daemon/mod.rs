@@ -20,7 +20,7 @@ use crate::buffer::page_size;
 use crate::config::{Loaded, Source};
 use crate::fabric;
 use crate::host::resolver::Answer;
-use crate::host::{self, Desired, Interface, Signals, limits, systemd};
+use crate::host::{self, Desired, Interface, Signals, limits, stderr, systemd};
 use crate::lane::Lane;
 use crate::lane::thread::Thread;
 use crate::mailbox::Mailbox;
@@ -74,6 +74,7 @@ impl Daemon {
         let signals = Signals::new().map_err(system("catch signals"))?;
         limits::raise();
         limits::reserve_descriptors(signals.as_fd());
+        stderr::start_writer().map_err(system("start the log's thread"))?;
         let mut interface =
             Interface::open(&config.interface.name, config.tuning.offload, inherited)?;
         let server = Server::bind(&config.interface.name)?;

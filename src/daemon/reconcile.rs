@@ -11,13 +11,13 @@ use crate::host::{self, Desired, systemd};
 const INTERVAL: Duration = Duration::from_secs(1);
 
 pub(super) struct Reconciler {
-    due: Instant,
+    pub due: Instant,
     /// The host's addresses, outside the tunnel.
     local: Vec<IpAddr>,
     /// The lanes' queues have failed, or are of a device that was deleted.
     needs_queues: bool,
     /// Why the interface is not as it should be.
-    fault: Option<String>,
+    pub fault: Option<String>,
     summary: String,
     watchdog: Option<Duration>,
     /// When the watchdog was last fed, and how often each lane had turned by then.
@@ -35,14 +35,6 @@ impl Reconciler {
             watchdog: systemd::watchdog_interval(),
             fed: (now, Vec::new()),
         }
-    }
-
-    pub fn due(&self) -> Instant {
-        self.due
-    }
-
-    pub fn warnings(&self) -> impl Iterator<Item = &String> {
-        self.fault.iter()
     }
 }
 
@@ -66,6 +58,7 @@ impl Daemon {
             self.reconciler.summary = summary;
         }
         self.feed_watchdog(now);
+        self.server.restore();
         self.answer_clients(now);
     }
 

@@ -69,7 +69,7 @@ impl Daemon {
     }
 
     fn try_reload(&mut self, sent: Option<Snapshot>, now: Instant) -> Result<Vec<String>, String> {
-        let Loaded { mut config, keys } =
+        let (source, Loaded { mut config, keys }) =
             self.source.reload(sent).map_err(|error| error.to_string())?;
         let needs_restart = keep_fixed_settings(self.node.config(), &mut config);
         // The kernel's part is the only one that can fail, so it goes first.
@@ -77,6 +77,7 @@ impl Daemon {
             self.repair();
             return Err(error.to_string());
         }
+        self.source = source;
         self.node.reconfigure(config, keys, now);
         self.follow_underlay(now);
         Ok(needs_restart)

@@ -40,6 +40,8 @@ pub struct Status {
     pub drops: Reasons,
     /// Packets that the kernel dropped because the TUN device's queue was full.
     pub kernel_drops: u64,
+    /// Log lines that were dropped because standard error was not read in time.
+    pub log_drops: u64,
     /// Handshakes refused by either side, with every reason present: `wrong_key`, `missing_key`,
     /// `unknown_endpoint`, `unknown_peer`, `version`, `malformed`, `busy`, `missing_feature`.
     pub refusals: Reasons,

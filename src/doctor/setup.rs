@@ -1,5 +1,6 @@
 //! Checks of the TUN driver, and of one configuration against its host.
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::io::ErrorKind;
 use std::net::{IpAddr, ToSocketAddrs};
@@ -55,6 +56,7 @@ pub(super) fn examine(report: &mut Report, machine: &Machine, instance: &Instanc
         numa(report, machine, config);
     }
     listen(report, machine, config);
+    neighbour_table(report, machine, config);
     if let Err(error) = Desired::new(config).check() {
         return report.error(Level::Problem, error);
     }
@@ -152,6 +154,34 @@ fn listen(report: &mut Report, machine: &Machine, config: &Config) {
         if let Some((on, other)) = machine.addresses.iter().find(clashes) {
             let text = format!("the tunnel's {own} overlaps {other} on {on}");
             report.flag(Level::Warning, text, "give the tunnel a subnet of its own");
+        }
+    }
+}
+
+/// Each endpoint on the same link takes an entry in the kernel's neighbour table, which all
+/// interfaces share. Host names are taken for IPv4 addresses on the link.
+fn neighbour_table(report: &mut Report, machine: &Machine, config: &Config) {
+    let hosts: HashSet<_> =
+        config.peers.iter().flat_map(|it| &it.endpoints).map(|it| &it.host).collect();
+    for (family, is_ipv4) in [("ipv4", true), ("ipv6", false)] {
+        let needed = hosts.iter().filter(|host| match host {
+            Host::Address(ip) => {
+                ip.is_ipv4() == is_ipv4 && machine.addresses.iter().any(|(_, net)| net.contains(ip))
+            }
+            Host::Name(_) => is_ipv4,
+        });
+        let (needed, setting) = (needed.count(), format!("net/{family}/neigh/default/gc_thresh3"));
+        let limit = sysfs::read(machine.root.join("proc/sys").join(&setting));
+        if let Some(limit) =
+            limit.and_then(|it| it.parse::<usize>().ok()).filter(|&it| needed > it / 4 * 3)
+        {
+            let text = format!("{needed} endpoints share a neighbour table of {limit} entries");
+            let fix = format!(
+                "run `sysctl {}={}`",
+                setting.replace('/', "."),
+                (2 * needed).next_power_of_two()
+            );
+            report.flag(if needed > limit { Level::Problem } else { Level::Warning }, text, fix);
         }
     }
 }

@@ -41,6 +41,8 @@ pub struct Interface {
     watched: BTreeSet<IpAddr>,
     /// Whether a change of the underlay may call for other routes, or let a failed one succeed.
     follows_underlay: bool,
+    /// What the last [`apply`](Self::apply) could not do, although the interface works.
+    pub warning: Option<String>,
 }
 
 impl Interface {
@@ -62,6 +64,7 @@ impl Interface {
             addresses: HashSet::new(),
             watched: BTreeSet::new(),
             follows_underlay: false,
+            warning: None,
         };
         interface.offloads = interface.set_offloads()?;
         Ok(interface)
@@ -146,17 +149,15 @@ impl Interface {
     }
 
     /// Returns whether the interface has IPv6.
-    fn apply_link(&self, mtu: u32) -> Result<bool, Error> {
+    fn apply_link(&mut self, mtu: u32) -> Result<bool, Error> {
         let mut link = self.link()?;
         if link.mtu != mtu {
             link.set_mtu(&self.netlink, mtu).map_err(self.failed("set the MTU of"))?;
             // Crossing 1,280 removes IPv6, or brings it back with default settings.
             link = self.link()?;
         }
+        self.refuse_router_advertisements(&link);
         if link.generates_link_local {
-            // A peer's router advertisement must not add routes. Netlink has no such setting, and
-            // a sandbox may forbid this one, which is no reason to fail.
-            let _ = std::fs::write(format!("/proc/sys/net/ipv6/conf/{}/accept_ra", self.name), "0");
             link.stop_generating_link_local(&self.netlink)
                 .map_err(self.failed("set up IPv6 on"))?;
         }
@@ -164,6 +165,25 @@ impl Interface {
             link.set_up(&self.netlink).map_err(self.failed("bring up"))?;
         }
         Ok(link.has_ipv6)
+    }
+
+    /// A peer's router advertisement must not add routes. Netlink cannot change this setting, and
+    /// a container may have `/proc/sys` read-only.
+    fn refuse_router_advertisements(&mut self, link: &Link) {
+        let name = &self.name;
+        let turn_off =
+            || std::fs::write(format!("/proc/sys/net/ipv6/conf/{name}/accept_ra"), "0").err();
+        let failure =
+            (link.has_ipv6 && link.accepts_router_advertisements).then(turn_off).flatten();
+        let warning = failure.map(|error| {
+            format!("cannot turn off router advertisements on {name}, so a peer can add routes: {error}; \
+                     set net.ipv6.conf.default.accept_ra=0 before the daemon starts")
+        });
+        warning
+            .iter()
+            .filter(|_| warning != self.warning)
+            .for_each(|warning| log::warn!("{warning}"));
+        self.warning = warning;
     }
 
     fn apply_addresses(&mut self, desired: &Desired, has_ipv6: bool) -> Result<(), Error> {

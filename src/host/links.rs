@@ -23,6 +23,7 @@ pub(super) struct Link {
     /// Not with IPv6 disabled, and not under an MTU of 1,280.
     pub has_ipv6: bool,
     pub generates_link_local: bool,
+    pub accepts_router_advertisements: bool,
     /// For a multi-queue TUN, how many descriptors it has, attached or not.
     pub descriptors: Option<u32>,
     pub dropped: u64,
@@ -71,7 +72,10 @@ impl Link {
             let AfSpecUnspec::Inet6(settings) = family else { continue };
             for setting in settings {
                 match setting {
-                    AfSpecInet6::DevConf(sysctls) => self.has_ipv6 = sysctls.disable_ipv6 == 0,
+                    AfSpecInet6::DevConf(sysctls) => {
+                        self.has_ipv6 = sysctls.disable_ipv6 == 0;
+                        self.accepts_router_advertisements = sysctls.accept_ra != 0;
+                    }
                     AfSpecInet6::AddrGenMode(mode) => {
                         self.generates_link_local = *mode != In6AddrGenMode::None;
                     }

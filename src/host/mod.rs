@@ -17,6 +17,7 @@ pub mod process;
 pub mod resolver;
 mod routes;
 mod signals;
+pub mod stderr;
 pub mod sysfs;
 pub mod systemd;
 #[cfg(test)]

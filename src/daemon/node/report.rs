@@ -7,6 +7,7 @@ use super::Node;
 use super::peer::Peer;
 use crate::buffer::{CAPACITY, Layout};
 use crate::daemon::status::{self, PeerState, Reasons, Status, Traffic};
+use crate::host::stderr;
 use crate::lane::counters::{PeerCounters, Reason};
 use crate::lane::message::ConnKey;
 use crate::link::names;
@@ -54,6 +55,7 @@ impl Node {
             peers,
             drops: drops(self.lanes.iter().map(|lane| &lane.counters.total)),
             kernel_drops: 0,
+            log_drops: stderr::dropped_lines(),
             refusals: self.connector.refusals.counts(),
             last_refusal: self.connector.refusals.last.clone(),
         }

@@ -7,10 +7,12 @@ use std::time::{Duration, Instant};
 
 use socket2::{Domain, SockAddr, Socket, Type};
 
-use super::{Error, Request, Response, directory, encode, name, path};
+use super::{BUSY, Error, Request, Response, directory, encode, name, path};
 use crate::daemon::status::Status;
 
 const STATUS_TIMEOUT: Duration = Duration::from_secs(5);
+/// A busy daemon is asked again at this interval, for the first half of the time allowed.
+const BUSY_PAUSE: Duration = Duration::from_millis(50);
 /// Room for the status of the most peers with the most connections.
 const MAX_RESPONSE_BYTES: usize = 128 << 20;
 
@@ -40,7 +42,18 @@ pub fn status_within(path: &Path, timeout: Duration) -> Result<Status, Error> {
 }
 
 pub fn ask(path: &Path, request: &Request, timeout: Duration) -> Result<Response, Error> {
-    exchange(path, request, Instant::now() + timeout).map_err(|error| match error.kind() {
+    let deadline = Instant::now() + timeout;
+    let outcome = loop {
+        match exchange(path, request, deadline) {
+            Ok(Response::Failed { error })
+                if error == BUSY && Instant::now() + timeout / 2 < deadline =>
+            {
+                std::thread::sleep(BUSY_PAUSE);
+            }
+            outcome => break outcome,
+        }
+    };
+    outcome.map_err(|error| match error.kind() {
         _ if is_absent(&error) => Error::NotRunning(path.to_owned()),
         ErrorKind::WouldBlock | ErrorKind::TimedOut => Error::Timeout(path.to_owned()),
         _ => Error::Io(path.to_owned(), error),
@@ -75,7 +88,11 @@ fn exchange(path: &Path, request: &Request, deadline: Instant) -> io::Result<Res
     let mut sent = 0;
     while sent < line.len() {
         socket.set_write_timeout(Some(left()?))?;
-        sent += resumed(socket.send_with_flags(&line[sent..], libc::MSG_NOSIGNAL))?.unwrap_or(0);
+        match resumed(socket.send_with_flags(&line[sent..], libc::MSG_NOSIGNAL)) {
+            // A daemon that hangs up early has said why.
+            Err(error) if error.kind() == ErrorKind::BrokenPipe => break,
+            count => sent += count?.unwrap_or(0),
+        }
     }
     let mut response = Vec::new();
     let mut chunk = [0; 64 << 10];

@@ -20,6 +20,9 @@ pub use self::server::{ClientId, Server};
 use super::status::Status;
 use crate::config::Snapshot;
 
+/// The error for a client that there is no room for. It may ask again.
+const BUSY: &str = "it is busy with other clients; try again";
+
 /// How long a reload may take.
 pub const RELOAD_TIMEOUT: Duration = Duration::from_secs(30);
 

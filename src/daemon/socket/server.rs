@@ -1,12 +1,13 @@
 //! The daemon's end. It never blocks, and no other user can keep root from being heard.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::fs;
 use std::io::{self, ErrorKind, Read};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
@@ -14,10 +15,10 @@ use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use nix::unistd::geteuid;
 use socket2::SockRef;
 
-use super::{Error, RELOAD_TIMEOUT, Request, Response, client, encode};
+use super::{BUSY, Error, RELOAD_TIMEOUT, Request, Response, client, encode};
 use crate::config::Snapshot;
 
-/// Past these, the oldest connection of that user, or of all untrusted users, makes room.
+/// Past these, a client that has not sent its request makes room, or else the new one is refused.
 pub(super) const CLIENTS_PER_USER: usize = 16;
 pub(super) const UNTRUSTED_CLIENTS: usize = 64;
 const UNTRUSTED_REQUEST_BYTES: usize = 4096;
@@ -34,7 +35,7 @@ pub struct ClientId(u64);
 enum Phase {
     Reading(Vec<u8>),
     Waiting,
-    Writing { line: Vec<u8>, sent: usize },
+    Writing { line: Rc<[u8]>, sent: usize },
 }
 
 struct Client {
@@ -50,12 +51,12 @@ pub struct Server {
     inode: u64,
     listener: UnixListener,
     /// Whether the last `accept` failed, as it does when no descriptor is left.
-    starved: bool,
+    accept_fails: bool,
     epoll: Epoll,
     clients: BTreeMap<ClientId, Client>,
     last_id: u64,
-    /// The requests of the round under way, if one is.
-    round: Option<VecDeque<(ClientId, Request)>>,
+    /// Whether the socket has been removed, and could not be put back.
+    is_lost: bool,
 }
 
 impl Server {
@@ -65,74 +66,67 @@ impl Server {
     }
 
     pub fn bind_at(path: PathBuf) -> Result<Self, Error> {
-        Self::listen(&path).map_err(|error| match error.kind() {
-            ErrorKind::AddrInUse => Error::Running(path),
-            _ => Error::Bind(path, error),
-        })
-    }
-
-    fn listen(path: &Path) -> io::Result<Self> {
-        if let Some(folder) = path.parent().filter(|folder| !folder.exists()) {
-            fs::create_dir_all(folder)?;
-            fs::set_permissions(folder, PermissionsExt::from_mode(0o755))?;
-        }
-        let listener = match UnixListener::bind(path) {
-            Err(error) if error.kind() == ErrorKind::AddrInUse && !client::is_served(path) => {
-                fs::remove_file(path)?;
-                UnixListener::bind(path)?
-            }
-            listener => listener?,
+        let create = || {
+            let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
+            io::Result::Ok((listen(&path, &epoll)?, epoll))
         };
-        listener.set_nonblocking(true)?;
-        fs::set_permissions(path, PermissionsExt::from_mode(0o666))?;
-        let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
-        epoll.add(&listener, EpollEvent::new(EpollFlags::EPOLLIN, LISTENER))?;
-        Ok(Self {
-            path: path.to_owned(),
-            inode: fs::metadata(path)?.ino(),
-            listener,
-            starved: false,
-            epoll,
-            clients: BTreeMap::new(),
-            last_id: LISTENER,
-            round: None,
-        })
+        let ((listener, inode), epoll) = create().map_err(|error| match error.kind() {
+            ErrorKind::AddrInUse => Error::Running(path.clone()),
+            _ => Error::Bind(path.clone(), error),
+        })?;
+        let (accept_fails, clients, is_lost) = Default::default();
+        Ok(Self { path, inode, listener, accept_fails, epoll, clients, last_id: LISTENER, is_lost })
     }
 
-    /// Readable while [`Self::next_request`] has work to do.
+    fn is_in_place(&self) -> bool {
+        fs::metadata(&self.path).is_ok_and(|socket| socket.ino() == self.inode)
+    }
+
+    /// Puts the socket back if it, or its folder, has been removed.
+    pub fn restore(&mut self) {
+        if self.is_in_place() {
+            return;
+        }
+        let (path, outcome) = (self.path.display(), listen(&self.path, &self.epoll));
+        match (std::mem::replace(&mut self.is_lost, outcome.is_err()), outcome) {
+            (_, Ok(new)) => {
+                log::warn!("{path} was removed, and has been made again");
+                ((self.listener, self.inode), self.accept_fails) = (new, false);
+            }
+            (false, Err(error)) => log::warn!(
+                "{path} was removed, and cannot be made again: {error}; restart the daemon"
+            ),
+            (true, Err(_)) => {}
+        }
+    }
+
+    /// Readable while [`Self::requests`] has work to do.
     pub fn fd(&self) -> BorrowedFd<'_> {
         self.epoll.0.as_fd()
     }
 
-    /// Call this until it gives `None`, which it does after a bounded amount of work however busy
-    /// the socket is, and every second or so in any case. Each request is to get a [`Self::reply`].
-    pub fn next_request(&mut self, now: Instant) -> Option<(ClientId, Request)> {
-        let mut round = self.round.take().unwrap_or_else(|| self.poll(now));
-        let request = round.pop_front()?;
-        self.round = Some(round);
-        Some(request)
-    }
-
-    /// Does nothing if the client has gone.
-    pub fn reply(&mut self, id: ClientId, response: &Response) {
-        let Some(client) = self.clients.get_mut(&id) else { return };
-        let mut writable = EpollEvent::new(EpollFlags::EPOLLOUT, id.0);
-        let unfinished = encode(response).and_then(|line| {
-            client.phase = Phase::Writing { line, sent: 0 };
-            self.epoll.modify(&client.stream, &mut writable)?;
-            client.write()
-        });
-        if !unfinished.unwrap_or(false) {
-            self.clients.remove(&id);
+    /// Gives all these clients the same response. One that has gone is skipped.
+    pub fn reply(&mut self, ids: &[ClientId], response: &Response) {
+        let line = encode(response).ok().map(Rc::<[u8]>::from);
+        for id in ids {
+            let Some(client) = self.clients.get_mut(id) else { continue };
+            client.phase = Phase::Writing { line: line.clone().unwrap_or_default(), sent: 0 };
+            let watched =
+                self.epoll.modify(&client.stream, &mut EpollEvent::new(EpollFlags::EPOLLOUT, id.0));
+            if !(watched.is_ok() && client.write().unwrap_or(false)) {
+                self.clients.remove(id);
+            }
         }
     }
 
-    fn poll(&mut self, now: Instant) -> VecDeque<(ClientId, Request)> {
+    /// Does a bounded amount of work. Call it when [`Self::fd`] is readable, and every second or so
+    /// in any case. Each request is to get a [`Self::reply`].
+    pub fn requests(&mut self, now: Instant) -> Vec<(ClientId, Request)> {
         self.clients.retain(|_, client| now < client.deadline);
         let mut events = [EpollEvent::empty(); UNTRUSTED_CLIENTS];
         let count = self.epoll.wait(&mut events, EpollTimeout::ZERO).unwrap_or(0);
-        let mut requests = VecDeque::new();
-        let mut called = self.starved;
+        let mut requests = Vec::new();
+        let mut called = self.accept_fails;
         for event in &events[..count] {
             match event.data() {
                 LISTENER => called = true,
@@ -148,20 +142,22 @@ impl Server {
 
     fn accept(&mut self, now: Instant) -> Option<ClientId> {
         let accepted = self.listener.accept();
-        self.set_starved(accepted.as_ref().err().filter(|it| it.kind() != ErrorKind::WouldBlock));
+        self.set_accept_fails(
+            accepted.as_ref().err().filter(|it| it.kind() != ErrorKind::WouldBlock),
+        );
         let (stream, _) = accepted.ok()?;
         let user = getsockopt(&stream, PeerCredentials).ok()?.uid();
         self.admit(stream, user, now).ok()
     }
 
-    /// A starved listener stays readable, and would keep the caller from sleeping. So it is not
-    /// watched, but tried in every round.
-    fn set_starved(&mut self, cause: Option<&io::Error>) {
-        if std::mem::replace(&mut self.starved, cause.is_some()) == cause.is_some() {
+    /// A listener whose `accept` fails stays readable, and would keep the caller from sleeping. So
+    /// it is not watched, but tried in every call.
+    fn set_accept_fails(&mut self, cause: Option<&io::Error>) {
+        if std::mem::replace(&mut self.accept_fails, cause.is_some()) == cause.is_some() {
             return;
         }
         cause.inspect(|error| log::warn!("cannot answer on {}: {error}", self.path.display()));
-        let interest = if self.starved { EpollFlags::empty() } else { EpollFlags::EPOLLIN };
+        let interest = if self.accept_fails { EpollFlags::empty() } else { EpollFlags::EPOLLIN };
         // The listener is in the set, so this cannot fail.
         let _ = self.epoll.modify(&self.listener, &mut EpollEvent::new(interest, LISTENER));
     }
@@ -174,22 +170,25 @@ impl Server {
     ) -> io::Result<ClientId> {
         stream.set_nonblocking(true)?;
         let trusted = user == 0 || user == geteuid().as_raw();
-        self.make_room(CLIENTS_PER_USER, |client| client.user == user);
-        if !trusted {
-            self.make_room(UNTRUSTED_CLIENTS, |client| !client.trusted);
-        }
         self.last_id += 1;
         let id = ClientId(self.last_id);
         self.epoll.add(&stream, EpollEvent::new(EpollFlags::EPOLLIN, id.0))?;
         let (deadline, phase) = (now + REQUEST_TIMEOUT, Phase::Reading(Vec::new()));
         self.clients.insert(id, Client { stream, user, trusted, deadline, phase });
+        self.make_room(CLIENTS_PER_USER, |client| client.user == user);
+        self.make_room(UNTRUSTED_CLIENTS, |client| !client.trusted);
         Ok(id)
     }
 
+    /// If more than `limit` clients count, turns away the oldest that has not sent its request.
     fn make_room(&mut self, limit: usize, counts: impl Fn(&Client) -> bool) {
-        let newest_first = self.clients.iter().rev().filter(|(_, client)| counts(client));
-        if let Some(oldest) = newest_first.map(|(id, _)| *id).nth(limit - 1) {
-            self.clients.remove(&oldest);
+        let mut counted = self.clients.iter().filter(|(_, client)| counts(client));
+        if counted.clone().count() > limit
+            && let Some((&id, _)) =
+                counted.find(|(_, client)| matches!(client.phase, Phase::Reading(_)))
+        {
+            self.reply(&[id], &Response::Failed { error: BUSY.into() });
+            self.clients.remove(&id);
         }
     }
 
@@ -217,14 +216,33 @@ impl Server {
             }
             Err(error) => Response::Failed { error },
         };
-        self.reply(id, &refusal);
+        self.reply(&[id], &refusal);
         None
     }
 }
 
+/// Creates the socket, in place of one that nobody serves. Also returns its inode.
+fn listen(path: &Path, epoll: &Epoll) -> io::Result<(UnixListener, u64)> {
+    if let Some(folder) = path.parent().filter(|folder| !folder.exists()) {
+        fs::create_dir_all(folder)?;
+        fs::set_permissions(folder, PermissionsExt::from_mode(0o755))?;
+    }
+    let listener = match UnixListener::bind(path) {
+        Err(error) if error.kind() == ErrorKind::AddrInUse && !client::is_served(path) => {
+            fs::remove_file(path)?;
+            UnixListener::bind(path)?
+        }
+        listener => listener?,
+    };
+    listener.set_nonblocking(true)?;
+    fs::set_permissions(path, PermissionsExt::from_mode(0o666))?;
+    epoll.add(&listener, EpollEvent::new(EpollFlags::EPOLLIN, LISTENER))?;
+    Ok((listener, fs::metadata(path)?.ino()))
+}
+
 impl Drop for Server {
     fn drop(&mut self) {
-        if fs::metadata(&self.path).is_ok_and(|socket| socket.ino() == self.inode) {
+        if self.is_in_place() {
             // The next daemon replaces a socket that stays.
             let _ = fs::remove_file(&self.path);
         }

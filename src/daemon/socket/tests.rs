@@ -28,8 +28,8 @@ fn serving<T: Send>(
     thread::scope(|scope| {
         let client = scope.spawn(client);
         while !client.is_finished() {
-            while let Some((id, _)) = server.next_request(Instant::now()) {
-                server.reply(id, response);
+            for (id, _) in server.requests(Instant::now()) {
+                server.reply(&[id], response);
             }
             thread::yield_now();
         }
@@ -39,7 +39,7 @@ fn serving<T: Send>(
 
 fn is_closed(mut stream: &UnixStream) -> bool {
     stream.set_nonblocking(true).unwrap();
-    matches!(stream.read(&mut [0]), Ok(0))
+    stream.read_to_end(&mut Vec::new()).is_ok()
 }
 
 #[test]
@@ -85,13 +85,47 @@ fn silent_clients_make_room_and_expire() {
     let start = Instant::now();
     let mut connect = |_| {
         let stream = UnixStream::connect(&path).unwrap();
-        assert_eq!(server.next_request(start), None);
+        assert_eq!(server.requests(start), []);
         stream
     };
     let silent: Vec<_> = (0..=CLIENTS_PER_USER).map(&mut connect).collect();
     assert!(is_closed(&silent[0]) && !silent[1..].iter().any(is_closed));
-    assert_eq!(server.next_request(start + REQUEST_TIMEOUT), None);
+    assert_eq!(server.requests(start + REQUEST_TIMEOUT), []);
     assert!(silent.iter().all(is_closed));
+}
+
+#[test]
+fn a_client_that_is_being_answered_keeps_its_place_and_a_later_one_is_told_why_it_has_none() {
+    let (_folder, path, mut server) = bound();
+    let status = Status { warnings: vec!["x".repeat(1 << 20)], ..Status::default() };
+    let response = Response::Status(Box::new(status));
+    let slow_readers = [(); CLIENTS_PER_USER].map(|()| {
+        let mut stream = UnixStream::connect(&path).unwrap();
+        stream.write_all(&encode(&Request::Status).unwrap()).unwrap();
+        let [(id, _)] = server.requests(Instant::now())[..] else { panic!("no request") };
+        server.reply(&[id], &response);
+        stream
+    });
+    serving(&mut server, &response, || {
+        let refused = status_within(&path, Duration::from_secs(4)).unwrap_err().to_string();
+        assert!(refused.ends_with(BUSY), "{refused}");
+        for stream in slow_readers {
+            assert_eq!(
+                serde_json::from_reader::<_, Response>(io::BufReader::new(stream)).unwrap(),
+                response
+            );
+        }
+        assert_eq!(ask(&path, &Request::Status, PATIENCE).unwrap(), response);
+    });
+}
+
+#[test]
+fn a_socket_that_was_removed_with_its_folder_is_put_back() {
+    let (folder, path, mut server) = bound();
+    std::fs::remove_dir_all(folder.path()).unwrap();
+    server.restore();
+    let answer = serving(&mut server, &Response::Denied, || ask(&path, &Request::Status, PATIENCE));
+    assert_eq!(answer.unwrap(), Response::Denied);
 }
 
 #[test]
@@ -111,8 +145,7 @@ fn other_users_can_neither_reload_nor_crowd_out_root() {
     for mut stream in [stranger, &root] {
         stream.write_all(&encode(&reload).unwrap()).unwrap();
     }
-    assert_eq!(server.next_request(now).unwrap().1, reload);
-    assert_eq!(server.next_request(now), None);
+    assert_eq!(Vec::from_iter(server.requests(now).into_iter().map(|it| it.1)), [reload]);
     assert_eq!(io::read_to_string(stranger).unwrap(), "{\"response\":\"denied\"}\n");
 }
 
@@ -130,11 +163,11 @@ fn without_a_descriptor_to_spare_it_sleeps_and_answers_later() {
     let early = request();
     setrlimit(Resource::RLIMIT_NOFILE, 64, 64).unwrap();
     let hoard: Vec<_> = std::iter::from_fn(|| early.try_clone().ok()).collect();
-    assert_eq!(server.next_request(Instant::now()), None);
+    assert_eq!(server.requests(Instant::now()), []);
     assert!(!readable(&server.fd(), 0));
 
     drop(hoard);
-    assert_eq!(server.next_request(Instant::now()).unwrap().1, Request::Status);
+    assert_eq!(server.requests(Instant::now())[0].1, Request::Status);
     let _late = request();
     assert!(readable(&server.fd(), 0));
 }
