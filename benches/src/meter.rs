@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use rctun_lab::traffic::fresh_port;
-use rctun_lab::{Fabric, Host, Process, Report, Signal, eventually};
+use rctun_lab::{Daemon, Fabric, Host, Process, Report, Signal, eventually};
 
 use crate::contender::Link;
 use crate::report::Unit;
@@ -91,11 +91,7 @@ impl<'a> Link<'a> {
 
     /// The percentage of one core that the near daemon takes with no traffic.
     pub fn idle_cpu(&self) -> Result<f64> {
-        let rest = || {
-            thread::sleep(Duration::from_secs(self.conditions.seconds.into()));
-            Ok(())
-        };
-        core_share(|| process_cpu(self.near, self.daemons[0].pid()), rest)
+        idle_cpu(&self.daemons[0], self.conditions.seconds)
     }
 
     /// The near daemon's resident MiB. Locked pages are among them; reserved huge ones are added.
@@ -158,6 +154,15 @@ impl<'a> Link<'a> {
         let machines = [self.near, self.far].into_iter().take(if share_a_kernel { 1 } else { 2 });
         machines.map(|host| Ticks::of(host)?.busy_seconds()).sum()
     }
+}
+
+/// The percentage of one core that a daemon takes in the next `seconds`.
+pub fn idle_cpu(daemon: &Daemon, seconds: u8) -> Result<f64> {
+    let rest = || {
+        thread::sleep(Duration::from_secs(seconds.into()));
+        Ok(())
+    };
+    core_share(|| process_cpu(daemon.host, daemon.pid()), rest)
 }
 
 /// The percentage of one core that `clock` counts during `work`.

@@ -64,3 +64,13 @@ impl fmt::Display for Config {
         Ok(())
     }
 }
+
+/// The entries of `count` peers that do not exist, with `endpoints` each. `endpoint` makes one
+/// from a number, which counts from 10,000.
+pub fn dead_peers(count: u16, endpoints: u16, endpoint: impl Fn(u16) -> String) -> String {
+    let entry = |peer: u16| {
+        let list = Vec::from_iter((0..endpoints).map(|n| endpoint(10_000 + peer * endpoints + n)));
+        format!("[peer.dead{peer}]\nendpoint = {list:?}\nallowed-ips = '2001:db8::1:{peer:x}'\n")
+    };
+    (0..count).map(entry).collect()
+}

@@ -20,7 +20,7 @@ mod tsc;
 mod wait;
 mod wires;
 
-pub use config::Config;
+pub use config::{Config, dead_peers};
 pub use daemon::Daemon;
 pub use host::{Host, Output, Process};
 pub use nix::sys::signal::Signal;

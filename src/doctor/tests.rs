@@ -352,3 +352,27 @@ fn the_estimate_of_locked_memory_counts_every_lane() {
     assert_finds(&tree.findings_with("192.0.2.2", ""), Level::Ok, "about 217 MiB", "");
     assert_finds(&tree.findings_running(4, ""), Level::Ok, "about 97 MiB", "");
 }
+
+#[test]
+fn a_neighbour_table_that_is_too_small_for_the_peers_is_named() {
+    let tree = Tree::roce();
+    let peer =
+        |n| format!("[peer.p{n}]\nendpoint = '192.0.2.{n}'\nallowed-ips = '198.51.100.{n}'\n");
+    let peers: String = (3..102).map(peer).collect();
+    let with_limit = |limit| {
+        let text = format!("[interface]\naddress = '198.51.100.1/24'\n{peers}");
+        let instance =
+            Instance { name: "rct0".into(), config: Config::parse(&text, "rct0"), status: None };
+        tree.set("proc/sys/net/ipv4/neigh/default", &[("gc_thresh3", limit)]);
+        let findings = examine(&tree.machine(), &[instance]).into_iter();
+        findings
+            .filter(|it| it.text.contains("neighbour"))
+            .map(|it| (it.level, it.fix.unwrap()))
+            .next()
+    };
+    let fix = "run `sysctl net.ipv4.neigh.default.gc_thresh3=256`".to_owned();
+    assert_eq!(
+        ["64", "128", "1024"].map(with_limit),
+        [Some((Problem, fix.clone())), Some((Warning, fix)), None]
+    );
+}

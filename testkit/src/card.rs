@@ -84,6 +84,8 @@ pub struct Traffic {
     pub immediates: usize,
     pub signalled: usize,
     pub inline: usize,
+    /// Calls begun. These are always counted.
+    pub calls: usize,
 }
 
 /// The counts of one address. They outlast its devices and its nodes, so that a leak shows.

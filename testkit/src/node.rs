@@ -164,6 +164,7 @@ unsafe impl Fabric for Memory {
         let (_, local) =
             ranked.max().ok_or_else(|| Error::NoDevice(format!("no device reaches {remote}")))?;
         let card = self.card_at(local)?;
+        lock(&card.counts.traffic).calls += 1;
         Ok(self.with_switch(|switch| {
             let ends = (SocketAddr::new(local, 49_152), remote);
             let id = switch.open(card, self.mailbox.clone(), ends, State::Resolving);

@@ -1,11 +1,12 @@
 //! Who gets in: keys, their rotation, and what a recorded or reflected handshake is worth.
 
-use rctun::config::Key;
+use rctun::config::{Key, Peer};
 use rctun::link::refusal::Refusal;
+use rctun::link::wire::Kind;
 
 use crate::support::cluster::{Cluster, Plan, SECOND};
 use crate::support::host::{self, Host};
-use crate::support::puppet::{Puppet, data, initiator};
+use crate::support::puppet::{Puppet, data, initiator, message};
 
 const OLD: Key = Key([1; 32]);
 const NEW: Key = Key([2; 32]);
@@ -126,4 +127,25 @@ fn a_reflected_handshake_proves_nothing() {
     puppet.accept(&end, &acceptance);
     assert!(puppet.was_dropped(&mut cluster, &end));
     assert_eq!((cluster.status(0).refusals["wrong_key"], cluster.peer(0, 1).connects), (1, 0));
+}
+
+#[test]
+fn a_request_replayed_from_elsewhere_leaves_no_error_on_the_peer_that_it_names() {
+    let keys = [OLD];
+    let mut cluster = Plan::TRIO.strangers();
+    cluster.hosts[0].config.peers = vec![Peer { endpoints: Vec::new(), ..host::entry(1, 1) }];
+    cluster.hosts[0].keys = keys.to_vec();
+    cluster.start(0);
+    let mut puppet = Puppet::new(&cluster, 2);
+    let recorded = initiator(1, 0, &keys);
+    for forged_confirmation in [true, false] {
+        let (mut end, _) = puppet.call(&mut cluster, recorded.request()).unwrap();
+        if forged_confirmation {
+            end.send(0, &message(Kind::Confirm, &[0; 48]));
+        }
+        cluster.run(6 * SECOND);
+        assert!(puppet.was_dropped(&mut cluster, &end));
+        assert_eq!(cluster.peer(0, 1).last_error, None);
+    }
+    assert_eq!(cluster.status(0).refusals["wrong_key"], 1);
 }

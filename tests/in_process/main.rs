@@ -2,6 +2,7 @@
 
 mod buffers;
 mod connections;
+mod control;
 mod fabric;
 mod flow;
 mod fuzz;
@@ -9,7 +10,9 @@ mod hostile;
 mod keys;
 mod nudge;
 mod queues;
+mod resources;
 mod routing;
+mod scale;
 mod simulation;
 mod support;
 mod tie_break;

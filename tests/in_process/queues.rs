@@ -81,14 +81,16 @@ fn a_lone_fast_flow_is_read_only_as_it_is_sent_until_it_stalls_or_has_company() 
 
 #[test]
 fn keepalives_to_many_dead_peers_do_not_hold_a_healthy_one_to_single_sends() {
-    let plan = Plan { hosts: 12, options: WATCHED, ..Plan::PAIR };
+    let plan = Plan { hosts: 24, options: WATCHED, ..Plan::PAIR };
     let mut cluster = plan.up(|host| host.config.tuning.send_buffers = 30);
-    (2..12).for_each(|lost| cluster.rdma.cut(underlay(0, 0), underlay(lost, 0)));
+    (2..24).for_each(|lost| cluster.rdma.cut(underlay(0, 0), underlay(lost, 0)));
+    // The window has to be open, so that only the budget for sends can hold the burst back.
     cluster.run(4 * SECOND);
-    cluster.rdma.traffic(underlay(0, 0));
-    let offered = cluster.offer_all(0, 1, &[9000; 3]);
+    cluster.pass(0, 1, &[5000; 20]);
+    let before = cluster.peer(0, 1).traffic.tx_messages;
+    let offered = cluster.offer_all(0, 1, &[9000; 6]);
     cluster.hosts[0].turn(cluster.now);
-    assert!(cluster.rdma.traffic(underlay(0, 0)).sends >= 2);
+    assert_eq!(cluster.peer(0, 1).traffic.tx_messages - before, 6);
     cluster.expect(1, &offered);
 }
 

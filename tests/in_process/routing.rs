@@ -218,3 +218,54 @@ fn a_frame_too_long_for_its_prefix_arrives_and_takes_no_other_along() {
     cluster.hosts[1].frozen = false;
     cluster.expect_flows(1, &frames);
 }
+
+#[test]
+fn a_link_local_address_is_its_nodes_alone_even_beside_a_default_route() {
+    let mut cluster = Plan::TRIO.up(|host| {
+        if host.index == 0 {
+            host.config.peers[0].allowed_ips.push("::/0".parse().unwrap());
+        }
+    });
+    let [of_0, of_2] = [0, 2].map(|host| IpAddr::from(link_local(overlay(host))));
+    for is_up in [true, false] {
+        let before = cluster.status(0).drops["foreign_source"];
+        for from in [of_2, of_0] {
+            let forged = Packet { from, to: overlay6(0), ..cluster.packet(1, 0, 100) };
+            cluster.offer(1, forged);
+        }
+        cluster.expect(0, &[]);
+        assert_eq!(cluster.status(0).drops["foreign_source"], before + 2);
+        offer(&mut cluster, of_0, of_2, 100);
+        cluster.expect(1, &[]);
+        if is_up {
+            cluster.stop(2);
+        }
+    }
+}
+
+#[test]
+fn two_peers_can_swap_prefixes_and_a_removed_peers_place_is_not_its_successors() {
+    let mut cluster = Plan::TRIO.up(|_| ());
+    let nets =
+        ["203.0.113.0/25", "203.0.113.128/25"].map(|net| net.parse::<ipnet::IpNet>().unwrap());
+    let original = cluster.hosts[0].config.peers.clone();
+    for owners in [[1, 2], [2, 1]] {
+        cluster.hosts[0].config.peers = original.clone();
+        for (net, owner) in nets.into_iter().zip(owners) {
+            cluster.hosts[0].config.peers[owner - 1].allowed_ips.push(net);
+        }
+        cluster.reload(0);
+        for (net, owner) in nets.into_iter().zip(owners) {
+            let frame = offer(&mut cluster, overlay(0), net.addr(), 100);
+            cluster.expect(owner, &[frame]);
+        }
+    }
+    cluster.hosts[0].config.peers = original;
+    cluster.hosts[0].config.peers[1].name = "renamed".into();
+    cluster.reload(0);
+    cluster.converge(10 * SECOND);
+    cluster.ping(0, 2);
+    offer(&mut cluster, overlay(0), nets[0].addr(), 100);
+    cluster.expect(2, &[]);
+    assert_eq!(cluster.drops(0), [("no_route", 1)]);
+}

@@ -2,6 +2,7 @@
 
 mod cluster;
 mod queues;
+mod scale;
 mod speed;
 mod techniques;
 
@@ -123,6 +124,11 @@ pub const SECTIONS: &[Section] = &[
         ..native("footprint", "TCP fabric: idle CPU and memory", cluster::footprint)
     },
     Section { rounds: 9, ..native("peers", "TCP fabric: many idle peers", cluster::peers) },
+    Section {
+        rounds: 3,
+        seconds: 2,
+        ..native("dead-peers", "TCP fabric: thousands of peers that are down", scale::dead)
+    },
     Section {
         rounds: 3,
         wires: 2,

@@ -16,6 +16,7 @@ mod bench;
 mod buffers;
 mod compatibility;
 mod connections;
+mod control;
 mod faults;
 mod fleet;
 mod formats;
@@ -51,6 +52,7 @@ fn main() -> std::process::ExitCode {
             paths::SCENARIOS,
             healing::SCENARIOS,
             reload::SCENARIOS,
+            control::SCENARIOS,
             faults::SCENARIOS,
             odd::SCENARIOS,
             compatibility::SCENARIOS,

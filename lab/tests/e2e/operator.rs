@@ -162,6 +162,12 @@ fn root_only_files_reload(a: &Host, b: &Host) -> Result<()> {
             mentions_all(&a.run(&format!("journalctl -p {priority} -u {UNIT}"))?, &[text])
         })
     };
+    // The daemon refuses this for its route loop, and must go on knowing the running key file.
+    a.run("rctun genkey /root/other.key")?;
+    let refused = "interface.key-file = '/root/other.key'\npeer.b.allowed-ips = ['192.0.2.2']";
+    a.put("/etc/rctun/rct0.toml.d/refused.toml", refused)?;
+    exits_with(a, "rctun reload rct0", 78)?;
+    a.run("rm /etc/rctun/rct0.toml.d/refused.toml")?;
     hang_up_logs("info..info", "reloaded")?;
 
     // The nodes can only meet again if each has taken the new key from its new place.
