@@ -11,7 +11,7 @@ use rctun_bench::{Overrides, SECTIONS, Section, report};
 
 /// Measures rctun against its limits and its rivals.
 ///
-/// With no argument it runs every section, and rewrites the results in docs/performance.md. It
+/// With no argument it runs every section, and rewrites the results in perf/ and docs/. It
 /// fails if something could not be measured, but not for a missed target.
 #[derive(Parser)]
 #[command(name = "scripts/bench", bin_name = "scripts/bench")]
@@ -21,7 +21,7 @@ struct Options {
     sections: Vec<String>,
     #[command(flatten)]
     overrides: Overrides,
-    /// Put the results of these sections in docs/performance.md, and keep those of the others
+    /// Record the results of these sections, and keep those of the others
     #[arg(long)]
     write: bool,
 }
@@ -55,7 +55,7 @@ fn run(options: &Options) -> Result<()> {
             Ok(record) => {
                 println!("{}", report::table(&record));
                 if write {
-                    report::record(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../docs"), record)?;
+                    report::record(&Path::new(env!("CARGO_MANIFEST_DIR")).join(".."), record)?;
                 }
             }
             Err(error) => {

@@ -1,25 +1,32 @@
-//! The ratios as bars on a logarithmic scale, in SVG.
+//! The ratios that have a target, without those under BBR, as bars on a logarithmic scale, in SVG.
 
 use super::row::{Outcome, Target, significant};
-use super::{Record, Row};
+use super::{Record, Row, label};
 
 const WIDTH: f64 = 1000.0;
-const LINE: f64 = 20.0;
+const LINE: f64 = 16.0;
 /// Where a ratio of 1 lies, and how far from it one of 2.
 const CENTRE: f64 = 740.0;
 const OCTAVE: f64 = 50.0;
 /// The scale runs from a sixteenth to 16.
 const OCTAVES: f64 = 4.0;
 
-const LEGEND: &str = "Bar: median ratio. Line: lowest to highest round. Diamond: target. \
-                      Blue: met, or better. Orange: missed, or worse. Grey: no clear difference.";
+const LEGEND: &str =
+    "Bar: median ratio. Line: lowest to highest round. Diamond: target. Blue: met. Orange: missed.";
 
 pub(super) fn draw(records: &[Record]) -> String {
     let (mut body, mut y) = (String::new(), 2.5 * LINE);
-    for record in records.iter().filter(|it| it.rows.iter().any(|row| row.against.is_some())) {
-        y += 1.4 * LINE;
-        body += &text(10.0, y, r#"font-weight="bold""#, &record.title);
-        for row in &record.rows {
+    let mut fabric = "";
+    for record in records {
+        for row in
+            record.rows.iter().filter(|row| row.target.is_some() && !row.measure.ends_with("BBR"))
+        {
+            let is_new = row.against.is_some()
+                && std::mem::replace(&mut fabric, label(&record.title)) != label(&record.title);
+            if is_new {
+                y += 1.2 * LINE;
+                body += &text(10.0, y, r#"font-weight="bold""#, fabric);
+            }
             if let Some(bar) = bar(row, y + LINE) {
                 body += &bar;
                 y += LINE;
@@ -46,11 +53,7 @@ fn bar(row: &Row, y: f64) -> Option<String> {
     let (against, spread) = (row.against.as_ref()?, row.spread());
     let direction = if row.value.unit.more_is_better() { "" } else { " (less is better)" };
     let label = format!("{}: {} / {}{direction}", row.measure, row.value.label, against.label);
-    let colour = match row.outcome() {
-        Outcome::Met | Outcome::Better => "#4c92c3",
-        Outcome::Missed | Outcome::Worse => "#f0913a",
-        Outcome::Unclear | Outcome::Stated => "#aaa",
-    };
+    let colour = if row.outcome() == Outcome::Met { "#4c92c3" } else { "#f0913a" };
     let [lowest, median, highest] = [spread.lowest, spread.median, spread.highest].map(place);
     let mut svg = text(20.0, y, "", &label)
         + &format!(
