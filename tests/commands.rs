@@ -64,8 +64,8 @@ impl Node {
         thread::scope(|scope| {
             let command = scope.spawn(|| self.run(line));
             while !command.is_finished() {
-                while let Some((client, request)) = server.next_request(Instant::now()) {
-                    server.reply(client, &answer(request));
+                for (client, request) in server.requests(Instant::now()) {
+                    server.reply(&[client], &answer(request));
                 }
                 thread::sleep(Duration::from_millis(1));
             }

@@ -65,10 +65,16 @@ impl Daemon {
             let pauses = [&host, &names, &clients].map(|source| source.paused_until(now));
             let due = pauses.into_iter().flatten().chain(self.node.deadline());
             let due = due.fold(self.reconciler.due, Ord::min);
-            let throttled = [self.interface.as_fd(), self.names.as_fd(), self.server.fd()];
-            let [a, b, c] = std::array::from_fn(|n| pauses[n].is_none().then_some(throttled[n]));
             let [lanes, rdma, tcp] = self.node.fds().map(Some);
-            let fds = [Some(self.signals.as_fd()), a, b, c, lanes, rdma, tcp];
+            let fds = [
+                Some(self.signals.as_fd()),
+                pauses[0].is_none().then(|| self.interface.as_fd()),
+                pauses[1].is_none().then(|| self.names.as_fd()),
+                pauses[2].is_none().then(|| self.server.fd()),
+                lanes,
+                rdma,
+                tcp,
+            ];
             let [signalled, changed, resolved, asked, ..] = wait(fds, if busy { now } else { due });
 
             if signalled {

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
+use super::node::MAX_UNPROVED;
 use crate::buffer::{CAPACITY, Layout, MAX_ENTRIES, page_size};
 use crate::config::{Bulk, Config, MAX_LANES, Transport, Tuning};
 use crate::host::sysfs::{self, Device, Kind};
@@ -106,7 +107,9 @@ fn locked(tuning: &Tuning, conns: usize) -> usize {
     // A receive's size depends on the device's scatter limit, so take the largest.
     let size = |entries| Layout::new(page_size(), entries, tuning.fragment_size).capacity();
     let receive = (1..=tuning.scatter_entries.min(MAX_ENTRIES)).map(size).max().unwrap_or(CAPACITY);
-    let receives = most_receives(conns, tuning.receive_buffers, tuning.window);
+    // While two calls cross, or one replaces a connection, both have their first receives.
+    let receives =
+        most_receives(conns, conns.min(MAX_UNPROVED), tuning.receive_buffers, tuning.window);
     let ring_slots = if tuning.bulk == Bulk::Write { conns * tuning.window } else { 0 };
     (tuning.send_buffers + ring_slots) * CAPACITY + receives * receive
 }

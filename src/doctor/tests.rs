@@ -349,8 +349,8 @@ fn too_few_lanes_are_named_with_what_holds_them_back() {
 #[test]
 fn the_estimate_of_locked_memory_counts_every_lane() {
     let tree = Tree::roce_at("100");
-    assert_finds(&tree.findings_with("192.0.2.2", ""), Level::Ok, "about 217 MiB", "");
-    assert_finds(&tree.findings_running(4, ""), Level::Ok, "about 97 MiB", "");
+    assert_finds(&tree.findings_with("192.0.2.2", ""), Level::Ok, "about 232 MiB", "");
+    assert_finds(&tree.findings_running(4, ""), Level::Ok, "about 103 MiB", "");
 }
 
 #[test]

@@ -32,11 +32,12 @@ const LIGHT: usize = 2_000;
 /// Under load, one interrupt for this many completions or microseconds.
 const MODERATION: (u16, u16) = (16, 8);
 
-/// The most receives that a pool grows to, for `conns` connections with the settings of these names.
-pub fn most_receives(conns: usize, receive_buffers: usize, window: usize) -> usize {
+/// The most receives that a pool grows to, for `conns` busy connections and `idle` others, with the
+/// settings of these names.
+pub fn most_receives(conns: usize, idle: usize, receive_buffers: usize, window: usize) -> usize {
     let for_windows = (receive_buffers + SMALLEST_CHUNK)
         .min(conns * (window - MIN_WINDOW as usize) + LARGEST_CHUNK);
-    conns * PER_CONNECTION + SPARE + for_windows
+    (conns + idle) * PER_CONNECTION + SPARE + for_windows
 }
 
 pub(super) struct LaneDevice {

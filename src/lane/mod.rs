@@ -171,6 +171,12 @@ impl<T: Tun> Lane<T> {
         &mut self.tun
     }
 
+    /// Continues on a queue of a new TUN device.
+    pub fn replace_tun(&mut self, tun: T) {
+        self.tun = tun;
+        self.counters.tun_failed.set(0);
+    }
+
     /// The receive pools, for tests that empty them.
     pub fn receive_pools(&mut self) -> impl Iterator<Item = &mut RxPool> {
         self.devices.iter_mut().map(|(_, device)| &mut device.queues.pool)

@@ -70,10 +70,7 @@ impl Runner {
             while let Some(order) = self.orders.take() {
                 match order {
                     Order::Stop => return,
-                    Order::Tun(tun) => {
-                        self.lane.tun = tun;
-                        self.lane.counters.tun_failed.set(0);
-                    }
+                    Order::Tun(tun) => self.lane.replace_tun(tun),
                 }
             }
             if !self.placed {

@@ -337,3 +337,15 @@ fn one_node_serves_a_thousand_peers() {
     assert!(arrived == back);
     cluster.stop(0);
 }
+
+#[test]
+fn a_peer_that_loses_its_identity_in_a_reload_while_down_is_still_called() {
+    let mut cluster = Plan::PAIR.up(|_| ());
+    cluster.stop(1);
+    cluster.hosts[0].config.peers[0].allowed_ips.remove(0);
+    cluster.reload(0);
+    cluster.settle();
+    cluster.rdma.traffic(underlay(0, 0));
+    cluster.run(10 * SECOND);
+    assert!(cluster.rdma.traffic(underlay(0, 0)).calls > 1);
+}

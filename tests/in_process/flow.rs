@@ -297,7 +297,7 @@ fn a_packet_that_the_tun_refuses_is_counted_and_ends_nothing() {
 
     cluster.tun(1, 0).deleted = true;
     cluster.run(5 * SECOND);
-    assert!(cluster.daemon(1).node.needs_tun());
+    assert!(cluster.daemon(1).node.lane_counters().any(|lane| lane.tun_failed.get() != 0));
     cluster.daemon(1).lanes[0].replace_tun(Default::default());
     cluster.ping(0, 1);
     assert_eq!(cluster.peer(0, 1).connects, 1);

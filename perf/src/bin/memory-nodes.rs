@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use clap::Parser;
 use rctun::config::Source;
 use rctun::daemon::{self, node::Fabrics};
-use rctun_testkit::{self, Network, Profile};
+use rctun_testkit::{Network, Profile};
 
 /// Runs several daemons in one process, until SIGTERM or SIGINT.
 #[derive(Parser)]
@@ -20,7 +20,7 @@ struct Options {
 }
 
 fn main() -> ExitCode {
-    let network = Network::new(memory::Options::FAST);
+    let network = Network::new(rctun_testkit::Options::FAST);
     let stopped = rctun_lab::in_parallel(Options::parse().configs, |config| {
         // The other daemons would wait for this one for ever.
         node(&network, &config).inspect_err(|error| {

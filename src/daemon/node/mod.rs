@@ -35,6 +35,9 @@ use crate::packet::Offloads;
 /// Events taken from one source in one turn, so that a flood of calls cannot hold up the rest.
 const EVENT_BUDGET: usize = 256;
 
+/// The most calls that may hold a queue pair and its receives before they are proved.
+pub(super) const MAX_UNPROVED: usize = 128;
+
 type Lanes = Arc<[lane::Handle]>;
 
 /// What a node is made of.

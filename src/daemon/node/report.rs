@@ -32,7 +32,7 @@ fn drops<'a>(counters: impl Iterator<Item = &'a PeerCounters> + Clone) -> Reason
 }
 
 impl Node {
-    /// Everything but what only the host knows: the kernel's drops, and its own warnings.
+    /// All of the status but the kernel's drops and the warnings about the interface.
     pub fn status(&self, now: Instant) -> Status {
         let interface = &self.config.interface;
         let mut peers: Vec<_> = self.peers.all().map(|peer| self.peer_status(peer, now)).collect();

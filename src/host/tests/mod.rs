@@ -61,7 +61,7 @@ fn desired(prefixes: &[&str], endpoints: &[&str]) -> Desired {
         mtu: 65_520,
         addresses: parsed(&["198.51.100.1/25", "2001:db8::1/64"]),
         table: Some(254),
-        prefixes: parsed(prefixes),
+        prefixes: parsed(prefixes).into_iter().collect(),
         endpoints: parsed(endpoints),
     }
 }

@@ -54,11 +54,20 @@ impl<T: Tun> Lane<T> {
 
     /// Sends the messages without packets that are due on the connections that need service.
     pub(in crate::lane) fn send_control_messages(&mut self, now: Instant) {
-        while let Some(index) = self.connections.needs_service.pop() {
+        let mut kept = 0;
+        while kept < self.connections.needs_service.len() {
+            let index = self.connections.needs_service[kept];
             let conn = &mut self.connections.conns[index];
-            conn.needs_service = false;
             let queues = &mut self.devices[conn.device].queues;
             let posted = conn.send_control_message(queues, &self.counters, now);
+            // If others have filled the completion queue, any turn may find room again.
+            conn.needs_service =
+                matches!(posted, Ok(Stop::QueueFull)) && queues.in_flight(conn.pair) == 0;
+            if conn.needs_service {
+                kept += 1;
+            } else {
+                self.connections.needs_service.swap_remove(kept);
+            }
             self.finish_post(index, posted, now);
         }
     }

@@ -141,9 +141,12 @@ impl Connector {
         let mut changed = false;
         for id in self.lookups.answered(name, answer.is_err(), cx.now) {
             let Some(peer) = cx.peers.get_mut(id) else { continue };
+            // A name whose addresses keep changing must not escape the pacing.
+            let was_unresolved = peer.names().any(|(own, found)| own == name && found.is_empty());
+            let reset = if was_unresolved { Dialer::start_afresh } else { Dialer::reset_backoff };
             match &answer {
                 Ok(addresses) if peer.set_addresses(name, addresses) => {
-                    cx.peers.redial(id, Dialer::start_afresh, cx.now);
+                    cx.peers.redial(id, reset, cx.now);
                     changed = true;
                 }
                 Ok(_) => {}

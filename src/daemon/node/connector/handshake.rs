@@ -5,6 +5,7 @@
 
 use super::{Connector, Context, random};
 use crate::config::Bulk;
+use crate::daemon::node::MAX_UNPROVED;
 use crate::daemon::node::peer::Peer;
 use crate::fabric::Path;
 use crate::lane::message::{Command, ConnKey};
@@ -17,8 +18,6 @@ use crate::link::timers::{HEAD_START, Timeouts};
 use crate::link::wire::MIN_WINDOW;
 use crate::routing::PeerId;
 
-/// The most calls that may hold a queue pair and its receives before they are proved.
-const MAX_UNPROVED: usize = 128;
 /// The features that a peer is refused for lacking. No setting adds one yet.
 const REQUIRED: Features = Features::empty();
 

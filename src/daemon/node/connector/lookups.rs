@@ -33,11 +33,11 @@ pub struct Lookups {
 }
 
 impl Lookups {
-    /// Asks for `name`, unless it is pausing. A first try ends the pause.
+    /// Asks for `name`, unless it is pausing. A first try shortens the pause to the least.
     pub fn request(&mut self, name: &str, peer: PeerId, is_first_try: bool, now: Instant) {
         let entry = self.names.entry(name.into()).or_default();
         entry.peers.insert(peer);
-        entry.answered.take_if(|_| is_first_try);
+        entry.answered.take_if(|(when, _)| is_first_try && now >= *when + FIRST_PAUSE);
         let is_due = entry.answered.is_none_or(|(when, pause)| now >= when + pause);
         if is_due && !std::mem::replace(&mut entry.is_pending, true) {
             let queue = if entry.has_failed { &mut self.failed_queue } else { &mut self.queue };

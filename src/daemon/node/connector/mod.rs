@@ -112,6 +112,7 @@ impl Connector {
         cx.peers[id].conns().into_iter().for_each(|key| self.close(cx, key));
         cx.peers[id].names().for_each(|(name, _)| self.lookups.forget(name));
         self.pacer.withdraw(id);
+        cx.peers.poll_soon(id, cx.now);
     }
 
     pub fn stop(&mut self, cx: &mut Context) {
