@@ -120,7 +120,7 @@ fn measure(args: &Args, host: &str, fabric: Box<dyn Fabric>) -> Outcome {
     Ok(())
 }
 
-/// It draws on standard error, and only if that is a terminal.
+/// The bar is drawn on standard error, and only if that is a terminal.
 fn progress_bar(steps: usize) -> ProgressBar {
     let style = ProgressStyle::with_template("{spinner} [{bar:27}] {msg}");
     let style = style.expect("the template is valid").progress_chars("=> ");

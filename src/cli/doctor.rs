@@ -42,13 +42,13 @@ pub fn run(args: &Args) -> Outcome {
         count(at(Level::Problem), "problem"),
         count(at(Level::Warning), "warning")
     );
-    let sound = at(Level::Problem) == 0;
+    let passed = at(Level::Problem) == 0;
     print(&match args.json {
         true => json(&findings)?,
-        false if sound => format!("{}{summary}\n", render(&findings)),
+        false if passed => format!("{}{summary}\n", render(&findings)),
         false => render(&findings),
     })?;
-    if sound { Ok(()) } else { Err(Failure::new(Exit::Unavailable, summary)) }
+    if passed { Ok(()) } else { Err(Failure::new(Exit::Unavailable, summary)) }
 }
 
 fn instance(path: &Path) -> Instance {

@@ -34,7 +34,7 @@ pub fn new_key_line() -> Result<String, Failure> {
     Ok(Key::generate().map_err(failed)?.encode() + "\n")
 }
 
-/// Writes a file that must not exist yet, whole or not at all.
+/// Writes a file that must not exist yet, and removes it if writing fails.
 pub fn create(path: &Path, text: &str, mode: u32) -> Outcome {
     let failed = |error| Failure::cannot_create(path, &error);
     let file = OpenOptions::new().write(true).create_new(true).mode(mode).open(path);

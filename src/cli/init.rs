@@ -44,7 +44,7 @@ pub struct Args {
     key_file: Option<PathBuf>,
 }
 
-/// A node as its peers see it.
+/// What a `[peer.NAME]` table or a `--peer` flag says about a node.
 #[derive(Clone)]
 struct Node {
     name: String,
@@ -91,7 +91,7 @@ impl Node {
     }
 }
 
-/// A JSON string is a TOML string too.
+/// Quotes `value` for TOML, which accepts JSON's string syntax.
 fn string(value: impl Display) -> String {
     serde_json::Value::String(value.to_string()).to_string()
 }
@@ -138,7 +138,7 @@ pub fn run(args: &Args) -> Outcome {
         let _ = write!(out, "\n{BOLD}Give the other nodes the key, and this table:{BOLD:#}\n");
         out += &this.table();
     }
-    // With a key from elsewhere, another node has printed these steps already.
+    // With `--key-file`, the node that made the key has printed these steps already.
     for peer in args.peer.iter().filter(|_| args.key_file.is_none()) {
         let _ = write!(out, "\n{BOLD}On {}, with the key copied there:{BOLD:#}\n", peer.name);
         let _ = write!(out, "  {}\n  {start}\n", plain(&command_for(peer, &this, args, &key)));
@@ -173,7 +173,7 @@ fn this_node(args: &Args) -> Result<Node, Failure> {
     Ok(Node { name: name.unwrap_or_else(|| addresses[0].to_string()), addresses, endpoint })
 }
 
-/// An address that can serve the transport, in a peer's subnet if there is one.
+/// A local address that the transport can use, preferably in the subnet of a peer's endpoint.
 fn own_address(args: &Args) -> Result<IpAddr, Failure> {
     let machine = doctor::machine()?;
     let mut candidates = machine.rdma_addresses();

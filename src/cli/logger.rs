@@ -1,4 +1,5 @@
-//! Log lines on standard error: with priorities for the journal, with words for people.
+//! Log lines on standard error: prefixed by a syslog priority for the journal, or else by the
+//! level's name.
 
 use std::io;
 use std::os::fd::AsFd;
@@ -18,7 +19,7 @@ pub fn install(level: LevelFilter) {
     }
 }
 
-/// The variable is inherited, so it counts only if it describes our own standard error.
+/// `JOURNAL_STREAM` is inherited, so check that it describes this process's standard error.
 fn is_journal() -> bool {
     let (Ok(stream), Ok(ours)) =
         (std::env::var("JOURNAL_STREAM"), nix::sys::stat::fstat(io::stderr().as_fd()))

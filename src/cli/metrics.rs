@@ -1,4 +1,4 @@
-//! `rctun metrics`. Names and labels are a promise: add, but never rename or remove.
+//! `rctun metrics`. Names and labels are a stable interface: add, but never rename or remove.
 
 use std::collections::BTreeMap;
 use std::fmt::{Display, Write};
@@ -37,7 +37,7 @@ pub fn run(args: &Args) -> Outcome {
     outcome
 }
 
-/// Each family's help and samples. The format wants a family's samples together.
+/// Each family's help and samples. The format requires a family's samples to be adjacent.
 #[derive(Default)]
 struct Page(BTreeMap<String, (&'static str, String)>);
 
@@ -88,8 +88,8 @@ impl Scope<'_> {
             ("rx", t.rx_packets, t.rx_bytes, t.rx_messages, t.rx_writes),
             ("tx", t.tx_packets, t.tx_bytes, t.tx_messages, t.tx_writes),
         ] {
-            let mut way = self.with(&[("direction", direction)]);
-            let mut add = |what, value, help| way.add(&format!("{of}_{what}_total"), value, help);
+            let mut s = self.with(&[("direction", direction)]);
+            let mut add = |what, value, help| s.add(&format!("{of}_{what}_total"), value, help);
             add("packets", packets, "IP packets. An offloaded frame counts as one.");
             add("bytes", bytes, "Bytes of IP packets.");
             add("messages", messages, "Messages that carried packets.");

@@ -45,10 +45,10 @@ pub fn run(args: &Args) -> Outcome {
     }
 }
 
-/// The configuration's name and the interface of the service that `wanted` names by either.
+/// Finds a service by its configuration's name or its interface's name, and returns both.
 ///
-/// The daemon can write its hand-over file, so the path to read is never taken from there: it
-/// could otherwise have root fetch any file for it.
+/// The daemon can write its hand-over file, so the path to read is never taken from there: a
+/// compromised daemon could otherwise make root read any file and send it over.
 fn service(wanted: &str) -> Option<(String, String)> {
     let running = |name: String| {
         let handover = Handover::read(&socket::directory().join(format!("{name}.handover")));

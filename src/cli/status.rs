@@ -41,7 +41,7 @@ pub fn run(args: &Args) -> Outcome {
 pub const NONE_RUNNING: &str =
     "no interface is running; `rctun init` sets one up, and `rctun --help` lists the commands";
 
-/// The status of one interface or of all. A daemon that fails does not hide the others.
+/// The status of one interface or of all. If one daemon fails, the others are still queried.
 pub fn gather(interface: Option<&str>) -> (Vec<Status>, Outcome) {
     let names = interface.map_or_else(socket::interfaces, |name| vec![name.to_owned()]);
     let (mut statuses, mut outcome) = (Vec::new(), Outcome::Ok(()));
@@ -122,7 +122,7 @@ fn render(status: &Status) -> String {
     page.0
 }
 
-/// The TCP transport's one device is named after it.
+/// Omits the device for TCP, whose only device has the transport's name.
 fn via(transport: &str, device: &str) -> String {
     if transport == device { transport.to_owned() } else { format!("{transport} on {device}") }
 }
@@ -195,10 +195,12 @@ fn peer(page: &mut Page, peer: &Peer) {
     }
     page.field("version", peer.version.as_deref().unwrap_or_default());
     page.field("mtu", peer.mtu.map(|size| mtu(size, &peer.offloads)).unwrap_or_default());
-    let way = |size, packets| format!("{} ({})", bytes(size), count(packets, "packet"));
+    let amount = |size, packets| format!("{} ({})", bytes(size), count(packets, "packet"));
     let traffic = &peer.traffic;
-    let (received, sent) =
-        (way(traffic.rx_bytes, traffic.rx_packets), way(traffic.tx_bytes, traffic.tx_packets));
+    let (received, sent) = (
+        amount(traffic.rx_bytes, traffic.rx_packets),
+        amount(traffic.tx_bytes, traffic.tx_packets),
+    );
     page.field("transfer", format!("{received} received, {sent} sent"));
     if !peer.connections.is_empty() {
         let credits = join(peer.connections.iter().map(|each| each.credits));

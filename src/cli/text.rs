@@ -1,4 +1,4 @@
-//! Output for people: styles, units, and other people's text made harmless.
+//! Human-readable output: styles, units, and escaping of untrusted text.
 
 use std::fmt::Display;
 use std::io::{ErrorKind, Write};
@@ -13,8 +13,8 @@ pub const GOOD: Style = AnsiColor::Green.on_default().bold();
 pub const WARN: Style = AnsiColor::Yellow.on_default().bold();
 pub const BAD: Style = AnsiColor::Red.on_default().bold();
 
-/// Writes to standard output, with its styles only if that is a terminal. A reader that has had
-/// enough, as `head` has, is no failure.
+/// Writes to standard output, with its styles only if that is a terminal. A closed pipe, as with `|
+/// head`, is not an error.
 pub fn print(text: &str) -> Outcome {
     let mut out = anstream::stdout().lock();
     match out.write_all(text.as_bytes()).and_then(|()| out.flush()) {

@@ -10,8 +10,8 @@ use crate::daemon::socket;
 use crate::daemon::status::{PeerState, Status};
 
 const INTERVAL: Duration = Duration::from_millis(50);
-/// What the daemon gets to answer in, however short the timeout.
-const LEAST_PATIENCE: Duration = Duration::from_secs(1);
+/// The minimum time allowed for one status request, even if `--timeout` is shorter.
+const MIN_REQUEST_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Wait until every peer, or one peer, is up
 ///
@@ -40,7 +40,7 @@ pub fn run(args: &Args) -> Outcome {
     let left = || deadline.saturating_duration_since(Instant::now());
     let path = socket::path(&args.interface);
     loop {
-        let missing = match socket::status_within(&path, left().max(LEAST_PATIENCE)) {
+        let missing = match socket::status_within(&path, left().max(MIN_REQUEST_TIMEOUT)) {
             Ok(status) => match missing(&status, args.peer.as_deref())? {
                 Some(missing) => missing,
                 None => return Ok(()),
@@ -55,7 +55,7 @@ pub fn run(args: &Args) -> Outcome {
     }
 }
 
-/// What is not up yet, in words.
+/// Describes the peers that are not up yet, if any.
 fn missing(status: &Status, only: Option<&str>) -> Result<Option<String>, Failure> {
     let wanted = status.peers.iter().filter(|peer| only.is_none_or(|name| name == peer.name));
     if let (Some(name), 0) = (only, wanted.clone().count()) {

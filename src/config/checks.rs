@@ -1,4 +1,4 @@
-//! Values that are each valid, and wrong together.
+//! Checks that involve more than one value.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -14,7 +14,7 @@ const IPV6_MIN_MTU: u16 = 1280;
 pub(super) fn finish(mut config: Config, document: &Document<'_>) -> Result<Config, Error> {
     interface(&config.interface, &document.interface)?;
     tuning(&config.tuning, &document.tuning)?;
-    // With the own entry still in, so that every node finds the same fault in a shared list.
+    // Before this node's entry is removed, so that all nodes reject a shared list alike.
     distinct_prefixes(&config.peers, document)?;
 
     let identity = IpNet::from(config.interface.identity());
@@ -34,7 +34,7 @@ fn is_own(interface: &Interface, address: IpAddr) -> bool {
     interface.addresses.iter().any(|own| own.addr() == address)
 }
 
-fn ipv6_fits(prefixes: &[IpNet], mtu: u16) -> Result<(), String> {
+fn check_ipv6_mtu(prefixes: &[IpNet], mtu: u16) -> Result<(), String> {
     match prefixes.iter().find(|prefix| prefix.addr().is_ipv6() && mtu < IPV6_MIN_MTU) {
         Some(prefix) => Err(format!(
             "{prefix} is IPv6, which needs an MTU of at least {IPV6_MIN_MTU}, and interface.mtu \
@@ -46,7 +46,7 @@ fn ipv6_fits(prefixes: &[IpNet], mtu: u16) -> Result<(), String> {
 
 fn interface(interface: &Interface, table: &Table<'_>) -> Result<(), Error> {
     let addresses = &interface.addresses;
-    ipv6_fits(addresses, interface.mtu).map_err(|problem| table.error("address", problem))?;
+    check_ipv6_mtu(addresses, interface.mtu).map_err(|problem| table.error("address", problem))?;
     for (index, address) in addresses.iter().map(IpNet::addr).enumerate() {
         if addresses[..index].iter().any(|earlier| earlier.addr() == address) {
             return Err(table.error("address", format!("{address} is listed twice")));
@@ -88,7 +88,8 @@ fn tuning(tuning: &Tuning, table: &Table<'_>) -> Result<(), Error> {
 }
 
 fn peer(peer: &Peer, interface: &Interface, table: &Table<'_>) -> Result<(), Error> {
-    ipv6_fits(&peer.allowed_ips, interface.mtu).map_err(|why| table.error("allowed-ips", why))?;
+    check_ipv6_mtu(&peer.allowed_ips, interface.mtu)
+        .map_err(|why| table.error("allowed-ips", why))?;
     let is_host = |prefix: &IpNet| prefix.prefix_len() == prefix.max_prefix_len();
     if let Some(own) = peer.allowed_ips.iter().find(|p| is_host(p) && is_own(interface, p.addr())) {
         let (own, identity) = (own.addr(), interface.identity());
@@ -128,7 +129,7 @@ fn distinct_prefixes(peers: &[Peer], document: &Document<'_>) -> Result<(), Erro
     for peer in peers {
         for prefix in &peer.allowed_ips {
             if let Some(first) = owners.insert(prefix, &peer.name) {
-                return Err(shared(document, "allowed-ips", prefix, first, &peer.name));
+                return Err(duplicate_error(document, "allowed-ips", prefix, first, &peer.name));
             }
         }
     }
@@ -145,14 +146,14 @@ fn distinct_endpoints(config: &Config, document: &Document<'_>) -> Result<(), Er
         for endpoint in &peer.endpoints {
             let target = (&endpoint.host, endpoint.port.unwrap_or(default));
             if let Some(first) = owners.insert(target, &peer.name) {
-                return Err(shared(document, "endpoint", endpoint, first, &peer.name));
+                return Err(duplicate_error(document, "endpoint", endpoint, first, &peer.name));
             }
         }
     }
     Ok(())
 }
 
-fn shared(
+fn duplicate_error(
     document: &Document<'_>,
     key: &str,
     what: impl std::fmt::Display,

@@ -16,12 +16,12 @@ const TABLES: [(&str, &[&str]); 3] =
     [("interface", INTERFACE_KEYS), ("peer.NAME", PEER_KEYS), ("tuning", TUNING_KEYS)];
 
 #[derive(Clone, Copy)]
-struct Place<'a> {
+struct Location<'a> {
     file: &'a Text,
     offset: usize,
 }
 
-impl Place<'_> {
+impl Location<'_> {
     fn describe(self) -> String {
         let line = line_of(self.file.text.as_bytes(), self.offset);
         format!("{}:{line}", self.file.path.display())
@@ -40,24 +40,24 @@ impl Place<'_> {
 pub(super) struct Table<'a> {
     title: String,
     keys: &'static [&'static str],
-    place: Place<'a>,
-    values: BTreeMap<&'static str, (Place<'a>, DeValue<'a>)>,
+    location: Location<'a>,
+    values: BTreeMap<&'static str, (Location<'a>, DeValue<'a>)>,
 }
 
 impl<'a> Table<'a> {
-    fn new(title: String, keys: &'static [&'static str], place: Place<'a>) -> Self {
-        Self { title, keys, place, values: BTreeMap::new() }
+    fn new(title: String, keys: &'static [&'static str], location: Location<'a>) -> Self {
+        Self { title, keys, location, values: BTreeMap::new() }
     }
 
-    fn set(&mut self, key: &str, place: Place<'a>, value: DeValue<'a>) -> Result<(), Error> {
+    fn set(&mut self, key: &str, location: Location<'a>, value: DeValue<'a>) -> Result<(), Error> {
         let Some(known) = self.keys.iter().find(|known| **known == key) else {
             let advice = advice(key, self.keys);
             let problem = format!("[{}] has no key {}; {advice}", self.title, quoted(key));
-            return Err(place.error(problem));
+            return Err(location.error(problem));
         };
-        match self.values.insert(known, (place, value)) {
-            // `[peer.a.b]` and `[peer."a.b"]` differ to TOML, and are one peer to us.
-            Some((old, _)) if old.same_file(place) => {
+        match self.values.insert(known, (location, value)) {
+            // `[peer.a.b]` and `[peer."a.b"]` are different TOML tables, but name the same peer.
+            Some((old, _)) if old.same_file(location) => {
                 Err(self.error(known, format!("already set at {}", old.describe())))
             }
             _ => Ok(()),
@@ -79,22 +79,22 @@ impl<'a> Table<'a> {
         value.transpose().map_err(|problem| self.error(key, problem))
     }
 
-    fn place_of(&self, key: &str) -> Place<'a> {
-        self.values.get(key).map_or(self.place, |(place, _)| *place)
+    fn location_of(&self, key: &str) -> Location<'a> {
+        self.values.get(key).map_or(self.location, |(location, _)| *location)
     }
 
     /// The file that sets `key`.
     pub fn file_of(&self, key: &str) -> &Path {
-        &self.place_of(key).file.path
+        &self.location_of(key).file.path
     }
 
     /// `FILE:LINE` of `key`, or of the table if the key is not set.
     pub fn position(&self, key: &str) -> String {
-        self.place_of(key).describe()
+        self.location_of(key).describe()
     }
 
     pub fn error(&self, key: &str, problem: impl Display) -> Error {
-        self.place_of(key).error(format_args!("{}.{key}: {problem}", self.title))
+        self.location_of(key).error(format_args!("{}.{key}: {problem}", self.title))
     }
 }
 
@@ -117,7 +117,7 @@ pub(super) struct Document<'a> {
 
 impl<'a> Document<'a> {
     pub fn new(file: &'a Text) -> Result<Self, Error> {
-        let top = Place { file, offset: 0 };
+        let top = Location { file, offset: 0 };
         let mut document = Self {
             interface: Table::new("interface".into(), INTERFACE_KEYS, top),
             tuning: Table::new("tuning".into(), TUNING_KEYS, top),
@@ -127,10 +127,10 @@ impl<'a> Document<'a> {
         Ok(document)
     }
 
-    /// Lays `file` over what is there: each key that it sets replaces the earlier value whole.
+    /// Merges `file` into the document: each key that it sets replaces the earlier value whole.
     pub fn merge(&mut self, file: &'a Text) -> Result<(), Error> {
         let root = DeTable::parse(&file.text).map_err(|error| syntax_error(file, &error))?;
-        for (title, place, value) in entries(file, root.into_inner()) {
+        for (title, location, value) in entries(file, root.into_inner()) {
             let (table, content) = match (title.as_str(), value) {
                 ("interface", DeValue::Table(content)) => (&mut self.interface, content),
                 ("tuning", DeValue::Table(content)) => (&mut self.tuning, content),
@@ -138,61 +138,61 @@ impl<'a> Document<'a> {
                     self.merge_peers(file, content)?;
                     continue;
                 }
-                ("peer", _) => return Err(place.error("write each peer as [peer.NAME]")),
+                ("peer", _) => return Err(location.error("write each peer as [peer.NAME]")),
                 ("interface" | "tuning", _) => {
-                    return Err(place.error(format!("write {title} as one table, [{title}]")));
+                    return Err(location.error(format!("write {title} as one table, [{title}]")));
                 }
                 _ => {
                     let advice = advice(&title, &["interface", "peer", "tuning"]);
-                    return Err(place.error(format!("unexpected {}; {advice}", quoted(&title))));
+                    return Err(location.error(format!("unexpected {}; {advice}", quoted(&title))));
                 }
             };
-            table.place = place;
-            for (key, place, value) in entries(file, content) {
-                table.set(&key, place, value)?;
+            table.location = location;
+            for (key, location, value) in entries(file, content) {
+                table.set(&key, location, value)?;
             }
         }
         Ok(())
     }
 
     fn merge_peers(&mut self, file: &'a Text, peers: DeTable<'a>) -> Result<(), Error> {
-        for (name, place, value) in entries(file, peers) {
+        for (name, location, value) in entries(file, peers) {
             let DeValue::Table(content) = value else {
                 let problem = format!("peer {} is not a table", quoted(&name));
-                return Err(place.error(problem + "; write each peer as [peer.NAME]"));
+                return Err(location.error(problem + "; write each peer as [peer.NAME]"));
             };
-            self.merge_peer(&name, place, content)?;
+            self.merge_peer(&name, location, content)?;
         }
         Ok(())
     }
 
-    /// No key of a peer takes a table, so an inner table can only be more of a dotted name.
+    /// No key of a peer takes a table, so an inner table can only continue a dotted peer name.
     fn merge_peer(
         &mut self,
         name: &str,
-        place: Place<'a>,
+        location: Location<'a>,
         content: DeTable<'a>,
     ) -> Result<(), Error> {
         if name.is_empty() || name.len() > 253 || name.chars().any(char::is_control) {
             let problem = format!("{} is not a peer name", quoted(name));
-            return Err(place.error(problem + "; use 1 to 253 bytes and no control characters"));
+            return Err(location.error(problem + "; use 1 to 253 bytes and no control characters"));
         }
         if content.is_empty() {
-            self.peer(name, place);
+            self.peer(name, location);
         }
-        for (key, key_place, value) in entries(place.file, content) {
+        for (key, key_location, value) in entries(location.file, content) {
             match value {
                 DeValue::Table(inner) if !PEER_KEYS.contains(&key.as_str()) => {
-                    self.merge_peer(&format!("{name}.{key}"), key_place, inner)?;
+                    self.merge_peer(&format!("{name}.{key}"), key_location, inner)?;
                 }
-                value => self.peer(name, place).set(&key, key_place, value)?,
+                value => self.peer(name, location).set(&key, key_location, value)?,
             }
         }
         Ok(())
     }
 
-    fn peer(&mut self, name: &str, place: Place<'a>) -> &mut Table<'a> {
-        let new = || Table::new(format!("peer.{name}"), PEER_KEYS, place);
+    fn peer(&mut self, name: &str, location: Location<'a>) -> &mut Table<'a> {
+        let new = || Table::new(format!("peer.{name}"), PEER_KEYS, location);
         self.peers.entry(name.to_owned()).or_insert_with(new)
     }
 }
@@ -200,10 +200,10 @@ impl<'a> Document<'a> {
 fn entries<'a>(
     file: &'a Text,
     table: DeTable<'a>,
-) -> impl Iterator<Item = (String, Place<'a>, DeValue<'a>)> {
+) -> impl Iterator<Item = (String, Location<'a>, DeValue<'a>)> {
     table.into_iter().map(move |(key, value)| {
-        let place = Place { file, offset: key.span().start };
-        (key.into_inner().into_owned(), place, value.into_inner())
+        let location = Location { file, offset: key.span().start };
+        (key.into_inner().into_owned(), location, value.into_inner())
     })
 }
 
@@ -212,8 +212,8 @@ fn syntax_error(file: &Text, error: &toml::de::Error) -> Error {
     if error.message().contains("recurs") {
         return Error::in_file(&file.path, format!("nested more than {MAX_DEPTH} levels deep"));
     }
-    let place = Place { file, offset: error.span().map_or(0, |span| span.start) };
-    let number = line_of(file.text.as_bytes(), place.offset);
+    let location = Location { file, offset: error.span().map_or(0, |span| span.start) };
+    let number = line_of(file.text.as_bytes(), location.offset);
     let line = file.text.lines().nth(number - 1).unwrap_or_default();
     let (key, value) = line.split_once('=').unwrap_or_default();
     let (key, value) = (key.trim(), value.trim().trim_start_matches(['[', ' ']));
@@ -231,8 +231,8 @@ fn syntax_error(file: &Text, error: &toml::de::Error) -> Error {
         ""
     };
     if TABLES.iter().any(|(_, keys)| keys.contains(&key)) {
-        place.error(format_args!("{key}: {}{advice}", error.message()))
+        location.error(format_args!("{key}: {}{advice}", error.message()))
     } else {
-        place.error(format_args!("{}{advice}", error.message()))
+        location.error(format_args!("{}{advice}", error.message()))
     }
 }

@@ -15,8 +15,8 @@ pub struct Error {
 }
 
 impl Error {
-    /// Control characters are escaped: a file's name may have them, and so may what the TOML parser
-    /// takes for a number.
+    /// Control characters are escaped: a file's name may have them, and so may a token that the
+    /// TOML parser accepts as a number.
     pub(super) fn new(text: impl fmt::Display) -> Self {
         let mut message = String::new();
         for c in text.to_string().chars() {
@@ -41,7 +41,7 @@ impl Error {
         Self { denied: denied.then(|| path.to_owned()), ..Self::new(message) }
     }
 
-    /// Whether the file may well be right, and this user cannot read it.
+    /// Whether permission to read a file was denied. Its content may still be valid.
     pub fn is_denied(&self) -> bool {
         self.denied.is_some()
     }
@@ -51,13 +51,13 @@ impl Error {
     }
 }
 
-/// Quotes a user's text for a message, cut to a length that can be read.
+/// Quotes a user's text for a message, truncated if it is long. A key is never shown.
 pub(super) fn quoted(text: &str) -> String {
-    const MOST: usize = 64;
+    const MAX_CHARS: usize = 64;
     if super::Key::decode(text).is_some() {
         return "a secret key".to_owned();
     }
-    match text.char_indices().nth(MOST) {
+    match text.char_indices().nth(MAX_CHARS) {
         Some((end, _)) => format!("{:?}...", &text[..end]),
         None => format!("{text:?}"),
     }

@@ -71,7 +71,7 @@ pub(super) struct Text {
 pub struct Files {
     main: Text,
     drop_ins: Vec<Text>,
-    /// What lies among the drop-ins but is not named `*.toml`.
+    /// The files in the drop-in folder that are not named `*.toml`.
     #[serde(skip)]
     pub skipped: Vec<PathBuf>,
 }
@@ -84,11 +84,11 @@ impl Files {
 
     /// Reads `path`, then `path.d/*.toml` in the order of their names.
     pub fn read(path: &Path) -> Result<Self, Error> {
-        let mut room = MAX_BYTES;
+        let mut remaining = MAX_BYTES;
         let mut read = |path: PathBuf, if_missing| {
-            let (text, _) = read_text(&path, room, if_missing)?;
+            let (text, _) = read_text(&path, remaining, if_missing)?;
             let text = text.ok_or_else(|| too_large(&path))?;
-            room -= text.len();
+            remaining -= text.len();
             Ok(Text { path, text })
         };
         let main = read(path.to_owned(), "`rctun init` writes one")?;
@@ -165,16 +165,17 @@ pub(super) fn line_of(text: &[u8], offset: usize) -> usize {
 /// Gives `path` new content in one step, so that a reader sees the old or the new. It follows no
 /// link, which makes it safe for root in a folder that belongs to `owner`.
 pub fn replace_file(path: &Path, content: &[u8], mode: u32, owner: Option<u32>) -> io::Result<()> {
-    let draft = path.with_added_extension(format!("{:016x}", getrandom::u64()?));
-    let mut file: File = OpenOptions::new().write(true).create_new(true).mode(mode).open(&draft)?;
+    let temporary = path.with_added_extension(format!("{:016x}", getrandom::u64()?));
+    let mut file: File =
+        OpenOptions::new().write(true).create_new(true).mode(mode).open(&temporary)?;
     let result = file
         .write_all(content)
         .and_then(|()| file.set_permissions(PermissionsExt::from_mode(mode)))
         .and_then(|()| fchown(&file, owner, None))
-        .and_then(|()| fs::rename(&draft, path));
+        .and_then(|()| fs::rename(&temporary, path));
     if result.is_err() {
         // The first error is the one to report.
-        let _ = fs::remove_file(&draft);
+        let _ = fs::remove_file(&temporary);
     }
     result
 }

@@ -65,7 +65,7 @@ pub struct Interface {
     pub port: u16,
     /// `tcp-port`.
     pub tcp_port: u16,
-    /// `listen`. Empty means every address that can serve.
+    /// `listen`. Empty means every usable address.
     pub listen: Vec<IpAddr>,
     /// `transport`: the default for peers.
     pub transport: Transport,
@@ -117,7 +117,7 @@ pub struct Peer {
 pub struct Endpoint {
     pub host: Host,
     /// The peer's `tcp-port` under `transport = "tcp"`, else its `port`. Under `"auto"` its
-    /// `tcp-port` is taken to lie as far from this as ours does from our `port`.
+    /// `tcp-port` is this plus the local `tcp-port` minus the local `port`.
     pub port: Option<u16>,
 }
 
@@ -131,14 +131,14 @@ pub enum Host {
 pub enum Transport {
     Rdma,
     Tcp,
-    /// RDMA where it works, TCP meanwhile.
+    /// RDMA, with TCP as a fallback while RDMA does not work.
     Auto,
 }
 
 /// The `[tuning]` table.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Tuning {
-    /// `lanes`: 1 to [`MAX_LANES`]. Unset, it follows the fastest port and the CPUs.
+    /// `lanes`: 1 to [`MAX_LANES`]. The default depends on the fastest port and the CPUs.
     pub lanes: Option<usize>,
     /// `cpus`: lane k is pinned to entry k, wrapping around.
     pub cpus: Vec<usize>,
@@ -163,7 +163,7 @@ pub struct Tuning {
     pub scatter_entries: usize,
     /// `tos`.
     pub tos: Option<u8>,
-    /// `keepalive`: whether peers are asked for keepalives. Without, the two timeouts are off.
+    /// `keepalive`: whether peers are asked for keepalives. If not, the two timeouts are off.
     pub keepalive: bool,
     /// `stall-timeout`, in seconds: 0.5 to 3,600.
     pub stall_timeout: Duration,
@@ -200,7 +200,7 @@ pub enum BusyPoll {
     Never,
 }
 
-/// How large packets travel.
+/// The RDMA operation that carries large packets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Bulk {
     Send,

@@ -20,7 +20,7 @@ pub struct Loaded {
     pub keys: Vec<Key>,
 }
 
-/// Tells, without the right to read a file, whether it is still the same.
+/// Metadata that shows whether a file has changed, and needs no read permission.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 struct Stamp {
     device: u64,
@@ -36,8 +36,8 @@ impl Stamp {
     }
 }
 
-/// All that was read from disk for one configuration. The files travel as text, so that a daemon
-/// older than the command that sends them judges them by its own rules.
+/// All that was read from disk for one configuration. The files are sent as text, so that a daemon
+/// older than the sending command validates them by its own rules.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Snapshot {
     pub files: Files,
@@ -46,7 +46,7 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
-    /// The most that one takes as JSON.
+    /// The maximum size of a snapshot as JSON.
     pub const MAX_JSON_BYTES: usize = 16 << 20;
 
     /// Reads and checks the configuration at `path`, and its key file.
@@ -54,7 +54,7 @@ impl Snapshot {
         Self::read_after(path, None)
     }
 
-    /// A key file that cannot be read and has not changed since `previous` keeps its keys.
+    /// Reuses the keys of `previous` if the key file is unreadable but unchanged.
     fn read_after(path: &Path, previous: Option<&Self>) -> Result<Self, Error> {
         let files = Files::read(path)?;
         let Some(key_file) = files.parse()?.interface.key_file else {
@@ -81,8 +81,8 @@ impl Snapshot {
     }
 }
 
-/// The content of a hand-over file. An error is handed over too, for the main process to fail
-/// with: only the exit status of that one can keep systemd from restarting the service.
+/// The content of a hand-over file. An error is stored too, so that the main process fails with it:
+/// only that process's exit status can keep systemd from restarting the service.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Handover(Result<Snapshot, Error>);
 
@@ -109,14 +109,14 @@ impl Handover {
             .ok_or_else(|| Error::in_file(path, "not a hand-over file; restart the service"))
     }
 
-    /// Writes the file for the owner of its folder.
+    /// Writes the file, and gives it the same owner as its folder.
     pub fn write(&self, path: &Path) -> io::Result<()> {
         let owner = fs::metadata(path.parent().unwrap_or(path))?.uid();
         replace_file(path, &serde_json::to_vec(self)?, 0o600, Some(owner))
     }
 }
 
-/// A daemon's supply of configurations.
+/// The snapshot that a daemon last loaded. A reload reuses its path, and possibly its keys.
 #[derive(Debug)]
 pub struct Source {
     latest: Snapshot,
@@ -139,13 +139,15 @@ impl Source {
         let path = self.latest.files.path();
         let latest = match sent.filter(|sent| sent.files.path() == path) {
             Some(sent) => sent,
-            None => Snapshot::read_after(path, Some(&self.latest)).map_err(explain)?,
+            None => {
+                Snapshot::read_after(path, Some(&self.latest)).map_err(advise_reload_if_denied)?
+            }
         };
         latest.load().map(|loaded| (Self { latest }, loaded))
     }
 }
 
-fn explain(error: Error) -> Error {
+fn advise_reload_if_denied(error: Error) -> Error {
     match error.denied_file() {
         Some(file) => Error::in_file(
             file,

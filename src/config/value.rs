@@ -1,4 +1,4 @@
-//! Readers of single values. Each takes exactly its type, and says what it wanted if it fails.
+//! Readers of single values. None converts between types, and each error says what was expected.
 
 use std::collections::HashSet;
 use std::fmt::{self, Display};
@@ -97,7 +97,7 @@ pub(super) fn list<T>(
     }
 }
 
-/// A [`list`] of strings, each of which means something else.
+/// A [`list`] of strings whose parsed values are all different.
 pub(super) fn set<T: Display + Eq + Hash>(
     most: usize,
     parse: impl Fn(&str) -> Read<T>,
@@ -119,7 +119,7 @@ pub(super) fn set<T: Display + Eq + Hash>(
     }
 }
 
-/// Takes the names that the kernel does and that are safe in a file name and a unit name.
+/// Accepts the names that the kernel accepts and that are safe in a file name and a unit name.
 pub fn parse_interface_name(name: &str) -> Read<String> {
     let valid = name.len() < libc::IFNAMSIZ
         && name.starts_with(|c: char| c.is_ascii_alphanumeric())
@@ -211,7 +211,7 @@ fn is_host_name(text: &str) -> bool {
             && !label.starts_with('-')
             && label.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c))
     };
-    // The resolver would take a mistyped address such as "192.0.2" for some other address.
+    // The resolver would read a mistyped address such as "192.0.2" as some other address.
     let numeric = |last: &str| last.starts_with("0x") || last.bytes().all(|b| b.is_ascii_digit());
     name.len() <= 253 && name.split('.').all(label) && !name.rsplit('.').next().is_some_and(numeric)
 }

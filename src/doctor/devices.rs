@@ -3,12 +3,12 @@
 use super::{Level, Machine, Report};
 use crate::host::sysfs::{Device, Kind, Port};
 
-/// What the headers of RoCE v2 take of an Ethernet MTU, as the kernel reckons it.
+/// The bytes of an Ethernet MTU that the kernel reserves for RoCE v2 headers.
 const ROCE_HEADERS: u32 = 96;
 const LARGEST_RDMA_MTU: u32 = 4096;
 
-/// `lack` is how bad it is to have no working port.
-pub(super) fn examine(report: &mut Report, machine: &Machine, lack: Level) {
+/// `severity` is the level at which a missing or unusable port is reported.
+pub(super) fn examine(report: &mut Report, machine: &Machine, severity: Level) {
     if machine.devices.is_empty() {
         let netdev = machine.addresses.first().map_or("INTERFACE", |(name, _)| name);
         let fix = format!(
@@ -16,21 +16,21 @@ pub(super) fn examine(report: &mut Report, machine: &Machine, lack: Level) {
              make a Soft-RoCE device to try rctun: `modprobe -a rdma_rxe rdma_ucm && rdma link \
              add rxe0 type rxe netdev {netdev}`, or set transport = \"tcp\""
         );
-        return report.flag(lack, "no RDMA device", fix);
+        return report.flag(severity, "no RDMA device", fix);
     }
     match &machine.verbs {
         Ok(()) => report.say(Level::Ok, "the RDMA modules, device nodes and a provider are there"),
-        Err(error) => report.error(lack, error),
+        Err(error) => report.error(severity, error),
     }
 
-    // A spare port is no problem while another one serves.
-    let serves = |port: &Port| port.is_active() && !machine.addresses_of(port).is_empty();
-    let lack = if machine.ports().any(serves) { lack.min(Level::Warning) } else { lack };
+    // An unusable port is at most a warning if another port works.
+    let works = |port: &Port| port.is_active() && !machine.addresses_of(port).is_empty();
+    let severity = if machine.ports().any(works) { severity.min(Level::Warning) } else { severity };
     for device in &machine.devices {
         report.subject.clone_from(&device.name);
         for port in &device.ports {
-            if link(report, device, port, lack) {
-                addresses(report, machine, port, lack);
+            if link(report, device, port, severity) {
+                addresses(report, machine, port, severity);
             }
         }
         if device.software {
@@ -46,7 +46,7 @@ pub(super) fn examine(report: &mut Report, machine: &Machine, lack: Level) {
 }
 
 /// Returns whether the port is active.
-fn link(report: &mut Report, device: &Device, port: &Port, lack: Level) -> bool {
+fn link(report: &mut Report, device: &Device, port: &Port, severity: Level) -> bool {
     let (number, infiniband) = (port.number, port.kind == Kind::InfiniBand);
     let kind = match port.kind {
         Kind::InfiniBand => "InfiniBand",
@@ -54,13 +54,17 @@ fn link(report: &mut Report, device: &Device, port: &Port, lack: Level) -> bool 
         Kind::Iwarp => "iWARP",
         Kind::WithoutRc => {
             let text = format!("port {number} has no reliable connections (RC), as on EFA");
-            report.flag(lack, text, "use InfiniBand, RoCE or iWARP, or set transport = \"tcp\"");
+            report.flag(
+                severity,
+                text,
+                "use InfiniBand, RoCE or iWARP, or set transport = \"tcp\"",
+            );
             return false;
         }
     };
     if infiniband && port.physical == "LinkUp" && (!port.is_active() || port.manager_lid == 0) {
         report.flag(
-            lack,
+            severity,
             format!("port {number} has a link, but no subnet manager has configured it"),
             "run opensm on one node, or turn on the switch's subnet manager",
         );
@@ -74,7 +78,7 @@ fn link(report: &mut Report, device: &Device, port: &Port, lack: Level) -> bool 
             _ if port.physical == "Disabled" => "enable it with ibportstate".to_owned(),
             _ => "check the cable, and the port at its other end".to_owned(),
         };
-        report.flag(lack, format!("port {number} ({kind}) is down: {}", port.physical), fix);
+        report.flag(severity, format!("port {number} ({kind}) is down: {}", port.physical), fix);
         return false;
     }
     let mut text = format!("port {number} is active: {kind}");
@@ -92,7 +96,7 @@ fn link(report: &mut Report, device: &Device, port: &Port, lack: Level) -> bool 
     true
 }
 
-fn addresses(report: &mut Report, machine: &Machine, port: &Port, lack: Level) {
+fn addresses(report: &mut Report, machine: &Machine, port: &Port, severity: Level) {
     let number = port.number;
     let Some(lowest) = port.interfaces.first() else {
         let fix = match port.kind {
@@ -102,13 +106,13 @@ fn addresses(report: &mut Report, machine: &Machine, port: &Port, lack: Level) {
             }
             _ => "load the card's Ethernet driver, in this network namespace",
         };
-        return report.flag(lack, format!("port {number} has no network interface"), fix);
+        return report.flag(severity, format!("port {number} has no network interface"), fix);
     };
     let found = machine.addresses_of(port);
     if found.is_empty() {
         let fix = format!("give it one: `ip address add ADDRESS/LENGTH dev {}`", lowest.name);
         return report.flag(
-            lack,
+            severity,
             format!("{} (port {number}) has no IP address", lowest.name),
             fix,
         );

@@ -5,7 +5,8 @@ use crate::config::{Config, MAX_LANES};
 use crate::daemon::sizing::{cpus_for_lanes, default_lanes, fastest_port, lane_count, lanes_for};
 use crate::daemon::status::Status;
 
-/// The Gbit/s that one lane moves at best. Only a count that falls short even so is too low.
+/// The Gbit/s that one lane moves at best. A lane count is reported as too low only if it is too
+/// low at this rate.
 const BEST_LANE_RATE: f64 = 16.0;
 
 pub(super) fn examine(

@@ -1,4 +1,4 @@
-//! All that the checks know of a host, so that tests can describe one.
+//! The facts about a host that the checks use, in one struct so that tests can fake them.
 
 use std::io;
 use std::net::IpAddr;
@@ -60,7 +60,7 @@ impl Machine {
         self.devices.iter().find(|device| device.ports.iter().any(has))
     }
 
-    /// What the running `daemon` has at hand, or else one that this user would start.
+    /// The resources of the running `daemon`, or else of one that this user would start.
     pub(super) fn resources(&self, daemon: Option<&Status>) -> Resources<'_> {
         let process = daemon.map_or("self".to_owned(), |status| status.pid.to_string());
         let lockable = limits::lockable_by(&self.root, &process);

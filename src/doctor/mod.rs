@@ -1,5 +1,5 @@
-//! Checks of a host and of its configurations, each finding with its fix. Nothing is changed,
-//! and no packet is sent but to resolve names.
+//! Checks of a host and of its configurations, each finding with its fix. Nothing is changed, and
+//! no packet is sent except to resolve names.
 
 mod devices;
 mod lanes;
@@ -20,7 +20,7 @@ use crate::daemon::status::Status;
 #[serde(rename_all = "snake_case")]
 pub enum Level {
     Ok,
-    /// Worth knowing, with nothing to mend.
+    /// Information that needs no action.
     Note,
     /// It works, but not as well as it could.
     Warning,

@@ -1,10 +1,10 @@
-//! What a card's PCIe link can carry, against what its ports can.
+//! Compares the capacity of a card's PCIe link with the rates of its ports.
 
 use super::{Level, Report};
 use crate::host::pcie::Pcie;
 use crate::host::sysfs::Port;
 
-/// These are estimates, so a link this close to a port's rate counts as enough.
+/// Capacities are estimates, so a link with this fraction of a port's rate counts as enough.
 const ENOUGH: f64 = 0.95;
 
 impl Pcie {
@@ -12,7 +12,7 @@ impl Pcie {
         let trained = self.trained;
         if let Some(card) = self.card.filter(|card| card.capacity() > trained.capacity()) {
             let fix = match self.slot {
-                Some(slot) if slot.meet(card) == trained => {
+                Some(slot) if slot.negotiate(card) == trained => {
                     format!("the slot offers no more than {slot}; move the card to a better one")
                 }
                 _ => "reseat the card, and check the slot's wiring, speed and bifurcation in the \

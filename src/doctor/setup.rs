@@ -14,7 +14,7 @@ use crate::host::{Desired, sysfs};
 
 /// The first kernel whose TUN driver takes UDP segmentation offload.
 const UDP_OFFLOAD_SINCE: (u32, u32) = (6, 2);
-/// One fault in a shared peer list would otherwise fill the screen.
+/// The most peers listed per check, so that one mistake in a long list does not fill the screen.
 const PEERS_SHOWN: usize = 5;
 
 pub(super) fn tun(report: &mut Report, machine: &Machine) {
@@ -83,7 +83,7 @@ fn key(report: &mut Report, config: &Config) {
 }
 
 fn locked_memory(report: &mut Report, machine: &Machine, config: &Config, daemon: Option<&Status>) {
-    // Each device pins the transmit pool anew.
+    // The transmit pool counts as locked memory once for each device.
     let devices = machine
         .devices
         .iter()
@@ -159,7 +159,7 @@ fn listen(report: &mut Report, machine: &Machine, config: &Config) {
 }
 
 /// Each endpoint on the same link takes an entry in the kernel's neighbour table, which all
-/// interfaces share. Host names are taken for IPv4 addresses on the link.
+/// interfaces share. Host names are counted as IPv4 addresses on the link.
 fn neighbour_table(report: &mut Report, machine: &Machine, config: &Config) {
     let hosts: HashSet<_> =
         config.peers.iter().flat_map(|it| &it.endpoints).map(|it| &it.host).collect();
@@ -188,23 +188,23 @@ fn neighbour_table(report: &mut Report, machine: &Machine, config: &Config) {
 
 const WITH_TCP: &[Transport] = &[Transport::Tcp, Transport::Auto];
 
-/// A finding about the way to one endpoint: its level, its text and its fix.
-type Flaw = (Level, String, &'static str);
+/// A finding about the route to one endpoint: its level, its text and its fix.
+type RouteFinding = (Level, String, &'static str);
 
 fn routes(report: &mut Report, machine: &Machine, config: &Config) {
     let endpoints =
         config.peers.iter().flat_map(|peer| peer.endpoints.iter().map(move |e| (peer, e)));
-    let flaws = endpoints.clone().filter_map(|(peer, endpoint)| {
+    let findings = endpoints.clone().filter_map(|(peer, endpoint)| {
         let (level, text, fix) = route(machine, config, peer, &endpoint.host).err()?;
         Some((level, format!("peer {}: {endpoint} {text}", peer.name), fix))
     });
-    let mut flaws: Vec<Flaw> = flaws.collect();
-    if flaws.is_empty() && endpoints.count() > 0 {
+    let mut findings: Vec<RouteFinding> = findings.collect();
+    if findings.is_empty() && endpoints.count() > 0 {
         report.say(Level::Ok, "every endpoint has a fitting route, outside the tunnel");
     }
-    flaws.sort_by_key(|(level, ..)| std::cmp::Reverse(*level));
-    let more = flaws.len().saturating_sub(PEERS_SHOWN);
-    for (level, text, fix) in flaws.into_iter().take(PEERS_SHOWN) {
+    findings.sort_by_key(|(level, ..)| std::cmp::Reverse(*level));
+    let more = findings.len().saturating_sub(PEERS_SHOWN);
+    for (level, text, fix) in findings.into_iter().take(PEERS_SHOWN) {
         report.flag(level, text, fix);
     }
     if more > 0 {
@@ -219,7 +219,7 @@ fn resolve(host: &Host) -> Option<IpAddr> {
     }
 }
 
-fn route(machine: &Machine, config: &Config, peer: &Peer, host: &Host) -> Result<(), Flaw> {
+fn route(machine: &Machine, config: &Config, peer: &Peer, host: &Host) -> Result<(), RouteFinding> {
     let problem = |text: &str, fix| (Level::Problem, text.to_owned(), fix);
     let address = resolve(host)
         .ok_or_else(|| problem("does not resolve", "correct the name, or add it to /etc/hosts"))?;

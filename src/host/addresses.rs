@@ -14,16 +14,16 @@ use netlink_packet_route::address::{
 use super::netlink::{Netlink, PROTOCOL, family};
 use super::routes;
 
-/// How long the kernel may take to put new addresses to use. One that somebody removes meanwhile
-/// never is.
-const ACTIVATION: Duration = Duration::from_secs(2);
+/// How long the kernel may take to activate new addresses. The wait needs a limit because another
+/// process may remove one meanwhile.
+const ACTIVATION_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Debug)]
 pub(super) struct Address {
     pub index: u32,
     pub net: IpNet,
     /// Whether a socket can be bound to it: duplicate address detection is over, and passed.
-    pub settled: bool,
+    pub bindable: bool,
     /// Whether rctun or the kernel's link-local generation made it, rather than an administrator.
     /// Linux keeps rctun's mark since 5.18.
     pub automatic: bool,
@@ -53,18 +53,18 @@ impl Address {
                 _ => {}
             }
         }
-        let unsettled = AddressHeaderFlags::Tentative | AddressHeaderFlags::Dadfailed;
+        let unusable = AddressHeaderFlags::Tentative | AddressHeaderFlags::Dadfailed;
         let net = IpNet::new(local?, header.prefix_len).ok()?;
         Some(Self {
             index: header.index,
             net,
-            settled: !header.flags.intersects(unsettled),
+            bindable: !header.flags.intersects(unusable),
             automatic,
         })
     }
 }
 
-/// Adds an address that can be bound at once. See also [`await_use`].
+/// Adds an address that can be bound at once. See also [`wait_until_local`].
 pub(super) fn add(netlink: &Netlink, index: u32, net: IpNet) -> io::Result<()> {
     let mut request = message(index, net);
     if net.addr().is_ipv6() {
@@ -76,8 +76,8 @@ pub(super) fn add(netlink: &Netlink, index: u32, net: IpNet) -> io::Result<()> {
 
 /// Waits until the kernel accepts packets to the addresses that were just `added`. It makes the
 /// local route of an IPv6 address on a work queue, after it has acknowledged the address.
-pub(super) fn await_use(netlink: &Netlink, index: u32, added: &[IpNet]) {
-    let deadline = Instant::now() + ACTIVATION;
+pub(super) fn wait_until_local(netlink: &Netlink, index: u32, added: &[IpNet]) {
+    let deadline = Instant::now() + ACTIVATION_TIMEOUT;
     for address in added.iter().map(IpNet::addr).filter(IpAddr::is_ipv6) {
         while !routes::is_local(netlink, index, address) && Instant::now() < deadline {
             std::thread::sleep(Duration::from_millis(1));
@@ -85,7 +85,7 @@ pub(super) fn await_use(netlink: &Netlink, index: u32, added: &[IpNet]) {
     }
 }
 
-/// Removes an address, if it is still there: a subnet's first address takes the others with it.
+/// Removes an address, if it is still there: removing a primary removes its secondaries.
 pub(super) fn remove(netlink: &Netlink, index: u32, net: IpNet) -> io::Result<()> {
     match netlink.change(Message::DelAddress(message(index, net)), 0) {
         Err(error) if error.kind() == io::ErrorKind::AddrNotAvailable => Ok(()),

@@ -14,13 +14,13 @@ use crate::buffer::Span;
 
 /// The most frames in one call.
 pub const BATCH: usize = 32;
-/// Entering the ring costs more than a plain call. From this many frames on, it pays.
-pub(super) const WORTHWHILE: usize = 4;
+/// Entering the ring costs more than a plain call. It is faster from this many frames on.
+pub(super) const MIN_BATCH: usize = 4;
 
 /// The descriptors are not registered with the ring. The kernel tears a ring down in the
 /// background, and the device would outlive the process for that long.
 pub(super) struct Batcher {
-    /// `None` where io_uring does not serve.
+    /// `None` where io_uring is not used.
     ring: Option<Box<IoUring>>,
 }
 
@@ -35,7 +35,7 @@ impl Batcher {
     /// TUN refuses `RWF_NOWAIT`.
     pub fn new(tun: BorrowedFd) -> Self {
         let wanted = std::env::var_os("RCTUN_IO_URING").is_none_or(|value| value != "0");
-        let ring = wanted.then(|| IoUring::new(short(BATCH)).ok()).flatten().map(Box::new);
+        let ring = wanted.then(|| IoUring::new(saturating_u32(BATCH)).ok()).flatten().map(Box::new);
         let (mut batcher, mut works) = (Self { ring }, false);
         // A read of no bytes takes no frame.
         // SAFETY: the request names no memory.
@@ -78,11 +78,11 @@ impl Batcher {
         unsafe { self.run(requests, |index, result| written[index] = result >= 0) }
     }
 
-    /// Carries out up to [`BATCH`] requests, hands `done` each one's place and result, and returns
+    /// Carries out up to [`BATCH`] requests, hands `done` each one's index and result, and returns
     /// how many there were.
     ///
-    /// # Safety
-    /// The memory that the requests name must be fit for them until this returns.
+    /// # Safety The memory that the requests name must be valid for their reads or writes until
+    /// this returns.
     unsafe fn run(
         &mut self,
         requests: impl IntoIterator<Item = squeue::Entry>,
@@ -90,9 +90,10 @@ impl Batcher {
     ) -> usize {
         let Some(ring) = &mut self.ring else { return 0 };
         let mut queue = ring.submission();
-        for (request, place) in requests.into_iter().take(BATCH).zip(0..) {
-            // SAFETY: the caller vouches for the memory, and no request outlasts this function.
-            unsafe { queue.push(&request.user_data(place)) }.expect("the ring was empty");
+        for (request, index) in requests.into_iter().take(BATCH).zip(0..) {
+            // SAFETY: the caller guarantees that the memory is valid, and no request outlasts this
+            // function.
+            unsafe { queue.push(&request.user_data(index)) }.expect("the ring was empty");
         }
         let (count, mut finished) = (queue.len(), 0);
         drop(queue);
@@ -100,11 +101,11 @@ impl Batcher {
         while finished < count {
             let outcome = ring.submit_and_wait(count - finished);
             for completion in ring.completion() {
-                done(completion.user_data().try_into().expect("a place"), completion.result());
+                done(completion.user_data().try_into().expect("an index"), completion.result());
                 finished += 1;
             }
             if outcome.is_err_and(|error| error.kind() != ErrorKind::Interrupted) {
-                // What the kernel took has finished, and the rest goes with the ring.
+                // Submitted requests have finished. Dropping the ring discards the others.
                 self.ring = None;
                 break;
             }
@@ -114,22 +115,25 @@ impl Batcher {
 }
 
 fn read(tun: BorrowedFd, into: &mut [u8]) -> squeue::Entry {
-    let request = opcode::Read::new(Fd(tun.as_raw_fd()), into.as_mut_ptr(), short(into.len()));
+    let request =
+        opcode::Read::new(Fd(tun.as_raw_fd()), into.as_mut_ptr(), saturating_u32(into.len()));
     request.rw_flags(libc::RWF_NOWAIT).build()
 }
 
 fn write(tun: BorrowedFd, frame: &[Span]) -> squeue::Entry {
     let (fd, spans) = (Fd(tun.as_raw_fd()), frame.as_ptr().cast::<libc::iovec>());
     if frame.len() != 1 {
-        return opcode::Writev::new(fd, spans, short(frame.len()))
+        return opcode::Writev::new(fd, spans, saturating_u32(frame.len()))
             .rw_flags(libc::RWF_NOWAIT)
             .build();
     }
     // SAFETY: a span is an iovec, and there is one.
     let libc::iovec { iov_base, iov_len } = unsafe { *spans };
-    opcode::Write::new(fd, iov_base.cast(), short(iov_len)).rw_flags(libc::RWF_NOWAIT).build()
+    opcode::Write::new(fd, iov_base.cast(), saturating_u32(iov_len))
+        .rw_flags(libc::RWF_NOWAIT)
+        .build()
 }
 
-fn short(len: usize) -> u32 {
+fn saturating_u32(len: usize) -> u32 {
     len.try_into().unwrap_or(u32::MAX)
 }

@@ -1,4 +1,4 @@
-//! Where threads run, and where their memory lies.
+//! CPU affinity and NUMA memory placement.
 
 use std::{fs, io};
 
@@ -43,16 +43,16 @@ pub fn parse_list(list: &str) -> Option<Vec<usize>> {
     Some(cpus)
 }
 
-/// Has the pages of `region` come from `node` while it has any, and moves those already in use.
-/// Pages that a device has pinned stay where they are.
+/// Allocates the pages of `region` on `node` while that has free memory, and moves those already in
+/// use. Pages that a device has pinned stay where they are.
 pub fn prefer_node(region: &Region, node: usize) -> io::Result<()> {
     const BITS: usize = libc::c_ulong::BITS as usize;
     let mut nodes: [libc::c_ulong; _] = [0; MAX_NODES / BITS];
     *nodes.get_mut(node / BITS).ok_or(Errno::EINVAL)? = 1 << (node % BITS);
     const MPOL_MF_MOVE: usize = 2;
     let (mode, flags) = (libc::c_long::from(libc::MPOL_PREFERRED), MPOL_MF_MOVE);
-    // SAFETY: the policy changes no byte of the region. The kernel reads one bit less of the mask
-    // than it is told.
+    // SAFETY: the policy changes no byte of the region. The kernel reads one bit fewer than the
+    // count passed, which is exactly the size of `nodes`.
     let result = unsafe {
         let (start, len) = (region.as_ptr(), region.size());
         libc::syscall(libc::SYS_mbind, start, len, mode, nodes.as_ptr(), MAX_NODES + 1, flags)

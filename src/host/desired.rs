@@ -77,7 +77,7 @@ impl Desired {
             if self.table != Some(MAIN_TABLE) {
                 routed.insert(prefix.trunc());
             } else if prefix.prefix_len() == 0 {
-                // Two halves win over the host's default route, and leave it in place.
+                // Two /1 routes override the host's default route without replacing it.
                 routed.extend(prefix.subnets(1).into_iter().flatten());
             } else if !subnets.iter().any(|subnet| subnet.contains(prefix)) {
                 routed.insert(prefix.trunc());
@@ -98,7 +98,8 @@ impl Desired {
 
         let mut underlay = JointPrefixMap::<IpNet, &Route>::new();
         for route in foreign.iter().filter(|it| it.table == table && !it.leads_to(owner.index)) {
-            // Another daemon's pins are copies too, and two copies would keep each other alive.
+            // Skip other daemons' pins: two daemons that copied each other's would keep a next hop
+            // that the underlay no longer has.
             let is_pin = route.protocol == PROTOCOL && route.metric >= Owner::FIRST_PIN_METRIC;
             if !is_pin && underlay.get(&route.prefix).is_none_or(|best| route.metric < best.metric)
             {
@@ -108,25 +109,26 @@ impl Desired {
 
         let endpoints: BTreeSet<IpNet> = self.endpoints.iter().map(|&it| it.into()).collect();
         let pins = endpoints.into_iter().filter_map(|prefix| {
-            let captor = tunnel.get_lpm(&prefix)?;
-            let usual = underlay.get_lpm(&prefix).map(|(_, route)| *route);
-            if usual.is_some_and(|usual| usual.prefix.prefix_len() > captor.prefix_len()) {
+            let tunnel_prefix = tunnel.get_lpm(&prefix)?;
+            let underlay_route = underlay.get_lpm(&prefix).map(|(_, route)| *route);
+            if underlay_route.is_some_and(|it| it.prefix.prefix_len() > tunnel_prefix.prefix_len())
+            {
                 return None;
             }
-            let way = usual.and_then(|usual| usual.way.clone());
-            Some(Route { table, prefix, metric: owner.pin_metric, protocol: PROTOCOL, way })
+            let next_hop = underlay_route.and_then(|it| it.next_hop.clone());
+            Some(Route { table, prefix, metric: owner.pin_metric, protocol: PROTOCOL, next_hop })
         });
         let routes = routed.iter().map(|&prefix| Route::into_interface(table, prefix, owner.index));
         pins.chain(routes).collect()
     }
 }
 
-/// Tells one interface's routes from those of administrators and of other daemons.
+/// Distinguishes one interface's routes from those of administrators and of other daemons.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Owner {
     pub index: u32,
-    /// Pins lie on other interfaces. A metric made from the name marks them, so that those which a
-    /// crash left behind are found again.
+    /// Pins go through other interfaces. A metric derived from the name marks them, so that those
+    /// which a crash left behind are found again.
     pin_metric: u32,
 }
 

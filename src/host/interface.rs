@@ -20,13 +20,13 @@ use super::tun::Descriptor;
 use super::{Changes, Desired, Error, TunQueue};
 use crate::packet::Offloads;
 
-/// How long a process that is ending may take to let go of the device.
-const HANDOVER: Duration = Duration::from_secs(1);
+/// How long an exiting process may take to close its descriptors of the device.
+const RELEASE_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// The device, with its addresses and routes. These last until this, every [`TunQueue`] and every
 /// copy of the [`keeper`](Self::keeper) are closed.
 ///
-/// Its descriptor is readable when [`changes`](Self::changes) has something to look at.
+/// Its descriptor is readable when [`changes`](Self::changes) has notifications to read.
 #[derive(Debug)]
 pub struct Interface {
     name: String,
@@ -37,10 +37,11 @@ pub struct Interface {
     monitor: Monitor,
     /// The addresses that this process has asked for, since older kernels keep no mark on them.
     addresses: HashSet<IpNet>,
-    /// The endpoints, and a prefix that another's route has taken. Only routes to these matter.
+    /// The endpoints, and any prefix that conflicts with a foreign route. Only routes to these
+    /// matter.
     watched: BTreeSet<IpAddr>,
     /// Whether a change of the underlay may call for other routes, or let a failed one succeed.
-    follows_underlay: bool,
+    depends_on_underlay: bool,
     /// What the last [`apply`](Self::apply) could not do, although the interface works.
     pub warning: Option<String>,
 }
@@ -63,14 +64,14 @@ impl Interface {
             monitor,
             addresses: HashSet::new(),
             watched: BTreeSet::new(),
-            follows_underlay: false,
+            depends_on_underlay: false,
             warning: None,
         };
         interface.offloads = interface.set_offloads()?;
         Ok(interface)
     }
 
-    /// Makes a deleted device anew. It then needs new queues, and [`apply`](Self::apply).
+    /// Recreates a deleted device. It then needs new queues, and [`apply`](Self::apply).
     pub fn recreate(&mut self) -> Result<(), Error> {
         (self.keeper, self.owner) = claim(&self.netlink, &self.name, None)?;
         self.set_offloads().map(drop)
@@ -85,7 +86,7 @@ impl Interface {
         Ok(queue)
     }
 
-    /// A descriptor that keeps the device in being and takes none of its packets.
+    /// A descriptor that keeps the device from being deleted, and receives no packets.
     pub fn keeper(&self) -> BorrowedFd<'_> {
         self.keeper.as_fd()
     }
@@ -104,11 +105,11 @@ impl Interface {
     /// scope. Sorted.
     pub fn local_addresses(&self) -> io::Result<Vec<IpAddr>> {
         let mut up = HashMap::from([(self.owner.index, false)]);
-        // An interface that cannot be asked has just been deleted.
+        // If the query fails, the interface has just been deleted.
         let ask = |&index: &u32| Link::by_index(&self.netlink, index).is_ok_and(|link| link.up);
         let mut usable: Vec<_> = Address::all(&self.netlink)?
             .into_iter()
-            .filter(|address| address.settled && *up.entry(address.index).or_insert_with_key(ask))
+            .filter(|address| address.bindable && *up.entry(address.index).or_insert_with_key(ask))
             .map(|address| address.net.addr())
             .filter(|address| !matches!(address, IpAddr::V6(v6) if v6.is_unicast_link_local()))
             .collect();
@@ -120,7 +121,7 @@ impl Interface {
     /// What others have changed since the last call.
     pub fn changes(&mut self) -> Changes {
         let mut changes = self.monitor.read(self.owner, &self.watched, self.netlink.port());
-        changes.drifted |= changes.underlay && self.follows_underlay;
+        changes.drifted |= changes.underlay && self.depends_on_underlay;
         changes.deleted = changes.drifted && self.is_deleted();
         changes
     }
@@ -132,19 +133,19 @@ impl Interface {
     /// Changes whatever differs from `desired`, and nothing else. Addresses and routes that
     /// somebody else made are left alone.
     ///
-    /// A route loop is refused before anything changes. After any other error the state may be a
-    /// mix, which applying the previous one undoes.
+    /// A route loop is refused before anything changes. After any other error the state may be
+    /// partly applied; applying the previous state undoes that.
     pub fn apply(&mut self, desired: &Desired) -> Result<(), Error> {
         desired.check()?;
         self.watched = desired.endpoints.iter().copied().collect();
-        self.follows_underlay = true;
+        self.depends_on_underlay = true;
         let has_ipv6 = self.apply_link(desired.mtu.into())?;
         let addresses = self.apply_addresses(desired, has_ipv6);
         let routes = self.apply_routes(desired, has_ipv6);
         if let Err(Error::RouteTaken { prefix, .. }) = &routes {
             self.watched.insert(prefix.addr());
         }
-        self.follows_underlay = addresses.and(routes)?;
+        self.depends_on_underlay = addresses.and(routes)?;
         Ok(())
     }
 
@@ -191,7 +192,7 @@ impl Interface {
         let wanted: Vec<_> = desired.all_addresses().filter(possible).collect();
         self.addresses.extend(&wanted);
 
-        // Removing comes first, because it can take wanted addresses along.
+        // Remove first: removing a primary address also removes its wanted secondaries.
         for Address { index, net, automatic, .. } in self.present_addresses()? {
             if !wanted.contains(&net) && (automatic || self.addresses.contains(&net)) {
                 addresses::remove(&self.netlink, index, net)
@@ -205,7 +206,7 @@ impl Interface {
             addresses::add(&self.netlink, self.owner.index, net)
                 .map_err(self.failed(&format!("add {net} to")))?;
         }
-        addresses::await_use(&self.netlink, self.owner.index, &missing);
+        addresses::wait_until_local(&self.netlink, self.owner.index, &missing);
         match desired.addresses.iter().find(|net| !possible(net)) {
             Some(&address) => Err(Error::NoIpv6 { name: self.name.clone(), address }),
             None => Ok(()),
@@ -237,11 +238,13 @@ impl Interface {
             foreign.iter().filter(|route| route.leads_to(self.owner.index)).map(key).collect();
         let missing: Vec<_> = wanted
             .iter()
-            .filter(|&route| stale.remove(&key(route)).is_none_or(|old| old.way != route.way))
+            .filter(|&route| {
+                stale.remove(&key(route)).is_none_or(|old| old.next_hop != route.next_hop)
+            })
             .filter(|route| !made_by_hand.contains(&key(route)))
             .collect();
 
-        // New routes go in before old ones go out, so that no packet strays in between.
+        // Add new routes before removing old ones, so that no packet is misrouted in between.
         let outcomes = self.netlink.change_all(missing.iter().map(|route| {
             let is_ours = self.owner.owns_pin(route) || existing.contains(&key(route));
             let mode = if is_ours { NLM_F_REPLACE } else { NLM_F_EXCL };
@@ -260,8 +263,8 @@ impl Interface {
         Ok(needs_pins)
     }
 
-    /// The kernel makes the routes to the interface's own subnets, and has no way to be asked for
-    /// ECN on them. They stay its own, so they still go with their addresses.
+    /// The kernel makes the routes to the interface's own subnets, with no option for ECN. The
+    /// replacements keep `proto kernel`, so they are still removed with their addresses.
     fn add_ecn_to_subnets(&self, desired: &Desired, present: &[Route]) {
         for old in present.iter().filter(|route| route.leads_to(self.owner.index)) {
             let Some(new) = old.subnet_route_with_ecn(&desired.addresses) else { continue };
@@ -271,17 +274,17 @@ impl Interface {
         }
     }
 
-    /// Asking the kernel to replace could hit another interface's route to the same prefix.
+    /// Avoids `NLM_F_REPLACE`, which could replace another interface's route to the same prefix.
     fn exchange_route(&self, old: &Route, new: &Route) -> io::Result<()> {
         let add = |route: &Route| (Message::NewRoute(route.message()), NLM_F_CREATE | NLM_F_APPEND);
         let remove = (Message::DelRoute(old.message()), 0);
-        // IPv4 lets the two stand together for a moment. IPv6 takes them for the same route.
+        // IPv4 allows both routes to exist at once. IPv6 treats them as the same route.
         let outcomes = if old.prefix.addr().is_ipv4() {
             let (message, flags) = add(new);
             self.netlink.change(message, flags)?;
             self.netlink.change_all([remove])?
         } else {
-            // The last request fails unless the one before it did.
+            // The last request restores the old route if adding the new one failed.
             let mut outcomes = self.netlink.change_all([remove, add(new), add(old)])?;
             outcomes.pop();
             outcomes
@@ -289,7 +292,7 @@ impl Interface {
         outcomes.into_iter().collect()
     }
 
-    /// Those that bear on the interface, some of them twice.
+    /// The routes that are relevant to the interface. The list may have duplicates.
     fn present_routes(&self, with_underlay: bool) -> io::Result<Vec<Route>> {
         let mut routes = Route::all_into(&self.netlink, self.owner.index)?;
         routes.extend(Route::all_marked(&self.netlink)?);
@@ -328,7 +331,7 @@ impl AsFd for Interface {
 }
 
 impl Drop for Interface {
-    /// Pins lie on other interfaces, so they would not go with the device.
+    /// Pins go through other interfaces, so deleting the device would not remove them.
     fn drop(&mut self) {
         let removed = Route::all_marked(&self.netlink).and_then(|routes| {
             self.remove_routes(routes.iter().filter(|route| self.owner.owns_pin(route)))
@@ -363,14 +366,14 @@ fn claim(
 
 /// Waits until the device, if it exists, has no descriptors but `ours`.
 fn await_descriptors(netlink: &Netlink, name: &str, ours: u32) -> Result<Option<Link>, Error> {
-    let deadline = Instant::now() + HANDOVER;
+    let deadline = Instant::now() + RELEASE_TIMEOUT;
     loop {
         let Some(link) = find(netlink, name)? else { return Ok(None) };
         match link.descriptors {
             None => return Err(Error::NameTaken(name.into())),
             Some(count) if count <= ours => return Ok(Some(link)),
             Some(_) if Instant::now() > deadline => return Err(Error::InUse(name.into())),
-            Some(_) => std::thread::sleep(HANDOVER / 100),
+            Some(_) => std::thread::sleep(RELEASE_TIMEOUT / 100),
         }
     }
 }

@@ -11,22 +11,22 @@ use super::sysfs::read;
 /// The bit of `CAP_IPC_LOCK`, which lifts the locked-memory limit.
 const IPC_LOCK: u64 = 1 << 14;
 
-/// Raises the soft limits on descriptors and locked memory to the hard ones. Where a limit stays
-/// too low, the call that meets it reports that.
+/// Raises the soft limits on descriptors and locked memory to the hard ones. If a limit is still
+/// too low, the call that later exceeds it reports the error.
 pub fn raise() {
     for resource in [Resource::RLIMIT_NOFILE, Resource::RLIMIT_MEMLOCK] {
         let _ = getrlimit(resource).and_then(|(_, hard)| setrlimit(resource, hard, hard));
     }
 }
 
-/// Makes room for thousands of descriptors. Once a process has threads, each doubling of its table
+/// Grows the descriptor table in advance. Once a process has threads, each doubling of its table
 /// waits for an RCU grace period, which would hold up connections for tens of milliseconds.
 pub fn reserve_descriptors(any: BorrowedFd) {
     const ROOM: u64 = 16_384;
     let room = getrlimit(Resource::RLIMIT_NOFILE).map_or(0, |(soft, _)| soft.min(ROOM));
     let highest = room.saturating_sub(1).try_into().unwrap_or(0);
     if let Ok(copy) = fcntl(any, FcntlArg::F_DUPFD_CLOEXEC(highest)) {
-        // SAFETY: the descriptor was just made, and nothing else knows it.
+        // SAFETY: the descriptor was just made, and nothing else owns it.
         drop(unsafe { OwnedFd::from_raw_fd(copy) });
     }
 }

@@ -20,7 +20,7 @@ pub(super) struct Link {
     pub name: String,
     pub mtu: u32,
     pub up: bool,
-    /// Not with IPv6 disabled, and not under an MTU of 1,280.
+    /// False if IPv6 is disabled, or the MTU is below 1,280.
     pub has_ipv6: bool,
     pub generates_link_local: bool,
     pub accepts_router_advertisements: bool,

@@ -29,9 +29,9 @@ type Parts<'a> = ArrayVec<Span<'a>, { MAX_ENTRIES + 2 }>;
 pub(super) struct LongFrames {
     headers: [LongHeader; BATCH],
     heads: [Head; BATCH],
-    /// The first kernels with this offload want the offset of the outer UDP header to leave room
-    /// for an Ethernet header, which a TUN does not have, and set it right as they receive the
-    /// packet. Later ones want the true offset. This is what the kernel last accepted.
+    /// The first kernels with this offload expect the offset of the outer UDP header to leave room
+    /// for an Ethernet header, which a TUN does not have, and correct it as they receive the
+    /// packet. Later ones expect the true offset. This is what the kernel last accepted.
     pub(super) shift: u8,
 }
 
@@ -46,7 +46,7 @@ impl LongFrames {
         match tun.read_vectored(&mut scatter(header, into)) {
             Ok(len) => Ok(shorten(header, into, len)),
             // The kernel has dropped a tunnel frame that was queued when the offload was turned
-            // off. The queue itself is sound.
+            // off. The queue still works.
             Err(error) if is_invalid(&error) => Err(io::ErrorKind::Interrupted.into()),
             Err(error) => Err(error),
         }
@@ -121,7 +121,7 @@ fn shorten(header: &LongHeader, frame: &mut [u8], len: usize) -> usize {
 #[inline]
 fn lengthen<'a>(frame: &[Span<'a>], head: &'a mut Head, shift: u8) -> Option<(Parts<'a>, bool)> {
     let mut parts = Parts::new();
-    // The head's place is kept until it has been filled.
+    // A placeholder for the head, which is filled below.
     parts.push(Span::from(&[][..]));
     let mut len = EXTRA;
     for &span in frame {

@@ -1,4 +1,4 @@
-//! Notice of what others do to links, addresses and routes.
+//! Netlink notifications of other processes' changes to links, addresses and routes.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -10,15 +10,15 @@ use super::desired::Owner;
 use super::netlink::{Netlink, decode};
 use super::routes::Route;
 
-/// The most notifications read at one look: more than the socket usually holds.
+/// The most notifications read in one call: more than the socket usually holds.
 const BATCH: usize = 1024;
 
-/// What has happened since the last look.
+/// What has changed since notifications were last read.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Changes {
-    /// The device is gone, or goes by another name. It has to be made anew.
+    /// The device is gone, or was renamed. It has to be recreated.
     pub deleted: bool,
-    /// The interface may have left the desired state, which has to be applied again.
+    /// The interface may differ from the desired state, which has to be applied again.
     pub drifted: bool,
     /// Another interface, one of its addresses, or a route that matters to this one has changed.
     pub underlay: bool,
@@ -39,9 +39,9 @@ impl Monitor {
         Netlink::open(&groups).map(Self)
     }
 
-    /// Reads notifications, and passes over those that the socket at `own_port` caused. The
-    /// kernel does not always name the cause; the needless `apply` that follows changes nothing,
-    /// and so is the last.
+    /// Reads notifications, and skips those that the socket at `own_port` caused. The kernel does
+    /// not always name the sender. That causes one needless `apply`, which changes nothing and so
+    /// triggers no other.
     pub fn read(&self, owner: Owner, watched: &BTreeSet<IpAddr>, own_port: u32) -> Changes {
         let mut changes = Changes::default();
         let outcome = self.0.drain(BATCH, |message| {

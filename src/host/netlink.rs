@@ -16,7 +16,7 @@ use netlink_sys::protocols::NETLINK_ROUTE;
 /// Marks the routes and addresses that rctun made, as `proto 82`. iproute2 lists no owner for it.
 pub(super) const PROTOCOL: u8 = 82;
 
-/// As many acknowledgements as the smallest usual receive buffer holds with ease.
+/// Requests per send. Their acknowledgements easily fit the smallest usual receive buffer.
 const BATCH: usize = 64;
 /// The kernel fills no datagram beyond 32 KiB.
 const DATAGRAM: usize = 32 << 10;
@@ -29,12 +29,12 @@ pub(super) struct Netlink {
 }
 
 impl Netlink {
-    /// A socket in the calling thread's network namespace, which also hears `groups`.
+    /// A socket in the calling thread's network namespace, subscribed to the multicast `groups`.
     pub fn open(groups: &[u32]) -> io::Result<Self> {
         let mut socket = Socket::new(NETLINK_ROUTE)?;
         let port = socket.bind_auto()?.port_number();
         socket.set_non_blocking(true)?;
-        // Has the kernel heed a dump's filter. Before Linux 4.20 this fails, and dumps are whole.
+        // Makes the kernel apply dump filters. Before Linux 4.20 this fails, and it ignores them.
         let _ = socket.set_netlink_get_strict_chk(true);
         groups.iter().try_for_each(|&group| socket.add_membership(group))?;
         Ok(Self { socket, port })
@@ -49,8 +49,8 @@ impl Netlink {
         self.port
     }
 
-    /// Reads what waits, up to `most` datagrams, and hands `each` every message, still undecoded.
-    /// Reading on after `each` has failed leaves nothing behind to be taken for the next answer.
+    /// Reads up to `most` queued datagrams, and calls `each` with every message, undecoded. It
+    /// keeps reading after `each` fails, so that no leftover is mistaken for the next answer.
     pub fn drain(
         &self,
         most: usize,
@@ -96,7 +96,7 @@ impl Netlink {
         Ok(self.ask(request.clone(), NLM_F_DUMP, pick)?.0)
     }
 
-    /// The answers, and whether a change disturbed them.
+    /// The answers, and whether a concurrent change interrupted the dump.
     fn ask<T>(
         &self,
         request: Message,
@@ -104,13 +104,13 @@ impl Netlink {
         pick: impl Fn(Message) -> Option<T>,
     ) -> io::Result<(Vec<T>, bool)> {
         self.socket.send(&encode(request, flags), 0)?;
-        let (mut answers, mut disturbed) = (Vec::new(), false);
+        let (mut answers, mut interrupted) = (Vec::new(), false);
         self.drain(usize::MAX, |message| {
-            disturbed |= message.flags() & NLM_F_DUMP_INTR != 0;
+            interrupted |= message.flags() & NLM_F_DUMP_INTR != 0;
             answers.extend(decode(message)?.and_then(&pick));
             Ok(())
         })?;
-        Ok((answers, disturbed))
+        Ok((answers, interrupted))
     }
 
     /// Makes one change.

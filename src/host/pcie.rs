@@ -38,8 +38,8 @@ impl Link {
         rate * payload * f64::from(self.width)
     }
 
-    /// The best that two ends can agree on.
-    pub fn meet(self, other: Self) -> Self {
+    /// The fastest link that both ends support.
+    pub fn negotiate(self, other: Self) -> Self {
         Self {
             generation: self.generation.min(other.generation),
             width: self.width.min(other.width),
@@ -58,7 +58,7 @@ pub struct Pcie {
     pub trained: Link,
     pub card: Option<Link>,
     pub slot: Option<Link>,
-    /// The slowest link on the way to the CPU, which a switch or a chipset may be behind.
+    /// The slowest link between the card and the CPU. It may be that of a switch or a chipset.
     pub narrowest: Link,
 }
 

@@ -26,28 +26,28 @@ pub(super) struct Route {
     pub protocol: u8,
     /// `None` where the route forwards nothing. It is written as a `throw` route, which sends the
     /// lookup on to the next table.
-    pub way: Option<Way>,
+    pub next_hop: Option<NextHop>,
 }
 
-/// Where a route leads.
+/// A route's interface or gateways, with its source address and metrics.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Way {
+pub(super) struct NextHop {
     attributes: Vec<RouteAttribute>,
     onlink: bool,
 }
 
-impl Way {
+impl NextHop {
     fn through(index: u32) -> Self {
         Self { attributes: vec![RouteAttribute::Oif(index)], onlink: false }
     }
 
-    /// The same way, on which TCP uses ECN. The lanes can then slow a flow with marks, not drops.
+    /// A copy with ECN enabled for TCP. The lanes can then slow a flow with marks, not drops.
     fn with_ecn(&self) -> Self {
         let mut attributes = self.attributes.clone();
         let is_metrics =
             |attribute: &RouteAttribute| matches!(attribute, RouteAttribute::Metrics(_));
         if !attributes.iter().any(is_metrics) {
-            // The kernel lists them first, and ways are compared in its order.
+            // The kernel lists them first, and attributes are compared in order.
             attributes.insert(0, RouteAttribute::Metrics(Vec::new()));
         }
         if let Some(RouteAttribute::Metrics(metrics)) =
@@ -75,7 +75,7 @@ impl Route {
             prefix,
             metric,
             protocol: PROTOCOL,
-            way: Some(Way::through(index).with_ecn()),
+            next_hop: Some(NextHop::through(index).with_ecn()),
         }
     }
 
@@ -84,8 +84,10 @@ impl Route {
         let is_subnet = self.protocol == libc::RTPROT_KERNEL
             && self.table == MAIN_TABLE
             && subnets.iter().any(|subnet| subnet.trunc() == self.prefix);
-        let way = self.way.as_ref().filter(|_| is_subnet).map(Way::with_ecn);
-        way.filter(|way| Some(way) != self.way.as_ref()).map(|way| Self { way: Some(way), ..*self })
+        let next_hop = self.next_hop.as_ref().filter(|_| is_subnet).map(NextHop::with_ecn);
+        next_hop
+            .filter(|next_hop| Some(next_hop) != self.next_hop.as_ref())
+            .map(|next_hop| Self { next_hop: Some(next_hop), ..*self })
     }
 
     /// The routes of every table that lead into the interface with this index.
@@ -107,8 +109,8 @@ impl Route {
         Self::list(netlink, RouteMessage::default(), |route| route.covers_any(addresses))
     }
 
-    /// A router may have millions of routes. The kernel leaves out those that `filter` lets it,
-    /// and only the `wanted` ones are kept.
+    /// A router may have millions of routes. The kernel applies `filter` if it can, and only the
+    /// `wanted` ones are kept.
     fn list(
         netlink: &Netlink,
         mut filter: RouteMessage,
@@ -145,8 +147,8 @@ impl Route {
             _ => Ipv6Addr::UNSPECIFIED.into(),
         };
         let (mut table, mut metric) = (header.table.into(), 0);
-        let mut way =
-            Way { attributes: Vec::new(), onlink: header.flags.contains(RouteFlags::Onlink) };
+        let mut next_hop =
+            NextHop { attributes: Vec::new(), onlink: header.flags.contains(RouteFlags::Onlink) };
         for attribute in message.attributes {
             match attribute {
                 RouteAttribute::Destination(address) => network = ip_address(&address)?,
@@ -155,23 +157,25 @@ impl Route {
                 RouteAttribute::MultiPath(mut hops) => {
                     // The other flags report a state, and are refused in a request.
                     hops.iter_mut().for_each(|hop| hop.flags &= RouteNextHopFlags::Onlink);
-                    way.attributes.push(RouteAttribute::MultiPath(hops));
+                    next_hop.attributes.push(RouteAttribute::MultiPath(hops));
                 }
                 RouteAttribute::Oif(_)
                 | RouteAttribute::Gateway(_)
                 | RouteAttribute::Via(_)
                 | RouteAttribute::PrefSource(_)
-                | RouteAttribute::Metrics(_) => way.attributes.push(attribute),
+                | RouteAttribute::Metrics(_) => next_hop.attributes.push(attribute),
                 _ => {}
             }
         }
         let prefix = IpNet::new(network, header.destination_prefix_length).ok()?;
-        let way = (header.kind == RouteType::Unicast).then_some(way);
-        Some(Self { table, prefix, metric, protocol: header.protocol.into(), way })
+        let next_hop = (header.kind == RouteType::Unicast).then_some(next_hop);
+        Some(Self { table, prefix, metric, protocol: header.protocol.into(), next_hop })
     }
 
     pub fn leads_to(&self, index: u32) -> bool {
-        self.way.as_ref().is_some_and(|way| way.attributes.contains(&RouteAttribute::Oif(index)))
+        self.next_hop
+            .as_ref()
+            .is_some_and(|next_hop| next_hop.attributes.contains(&RouteAttribute::Oif(index)))
     }
 
     pub fn covers_any(&self, addresses: &BTreeSet<IpAddr>) -> bool {
@@ -185,7 +189,7 @@ impl Route {
         message
             .attributes
             .extend([RouteAttribute::Table(self.table), RouteAttribute::Priority(self.metric)]);
-        if let Some(Way { attributes, onlink }) = &self.way {
+        if let Some(NextHop { attributes, onlink }) = &self.next_hop {
             let has_gateway = attributes.iter().any(|attribute| {
                 use RouteAttribute::{Gateway, MultiPath, Via};
                 matches!(attribute, Gateway(_) | Via(_) | MultiPath(_))
@@ -236,7 +240,7 @@ pub fn route_to(address: IpAddr) -> io::Result<Option<Egress>> {
     Ok(Some(Egress { interface: link.name, mtu: link.mtu, source }))
 }
 
-/// Whether the kernel takes packets to this address of the interface with this index for its own.
+/// Whether the kernel has a local route for this address on the interface with this index.
 pub(super) fn is_local(netlink: &Netlink, index: u32, address: IpAddr) -> bool {
     let mut request = lookup(address.into());
     request.attributes.push(RouteAttribute::Oif(index));

@@ -1,5 +1,5 @@
-//! Standard error. A daemon writes it from a thread of its own, so that a reader who stalls costs
-//! log lines and nothing else.
+//! Standard error. A daemon writes it from a thread of its own, so that a stalled reader causes
+//! dropped lines but blocks no other thread.
 
 use std::io::{self, Write};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};

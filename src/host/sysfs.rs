@@ -81,7 +81,7 @@ fn device(path: &Path, name: String, net: &Path) -> Device {
     let parent = fs::canonicalize(path.join("device")).unwrap_or_default();
     let description = read(path.join("node_desc")).unwrap_or_default();
     let software = description == "rxe" || description.starts_with("Software iWARP");
-    // A sub-function hangs below its PCI function.
+    // A sub-function's directory is below that of its PCI function.
     let function = parent.ancestors().find(|path| path.join("current_link_speed").exists());
     let function = function.filter(|_| !software);
     let numbers = entries(path.join("ports")).into_iter().filter_map(|port| port.parse().ok());
@@ -122,7 +122,8 @@ fn interfaces(device: &Path, port: u32, kind: Kind, net: &Path) -> Vec<String> {
     let mut found: Vec<_> =
         entries(&of_gids).iter().filter_map(|index| read(of_gids.join(index))).collect();
     if found.is_empty() {
-        // On InfiniBand the GIDs name no interface, and IPoIB's sit beside the device.
+        // On InfiniBand the GIDs name no interface, so look for IPoIB interfaces under the parent
+        // device.
         found.extend(entries(device.join("device/net")).into_iter().filter(|name| {
             let path = net.join(name);
             number(path.join("dev_port")) == port.checked_sub(1)
@@ -148,7 +149,7 @@ impl Port {
         self.kind != Kind::WithoutRc && self.state.starts_with("ACTIVE")
     }
 
-    /// The rate that the port is sold by, in Gbit/s.
+    /// The advertised rate, in Gbit/s.
     pub fn nominal_rate(&self) -> Option<f64> {
         self.rate.split(' ').next()?.parse().ok().filter(|rate| *rate > 0.0)
     }

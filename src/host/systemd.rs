@@ -1,4 +1,4 @@
-//! Messages to systemd. Without it they go nowhere, and a lost one never stops the daemon.
+//! Messages to systemd. Without systemd nothing is sent, and a failure to send is only logged.
 
 use std::io;
 use std::os::fd::{BorrowedFd, RawFd};
@@ -39,8 +39,8 @@ pub fn ping_watchdog() {
     notify(&[NotifyState::Watchdog]);
 }
 
-/// Leaves the TUN's descriptor with systemd, in place of any earlier one. systemd hands it to the
-/// next process after a restart or a crash, and closes it on a stop.
+/// Puts the TUN's descriptor in systemd's descriptor store, in place of any earlier one. systemd
+/// hands it to the next process after a restart or a crash, and closes it on a stop.
 pub fn store(keeper: BorrowedFd) {
     let name = NotifyState::FdName(STORED);
     notify(&[NotifyState::FdStoreRemove, name.clone()]);

@@ -8,7 +8,7 @@ use nix::errno::Errno;
 use tun_rs::DeviceBuilder;
 
 use super::Error;
-use super::batch::{Batcher, WORTHWHILE};
+use super::batch::{Batcher, MIN_BATCH};
 use super::long_frames::LongFrames;
 use crate::buffer::Span;
 use crate::packet::{LongHeader, OFFLOAD_LEN, Offloads};
@@ -27,7 +27,8 @@ pub trait Tun: Send {
     fn write(&mut self, frame: &[Span]) -> io::Result<()>;
 
     /// Reads a frame into each buffer, in order, and sets its entry of `lens`. An entry is 0 where
-    /// nothing was read, which can be between two frames. A lasting error shows in the next `read`.
+    /// nothing was read, which can be between two frames. A persistent error is returned by the
+    /// next `read`.
     fn read_many(&mut self, into: &mut [&mut [u8]], lens: &mut [usize]) {
         read_each(self, into, lens);
     }
@@ -104,7 +105,7 @@ impl Tun for TunQueue {
 
     fn read_many(&mut self, into: &mut [&mut [u8]], lens: &mut [usize]) {
         let tried = match &mut self.long {
-            _ if into.len() < WORTHWHILE || !self.batcher.is_on() => 0,
+            _ if into.len() < MIN_BATCH || !self.batcher.is_on() => 0,
             None => self.batcher.read(self.reader.as_fd(), into, lens),
             Some(long) => long.read_batch(&mut self.batcher, self.reader.as_fd(), into, lens),
         };
@@ -113,7 +114,7 @@ impl Tun for TunQueue {
 
     fn write_many(&mut self, frames: &[&[Span]], written: &mut [bool]) {
         let tried = match &mut self.long {
-            _ if frames.len() < WORTHWHILE || !self.batcher.is_on() => 0,
+            _ if frames.len() < MIN_BATCH || !self.batcher.is_on() => 0,
             None => self.batcher.write(self.writer.as_fd(), frames, written),
             Some(long) => long.write_batch(&mut self.batcher, self.writer.as_fd(), frames, written),
         };
@@ -156,7 +157,7 @@ impl Descriptor {
             Ok(device)
         });
         let device = device.map_err(|cause| Error::of(format!("create {name}"), cause))?;
-        // SAFETY: the device gives up its descriptor.
+        // SAFETY: `into_raw_fd` releases an open descriptor, so the `File` is its only owner.
         Ok(Self(unsafe { File::from_raw_fd(device.into_raw_fd()) }))
     }
 
@@ -185,7 +186,8 @@ impl Descriptor {
     /// Sets the frame format, and as many of `wanted` as the kernel has. Returns those. All this
     /// belongs to the device, and may have been left in any state by an earlier process.
     ///
-    /// The same `wanted` gives the same format, with no other in between, so queues may be in use.
+    /// Repeating the call with the same `wanted` never changes the format, even briefly, so it is
+    /// safe while queues are in use.
     pub fn set_offloads(&self, wanted: Offloads) -> io::Result<Offloads> {
         let fd = self.0.as_raw_fd();
         let set = |offloads: Offloads| {

@@ -38,7 +38,7 @@ impl Series {
 
     fn record(&mut self, now: Traffic, seconds: f64, keep: usize) {
         let Some(then) = self.counters.replace(now) else { return };
-        // A counter that went back belongs to a restarted daemon.
+        // A counter decreases when the daemon restarts, which gives a rate of 0.
         let rate = |now: u64, then| now.saturating_sub(then) as f64 / seconds;
         self.rates.truncate(keep - 1);
         self.rates.push_front(Rates {
@@ -51,9 +51,9 @@ impl Series {
 }
 
 pub struct History {
-    /// The latest that arrived.
+    /// The latest status received.
     pub status: Status,
-    /// Why there is no later one.
+    /// The error of the latest request, if it failed.
     pub error: Option<String>,
     pub total: Series,
     pub lanes: Vec<Series>,

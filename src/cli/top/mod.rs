@@ -66,7 +66,7 @@ pub fn run(args: &Args) -> Outcome {
     result.map_err(|error| Failure::new(Exit::Io, format!("cannot use the terminal: {error}")))
 }
 
-/// On a thread, so that the keys work while a daemon does not answer.
+/// Requests the status on a thread, so that the keys work even if the daemon does not answer.
 fn sample(interface: String, interval: Duration) -> Receiver<Sample> {
     let (sender, receiver) = mpsc::sync_channel(1);
     thread::spawn(move || {

@@ -15,11 +15,11 @@ use crate::cli::text::{count, delay, duration, plain, rate};
 use crate::daemon::status::{Peer, PeerState, Status};
 
 const BARS: [char; 9] = [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
-/// The least full scale, so that a stray packet does not fill a graph.
-const LEAST_SCALE: f64 = 100e3;
-/// A narrower terminal goes without packet rates.
+/// The minimum full scale, so that a stray packet does not fill a graph.
+const MIN_SCALE: f64 = 100e3;
+/// The terminal width from which packet rates are shown.
 const WIDE: u16 = 130;
-/// One that is narrower still goes without the peers' devices.
+/// The terminal width from which the peers' devices are shown.
 const MEDIUM: u16 = 100;
 
 pub fn draw(frame: &mut Frame<'_>, history: &History, peers: &mut TableState, by_rate: bool) {
@@ -63,10 +63,10 @@ fn block(title: String) -> Block<'static> {
     Block::bordered().border_type(BorderType::Rounded).border_style(Style::new().dim()).title(title)
 }
 
-/// `value` on a scale from 0 to `steps`, where only nothing is 0.
+/// `value` on a scale from 0 to `steps`, rounded up so that any traffic is visible.
 #[allow(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "it is clamped")]
 fn level(value: f64, peak: f64, steps: u16) -> u16 {
-    ((value / peak.max(LEAST_SCALE)).clamp(0.0, 1.0) * f64::from(steps)).ceil() as u16
+    ((value / peak.max(MIN_SCALE)).clamp(0.0, 1.0) * f64::from(steps)).ceil() as u16
 }
 
 fn graph(
@@ -91,8 +91,8 @@ fn graph(
     frame.render_widget(graph, area);
 }
 
-/// A table whose rows begin with cells of their own, and go on with rates and a graph. `heads` has
-/// the title and the width of each such column.
+/// A table whose rows have the given cells, then rates and a graph. `heads` has the title and the
+/// width of each given column.
 fn table<'a, const N: usize>(
     title: &str,
     heads: [(&'static str, u16); N],

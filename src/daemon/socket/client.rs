@@ -1,4 +1,4 @@
-//! A command's end. Every step has a deadline.
+//! The client side, used by the commands. Every step has a deadline.
 
 use std::fs;
 use std::io::{self, ErrorKind, Read};
@@ -78,7 +78,7 @@ fn connect(path: &Path, timeout: Duration) -> io::Result<Socket> {
 }
 
 fn exchange(path: &Path, request: &Request, deadline: Instant) -> io::Result<Response> {
-    // A socket takes a timeout under a microsecond for none at all.
+    // A socket timeout under a microsecond would mean no timeout.
     let left = || match deadline.saturating_duration_since(Instant::now()) {
         left if left < Duration::from_micros(1) => Err(io::Error::from(ErrorKind::TimedOut)),
         left => Ok(left),
@@ -88,8 +88,8 @@ fn exchange(path: &Path, request: &Request, deadline: Instant) -> io::Result<Res
     let mut sent = 0;
     while sent < line.len() {
         socket.set_write_timeout(Some(left()?))?;
-        match resumed(socket.send_with_flags(&line[sent..], libc::MSG_NOSIGNAL)) {
-            // A daemon that hangs up early has said why.
+        match unless_interrupted(socket.send_with_flags(&line[sent..], libc::MSG_NOSIGNAL)) {
+            // If the daemon closed early, its response has the reason.
             Err(error) if error.kind() == ErrorKind::BrokenPipe => break,
             count => sent += count?.unwrap_or(0),
         }
@@ -98,7 +98,7 @@ fn exchange(path: &Path, request: &Request, deadline: Instant) -> io::Result<Res
     let mut chunk = [0; 64 << 10];
     while !response.ends_with(b"\n") {
         socket.set_read_timeout(Some(left()?))?;
-        match resumed(socket.read(&mut chunk))? {
+        match unless_interrupted(socket.read(&mut chunk))? {
             Some(0) => return Err(io::Error::other("it hung up before it had answered")),
             count => response.extend_from_slice(&chunk[..count.unwrap_or(0)]),
         }
@@ -109,8 +109,8 @@ fn exchange(path: &Path, request: &Request, deadline: Instant) -> io::Result<Res
     Ok(serde_json::from_slice(&response)?)
 }
 
-/// `None` for a call that a signal cut short, as when the command is stopped and continued.
-fn resumed(result: io::Result<usize>) -> io::Result<Option<usize>> {
+/// `None` for a call that a signal interrupted, as when the command is stopped and continued.
+fn unless_interrupted(result: io::Result<usize>) -> io::Result<Option<usize>> {
     match result {
         Err(error) if error.kind() == ErrorKind::Interrupted => Ok(None),
         result => result.map(Some),

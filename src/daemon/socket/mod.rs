@@ -1,8 +1,8 @@
 //! The control socket: one request and one response per connection, each a line of JSON.
 //!
-//! A request is an object that its `request` field names, and a response likewise. Both sides
-//! skip fields that they do not know, and a daemon answers an unknown request with an error, so
-//! a command and a daemon of different versions get along.
+//! A request's type is in its `request` field, and a response's in its `response` field. Both sides
+//! skip fields that they do not know, and a daemon answers an unknown request with an error, so a
+//! command and a daemon of different versions are compatible.
 
 mod client;
 mod server;
@@ -20,7 +20,7 @@ pub use self::server::{ClientId, Server};
 use super::status::Status;
 use crate::config::Snapshot;
 
-/// The error for a client that there is no room for. It may ask again.
+/// The error sent when a limit on clients is reached. The client may retry.
 const BUSY: &str = "it is busy with other clients; try again";
 
 /// How long a reload may take.
@@ -32,7 +32,7 @@ pub enum Request {
     Status,
     /// Only from root and the daemon's own user.
     Reload {
-        /// The files as the sender read them. Without, the daemon reads them itself.
+        /// The files as the sender read them. If absent, the daemon reads them itself.
         #[serde(default)]
         snapshot: Option<Snapshot>,
     },
@@ -52,7 +52,7 @@ impl Request {
 #[serde(tag = "response", rename_all = "snake_case")]
 pub enum Response {
     Status(Box<Status>),
-    /// The new configuration is in force, but for the settings named.
+    /// The new configuration is applied, except for the settings listed.
     Reloaded {
         needs_restart: Vec<String>,
     },
@@ -60,7 +60,7 @@ pub enum Response {
     Failed {
         error: String,
     },
-    /// The sender may not ask that.
+    /// The sender's user is not allowed to make this request.
     Denied,
 }
 

@@ -1,4 +1,4 @@
-//! The daemon's end. It never blocks, and no other user can keep root from being heard.
+//! The server side. It never blocks, and other users' clients do not count against root's limit.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -18,7 +18,8 @@ use socket2::SockRef;
 use super::{BUSY, Error, RELOAD_TIMEOUT, Request, Response, client, encode};
 use crate::config::Snapshot;
 
-/// Past these, a client that has not sent its request makes room, or else the new one is refused.
+/// Above these limits, the oldest client that has not sent its request is refused. That may be the
+/// new one.
 pub(super) const CLIENTS_PER_USER: usize = 16;
 pub(super) const UNTRUSTED_CLIENTS: usize = 64;
 const UNTRUSTED_REQUEST_BYTES: usize = 4096;
@@ -55,8 +56,8 @@ pub struct Server {
     epoll: Epoll,
     clients: BTreeMap<ClientId, Client>,
     last_id: u64,
-    /// Whether the socket has been removed, and could not be put back.
-    is_lost: bool,
+    /// Whether the socket has been removed, and could not be recreated.
+    restore_failed: bool,
 }
 
 impl Server {
@@ -74,21 +75,30 @@ impl Server {
             ErrorKind::AddrInUse => Error::Running(path.clone()),
             _ => Error::Bind(path.clone(), error),
         })?;
-        let (accept_fails, clients, is_lost) = Default::default();
-        Ok(Self { path, inode, listener, accept_fails, epoll, clients, last_id: LISTENER, is_lost })
+        let (accept_fails, clients, restore_failed) = Default::default();
+        Ok(Self {
+            path,
+            inode,
+            listener,
+            accept_fails,
+            epoll,
+            clients,
+            last_id: LISTENER,
+            restore_failed,
+        })
     }
 
     fn is_in_place(&self) -> bool {
         fs::metadata(&self.path).is_ok_and(|socket| socket.ino() == self.inode)
     }
 
-    /// Puts the socket back if it, or its folder, has been removed.
+    /// Recreates the socket if it, or its folder, has been removed.
     pub fn restore(&mut self) {
         if self.is_in_place() {
             return;
         }
         let (path, outcome) = (self.path.display(), listen(&self.path, &self.epoll));
-        match (std::mem::replace(&mut self.is_lost, outcome.is_err()), outcome) {
+        match (std::mem::replace(&mut self.restore_failed, outcome.is_err()), outcome) {
             (_, Ok(new)) => {
                 log::warn!("{path} was removed, and has been made again");
                 ((self.listener, self.inode), self.accept_fails) = (new, false);
@@ -120,20 +130,20 @@ impl Server {
     }
 
     /// Does a bounded amount of work. Call it when [`Self::fd`] is readable, and every second or so
-    /// in any case. Each request is to get a [`Self::reply`].
+    /// in any case. Each returned request needs a [`Self::reply`].
     pub fn requests(&mut self, now: Instant) -> Vec<(ClientId, Request)> {
         self.clients.retain(|_, client| now < client.deadline);
         let mut events = [EpollEvent::empty(); UNTRUSTED_CLIENTS];
         let count = self.epoll.wait(&mut events, EpollTimeout::ZERO).unwrap_or(0);
         let mut requests = Vec::new();
-        let mut called = self.accept_fails;
+        let mut should_accept = self.accept_fails;
         for event in &events[..count] {
             match event.data() {
-                LISTENER => called = true,
+                LISTENER => should_accept = true,
                 id => requests.extend(self.serve(ClientId(id), now)),
             }
         }
-        for _ in (0..BATCH).filter(|_| called) {
+        for _ in (0..BATCH).filter(|_| should_accept) {
             let Some(id) = self.accept(now) else { break };
             requests.extend(self.serve(id, now));
         }
@@ -175,13 +185,14 @@ impl Server {
         self.epoll.add(&stream, EpollEvent::new(EpollFlags::EPOLLIN, id.0))?;
         let (deadline, phase) = (now + REQUEST_TIMEOUT, Phase::Reading(Vec::new()));
         self.clients.insert(id, Client { stream, user, trusted, deadline, phase });
-        self.make_room(CLIENTS_PER_USER, |client| client.user == user);
-        self.make_room(UNTRUSTED_CLIENTS, |client| !client.trusted);
+        self.enforce_limit(CLIENTS_PER_USER, |client| client.user == user);
+        self.enforce_limit(UNTRUSTED_CLIENTS, |client| !client.trusted);
         Ok(id)
     }
 
-    /// If more than `limit` clients count, turns away the oldest that has not sent its request.
-    fn make_room(&mut self, limit: usize, counts: impl Fn(&Client) -> bool) {
+    /// If more than `limit` clients match `counts`, refuses the oldest of them that has not sent
+    /// its request.
+    fn enforce_limit(&mut self, limit: usize, counts: impl Fn(&Client) -> bool) {
         let mut counted = self.clients.iter().filter(|(_, client)| counts(client));
         if counted.clone().count() > limit
             && let Some((&id, _)) =
@@ -196,7 +207,7 @@ impl Server {
         let client = self.clients.get_mut(&id)?;
         let line = match client.phase {
             Phase::Reading(_) => client.read(),
-            // Unless there is more to write, it is served or has hung up.
+            // With nothing left to write, the response is complete or the client has hung up.
             Phase::Writing { .. } | Phase::Waiting => match client.write() {
                 Ok(true) => return None,
                 _ => Err(ErrorKind::BrokenPipe.into()),
@@ -243,7 +254,7 @@ fn listen(path: &Path, epoll: &Epoll) -> io::Result<(UnixListener, u64)> {
 impl Drop for Server {
     fn drop(&mut self) {
         if self.is_in_place() {
-            // The next daemon replaces a socket that stays.
+            // If this fails, the next daemon replaces the socket.
             let _ = fs::remove_file(&self.path);
         }
     }
@@ -272,7 +283,7 @@ impl Client {
         Ok(None)
     }
 
-    /// Whether some of the response is left.
+    /// Writes what the socket accepts, and returns whether some of the response is left.
     fn write(&mut self) -> io::Result<bool> {
         let Phase::Writing { line, sent } = &mut self.phase else { return Ok(false) };
         match SockRef::from(&self.stream).send_with_flags(&line[*sent..], libc::MSG_NOSIGNAL) {

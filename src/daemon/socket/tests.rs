@@ -10,7 +10,7 @@ use super::server::{CLIENTS_PER_USER, REQUEST_TIMEOUT, UNTRUSTED_CLIENTS};
 use super::*;
 use crate::host::tests::{alone, readable};
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 fn bound() -> (TempDir, PathBuf, Server) {
     let folder = tempfile::tempdir().unwrap();
@@ -47,7 +47,7 @@ fn a_response_larger_than_the_socket_buffer_arrives_whole() {
     let (_folder, path, mut server) = bound();
     let status = Status { warnings: vec!["x\n".repeat(1 << 19)], ..Status::default() };
     let response = Response::Status(Box::new(status));
-    let answer = serving(&mut server, &response, || ask(&path, &Request::Status, PATIENCE));
+    let answer = serving(&mut server, &response, || ask(&path, &Request::Status, TIMEOUT));
     assert_eq!(answer.unwrap(), response);
 }
 
@@ -75,7 +75,7 @@ fn a_live_socket_is_refused_and_a_stale_one_replaced() {
     drop(server);
     assert!(!path.exists());
     drop(UnixListener::bind(&path).unwrap());
-    assert!(matches!(ask(&path, &Request::Status, PATIENCE), Err(Error::NotRunning(_))));
+    assert!(matches!(ask(&path, &Request::Status, TIMEOUT), Err(Error::NotRunning(_))));
     Server::bind_at(path).unwrap();
 }
 
@@ -115,7 +115,7 @@ fn a_client_that_is_being_answered_keeps_its_place_and_a_later_one_is_told_why_i
                 response
             );
         }
-        assert_eq!(ask(&path, &Request::Status, PATIENCE).unwrap(), response);
+        assert_eq!(ask(&path, &Request::Status, TIMEOUT).unwrap(), response);
     });
 }
 
@@ -124,7 +124,7 @@ fn a_socket_that_was_removed_with_its_folder_is_put_back() {
     let (folder, path, mut server) = bound();
     std::fs::remove_dir_all(folder.path()).unwrap();
     server.restore();
-    let answer = serving(&mut server, &Response::Denied, || ask(&path, &Request::Status, PATIENCE));
+    let answer = serving(&mut server, &Response::Denied, || ask(&path, &Request::Status, TIMEOUT));
     assert_eq!(answer.unwrap(), Response::Denied);
 }
 
@@ -162,11 +162,11 @@ fn without_a_descriptor_to_spare_it_sleeps_and_answers_later() {
     };
     let early = request();
     setrlimit(Resource::RLIMIT_NOFILE, 64, 64).unwrap();
-    let hoard: Vec<_> = std::iter::from_fn(|| early.try_clone().ok()).collect();
+    let duplicates: Vec<_> = std::iter::from_fn(|| early.try_clone().ok()).collect();
     assert_eq!(server.requests(Instant::now()), []);
     assert!(!readable(&server.fd(), 0));
 
-    drop(hoard);
+    drop(duplicates);
     assert_eq!(server.requests(Instant::now())[0].1, Request::Status);
     let _late = request();
     assert!(readable(&server.fd(), 0));

@@ -14,7 +14,7 @@ fn add_underlay() {
 }
 
 /// Does what the daemon does, and checks that this comes to an end.
-fn heal(interface: &mut Interface, desired: &Desired) {
+fn reapply_until_stable(interface: &mut Interface, desired: &Desired) {
     for _ in 0..20 {
         let changes = interface.changes();
         if changes.deleted {
@@ -104,13 +104,13 @@ fn tcp_into_the_tunnel_uses_ecn_and_a_subnets_route_still_goes_with_its_address(
     add_underlay();
     ip("route append 198.51.100.0/25 dev wire metric 9");
     interface.apply(&wanted).unwrap();
-    heal(&mut interface, &wanted);
+    reapply_until_stable(&mut interface, &wanted);
     assert!(targets.iter().all(has_ecn), "{}", ip("route show table all"));
     assert!(ip("route show dev rct0").contains("src 198.51.100.1 initcwnd 7"));
     assert!(!has_ecn(&"192.0.2.2"));
 
     ip("link set rct0 down");
-    heal(&mut interface, &wanted);
+    reapply_until_stable(&mut interface, &wanted);
     assert!(targets.iter().all(has_ecn), "{}", ip("route show table all"));
 
     interface.apply(&Desired { addresses: parsed(&["192.0.2.129/25"]), ..wanted }).unwrap();
@@ -166,7 +166,7 @@ fn thousands_of_routes_come_and_go() {
     let prefixes = (1..=5000).map(|n| format!("2001:db8:{n:x}::/48").parse().unwrap()).collect();
     let many = Desired { prefixes, ..desired(&[], &[]) };
     let mut interface = start(&many);
-    heal(&mut interface, &many);
+    reapply_until_stable(&mut interface, &many);
     assert_eq!(routes().len(), 5000);
     interface.apply(&desired(&["2001:db8:7::/48"], &[])).unwrap();
     assert_eq!(routes(), ["2001:db8:7::/48"]);
@@ -183,7 +183,7 @@ fn a_foreign_route_is_never_replaced() {
         assert!(routes().is_empty());
         interface.changes();
         ip(&format!("route del {prefix} dev wire"));
-        heal(&mut interface, &wanted);
+        reapply_until_stable(&mut interface, &wanted);
         assert_eq!(routes(), [prefix]);
         ip(&format!("route replace {prefix} dev rct0"));
         interface.apply(&wanted).unwrap();
@@ -198,7 +198,7 @@ fn ipv6_may_be_missing() {
     assert_eq!([addresses(), routes()], [["198.51.100.1/25"], ["203.0.113.0/24"]]);
 
     interface.apply(&both).unwrap();
-    heal(&mut interface, &both);
+    reapply_until_stable(&mut interface, &both);
     assert_eq!(addresses(), ["198.51.100.1/25", "2001:db8::1/64", &own_link_local(&both)]);
 
     fs::write("/proc/sys/net/ipv6/conf/rct0/disable_ipv6", "1").unwrap();
@@ -222,10 +222,10 @@ fn damage_is_noticed_and_undone() {
         "link set rct0 mtu 1000",
         "link del rct0",
     ] {
-        heal(&mut interface, &wanted);
+        reapply_until_stable(&mut interface, &wanted);
         ip(damage);
         assert!(readable(&interface, 20));
-        heal(&mut interface, &wanted);
+        reapply_until_stable(&mut interface, &wanted);
         assert_eq!(state(), sound, "{damage}");
     }
     assert_eq!(queue.read(&mut [0; 100]).unwrap_err().raw_os_error(), Some(libc::EBADFD));
@@ -257,21 +257,21 @@ fn endpoints_stay_on_the_underlay_as_it_changes() {
     for gateways in [["192.0.2.7", "2001:db8:f::7"], ["192.0.2.8", "2001:db8:f::8"]] {
         for (gateway, endpoint) in gateways.into_iter().zip(far) {
             ip(&format!("route replace default via {gateway}"));
-            heal(&mut interface, &wanted);
+            reapply_until_stable(&mut interface, &wanted);
             assert!(ip(&format!("route get {endpoint}")).contains(gateway));
         }
     }
     assert_eq!(routes(), ["0.0.0.0/1", "128.0.0.0/1", far[1], far[0], "8000::/1", "::/1"]);
     ip("route replace default nexthop via 192.0.2.7 nexthop via 192.0.2.8");
-    heal(&mut interface, &wanted);
+    reapply_until_stable(&mut interface, &wanted);
     assert_eq!(ip("route show proto 82").matches("nexthop").count(), 2);
 
     ip("link set wire down");
-    heal(&mut interface, &wanted);
+    reapply_until_stable(&mut interface, &wanted);
     assert_eq!([near, far[0], far[1]].map(egress), [None, None, None]);
     ip("link set wire up");
     ip("route add default via 192.0.2.7");
-    heal(&mut interface, &wanted);
+    reapply_until_stable(&mut interface, &wanted);
     assert_eq!([near, far[0]].map(|it| egress(it).unwrap()), ["wire"; 2]);
 
     drop(interface);
@@ -283,7 +283,7 @@ fn endpoints_stay_on_the_underlay_as_it_changes() {
 fn only_a_route_to_an_endpoint_is_a_change_of_the_underlay() {
     let wanted = desired(&[], &["203.0.113.2", "2001:db8:e::2"]);
     let mut interface = start(&wanted);
-    heal(&mut interface, &wanted);
+    reapply_until_stable(&mut interface, &wanted);
     for (prefix, matters) in [
         ("203.0.113.128/25", false),
         ("203.0.113.1/32", false),
@@ -311,7 +311,7 @@ fn another_table_lets_endpoints_through() {
 fn local_addresses_are_those_that_can_be_bound() {
     let wanted = desired(&[], &[]);
     let mut interface = start(&wanted);
-    heal(&mut interface, &wanted);
+    reapply_until_stable(&mut interface, &wanted);
     add_underlay();
     assert!(interface.changes().underlay);
     ip("link add idle type veth peer name lonely");

@@ -1,5 +1,5 @@
 //! The interface against the real kernel. Each test's thread has a network namespace of its own,
-//! which ends with it, and `ip` is the independent witness.
+//! which ends with it, and checks the results with `ip`.
 
 mod frames;
 mod interface;
