@@ -103,7 +103,12 @@ fn measure(args: &Args, host: &str, fabric: Box<dyn Fabric>) -> Outcome {
         let mut step = index * Exercise::ALL.len();
         client.measure(path, |exercise| {
             bar.set_position(step as u64);
-            bar.set_message(format!("{}: {}", name(path), activity(exercise)));
+            let activity = match exercise {
+                Exercise::Send => "sending",
+                Exercise::Receive => "receiving",
+                Exercise::RoundTrip => "round trips",
+            };
+            bar.set_message(format!("{}: {activity}", name(path)));
             step += 1;
         })
     };
@@ -136,14 +141,6 @@ fn name(path: Path) -> &'static str {
         Path::Rdma => "raw RDMA",
         Path::Tunnel => "tunnel",
         Path::Tcp => "plain TCP",
-    }
-}
-
-fn activity(exercise: Exercise) -> &'static str {
-    match exercise {
-        Exercise::Send => "sending",
-        Exercise::Receive => "receiving",
-        Exercise::RoundTrip => "round trips",
     }
 }
 

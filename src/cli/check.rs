@@ -43,8 +43,8 @@ pub fn run(args: &Args) -> Outcome {
         join(&interface.addresses),
         count(config.peers.len(), "peer"),
     );
-    for path in files.drop_ins() {
-        let _ = writeln!(out, "  with {}", plain(&path.to_string_lossy()));
+    for file in &files.drop_ins {
+        let _ = writeln!(out, "  with {}", plain(&file.path.to_string_lossy()));
     }
     print(&out)
 }

@@ -37,18 +37,14 @@ pub fn run(args: &Args) -> Outcome {
     let instances: Vec<_> = paths.iter().map(|path| instance(path)).collect();
     let findings = examine(&machine()?, &instances);
     let at = |level| findings.iter().filter(|finding| finding.level == level).count();
-    let summary = format!(
-        "{}, {}",
-        count(at(Level::Problem), "problem"),
-        count(at(Level::Warning), "warning")
-    );
-    let passed = at(Level::Problem) == 0;
+    let (problems, warnings) = (at(Level::Problem), at(Level::Warning));
+    let summary = format!("{}, {}", count(problems, "problem"), count(warnings, "warning"));
     print(&match args.json {
         true => json(&findings)?,
-        false if passed => format!("{}{summary}\n", render(&findings)),
+        false if problems == 0 => format!("{}{summary}\n", render(&findings)),
         false => render(&findings),
     })?;
-    if passed { Ok(()) } else { Err(Failure::new(Exit::Unavailable, summary)) }
+    if problems == 0 { Ok(()) } else { Err(Failure::new(Exit::Unavailable, summary)) }
 }
 
 fn instance(path: &Path) -> Instance {

@@ -9,7 +9,7 @@ use crate::daemon::socket;
 
 pub type Outcome = Result<(), Failure>;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy)]
 pub enum Exit {
     Usage = 64,
     Unavailable = 69,
@@ -28,7 +28,6 @@ impl From<Exit> for ExitCode {
     }
 }
 
-#[derive(Debug)]
 pub struct Failure {
     pub exit: Exit,
     pub message: String,

@@ -2,7 +2,6 @@
 
 use std::fs::OpenOptions;
 use std::io::{self, Write};
-use std::os::fd::AsFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
@@ -22,7 +21,7 @@ pub fn run(args: &Args) -> Outcome {
     if let Some(path) = &args.file {
         return create(path, &line, 0o600);
     }
-    let output = nix::sys::stat::fstat(io::stdout().as_fd()).map_or(0, |file| file.st_mode);
+    let output = nix::sys::stat::fstat(io::stdout()).map_or(0, |file| file.st_mode);
     if output & libc::S_IFMT == libc::S_IFREG && output & 0o077 != 0 {
         log::warn!("other users can open the file that this key goes to; chmod 600 it");
     }

@@ -68,9 +68,8 @@ impl FromStr for Node {
         let addresses: Vec<IpAddr> = addresses.split(',').map(address).collect::<Result<_, _>>()?;
         let name = name.map_or_else(|| addresses[0].to_string(), str::to_owned);
         if !is_bare_word(&name) || name.starts_with('-') {
-            return Err(format!(
-                "{name:?} will not do as a name; use letters, digits, '-' and '.'"
-            ));
+            let advice = "use letters, digits, '-' and '.'";
+            return Err(format!("{name:?} will not do as a name; {advice}"));
         }
         Ok(Self { name, addresses, endpoint: endpoint.parse()? })
     }
@@ -102,7 +101,8 @@ fn shell_word(value: impl Display) -> String {
 }
 
 pub fn run(args: &Args) -> Outcome {
-    let path = config::directory().join(format!("{}.toml", args.name));
+    let folder = config::directory();
+    let path = folder.join(format!("{}.toml", args.name));
     let key_file = args.key_file.clone().unwrap_or(path.with_extension("key"));
     let key_file = std::path::absolute(&key_file).unwrap_or(key_file);
     let text = config_text(args, &key_file);
@@ -119,7 +119,6 @@ pub fn run(args: &Args) -> Outcome {
     }
     let this = this_node(args)?;
 
-    let folder = config::directory();
     fs::create_dir_all(&folder).map_err(|error| Failure::cannot_create(&folder, &error))?;
     let new_key = args.key_file.is_none() && key_file.symlink_metadata().is_err();
     if new_key {

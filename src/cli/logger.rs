@@ -2,7 +2,6 @@
 //! level's name.
 
 use std::io;
-use std::os::fd::AsFd;
 
 use log::{Level, LevelFilter, Log, Metadata, Record};
 
@@ -21,12 +20,8 @@ pub fn install(level: LevelFilter) {
 
 /// `JOURNAL_STREAM` is inherited, so check that it describes this process's standard error.
 fn is_journal() -> bool {
-    let (Ok(stream), Ok(ours)) =
-        (std::env::var("JOURNAL_STREAM"), nix::sys::stat::fstat(io::stderr().as_fd()))
-    else {
-        return false;
-    };
-    stream == format!("{}:{}", ours.st_dev, ours.st_ino)
+    let Ok(ours) = nix::sys::stat::fstat(io::stderr()) else { return false };
+    std::env::var("JOURNAL_STREAM") == Ok(format!("{}:{}", ours.st_dev, ours.st_ino))
 }
 
 impl Logger {

@@ -26,9 +26,9 @@ pub fn run(args: &Args) -> Outcome {
     statuses.iter().for_each(|status| interface(&mut page, status));
     // Even with the daemon gone the file is replaced, or its last figures would be served for ever.
     if let (Some(name), []) = (&args.interface, &statuses[..]) {
-        page.with(&[("interface", name)]).up(false);
+        Scope { page: &mut page, labels: label("interface", name) }.up(false);
     }
-    let text = page.render();
+    let text = render(&page);
     match &args.output {
         Some(path) => replace_file(path, text.as_bytes(), 0o644, None)
             .map_err(|error| Failure::cannot_create(path, &error))?,
@@ -37,9 +37,22 @@ pub fn run(args: &Args) -> Outcome {
     outcome
 }
 
-/// Each family's help and samples. The format requires a family's samples to be adjacent.
-#[derive(Default)]
-struct Page(BTreeMap<String, (&'static str, String)>);
+/// Each family's help and samples, by name. The format requires a family's samples to be adjacent.
+type Page = BTreeMap<String, (&'static str, String)>;
+
+fn render(page: &Page) -> String {
+    let mut out = String::new();
+    for (name, (help, samples)) in page {
+        let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
+        let _ = write!(out, "# HELP {name} {help}\n# TYPE {name} {kind}\n{samples}");
+    }
+    out
+}
+
+fn label(name: &str, value: &str) -> String {
+    let escaped = value.replace('\\', r"\\").replace('"', r#"\""#).replace('\n', r"\n");
+    format!("{name}=\"{escaped}\"")
+}
 
 /// Adds samples that share some labels.
 struct Scope<'a> {
@@ -47,36 +60,15 @@ struct Scope<'a> {
     labels: String,
 }
 
-impl Page {
-    fn with(&mut self, labels: &[(&str, &str)]) -> Scope<'_> {
-        Scope { page: self, labels: label_list(labels) }
-    }
-
-    fn render(&self) -> String {
-        let mut out = String::new();
-        for (name, (help, samples)) in &self.0 {
-            let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
-            let _ = write!(out, "# HELP {name} {help}\n# TYPE {name} {kind}\n{samples}");
-        }
-        out
-    }
-}
-
-fn label_list(labels: &[(&str, &str)]) -> String {
-    let escaped = |text: &str| text.replace('\\', r"\\").replace('"', r#"\""#).replace('\n', r"\n");
-    let pairs = labels.iter().map(|(name, value)| format!("{name}=\"{}\"", escaped(value)));
-    pairs.collect::<Vec<_>>().join(",")
-}
-
 impl Scope<'_> {
-    fn with(&mut self, labels: &[(&str, &str)]) -> Scope<'_> {
-        Scope { page: self.page, labels: format!("{},{}", self.labels, label_list(labels)) }
+    fn with(&mut self, name: &str, value: &str) -> Scope<'_> {
+        Scope { page: self.page, labels: format!("{},{}", self.labels, label(name, value)) }
     }
 
     fn add(&mut self, name: &str, value: impl Display, help: &'static str) {
         let name = format!("rctun_{name}");
         let sample = format!("{name}{{{}}} {value}\n", self.labels);
-        self.page.0.entry(name).or_insert((help, String::new())).1 += &sample;
+        self.page.entry(name).or_insert((help, String::new())).1 += &sample;
     }
 
     fn up(&mut self, answers: bool) {
@@ -88,7 +80,7 @@ impl Scope<'_> {
             ("rx", t.rx_packets, t.rx_bytes, t.rx_messages, t.rx_writes),
             ("tx", t.tx_packets, t.tx_bytes, t.tx_messages, t.tx_writes),
         ] {
-            let mut s = self.with(&[("direction", direction)]);
+            let mut s = self.with("direction", direction);
             let mut add = |what, value, help| s.add(&format!("{of}_{what}_total"), value, help);
             add("packets", packets, "IP packets. An offloaded frame counts as one.");
             add("bytes", bytes, "Bytes of IP packets.");
@@ -99,9 +91,9 @@ impl Scope<'_> {
 }
 
 fn interface(page: &mut Page, status: &Status) {
-    let mut s = page.with(&[("interface", &status.interface)]);
+    let mut s = Scope { page, labels: label("interface", &status.interface) };
     s.up(true);
-    s.with(&[("version", &status.version)]).add("build_info", 1, "The daemon's version.");
+    s.with("version", &status.version).add("build_info", 1, "The daemon's version.");
     s.add("uptime_seconds", status.uptime_seconds, "Time since the daemon started.");
     s.add("mtu_bytes", status.mtu, "The interface's MTU.");
     s.add("authenticated", u8::from(status.authenticated), "Whether peers must prove a key.");
@@ -110,19 +102,19 @@ fn interface(page: &mut Page, status: &Status) {
     s.add("queue_pairs", status.queue_pairs, "Queue pairs in existence.");
     s.add("kernel_drops_total", status.kernel_drops, "Packets that a full TUN queue dropped.");
     for (reason, count) in &status.drops {
-        s.with(&[("reason", reason)]).add("drops_total", count, "Packets that rctun dropped.");
+        s.with("reason", reason).add("drops_total", count, "Packets that rctun dropped.");
     }
     for (reason, count) in &status.refusals {
-        s.with(&[("reason", reason)]).add("refusals_total", count, "Handshakes refused.");
+        s.with("reason", reason).add("refusals_total", count, "Handshakes refused.");
     }
     for each in &status.devices {
-        device(s.with(&[("device", &each.name)]), each);
+        device(s.with("device", &each.name), each);
     }
     for (index, each) in status.lanes.iter().enumerate() {
-        lane(s.with(&[("lane", &index.to_string())]), each);
+        lane(s.with("lane", &index.to_string()), each);
     }
     for each in &status.peers {
-        peer(s.with(&[("peer", &each.name)]), each);
+        peer(s.with("peer", &each.name), each);
     }
 }
 
@@ -165,6 +157,6 @@ fn peer(mut s: Scope<'_>, peer: &Peer) {
     s.add("peer_ecn_marks_total", queue.marks, "Packets marked as having met congestion.");
     s.traffic("peer", &peer.traffic);
     for (reason, count) in &peer.drops {
-        s.with(&[("reason", reason)]).add("peer_drops_total", count, "The peer's share of drops.");
+        s.with("reason", reason).add("peer_drops_total", count, "The peer's share of drops.");
     }
 }

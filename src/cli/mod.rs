@@ -22,7 +22,7 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 use log::LevelFilter;
 
-pub use self::failure::{Exit, Failure, Outcome};
+use self::failure::{Exit, Failure, Outcome};
 
 /// IP over RDMA reliable connections
 ///
@@ -57,23 +57,21 @@ enum Command {
     HandOver(hand_over::Args),
 }
 
-impl Command {
-    fn run(self) -> Outcome {
-        match self {
-            Self::Init(args) => init::run(&args),
-            Self::Run(args) => run::run(&args),
-            Self::Check(args) => check::run(&args),
-            Self::Status(args) => status::run(&args),
-            Self::Wait(args) => wait::run(&args),
-            Self::Reload(args) => reload::run(&args),
-            Self::Top(args) => top::run(&args),
-            Self::Metrics(args) => metrics::run(&args),
-            Self::Doctor(args) => doctor::run(&args),
-            Self::Bench(args) => bench::run(&args),
-            Self::Genkey(args) => genkey::run(&args),
-            Self::Completions(args) => completions::run(&args),
-            Self::HandOver(args) => hand_over::run(&args),
-        }
+fn dispatch(command: Command) -> Outcome {
+    match command {
+        Command::Init(args) => init::run(&args),
+        Command::Run(args) => run::run(&args),
+        Command::Check(args) => check::run(&args),
+        Command::Status(args) => status::run(&args),
+        Command::Wait(args) => wait::run(&args),
+        Command::Reload(args) => reload::run(&args),
+        Command::Top(args) => top::run(&args),
+        Command::Metrics(args) => metrics::run(&args),
+        Command::Doctor(args) => doctor::run(&args),
+        Command::Bench(args) => bench::run(&args),
+        Command::Genkey(args) => genkey::run(&args),
+        Command::Completions(args) => completions::run(&args),
+        Command::HandOver(args) => hand_over::run(&args),
     }
 }
 
@@ -87,7 +85,7 @@ pub fn main() -> ExitCode {
         }
     };
     logger::install(cli.log_level.max(LevelFilter::Error));
-    let code = match cli.command.unwrap_or(Command::Status(status::Args::default())).run() {
+    let code = match dispatch(cli.command.unwrap_or(Command::Status(status::Args::default()))) {
         Ok(()) => ExitCode::SUCCESS,
         Err(failure) => {
             log::error!("{}", failure.message);

@@ -8,7 +8,7 @@ use crate::daemon::node::Fabrics;
 use crate::daemon::{self, Error};
 use crate::fabric::tcp::Tcp;
 use crate::fabric::verbs::Verbs;
-use crate::host::{self, process};
+use crate::host::{self, systemd};
 
 /// Run an interface in the foreground
 ///
@@ -20,11 +20,11 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Outcome {
-    let inherited = process::inherited_tun();
+    let inherited = systemd::inherited_tun();
     let (source, loaded) = Source::open(&args.config)?;
-    let fabrics =
-        || Ok::<_, Error>(Fabrics { rdma: Box::new(Verbs::new()?), tcp: Box::new(Tcp::new()?) });
-    Ok(daemon::run(source, loaded, fabrics()?, inherited)?)
+    let rdma = Box::new(Verbs::new().map_err(Error::from)?);
+    let tcp = Box::new(Tcp::new().map_err(Error::from)?);
+    Ok(daemon::run(source, loaded, Fabrics { rdma, tcp }, inherited)?)
 }
 
 impl From<Error> for Failure {

@@ -99,10 +99,8 @@ fn render(status: &Status) -> String {
         true => page.field("key", "peers must prove it"),
         false => page.styled("key", WARN, "none, so peers are unauthenticated"),
     }
-    page.field(
-        "lanes",
-        format!("{}, with {} of buffers", status.lanes.len(), bytes(status.pool_bytes)),
-    );
+    let buffers = bytes(status.pool_bytes);
+    page.field("lanes", format!("{}, with {buffers} of buffers", status.lanes.len()));
     for each in &status.devices {
         device(&mut page, each);
     }

@@ -53,13 +53,9 @@ fn interface(interface: &Interface, table: &Table<'_>) -> Result<(), Error> {
         }
     }
     if interface.port == interface.tcp_port {
-        return Err(table.error(
-            if table.has("tcp-port") { "tcp-port" } else { "port" },
-            format!(
-                "port and tcp-port are both {}; make them differ, as iWARP uses real TCP ports",
-                interface.port
-            ),
-        ));
+        let key = if table.has("tcp-port") { "tcp-port" } else { "port" };
+        let problem = format!("port and tcp-port are both {}", interface.port);
+        return Err(table.error(key, problem + "; make them differ, as iWARP uses real TCP ports"));
     }
     match interface.listen.iter().find(|address| is_own(interface, **address)) {
         Some(address) => Err(table.error("listen", inside_the_tunnel(*address))),

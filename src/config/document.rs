@@ -30,10 +30,6 @@ impl Location<'_> {
     fn error(self, problem: impl Display) -> Error {
         Error::new(format_args!("{}: {problem}", self.describe()))
     }
-
-    fn same_file(self, other: Self) -> bool {
-        std::ptr::eq(self.file, other.file)
-    }
 }
 
 /// One of `[interface]`, `[tuning]` and `[peer.NAME]`.
@@ -57,7 +53,7 @@ impl<'a> Table<'a> {
         };
         match self.values.insert(known, (location, value)) {
             // `[peer.a.b]` and `[peer."a.b"]` are different TOML tables, but name the same peer.
-            Some((old, _)) if old.same_file(location) => {
+            Some((old, _)) if std::ptr::eq(old.file, location.file) => {
                 Err(self.error(known, format!("already set at {}", old.describe())))
             }
             _ => Ok(()),
@@ -116,15 +112,14 @@ pub(super) struct Document<'a> {
 }
 
 impl<'a> Document<'a> {
-    pub fn new(file: &'a Text) -> Result<Self, Error> {
+    /// An empty document. Errors about a missing table point to the start of `file`.
+    pub fn new(file: &'a Text) -> Self {
         let top = Location { file, offset: 0 };
-        let mut document = Self {
+        Self {
             interface: Table::new("interface".into(), INTERFACE_KEYS, top),
             tuning: Table::new("tuning".into(), TUNING_KEYS, top),
             peers: BTreeMap::new(),
-        };
-        document.merge(file)?;
-        Ok(document)
+        }
     }
 
     /// Merges `file` into the document: each key that it sets replaces the earlier value whole.
@@ -135,7 +130,9 @@ impl<'a> Document<'a> {
                 ("interface", DeValue::Table(content)) => (&mut self.interface, content),
                 ("tuning", DeValue::Table(content)) => (&mut self.tuning, content),
                 ("peer", DeValue::Table(content)) => {
-                    self.merge_peers(file, content)?;
+                    for (name, location, value) in entries(file, content) {
+                        self.merge_peer(&name, location, value)?;
+                    }
                     continue;
                 }
                 ("peer", _) => return Err(location.error("write each peer as [peer.NAME]")),
@@ -155,37 +152,24 @@ impl<'a> Document<'a> {
         Ok(())
     }
 
-    fn merge_peers(&mut self, file: &'a Text, peers: DeTable<'a>) -> Result<(), Error> {
-        for (name, location, value) in entries(file, peers) {
-            let DeValue::Table(content) = value else {
-                let problem = format!("peer {} is not a table", quoted(&name));
-                return Err(location.error(problem + "; write each peer as [peer.NAME]"));
-            };
-            self.merge_peer(&name, location, content)?;
-        }
-        Ok(())
-    }
-
     /// No key of a peer takes a table, so an inner table can only continue a dotted peer name.
-    fn merge_peer(
-        &mut self,
-        name: &str,
-        location: Location<'a>,
-        content: DeTable<'a>,
-    ) -> Result<(), Error> {
+    fn merge_peer(&mut self, name: &str, at: Location<'a>, peer: DeValue<'a>) -> Result<(), Error> {
+        let DeValue::Table(content) = peer else {
+            let problem = format!("peer {} is not a table", quoted(name));
+            return Err(at.error(problem + "; write each peer as [peer.NAME]"));
+        };
         if name.is_empty() || name.len() > 253 || name.chars().any(char::is_control) {
             let problem = format!("{} is not a peer name", quoted(name));
-            return Err(location.error(problem + "; use 1 to 253 bytes and no control characters"));
+            return Err(at.error(problem + "; use 1 to 253 bytes and no control characters"));
         }
         if content.is_empty() {
-            self.peer(name, location);
+            self.peer(name, at);
         }
-        for (key, key_location, value) in entries(location.file, content) {
-            match value {
-                DeValue::Table(inner) if !PEER_KEYS.contains(&key.as_str()) => {
-                    self.merge_peer(&format!("{name}.{key}"), key_location, inner)?;
-                }
-                value => self.peer(name, location).set(&key, key_location, value)?,
+        for (key, location, value) in entries(at.file, content) {
+            if value.is_table() && !PEER_KEYS.contains(&key.as_str()) {
+                self.merge_peer(&format!("{name}.{key}"), location, value)?;
+            } else {
+                self.peer(name, at).set(&key, location, value)?;
             }
         }
         Ok(())

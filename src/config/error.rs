@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 #[error("{message}")]
 pub struct Error {
     message: String,
-    denied: Option<PathBuf>,
+    pub(super) denied: Option<PathBuf>,
 }
 
 impl Error {
@@ -44,10 +44,6 @@ impl Error {
     /// Whether permission to read a file was denied. Its content may still be valid.
     pub fn is_denied(&self) -> bool {
         self.denied.is_some()
-    }
-
-    pub(super) fn denied_file(&self) -> Option<&Path> {
-        self.denied.as_deref()
     }
 }
 

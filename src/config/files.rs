@@ -1,7 +1,6 @@
 //! Finding and reading the files that make up one configuration.
 
-use std::ffi::OsStr;
-use std::fs::{self, File, Metadata, OpenOptions};
+use std::fs::{self, Metadata, OpenOptions};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt, fchown};
 use std::path::{Path, PathBuf};
@@ -41,7 +40,7 @@ pub fn names() -> Vec<String> {
 }
 
 fn is_toml(path: &Path) -> bool {
-    path.extension() == Some(OsStr::new("toml"))
+    path.extension().is_some_and(|extension| extension == "toml")
 }
 
 /// A folder's entries in order, without the hidden ones.
@@ -61,7 +60,7 @@ fn list(folder: &Path) -> io::Result<Vec<PathBuf>> {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Text {
+pub struct Text {
     pub path: PathBuf,
     pub text: String,
 }
@@ -69,19 +68,14 @@ pub(super) struct Text {
 /// The text of a configuration file and of its drop-ins.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Files {
-    main: Text,
-    drop_ins: Vec<Text>,
+    pub(super) main: Text,
+    pub drop_ins: Vec<Text>,
     /// The files in the drop-in folder that are not named `*.toml`.
     #[serde(skip)]
     pub skipped: Vec<PathBuf>,
 }
 
 impl Files {
-    pub(super) fn single(path: PathBuf, text: &str) -> Self {
-        let main = Text { path, text: text.to_owned() };
-        Self { main, drop_ins: Vec::new(), skipped: Vec::new() }
-    }
-
     /// Reads `path`, then `path.d/*.toml` in the order of their names.
     pub fn read(path: &Path) -> Result<Self, Error> {
         let mut remaining = MAX_BYTES;
@@ -107,17 +101,13 @@ impl Files {
         &self.main.path
     }
 
-    pub fn drop_ins(&self) -> impl Iterator<Item = &Path> {
-        self.drop_ins.iter().map(|file| file.path.as_path())
-    }
-
     /// Merges, parses and checks the files.
     pub fn parse(&self) -> Result<Config, Error> {
         if self.main.text.len() > MAX_BYTES {
             return Err(too_large(self.path()));
         }
-        let mut document = Document::new(&self.main)?;
-        for file in &self.drop_ins {
+        let mut document = Document::new(&self.main);
+        for file in std::iter::once(&self.main).chain(&self.drop_ins) {
             document.merge(file)?;
         }
         schema::read(&document, self.path())
@@ -166,8 +156,7 @@ pub(super) fn line_of(text: &[u8], offset: usize) -> usize {
 /// link, which makes it safe for root in a folder that belongs to `owner`.
 pub fn replace_file(path: &Path, content: &[u8], mode: u32, owner: Option<u32>) -> io::Result<()> {
     let temporary = path.with_added_extension(format!("{:016x}", getrandom::u64()?));
-    let mut file: File =
-        OpenOptions::new().write(true).create_new(true).mode(mode).open(&temporary)?;
+    let mut file = OpenOptions::new().write(true).create_new(true).mode(mode).open(&temporary)?;
     let result = file
         .write_all(content)
         .and_then(|()| file.set_permissions(PermissionsExt::from_mode(mode)))

@@ -47,10 +47,8 @@ pub fn read_keys(path: &Path) -> Result<Vec<Key>, Error> {
     let mode = metadata.permissions().mode() & 0o777;
     if mode & 0o077 != 0 {
         let fix = format!("chmod 600 {}", path.display());
-        return Err(Error::in_file(
-            path,
-            format!("open to other users (mode {mode:o}); run `{fix}`"),
-        ));
+        let problem = format!("open to other users (mode {mode:o}); run `{fix}`");
+        return Err(Error::in_file(path, problem));
     }
     let text = text.ok_or_else(|| Error::in_file(path, "too large to be a key file"))?;
     parse_keys(&text).map_err(|error| Error::in_file(path, error))

@@ -18,6 +18,7 @@ use std::time::Duration;
 use ipnet::IpNet;
 
 pub use self::error::Error;
+use self::files::Text;
 pub use self::files::{Files, directory, locate, names, replace_file};
 pub use self::keys::{Key, parse_keys, read_keys};
 pub use self::schema::{INTERFACE_KEYS, PEER_KEYS, TUNING_KEYS};
@@ -48,22 +49,20 @@ impl Config {
 
     /// Parses `text` as if it were `STEM.toml` in the configuration folder, with no drop-ins.
     pub fn parse(text: &str, stem: &str) -> Result<Self, Error> {
-        Files::single(directory().join(format!("{stem}.toml")), text).parse()
+        let main = Text { path: directory().join(format!("{stem}.toml")), text: text.to_owned() };
+        Files { main, drop_ins: Vec::new(), skipped: Vec::new() }.parse()
     }
 }
 
 /// The `[interface]` table.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Interface {
-    /// `name`.
     pub name: String,
     /// `address`. Never empty.
     pub addresses: Vec<IpNet>,
     /// `mtu`: 576 to 65,520.
     pub mtu: u16,
-    /// `port`.
     pub port: u16,
-    /// `tcp-port`.
     pub tcp_port: u16,
     /// `listen`. Empty means every usable address.
     pub listen: Vec<IpAddr>,
@@ -142,13 +141,9 @@ pub struct Tuning {
     pub lanes: Option<usize>,
     /// `cpus`: lane k is pinned to entry k, wrapping around.
     pub cpus: Vec<usize>,
-    /// `offload`.
     pub offload: bool,
-    /// `packing`.
     pub packing: bool,
-    /// `busy-poll`.
     pub busy_poll: BusyPoll,
-    /// `bulk`.
     pub bulk: Bulk,
     /// `window`: the most receives posted on one connection, 4 to 1,024.
     pub window: usize,
@@ -161,7 +156,6 @@ pub struct Tuning {
     pub fragment_size: usize,
     /// `scatter-entries`: the most entries in a receive, 1 to 32. One is a flat buffer.
     pub scatter_entries: usize,
-    /// `tos`.
     pub tos: Option<u8>,
     /// `keepalive`: whether peers are asked for keepalives. If not, the two timeouts are off.
     pub keepalive: bool,

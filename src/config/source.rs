@@ -72,10 +72,8 @@ impl Snapshot {
     pub fn load(&self) -> Result<Loaded, Error> {
         let config = self.files.parse()?;
         if config.interface.key_file.is_some() == self.keys.is_empty() {
-            return Err(Error::in_file(
-                self.files.path(),
-                "was sent with keys that are not its own",
-            ));
+            let problem = "was sent with keys that are not its own";
+            return Err(Error::in_file(self.files.path(), problem));
         }
         Ok(Loaded { config, keys: self.keys.clone() })
     }
@@ -84,17 +82,12 @@ impl Snapshot {
 /// The content of a hand-over file. An error is stored too, so that the main process fails with it:
 /// only that process's exit status can keep systemd from restarting the service.
 #[derive(Debug, Serialize, Deserialize)]
-pub struct Handover(Result<Snapshot, Error>);
+pub struct Handover(pub Result<Snapshot, Error>);
 
 impl Handover {
     /// The hand-over file of this process, which the unit names.
     pub fn path() -> Option<PathBuf> {
         std::env::var_os("RCTUN_HANDOVER").filter(|path| !path.is_empty()).map(PathBuf::from)
-    }
-
-    /// Reads the configuration at `path` on the daemon's behalf.
-    pub fn prepare(path: &Path) -> Self {
-        Self(Snapshot::read(path))
     }
 
     /// The interface that the daemon started with, which no reload changes.
@@ -148,7 +141,7 @@ impl Source {
 }
 
 fn advise_reload_if_denied(error: Error) -> Error {
-    match error.denied_file() {
+    match &error.denied {
         Some(file) => Error::in_file(
             file,
             "the daemon's user may not read this; under the unit, `systemctl reload` hands it over",

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::fmt::{self, Display};
 use std::hash::Hash;
-use std::net::{IpAddr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 use std::time::Duration;
@@ -156,14 +156,12 @@ fn unicast(address: IpAddr) -> Read<IpAddr> {
     let plain = address.to_canonical();
     if plain != address {
         Err(format!("{address} is an IPv4 address in IPv6 form; write {plain}"))
-    } else if address.is_unspecified() || address.is_multicast() || address == BROADCAST {
+    } else if address.is_unspecified() || address.is_multicast() || address == Ipv4Addr::BROADCAST {
         Err(format!("{address} is not the address of one host"))
     } else {
         Ok(address)
     }
 }
-
-const BROADCAST: IpAddr = IpAddr::V4(std::net::Ipv4Addr::BROADCAST);
 
 pub(super) fn interface_address(text: &str) -> Read<IpNet> {
     let prefix = parse_prefix(text)?;
@@ -182,15 +180,6 @@ pub(super) fn network(text: &str) -> Read<IpNet> {
         ));
     }
     Ok(prefix)
-}
-
-fn underlay(address: IpAddr) -> Read<IpAddr> {
-    match address {
-        IpAddr::V6(v6) if v6.is_unicast_link_local() => {
-            Err(format!("{address} is link-local; use an address that needs no zone"))
-        }
-        _ => unicast(address),
-    }
 }
 
 pub(super) fn listen_address(text: &str) -> Read<IpAddr> {
@@ -239,10 +228,13 @@ impl FromStr for Endpoint {
                 quoted(text)
             )
         })?;
-        if let Host::Address(address) = endpoint.host {
-            underlay(address)?;
+        match endpoint.host {
+            Host::Address(IpAddr::V6(address)) if address.is_unicast_link_local() => {
+                Err(format!("{address} is link-local; use an address that needs no zone"))
+            }
+            Host::Address(address) => unicast(address).map(|_| endpoint),
+            Host::Name(_) => Ok(endpoint),
         }
-        Ok(endpoint)
     }
 }
 

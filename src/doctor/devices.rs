@@ -37,10 +37,7 @@ pub(super) fn examine(report: &mut Report, machine: &Machine, severity: Level) {
             report.say(Level::Note, "a software device: right for a trial, and slower than TCP");
         }
         if let Some(pcie) = &device.pcie {
-            pcie.examine(
-                report,
-                &device.ports.iter().filter(|p| p.is_active()).collect::<Vec<_>>(),
-            );
+            super::pcie::examine(report, pcie, &device.ports);
         }
     }
 }
@@ -63,11 +60,9 @@ fn link(report: &mut Report, device: &Device, port: &Port, severity: Level) -> b
         }
     };
     if infiniband && port.physical == "LinkUp" && (!port.is_active() || port.manager_lid == 0) {
-        report.flag(
-            severity,
-            format!("port {number} has a link, but no subnet manager has configured it"),
-            "run opensm on one node, or turn on the switch's subnet manager",
-        );
+        let text = format!("port {number} has a link, but no subnet manager has configured it");
+        let fix = "run opensm on one node, or turn on the switch's subnet manager";
+        report.flag(severity, text, fix);
         return false;
     }
     if !port.is_active() {
@@ -111,11 +106,8 @@ fn addresses(report: &mut Report, machine: &Machine, port: &Port, severity: Leve
     let found = machine.addresses_of(port);
     if found.is_empty() {
         let fix = format!("give it one: `ip address add ADDRESS/LENGTH dev {}`", lowest.name);
-        return report.flag(
-            severity,
-            format!("{} (port {number}) has no IP address", lowest.name),
-            fix,
-        );
+        let text = format!("{} (port {number}) has no IP address", lowest.name);
+        return report.flag(severity, text, fix);
     }
     for interface in &port.interfaces {
         let name = &interface.name;

@@ -171,16 +171,11 @@ fn neighbour_table(report: &mut Report, machine: &Machine, config: &Config) {
             Host::Name(_) => is_ipv4,
         });
         let (needed, setting) = (needed.count(), format!("net/{family}/neigh/default/gc_thresh3"));
-        let limit = sysfs::read(machine.root.join("proc/sys").join(&setting));
-        if let Some(limit) =
-            limit.and_then(|it| it.parse::<usize>().ok()).filter(|&it| needed > it / 4 * 3)
-        {
+        let limit = sysfs::number::<usize>(machine.root.join("proc/sys").join(&setting));
+        if let Some(limit) = limit.filter(|limit| needed > limit / 4 * 3) {
             let text = format!("{needed} endpoints share a neighbour table of {limit} entries");
-            let fix = format!(
-                "run `sysctl {}={}`",
-                setting.replace('/', "."),
-                (2 * needed).next_power_of_two()
-            );
+            let (name, size) = (setting.replace('/', "."), (2 * needed).next_power_of_two());
+            let fix = format!("run `sysctl {name}={size}`");
             report.flag(if needed > limit { Level::Problem } else { Level::Warning }, text, fix);
         }
     }

@@ -31,16 +31,16 @@ pub(super) struct Address {
 
 impl Address {
     pub fn all(netlink: &Netlink) -> io::Result<Vec<Self>> {
-        netlink.dump(&Message::GetAddress(AddressMessage::default()), |it| Self::read(&it))
+        netlink.dump(&Message::GetAddress(AddressMessage::default()), Self::read)
     }
 
-    fn read(message: &Message) -> Option<Self> {
+    fn read(message: Message) -> Option<Self> {
         let Message::NewAddress(AddressMessage { header, attributes, .. }) = message else {
             return None;
         };
         let (mut local, mut automatic) = (None::<IpAddr>, false);
         for attribute in attributes {
-            match *attribute {
+            match attribute {
                 AddressAttribute::Local(address) => local = Some(address),
                 // Next to a local address, this is the far end of a point-to-point link.
                 AddressAttribute::Address(address) => local = local.or(Some(address)),
@@ -55,12 +55,8 @@ impl Address {
         }
         let unusable = AddressHeaderFlags::Tentative | AddressHeaderFlags::Dadfailed;
         let net = IpNet::new(local?, header.prefix_len).ok()?;
-        Some(Self {
-            index: header.index,
-            net,
-            bindable: !header.flags.intersects(unusable),
-            automatic,
-        })
+        let bindable = !header.flags.intersects(unusable);
+        Some(Self { index: header.index, net, bindable, automatic })
     }
 }
 

@@ -3,7 +3,6 @@
 //! Every request carries `RWF_NOWAIT`. The kernel then carries it out inside that call, in order,
 //! and fails it rather than wait or pass it to a worker thread.
 
-use std::fmt;
 use std::io::{ErrorKind, IoSliceMut};
 use std::os::fd::{AsRawFd, BorrowedFd};
 
@@ -22,12 +21,6 @@ pub(super) const MIN_BATCH: usize = 4;
 pub(super) struct Batcher {
     /// `None` where io_uring is not used.
     ring: Option<Box<IoUring>>,
-}
-
-impl fmt::Debug for Batcher {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Batcher").field("on", &self.is_on()).finish()
-    }
 }
 
 impl Batcher {
@@ -123,9 +116,8 @@ fn read(tun: BorrowedFd, into: &mut [u8]) -> squeue::Entry {
 fn write(tun: BorrowedFd, frame: &[Span]) -> squeue::Entry {
     let (fd, spans) = (Fd(tun.as_raw_fd()), frame.as_ptr().cast::<libc::iovec>());
     if frame.len() != 1 {
-        return opcode::Writev::new(fd, spans, saturating_u32(frame.len()))
-            .rw_flags(libc::RWF_NOWAIT)
-            .build();
+        let request = opcode::Writev::new(fd, spans, saturating_u32(frame.len()));
+        return request.rw_flags(libc::RWF_NOWAIT).build();
     }
     // SAFETY: a span is an iovec, and there is one.
     let libc::iovec { iov_base, iov_len } = unsafe { *spans };

@@ -1,10 +1,10 @@
 //! The TUN interface: making it, keeping it, and bringing it to the desired state.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
-use std::io;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, Instant};
+use std::{fs, io};
 
 use ipnet::IpNet;
 use netlink_packet_core::{NLM_F_APPEND, NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE};
@@ -13,11 +13,10 @@ use netlink_packet_route::RouteNetlinkMessage as Message;
 use super::addresses::{self, Address};
 use super::desired::Owner;
 use super::links::Link;
-use super::monitor::Monitor;
 use super::netlink::Netlink;
 use super::routes::Route;
 use super::tun::Descriptor;
-use super::{Changes, Desired, Error, TunQueue};
+use super::{Changes, Desired, Error, TunQueue, monitor};
 use crate::packet::Offloads;
 
 /// How long an exiting process may take to close its descriptors of the device.
@@ -34,7 +33,7 @@ pub struct Interface {
     keeper: Descriptor,
     offloads: Offloads,
     netlink: Netlink,
-    monitor: Monitor,
+    monitor: Netlink,
     /// The addresses that this process has asked for, since older kernels keep no mark on them.
     addresses: HashSet<IpNet>,
     /// The endpoints, and any prefix that conflicts with a foreign route. Only routes to these
@@ -52,7 +51,7 @@ impl Interface {
     pub fn open(name: &str, offload: bool, inherited: Option<OwnedFd>) -> Result<Self, Error> {
         let no_netlink = |cause| Error::of("open a netlink socket".into(), cause);
         let netlink = Netlink::open(&[]).map_err(no_netlink)?;
-        let monitor = Monitor::open().map_err(no_netlink)?;
+        let monitor = Netlink::open(monitor::GROUPS).map_err(no_netlink)?;
         let inherited = inherited.and_then(|fd| Descriptor::adopt(fd, name));
         let (keeper, owner) = claim(&netlink, name, inherited)?;
         let mut interface = Self {
@@ -88,7 +87,7 @@ impl Interface {
 
     /// A descriptor that keeps the device from being deleted, and receives no packets.
     pub fn keeper(&self) -> BorrowedFd<'_> {
-        self.keeper.as_fd()
+        self.keeper.0.as_fd()
     }
 
     /// The offloads that frames from the device may rely on.
@@ -120,7 +119,8 @@ impl Interface {
 
     /// What others have changed since the last call.
     pub fn changes(&mut self) -> Changes {
-        let mut changes = self.monitor.read(self.owner, &self.watched, self.netlink.port());
+        let mut changes =
+            monitor::read(&self.monitor, self.owner, &self.watched, self.netlink.port);
         changes.drifted |= changes.underlay && self.depends_on_underlay;
         changes.deleted = changes.drifted && self.is_deleted();
         changes
@@ -172,19 +172,20 @@ impl Interface {
     /// a container may have `/proc/sys` read-only.
     fn refuse_router_advertisements(&mut self, link: &Link) {
         let name = &self.name;
-        let turn_off =
-            || std::fs::write(format!("/proc/sys/net/ipv6/conf/{name}/accept_ra"), "0").err();
-        let failure =
-            (link.has_ipv6 && link.accepts_router_advertisements).then(turn_off).flatten();
-        let warning = failure.map(|error| {
-            format!("cannot turn off router advertisements on {name}, so a peer can add routes: {error}; \
-                     set net.ipv6.conf.default.accept_ra=0 before the daemon starts")
-        });
-        warning
-            .iter()
-            .filter(|_| warning != self.warning)
-            .for_each(|warning| log::warn!("{warning}"));
-        self.warning = warning;
+        let previous = self.warning.take();
+        if link.has_ipv6
+            && link.accepts_router_advertisements
+            && let Err(error) = fs::write(format!("/proc/sys/net/ipv6/conf/{name}/accept_ra"), "0")
+        {
+            let warning = format!(
+                "cannot turn off router advertisements on {name}, so a peer can add routes: \
+                 {error}; set net.ipv6.conf.default.accept_ra=0 before the daemon starts"
+            );
+            if previous.as_ref() != Some(&warning) {
+                log::warn!("{warning}");
+            }
+            self.warning = Some(warning);
+        }
     }
 
     fn apply_addresses(&mut self, desired: &Desired, has_ipv6: bool) -> Result<(), Error> {
@@ -277,19 +278,15 @@ impl Interface {
     /// Avoids `NLM_F_REPLACE`, which could replace another interface's route to the same prefix.
     fn exchange_route(&self, old: &Route, new: &Route) -> io::Result<()> {
         let add = |route: &Route| (Message::NewRoute(route.message()), NLM_F_CREATE | NLM_F_APPEND);
-        let remove = (Message::DelRoute(old.message()), 0);
+        let remove = Message::DelRoute(old.message());
         // IPv4 allows both routes to exist at once. IPv6 treats them as the same route.
-        let outcomes = if old.prefix.addr().is_ipv4() {
+        if old.prefix.addr().is_ipv4() {
             let (message, flags) = add(new);
             self.netlink.change(message, flags)?;
-            self.netlink.change_all([remove])?
-        } else {
-            // The last request restores the old route if adding the new one failed.
-            let mut outcomes = self.netlink.change_all([remove, add(new), add(old)])?;
-            outcomes.pop();
-            outcomes
-        };
-        outcomes.into_iter().collect()
+            return self.netlink.change(remove, 0);
+        }
+        // The last request restores the old route if adding the new one failed.
+        self.netlink.change_all([(remove, 0), add(new), add(old)])?.into_iter().take(2).collect()
     }
 
     /// The routes that are relevant to the interface. The list may have duplicates.
@@ -326,7 +323,7 @@ impl Interface {
 
 impl AsFd for Interface {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.monitor.as_fd()
+        self.monitor.socket.as_fd()
     }
 }
 

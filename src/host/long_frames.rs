@@ -25,7 +25,6 @@ type Head = [u8; EXTRA + HEADERS_LEN];
 /// A head, and the spans of a frame.
 type Parts<'a> = ArrayVec<Span<'a>, { MAX_ENTRIES + 2 }>;
 
-#[derive(Debug)]
 pub(super) struct LongFrames {
     headers: [LongHeader; BATCH],
     heads: [Head; BATCH],

@@ -13,7 +13,6 @@ mod long_frames;
 mod monitor;
 mod netlink;
 pub mod pcie;
-pub mod process;
 pub mod resolver;
 mod routes;
 mod signals;

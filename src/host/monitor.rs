@@ -2,7 +2,6 @@
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
-use std::os::fd::{AsFd, BorrowedFd};
 
 use netlink_packet_route::RouteNetlinkMessage as Message;
 
@@ -24,53 +23,45 @@ pub struct Changes {
     pub underlay: bool,
 }
 
-#[derive(Debug)]
-pub(super) struct Monitor(Netlink);
+/// The multicast groups that [`read`] needs.
+pub(super) const GROUPS: &[u32] = &[
+    libc::RTNLGRP_LINK,
+    libc::RTNLGRP_IPV4_IFADDR,
+    libc::RTNLGRP_IPV6_IFADDR,
+    libc::RTNLGRP_IPV4_ROUTE,
+    libc::RTNLGRP_IPV6_ROUTE,
+];
 
-impl Monitor {
-    pub fn open() -> std::io::Result<Self> {
-        let groups = [
-            libc::RTNLGRP_LINK,
-            libc::RTNLGRP_IPV4_IFADDR,
-            libc::RTNLGRP_IPV6_IFADDR,
-            libc::RTNLGRP_IPV4_ROUTE,
-            libc::RTNLGRP_IPV6_ROUTE,
-        ];
-        Netlink::open(&groups).map(Self)
-    }
-
-    /// Reads notifications, and skips those that the socket at `own_port` caused. The kernel does
-    /// not always name the sender. That causes one needless `apply`, which changes nothing and so
-    /// triggers no other.
-    pub fn read(&self, owner: Owner, watched: &BTreeSet<IpAddr>, own_port: u32) -> Changes {
-        let mut changes = Changes::default();
-        let outcome = self.0.drain(BATCH, |message| {
-            if message.port_number() == own_port {
-                return Ok(());
+/// Reads notifications, and skips those that the socket at `own_port` caused. The kernel does
+/// not always name the sender. That causes one needless `apply`, which changes nothing and so
+/// triggers no other.
+pub(super) fn read(
+    monitor: &Netlink,
+    owner: Owner,
+    watched: &BTreeSet<IpAddr>,
+    own_port: u32,
+) -> Changes {
+    let mut changes = Changes::default();
+    let outcome = monitor.drain(BATCH, |message| {
+        if message.port_number() == own_port {
+            return Ok(());
+        }
+        let ours = match decode(message)? {
+            Some(Message::NewLink(it) | Message::DelLink(it)) => it.header.index == owner.index,
+            Some(Message::NewAddress(it) | Message::DelAddress(it)) => {
+                it.header.index == owner.index
             }
-            let ours = match decode(message)? {
-                Some(Message::NewLink(it) | Message::DelLink(it)) => it.header.index == owner.index,
-                Some(Message::NewAddress(it) | Message::DelAddress(it)) => {
-                    it.header.index == owner.index
-                }
-                Some(Message::NewRoute(it) | Message::DelRoute(it)) => match Route::read(it) {
-                    Some(route) if route.leads_to(owner.index) || owner.owns(&route) => true,
-                    Some(route) if route.covers_any(watched) => false,
-                    _ => return Ok(()),
-                },
+            Some(Message::NewRoute(it) | Message::DelRoute(it)) => match Route::read(it) {
+                Some(route) if route.leads_to(owner.index) || owner.owns(&route) => true,
+                Some(route) if route.covers_any(watched) => false,
                 _ => return Ok(()),
-            };
-            changes.drifted |= ours;
-            changes.underlay |= !ours;
-            Ok(())
-        });
-        // If notifications were lost, anything may have happened.
-        outcome.map_or(Changes { drifted: true, underlay: true, ..changes }, |()| changes)
-    }
-}
-
-impl AsFd for Monitor {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.socket().as_fd()
-    }
+            },
+            _ => return Ok(()),
+        };
+        changes.drifted |= ours;
+        changes.underlay |= !ours;
+        Ok(())
+    });
+    // If notifications were lost, anything may have happened.
+    outcome.map_or(Changes { drifted: true, underlay: true, ..changes }, |()| changes)
 }

@@ -24,8 +24,9 @@ const DUMP_ATTEMPTS: usize = 8;
 
 #[derive(Debug)]
 pub(super) struct Netlink {
-    socket: Socket,
-    port: u32,
+    pub socket: Socket,
+    /// Notifications of changes that this socket requested carry this port number.
+    pub port: u32,
 }
 
 impl Netlink {
@@ -38,15 +39,6 @@ impl Netlink {
         let _ = socket.set_netlink_get_strict_chk(true);
         groups.iter().try_for_each(|&group| socket.add_membership(group))?;
         Ok(Self { socket, port })
-    }
-
-    pub fn socket(&self) -> &Socket {
-        &self.socket
-    }
-
-    /// What notifications name as their cause when it was this socket's request.
-    pub fn port(&self) -> u32 {
-        self.port
     }
 
     /// Reads up to `most` queued datagrams, and calls `each` with every message, undecoded. It

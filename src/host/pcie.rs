@@ -40,10 +40,8 @@ impl Link {
 
     /// The fastest link that both ends support.
     pub fn negotiate(self, other: Self) -> Self {
-        Self {
-            generation: self.generation.min(other.generation),
-            width: self.width.min(other.width),
-        }
+        let generation = self.generation.min(other.generation);
+        Self { generation, width: self.width.min(other.width) }
     }
 }
 

@@ -5,6 +5,7 @@ use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::IpNet;
+use libc::{EACCES, EAGAIN, EHOSTUNREACH, EINVAL, ENETUNREACH};
 use netlink_packet_route::route::{
     RouteAddress, RouteAttribute, RouteFlags, RouteMessage, RouteMetric, RouteNextHopFlags,
     RouteScope, RouteType,
@@ -17,6 +18,8 @@ use super::netlink::{Netlink, PROTOCOL, family};
 pub(super) const MAIN_TABLE: u32 = 254;
 /// `RTAX_FEATURE_ECN`: TCP asks for ECN on this route, whatever `net.ipv4.tcp_ecn` says.
 const FEATURE_ECN: u32 = 1;
+/// A lookup's errors for no route, and for the types unreachable, prohibit, blackhole and throw.
+const NO_ROUTE: [i32; 5] = [ENETUNREACH, EHOSTUNREACH, EACCES, EINVAL, EAGAIN];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Route {
@@ -37,29 +40,18 @@ pub(super) struct NextHop {
 }
 
 impl NextHop {
-    fn through(index: u32) -> Self {
-        Self { attributes: vec![RouteAttribute::Oif(index)], onlink: false }
-    }
-
     /// A copy with ECN enabled for TCP. The lanes can then slow a flow with marks, not drops.
     fn with_ecn(&self) -> Self {
         let mut attributes = self.attributes.clone();
-        let is_metrics =
-            |attribute: &RouteAttribute| matches!(attribute, RouteAttribute::Metrics(_));
-        if !attributes.iter().any(is_metrics) {
+        if !attributes.iter().any(|it| matches!(it, RouteAttribute::Metrics(_))) {
             // The kernel lists them first, and attributes are compared in order.
             attributes.insert(0, RouteAttribute::Metrics(Vec::new()));
         }
-        if let Some(RouteAttribute::Metrics(metrics)) =
-            attributes.iter_mut().find(|it| is_metrics(it))
-        {
-            let features = metrics.iter_mut().find_map(|metric| match metric {
-                RouteMetric::Features(features) => Some(features),
-                _ => None,
-            });
-            match features {
-                Some(features) => *features |= FEATURE_ECN,
-                None => metrics.push(RouteMetric::Features(FEATURE_ECN)),
+        for attribute in &mut attributes {
+            let RouteAttribute::Metrics(metrics) = attribute else { continue };
+            match metrics.iter_mut().find(|it| matches!(it, RouteMetric::Features(_))) {
+                Some(RouteMetric::Features(features)) => *features |= FEATURE_ECN,
+                _ => metrics.push(RouteMetric::Features(FEATURE_ECN)),
             }
         }
         Self { attributes, onlink: self.onlink }
@@ -70,13 +62,8 @@ impl Route {
     /// A route of rctun's into the interface with this index, at the family's usual metric.
     pub fn into_interface(table: u32, prefix: IpNet, index: u32) -> Self {
         let metric = if prefix.addr().is_ipv4() { 0 } else { 1024 };
-        Self {
-            table,
-            prefix,
-            metric,
-            protocol: PROTOCOL,
-            next_hop: Some(NextHop::through(index).with_ecn()),
-        }
+        let hop = NextHop { attributes: vec![RouteAttribute::Oif(index)], onlink: false };
+        Self { table, prefix, metric, protocol: PROTOCOL, next_hop: Some(hop.with_ecn()) }
     }
 
     /// If the kernel made this route for one of `subnets` and it lacks ECN, the same route with it.
@@ -84,10 +71,8 @@ impl Route {
         let is_subnet = self.protocol == libc::RTPROT_KERNEL
             && self.table == MAIN_TABLE
             && subnets.iter().any(|subnet| subnet.trunc() == self.prefix);
-        let next_hop = self.next_hop.as_ref().filter(|_| is_subnet).map(NextHop::with_ecn);
-        next_hop
-            .filter(|next_hop| Some(next_hop) != self.next_hop.as_ref())
-            .map(|next_hop| Self { next_hop: Some(next_hop), ..*self })
+        let next_hop = self.next_hop.as_ref().map(NextHop::with_ecn);
+        (is_subnet && next_hop != self.next_hop).then_some(Self { next_hop, ..*self })
     }
 
     /// The routes of every table that lead into the interface with this index.
@@ -120,15 +105,13 @@ impl Route {
         for family in [AddressFamily::Inet, AddressFamily::Inet6] {
             filter.header.address_family = family;
             // A kernel without IPv6 answers with the routes of every other family.
-            routes.extend(netlink.dump(
-                &Message::GetRoute(filter.clone()),
-                |answer| match answer {
-                    Message::NewRoute(it) if it.header.address_family == family => {
-                        Self::read(it).filter(&wanted)
-                    }
-                    _ => None,
-                },
-            )?);
+            let pick = |answer| match answer {
+                Message::NewRoute(it) if it.header.address_family == family => {
+                    Self::read(it).filter(&wanted)
+                }
+                _ => None,
+            };
+            routes.extend(netlink.dump(&Message::GetRoute(filter.clone()), pick)?);
         }
         Ok(routes)
     }
@@ -151,7 +134,9 @@ impl Route {
             NextHop { attributes: Vec::new(), onlink: header.flags.contains(RouteFlags::Onlink) };
         for attribute in message.attributes {
             match attribute {
-                RouteAttribute::Destination(address) => network = ip_address(&address)?,
+                RouteAttribute::Destination(RouteAddress::Inet(v4)) => network = v4.into(),
+                RouteAttribute::Destination(RouteAddress::Inet6(v6)) => network = v6.into(),
+                RouteAttribute::Destination(_) => return None,
                 RouteAttribute::Table(number) => table = number,
                 RouteAttribute::Priority(number) => metric = number,
                 RouteAttribute::MultiPath(mut hops) => {
@@ -173,9 +158,7 @@ impl Route {
     }
 
     pub fn leads_to(&self, index: u32) -> bool {
-        self.next_hop
-            .as_ref()
-            .is_some_and(|next_hop| next_hop.attributes.contains(&RouteAttribute::Oif(index)))
+        self.next_hop.iter().any(|hop| hop.attributes.contains(&RouteAttribute::Oif(index)))
     }
 
     pub fn covers_any(&self, addresses: &BTreeSet<IpAddr>) -> bool {
@@ -186,9 +169,8 @@ impl Route {
         let mut message = lookup(self.prefix);
         message.header.protocol = self.protocol.into();
         message.header.kind = RouteType::Throw;
-        message
-            .attributes
-            .extend([RouteAttribute::Table(self.table), RouteAttribute::Priority(self.metric)]);
+        message.attributes.push(RouteAttribute::Table(self.table));
+        message.attributes.push(RouteAttribute::Priority(self.metric));
         if let Some(NextHop { attributes, onlink }) = &self.next_hop {
             let has_gateway = attributes.iter().any(|attribute| {
                 use RouteAttribute::{Gateway, MultiPath, Via};
@@ -208,36 +190,22 @@ impl Route {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Egress {
     pub interface: String,
-    /// The interface's MTU.
-    pub mtu: u32,
-    pub source: Option<IpAddr>,
 }
 
 /// Asks the kernel, as `ip route get` does. `None` means that there is no route.
 pub fn route_to(address: IpAddr) -> io::Result<Option<Egress>> {
     let netlink = Netlink::open(&[])?;
-    let attributes = match netlink.get(Message::GetRoute(lookup(address.into()))) {
-        Ok(Message::NewRoute(route)) => route.attributes,
+    let route = match netlink.get(Message::GetRoute(lookup(address.into()))) {
+        Ok(Message::NewRoute(route)) => route,
         Ok(_) => return Err(io::ErrorKind::InvalidData.into()),
-        // No route at all, or one of the types unreachable, prohibit, blackhole and throw.
-        Err(error) => {
-            use libc::{EACCES, EAGAIN, EHOSTUNREACH, EINVAL, ENETUNREACH};
-            return match error.raw_os_error() {
-                Some(ENETUNREACH | EHOSTUNREACH | EACCES | EINVAL | EAGAIN) => Ok(None),
-                _ => Err(error),
-            };
-        }
+        Err(error) if NO_ROUTE.contains(&error.raw_os_error().unwrap_or(0)) => return Ok(None),
+        Err(error) => return Err(error),
     };
-    let (mut index, mut source) = (0, None);
-    for attribute in attributes {
-        match attribute {
-            RouteAttribute::Oif(number) => index = number,
-            RouteAttribute::PrefSource(address) => source = ip_address(&address),
-            _ => {}
-        }
-    }
-    let link = Link::by_index(&netlink, index)?;
-    Ok(Some(Egress { interface: link.name, mtu: link.mtu, source }))
+    let index = route.attributes.iter().find_map(|attribute| match attribute {
+        RouteAttribute::Oif(index) => Some(*index),
+        _ => None,
+    });
+    Ok(Some(Egress { interface: Link::by_index(&netlink, index.unwrap_or(0))?.name }))
 }
 
 /// Whether the kernel has a local route for this address on the interface with this index.
@@ -254,12 +222,4 @@ fn lookup(prefix: IpNet) -> RouteMessage {
     message.header.destination_prefix_length = prefix.prefix_len();
     message.attributes.push(RouteAttribute::Destination(prefix.addr().into()));
     message
-}
-
-fn ip_address(address: &RouteAddress) -> Option<IpAddr> {
-    match *address {
-        RouteAddress::Inet(address) => Some(address.into()),
-        RouteAddress::Inet6(address) => Some(address.into()),
-        _ => None,
-    }
 }

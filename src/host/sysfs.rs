@@ -135,9 +135,8 @@ fn interfaces(device: &Path, port: u32, kind: Kind, net: &Path) -> Vec<String> {
     while let Some(name) = found.pop() {
         if !names.contains(&name) {
             let links = entries(net.join(&name));
-            found.extend(
-                links.iter().filter_map(|link| link.strip_prefix("upper_")).map(Into::into),
-            );
+            let uppers = links.iter().filter_map(|link| link.strip_prefix("upper_"));
+            found.extend(uppers.map(String::from));
             names.push(name);
         }
     }

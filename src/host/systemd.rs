@@ -1,7 +1,8 @@
-//! Messages to systemd. Without systemd nothing is sent, and a failure to send is only logged.
+//! Notifications to systemd, and its descriptor store. A failure to notify is only logged.
 
 use std::io;
-use std::os::fd::{BorrowedFd, RawFd};
+use std::os::fd::{BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use sd_notify::NotifyState;
@@ -47,9 +48,30 @@ pub fn store(keeper: BorrowedFd) {
     report(sd_notify::notify_with_fds(&[NotifyState::FdStore, name], &[keeper]));
 }
 
-/// The number under which systemd has passed back what [`store`] left with it.
-pub(super) fn stored() -> Option<RawFd> {
-    sd_notify::listen_fds_with_names().ok()?.find(|(_, name)| name == STORED).map(|(fd, _)| fd)
+/// The TUN descriptor that systemd's store has passed to this process. Call this before opening
+/// any TUN. Only the first call can return it.
+pub fn inherited_tun() -> Option<OwnedFd> {
+    static TAKEN: AtomicBool = AtomicBool::new(false);
+    if TAKEN.swap(true, Ordering::Relaxed) {
+        return None;
+    }
+    let (number, _) = sd_notify::listen_fds_with_names().ok()?.find(|(_, name)| name == STORED)?;
+    if !is_tun(number) {
+        return None;
+    }
+    // SAFETY: it is open and a TUN. This process has opened none and takes it once, so nothing else
+    // owns it.
+    Some(unsafe { OwnedFd::from_raw_fd(number) })
+}
+
+fn is_tun(number: RawFd) -> bool {
+    // SAFETY: zero is valid for a stat. fstat writes only to it, and fails on a closed descriptor.
+    unsafe {
+        let mut stat: libc::stat = std::mem::zeroed();
+        libc::fstat(number, &mut stat) == 0
+            && stat.st_mode & libc::S_IFMT == libc::S_IFCHR
+            && stat.st_rdev == libc::makedev(10, 200)
+    }
 }
 
 fn notify(states: &[NotifyState]) {
@@ -90,5 +112,23 @@ mod tests {
         assert!(next().starts_with("RELOADING=1\nMONOTONIC_USEC="));
         store(io::stdin().as_fd());
         assert_eq!([next(), next()], ["FDSTOREREMOVE=1\nFDNAME=tun\n", "FDSTORE=1\nFDNAME=tun\n"]);
+    }
+
+    /// What systemd does before it starts a service, short of opening the descriptor.
+    const STORE: &str = "export LISTEN_PID=$$ LISTEN_FDS=1 LISTEN_FDNAMES=tun";
+
+    #[test]
+    fn a_stored_descriptor_is_taken_once() {
+        if alone_after(&format!("{STORE}; exec 3<>/dev/net/tun")) {
+            assert!(inherited_tun().is_some());
+            assert!(inherited_tun().is_none());
+        }
+    }
+
+    #[test]
+    fn a_descriptor_that_is_no_tun_is_left_alone() {
+        if alone_after(&format!("{STORE}; exec 3</dev/null")) {
+            assert!(inherited_tun().is_none());
+        }
     }
 }

@@ -53,36 +53,24 @@ fn write_each(tun: &mut (impl Tun + ?Sized), frames: &[&[Span]], written: &mut [
 /// One queue of the interface. Its descriptor is readable while a frame waits.
 ///
 /// Once the device has been deleted, the descriptor polls as failed and calls give `EBADFD`.
-#[derive(Debug)]
 pub struct TunQueue {
-    reader: Descriptor,
+    reader: File,
     /// A write to an attached queue would move that flow's outgoing packets to it. Hosts hash
     /// differently, so a two-way flow would keep changing lanes and be reordered.
-    writer: Descriptor,
-    batcher: Batcher,
+    writer: File,
+    pub(super) batcher: Batcher,
     /// Only where the device offloads UDP tunnels.
-    long: Option<Box<LongFrames>>,
+    pub(super) long: Option<Box<LongFrames>>,
 }
 
 impl TunQueue {
     /// `offloads` are those that the device has been set to.
     pub(super) fn open(name: &str, offloads: Offloads) -> Result<Self, Error> {
         // The writer comes first, so that the queue number on its packets is the reader's.
-        let writer = Descriptor::open_detached(name)?;
-        let reader = Descriptor::open(name)?;
+        let writer = Descriptor::open_detached(name)?.0;
+        let reader = Descriptor::open(name)?.0;
         let long = offloads.contains(Offloads::UDP_TUNNEL).then(LongFrames::new);
         Ok(Self { batcher: Batcher::new(reader.as_fd()), reader, writer, long })
-    }
-
-    /// Whether several frames take one system call.
-    #[cfg(test)]
-    pub(super) fn batches(&self) -> bool {
-        self.batcher.is_on()
-    }
-
-    #[cfg(test)]
-    pub(super) fn long_frames(&mut self) -> Option<&mut LongFrames> {
-        self.long.as_deref_mut()
     }
 }
 
@@ -90,8 +78,8 @@ impl Tun for TunQueue {
     #[inline]
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
         match &mut self.long {
-            None => self.reader.0.read(into),
-            Some(long) => long.read(&self.reader.0, into),
+            None => self.reader.read(into),
+            Some(long) => long.read(&self.reader, into),
         }
     }
 
@@ -144,7 +132,7 @@ impl AsFd for TunQueue {
 
 /// A descriptor of a multi-queue TUN device. The device lasts while it has one.
 #[derive(Debug)]
-pub(super) struct Descriptor(File);
+pub(super) struct Descriptor(pub File);
 
 impl Descriptor {
     /// Adds a queue to the device, which is created if need be. This resets its offloads.
@@ -152,10 +140,8 @@ impl Descriptor {
         // tun-rs would try to create a missing node, and its errors do not tell the steps apart.
         File::options().read(true).write(true).open(CLONE_DEVICE).map_err(Error::NoDevice)?;
         let builder = DeviceBuilder::new().name(name).offload(true).multi_queue(true);
-        let device = builder.inherit_enable_state().build_sync().and_then(|device| {
-            device.set_nonblocking(true)?;
-            Ok(device)
-        });
+        let device = builder.inherit_enable_state().build_sync();
+        let device = device.and_then(|device| device.set_nonblocking(true).map(|()| device));
         let device = device.map_err(|cause| Error::of(format!("create {name}"), cause))?;
         // SAFETY: `into_raw_fd` releases an open descriptor, so the `File` is its only owner.
         Ok(Self(unsafe { File::from_raw_fd(device.into_raw_fd()) }))
@@ -216,12 +202,6 @@ impl Descriptor {
             Errno::result(unsafe { libc::ioctl(fd, request, &value) })?;
         }
         Ok(offloads)
-    }
-}
-
-impl AsFd for Descriptor {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
     }
 }
 

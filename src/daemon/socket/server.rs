@@ -117,10 +117,10 @@ impl Server {
 
     /// Gives all these clients the same response. One that has gone is skipped.
     pub fn reply(&mut self, ids: &[ClientId], response: &Response) {
-        let line = encode(response).ok().map(Rc::<[u8]>::from);
+        let line = Rc::<[u8]>::from(encode(response).unwrap_or_default());
         for id in ids {
             let Some(client) = self.clients.get_mut(id) else { continue };
-            client.phase = Phase::Writing { line: line.clone().unwrap_or_default(), sent: 0 };
+            client.phase = Phase::Writing { line: Rc::clone(&line), sent: 0 };
             let watched =
                 self.epoll.modify(&client.stream, &mut EpollEvent::new(EpollFlags::EPOLLOUT, id.0));
             if !(watched.is_ok() && client.write().unwrap_or(false)) {
@@ -152,9 +152,8 @@ impl Server {
 
     fn accept(&mut self, now: Instant) -> Option<ClientId> {
         let accepted = self.listener.accept();
-        self.set_accept_fails(
-            accepted.as_ref().err().filter(|it| it.kind() != ErrorKind::WouldBlock),
-        );
+        let failure = accepted.as_ref().err().filter(|it| it.kind() != ErrorKind::WouldBlock);
+        self.set_accept_fails(failure);
         let (stream, _) = accepted.ok()?;
         let user = getsockopt(&stream, PeerCredentials).ok()?.uid();
         self.admit(stream, user, now).ok()

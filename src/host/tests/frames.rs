@@ -84,7 +84,7 @@ fn the_kernel_takes_tunnel_frames_whole_and_cut() {
             for (offloads, shift) in [(Offloads::ALL, 0), (Offloads::ALL, 14), (Offloads::NONE, 0)]
             {
                 socket.send(&sent).unwrap();
-                queue.long_frames().into_iter().for_each(|long| long.shift = shift);
+                queue.long.as_mut().into_iter().for_each(|long| long.shift = shift);
                 for _ in 0..if has_offload { 1 } else { 3 } {
                     let mut frame = next_ipv4_in_vxlan(&mut queue, addresses.end);
                     let inner = addresses.end + 30 + 12;
@@ -145,7 +145,7 @@ fn turn_batches_around(offload: bool) -> bool {
     let mut lens = [1; BATCH + 2];
     queue.read_many(&mut buffers.each_mut().map(|buffer| &mut buffer[..]), &mut lens);
     assert_eq!(lens, [0; BATCH + 2]);
-    queue.batches()
+    queue.batcher.is_on()
 }
 
 #[test]

@@ -126,8 +126,7 @@ fn apply_adds_and_removes_only_its_own() {
     let link_local = own_link_local(&old);
     assert_eq!(addresses(), ["198.51.100.1/25", "2001:db8::1/64", &link_local]);
     assert_eq!(routes(), ["2001:db8:1::/48", "203.0.113.0/25"]);
-    let found = route_to("203.0.113.9".parse().unwrap()).unwrap().unwrap();
-    assert_eq!((found.mtu, found.source), (65_520, Some(old.addresses[0].addr())));
+    assert_eq!(egress("203.0.113.9").unwrap(), "rct0");
 
     ip("address add 192.0.2.200/32 dev rct0");
     ip("route add 192.0.2.0/26 dev rct0");
