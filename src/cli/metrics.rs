@@ -101,6 +101,7 @@ fn interface(page: &mut Page, status: &Status) {
     s.add("pool_bytes", status.pool_bytes, "The size of all buffer pools and rings.");
     s.add("queue_pairs", status.queue_pairs, "Queue pairs in existence.");
     s.add("kernel_drops_total", status.kernel_drops, "Packets that a full TUN queue dropped.");
+    s.add("log_drops_total", status.log_drops, "Log lines dropped because the reader was slow.");
     for (reason, count) in &status.drops {
         s.with("reason", reason).add("drops_total", count, "Packets that rctun dropped.");
     }
