@@ -23,7 +23,8 @@ pub fn start_writer() -> io::Result<()> {
         for line in lines {
             write_now(&line);
             if UNWRITTEN.fetch_sub(1, Relaxed) == 1 && dropped_lines() > reported {
-                let count = dropped_lines() - std::mem::replace(&mut reported, dropped_lines());
+                let count = dropped_lines() - reported;
+                reported += count;
                 log::warn!("{count} log lines were dropped, because they were not read in time");
             }
         }
