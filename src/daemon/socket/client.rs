@@ -1,6 +1,7 @@
 //! The client side, used by the commands. Every step has a deadline.
 
 use std::fs;
+use std::io::ErrorKind::{BrokenPipe, ConnectionReset};
 use std::io::{self, ErrorKind, Read};
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -90,7 +91,7 @@ fn exchange(path: &Path, request: &Request, deadline: Instant) -> io::Result<Res
         socket.set_write_timeout(Some(left()?))?;
         match unless_interrupted(socket.send_with_flags(&line[sent..], libc::MSG_NOSIGNAL)) {
             // If the daemon closed early, its response has the reason.
-            Err(error) if error.kind() == ErrorKind::BrokenPipe => break,
+            Err(error) if matches!(error.kind(), BrokenPipe | ConnectionReset) => break,
             count => sent += count?.unwrap_or(0),
         }
     }

@@ -25,8 +25,11 @@ pub(super) const UNTRUSTED_CLIENTS: usize = 64;
 const UNTRUSTED_REQUEST_BYTES: usize = 4096;
 /// How long a request may take to arrive.
 pub(super) const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
-/// The most connections accepted, and chunks read from one client, in one round.
+/// The most trusted clients accepted, and chunks read from one client, in one round.
 const BATCH: usize = 16;
+/// The most connections accepted in one round. Each round may build a status, which is slow, so a
+/// backlog that other users have filled must take few rounds, or root would time out behind it.
+const MAX_ACCEPTS: usize = 512;
 const LISTENER: u64 = 0;
 
 /// Never used twice, so a late reply cannot reach another client.
@@ -143,8 +146,11 @@ impl Server {
                 id => requests.extend(self.serve(ClientId(id), now)),
             }
         }
-        for _ in (0..BATCH).filter(|_| should_accept) {
+        let (mut accepted, mut trusted) = (0, 0);
+        while should_accept && accepted < MAX_ACCEPTS && trusted < BATCH {
             let Some(id) = self.accept(now) else { break };
+            accepted += 1;
+            trusted += usize::from(self.clients.get(&id).is_some_and(|client| client.trusted));
             requests.extend(self.serve(id, now));
         }
         requests
@@ -213,6 +219,10 @@ impl Server {
             },
         };
         let Ok(line) = line else {
+            // Only a reload can exceed the size limit, and this user may not ask for one.
+            if !client.trusted && line.is_err_and(|it| it.kind() == ErrorKind::FileTooLarge) {
+                self.reply(&[id], &Response::Denied);
+            }
             self.clients.remove(&id);
             return None;
         };
@@ -273,7 +283,7 @@ impl Client {
             let end = chunk[..count].iter().position(|&byte| byte == b'\n');
             line.extend_from_slice(&chunk[..end.unwrap_or(count)]);
             if line.len() > limit {
-                return Err(ErrorKind::InvalidData.into());
+                return Err(ErrorKind::FileTooLarge.into());
             }
             if end.is_some() || count == 0 {
                 return Ok(Some(std::mem::take(line)));

@@ -1,9 +1,11 @@
 use std::io::{Read, Write};
+use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::thread;
 use std::time::Instant;
 
 use nix::sys::resource::{Resource, setrlimit};
+use nix::unistd::seteuid;
 use tempfile::TempDir;
 
 use super::server::{CLIENTS_PER_USER, REQUEST_TIMEOUT, UNTRUSTED_CLIENTS};
@@ -147,6 +149,35 @@ fn other_users_can_neither_reload_nor_crowd_out_root() {
     }
     assert_eq!(Vec::from_iter(server.requests(now).into_iter().map(|it| it.1)), [reload]);
     assert_eq!(io::read_to_string(stranger).unwrap(), "{\"response\":\"denied\"}\n");
+}
+
+#[test]
+fn a_long_reload_from_another_user_is_denied() {
+    let (_folder, _path, mut server) = bound();
+    let (mut ours, theirs) = UnixStream::pair().unwrap();
+    server.admit(theirs, u32::MAX, Instant::now()).unwrap();
+    ours.write_all(&[b' '; 8192]).unwrap();
+    assert_eq!(server.requests(Instant::now()), []);
+    assert_eq!(io::read_to_string(ours).unwrap(), "{\"response\":\"denied\"}\n");
+}
+
+#[test]
+fn root_is_answered_in_one_round_behind_a_backlog_of_another_user() {
+    if !alone() {
+        return;
+    }
+    let (folder, path, mut server) = bound();
+    std::fs::set_permissions(&folder, PermissionsExt::from_mode(0o755)).unwrap();
+    let request = || {
+        let mut stream = UnixStream::connect(&path).unwrap();
+        stream.write_all(&encode(&Request::Reload { snapshot: None }).unwrap()).unwrap();
+        stream
+    };
+    seteuid(65_534.into()).expect("this test needs root");
+    let _backlog = [(); 100].map(|()| request());
+    seteuid(0.into()).unwrap();
+    let _root = request();
+    assert_eq!(server.requests(Instant::now()).len(), 1);
 }
 
 #[test]
