@@ -52,7 +52,7 @@ pub fn prefer_node(region: &Region, node: usize) -> io::Result<()> {
     const MPOL_MF_MOVE: usize = 2;
     let (mode, flags) = (libc::c_long::from(libc::MPOL_PREFERRED), MPOL_MF_MOVE);
     // SAFETY: the policy changes no byte of the region. The kernel reads one bit fewer than the
-    // count passed, which is exactly the size of `nodes`.
+    // count passed, so it reads exactly the `MAX_NODES` bits of `nodes`.
     let result = unsafe {
         let (start, len) = (region.as_ptr(), region.size());
         libc::syscall(libc::SYS_mbind, start, len, mode, nodes.as_ptr(), MAX_NODES + 1, flags)

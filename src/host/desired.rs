@@ -109,10 +109,9 @@ impl Desired {
 
         let endpoints: BTreeSet<IpNet> = self.endpoints.iter().map(|&it| it.into()).collect();
         let pins = endpoints.into_iter().filter_map(|prefix| {
-            let tunnel_prefix = tunnel.get_lpm(&prefix)?;
+            let covering = tunnel.get_lpm(&prefix)?;
             let underlay_route = underlay.get_lpm(&prefix).map(|(_, route)| *route);
-            if underlay_route.is_some_and(|it| it.prefix.prefix_len() > tunnel_prefix.prefix_len())
-            {
+            if underlay_route.is_some_and(|it| it.prefix.prefix_len() > covering.prefix_len()) {
                 return None;
             }
             let next_hop = underlay_route.and_then(|it| it.next_hop.clone());

@@ -9,6 +9,7 @@ use std::{fs, io};
 use ipnet::IpNet;
 use netlink_packet_core::{NLM_F_APPEND, NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE};
 use netlink_packet_route::RouteNetlinkMessage as Message;
+use netlink_packet_route::link::LinkAttribute::Mtu;
 
 use super::addresses::{self, Address};
 use super::desired::Owner;
@@ -153,7 +154,7 @@ impl Interface {
     fn apply_link(&mut self, mtu: u32) -> Result<bool, Error> {
         let mut link = self.link()?;
         if link.mtu != mtu {
-            link.set_mtu(&self.netlink, mtu).map_err(self.failed("set the MTU of"))?;
+            link.set(&self.netlink, Mtu(mtu)).map_err(self.failed("set the MTU of"))?;
             // Crossing 1,280 removes IPv6, or brings it back with default settings.
             link = self.link()?;
         }

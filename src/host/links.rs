@@ -85,10 +85,6 @@ impl Link {
         }
     }
 
-    pub fn set_mtu(&self, netlink: &Netlink, mtu: u32) -> io::Result<()> {
-        self.set(netlink, LinkAttribute::Mtu(mtu))
-    }
-
     pub fn stop_generating_link_local(&self, netlink: &Netlink) -> io::Result<()> {
         let ipv6 = AfSpecUnspec::Inet6(vec![AfSpecInet6::AddrGenMode(In6AddrGenMode::None)]);
         self.set(netlink, LinkAttribute::AfSpecUnspec(vec![ipv6]))
@@ -100,7 +96,7 @@ impl Link {
         netlink.change(Message::SetLink(request), 0)
     }
 
-    fn set(&self, netlink: &Netlink, attribute: LinkAttribute) -> io::Result<()> {
+    pub fn set(&self, netlink: &Netlink, attribute: LinkAttribute) -> io::Result<()> {
         let mut request = message(self.index);
         request.attributes.push(attribute);
         netlink.change(Message::SetLink(request), 0)

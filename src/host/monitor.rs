@@ -32,9 +32,9 @@ pub(super) const GROUPS: &[u32] = &[
     libc::RTNLGRP_IPV6_ROUTE,
 ];
 
-/// Reads notifications, and skips those that the socket at `own_port` caused. The kernel does
-/// not always name the sender. That causes one needless `apply`, which changes nothing and so
-/// triggers no other.
+/// Reads the notifications on `monitor`, and skips those that the socket at `own_port` caused. The
+/// kernel does not always name the sender. That causes one needless `apply`, which changes nothing
+/// and so triggers no other.
 pub(super) fn read(
     monitor: &Netlink,
     owner: Owner,
