@@ -4,23 +4,26 @@ use std::io;
 use std::net::{IpAddr, SocketAddr, TcpStream};
 use std::time::{Duration, Instant};
 
-use super::protocol::{self, Carrier, Exercise, Flow, Opening, Reply, Test, VERSION, hear, say};
+use super::cpu::Ticks;
+use super::protocol::{
+    self, Carrier, Exercise, Flow, Opening, Reply, Test, VERSION, read_message, write_message,
+};
 use super::rdma::RdmaLink;
 use super::tcp::{self, TcpLink};
 use super::wait::Deadline;
 use super::{
-    Error, Latency, Link, MAX_PINGS, PATIENCE, Path, Result, Row, Target, Throughput, cpu,
+    Error, Latency, Link, MAX_PINGS, Path, Result, Row, STALL_TIMEOUT, Target, Throughput,
 };
 use crate::fabric::Fabric;
 use crate::host::route_to;
 
-/// Round trips settle sooner than throughput.
+/// Latency needs less time to measure than throughput.
 const MAX_PING_DURATION: Duration = Duration::from_secs(2);
 
 pub struct Client {
     pub target: Target,
     pub port: u16,
-    /// Of each test of throughput.
+    /// The duration of each throughput test.
     pub duration: Duration,
     pub streams: u8,
     pub fabric: Box<dyn Fabric>,
@@ -32,7 +35,7 @@ impl Client {
         self.open(&Opening::Hello { version: VERSION }).map(drop)
     }
 
-    /// Measures one path, and tells `starting` of each of its three tests. The row keeps what was
+    /// Measures one path, and calls `starting` before each of its three tests. The row keeps what was
     /// measured before any failure.
     pub fn measure(&mut self, path: Path, mut starting: impl FnMut(Exercise)) -> Row {
         let mut row = Row::new(path);
@@ -60,22 +63,23 @@ impl Client {
         let carrier = if row.path == Path::Rdma { Carrier::Rdma } else { Carrier::Tcp { streams } };
         let test = Test { carrier, exercise, duration };
         let (control, Reply::Ready { token }) = self.open(&Opening::Test(test))? else {
-            return Err(out_of_turn());
+            return Err(unexpected_reply());
         };
-        let played = if row.path == Path::Rdma {
+        let result = if row.path == Path::Rdma {
             let server = SocketAddr::new(address, protocol::rdma_port(self.port));
             RdmaLink::connect(&mut *self.fabric, server, token).and_then(|mut link| {
                 row.set_device(&link.device);
                 link.start(&control)?;
-                play(&mut link, &control, test, row)
+                run_test(&mut link, &control, test, row)
             })
         } else {
             row.via = route_to(address).ok().flatten().map(|egress| egress.interface);
             let mut link = self.streams(address, streams, token)?;
-            play(&mut link, &control, test, row)
+            run_test(&mut link, &control, test, row)
         };
-        // A server that gave up says why, which is better than the broken connection seen here.
-        played.map_err(|error| match hear(&control, Deadline::within(Duration::from_millis(300))) {
+        // Prefer the server's reason, if it sent one, to the broken connection seen here.
+        let briefly = || Deadline::within(Duration::from_millis(300));
+        result.map_err(|error| match read_message(&control, briefly()) {
             Ok(Reply::Failed(reason)) => Error::Server(reason),
             _ => error,
         })
@@ -83,7 +87,7 @@ impl Client {
 
     fn open(&self, opening: &Opening) -> Result<(TcpStream, Reply)> {
         let control = tcp::connect(SocketAddr::new(self.target.underlay, self.port))?;
-        say(&control, opening)?;
+        write_message(&control, opening)?;
         let reply = reply(&control)?;
         Ok((control, reply))
     }
@@ -91,43 +95,43 @@ impl Client {
     fn streams(&self, address: IpAddr, count: u8, token: u64) -> Result<TcpLink> {
         let open = |_| {
             let stream = tcp::connect(SocketAddr::new(address, self.port))?;
-            say(&stream, &Opening::Stream { token }).map(|()| stream)
+            write_message(&stream, &Opening::Stream { token }).map(|()| stream)
         };
         (0..count).map(open).collect::<Result<_>>().map(TcpLink)
     }
 }
 
 fn reply(control: &TcpStream) -> Result<Reply> {
-    match hear(control, Deadline::within(PATIENCE))? {
+    match read_message(control, Deadline::within(STALL_TIMEOUT))? {
         Reply::Failed(reason) => Err(Error::Server(reason)),
         reply => Ok(reply),
     }
 }
 
-/// rdma_cm picks a source port at random and without asking TCP, where siw may then find it taken.
-/// A fabric's events carry only text.
+/// rdma_cm picks a source port at random without checking TCP's ports, so siw may find it in use.
+/// The text is compared because a fabric's events carry no error number.
 fn is_port_clash(error: &Error) -> bool {
     let clash = io::Error::from_raw_os_error(libc::EADDRINUSE).to_string();
     matches!(error, Error::Other(reason) if reason.ends_with(&clash))
 }
 
-fn out_of_turn() -> Error {
+fn unexpected_reply() -> Error {
     Error::Other("the server answered out of turn".into())
 }
 
-fn play(link: &mut dyn Link, control: &TcpStream, test: Test, row: &mut Row) -> Result<()> {
+fn run_test(link: &mut dyn Link, control: &TcpStream, test: Test, row: &mut Row) -> Result<()> {
     let done = || match reply(control)? {
         Reply::Done(flow) => Ok(flow),
-        _ => Err(out_of_turn()),
+        _ => Err(unexpected_reply()),
     };
-    let Reply::Go = reply(control)? else { return Err(out_of_turn()) };
-    let meter = cpu::Meter::start();
+    let Reply::Go = reply(control)? else { return Err(unexpected_reply()) };
+    let start = Ticks::now();
     let throughput =
-        |flow: Flow| Some(Throughput::new(flow, meter.as_ref().and_then(cpu::Meter::cores)));
+        |flow: Flow| Some(Throughput::new(flow, start.as_ref().and_then(Ticks::cores_since)));
     match test.exercise {
         Exercise::Send => {
             link.source(test.duration)?;
-            row.send = throughput(done()?.ok_or_else(out_of_turn)?);
+            row.send = throughput(done()?.ok_or_else(unexpected_reply)?);
         }
         Exercise::Receive => {
             let flow = link.sink(test.duration)?;

@@ -2,31 +2,24 @@
 
 use std::fs;
 
-pub struct Meter(Ticks);
-
+/// A reading of /proc/stat.
 #[derive(Debug, PartialEq)]
-struct Ticks {
+pub struct Ticks {
     busy: u64,
     total: u64,
     cpus: usize,
 }
 
-impl Meter {
-    pub fn start() -> Option<Self> {
-        Ticks::now().map(Self)
-    }
-
-    /// The cores that were busy since the start, on average.
-    pub fn cores(&self) -> Option<f64> {
-        let now = Ticks::now()?;
-        let total = now.total.checked_sub(self.0.total).filter(|&total| total > 0)?;
-        Some(now.busy.saturating_sub(self.0.busy) as f64 / total as f64 * now.cpus as f64)
-    }
-}
-
 impl Ticks {
-    fn now() -> Option<Self> {
+    pub fn now() -> Option<Self> {
         Self::parse(&fs::read_to_string("/proc/stat").ok()?)
+    }
+
+    /// The cores that were busy since this reading, on average.
+    pub fn cores_since(&self) -> Option<f64> {
+        let now = Self::now()?;
+        let total = now.total.checked_sub(self.total).filter(|&total| total > 0)?;
+        Some(now.busy.saturating_sub(self.busy) as f64 / total as f64 * now.cpus as f64)
     }
 
     fn parse(stat: &str) -> Option<Self> {

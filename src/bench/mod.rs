@@ -1,7 +1,7 @@
 //! `rctun bench`: raw RDMA, the tunnel and plain TCP, measured in the same way.
 //!
-//! Each test stands alone. The client opens a TCP control connection and describes it, both
-//! sides set up a [`Link`] and play opposite roles on it, and the server reports what it saw.
+//! Tests are independent. The client opens a TCP control connection and describes it, both
+//! sides set up a [`Link`] and take opposite roles on it, and the server reports what it received.
 
 mod client;
 mod cpu;
@@ -28,8 +28,8 @@ use crate::fabric;
 /// The control port. Raw RDMA takes the next one, since iWARP shares its ports with TCP.
 pub const DEFAULT_PORT: u16 = 4757;
 
-/// How much longer than it should anything may take.
-const PATIENCE: Duration = Duration::from_secs(15);
+/// How long any step may take beyond its expected duration.
+const STALL_TIMEOUT: Duration = Duration::from_secs(15);
 /// The length of a message that measures a round trip.
 const PING: usize = 64;
 /// The most round trips in one test.
@@ -42,7 +42,7 @@ pub enum Error {
     #[error("{0}")]
     Io(io::Error),
     #[error("the other side did not answer in time")]
-    Late,
+    Timeout,
     #[error("the other side went away")]
     Gone,
     #[error("the server says: {0}")]
@@ -55,7 +55,7 @@ impl From<io::Error> for Error {
     fn from(error: io::Error) -> Self {
         use io::ErrorKind::{BrokenPipe, ConnectionReset, TimedOut, UnexpectedEof, WouldBlock};
         match error.kind() {
-            WouldBlock | TimedOut => Self::Late,
+            WouldBlock | TimedOut => Self::Timeout,
             UnexpectedEof | BrokenPipe | ConnectionReset => Self::Gone,
             _ => Self::Io(error),
         }

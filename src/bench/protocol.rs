@@ -1,4 +1,4 @@
-//! What client and server say to each other: one line of JSON at a time.
+//! The messages between client and server: one line of JSON each.
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
@@ -97,23 +97,24 @@ pub fn rdma_port(control: u16) -> u16 {
     if control == u16::MAX { control - 1 } else { control + 1 }
 }
 
-pub fn say(mut stream: &TcpStream, message: &impl Serialize) -> Result<()> {
+pub fn write_message(mut stream: &TcpStream, message: &impl Serialize) -> Result<()> {
     let mut line = serde_json::to_vec(message).map_err(|error| Error::Io(error.into()))?;
     line.push(b'\n');
     Ok(stream.write_all(&line)?)
 }
 
 /// Reads one line and not a byte more, since data may follow it.
-pub fn hear<T: DeserializeOwned>(mut stream: &TcpStream, deadline: Deadline) -> Result<T> {
-    let foreign = || Error::Other("the other side is not rctun bench, or not this version".into());
+pub fn read_message<T: DeserializeOwned>(mut stream: &TcpStream, deadline: Deadline) -> Result<T> {
+    let not_bench =
+        || Error::Other("the other side is not rctun bench, or not this version".into());
     let (mut line, mut byte) = (Vec::new(), [0]);
     while line.len() < MAX_LINE {
         stream.set_read_timeout(Some(deadline.left()?))?;
         stream.read_exact(&mut byte)?;
         if byte == *b"\n" {
-            return serde_json::from_slice(&line).map_err(|_| foreign());
+            return serde_json::from_slice(&line).map_err(|_| not_bench());
         }
         line.extend(byte);
     }
-    Err(foreign())
+    Err(not_bench())
 }

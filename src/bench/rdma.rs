@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::protocol::Flow;
 use super::wait::{Deadline, first_readable};
-use super::{Error, Link, PATIENCE, PING, Result};
+use super::{Error, Link, PING, Result, STALL_TIMEOUT};
 use crate::buffer::{Layout, Region, TxBuffer, TxPool, page_size};
 use crate::fabric::{
     Capacity, Chunk, ConnId, Device, DeviceQueues, Done, Event, Fabric, Registration, SendOp,
@@ -16,7 +16,7 @@ use crate::fabric::{
 
 /// The client's first message. iWARP lets the server send only after it.
 const START: usize = 1;
-/// How long to wait for an answer to each `START`. siw overlooks a message that arrives while it is
+/// How long to wait for an answer to each `START`. siw does not notice a message that arrives while it is
 /// still accepting, until another follows.
 const START_WAITS_MS: [u64; 4] = [100, 400, 1500, 4000];
 const END: usize = 2;
@@ -24,7 +24,7 @@ const END: usize = 2;
 const GRANT: usize = 3;
 const DATA: usize = 64 << 10;
 
-/// Messages of data that may be on their way. Their receives fit the usual 8 MiB of locked memory.
+/// The most data messages in flight. Their receives fit the usual 8 MiB of locked memory.
 const WINDOW: usize = 64;
 const GRANTED: usize = 16;
 /// `START` and `END` need no credit.
@@ -44,7 +44,7 @@ struct Call<'a> {
 }
 
 impl Call<'_> {
-    /// The next event of this call, if one is waiting and is not its end.
+    /// The next event of this call, if one is waiting. A failure or a rejection is an error.
     fn event(&mut self) -> Result<Option<Event>> {
         while let Some(event) = self.fabric.next_event() {
             match event {
@@ -53,7 +53,7 @@ impl Call<'_> {
                     return Err(Error::Other("something else listens on the RDMA queues".into()));
                 }
                 Event::Resolved { .. } | Event::Accepted { .. } => return Ok(Some(event)),
-                stray => dismiss(self.fabric, &stray),
+                stray => handle_stray_event(self.fabric, &stray),
             }
         }
         Ok(None)
@@ -76,7 +76,7 @@ impl Drop for Call<'_> {
 }
 
 /// Deals with an event that no test waits for.
-pub fn dismiss(fabric: &mut dyn Fabric, event: &Event) {
+pub fn handle_stray_event(fabric: &mut dyn Fabric, event: &Event) {
     match *event {
         Event::Request { id, .. } => fabric.reject(id, b"rctun bench"),
         // At worst the device's removal waits for the user to stop us.
@@ -86,7 +86,7 @@ pub fn dismiss(fabric: &mut dyn Fabric, event: &Event) {
 }
 
 pub struct RdmaLink<'a> {
-    // Declared before the call, so that the queue pair goes before its id.
+    // Declared before the call, so that the queue pair is destroyed before its id is closed.
     queues: DeviceQueues,
     pool: TxPool,
     /// Every send is from this one buffer.
@@ -108,7 +108,7 @@ struct Seen {
 
 impl<'a> RdmaLink<'a> {
     pub fn connect(fabric: &'a mut dyn Fabric, server: SocketAddr, token: u64) -> Result<Self> {
-        let deadline = Deadline::within(PATIENCE);
+        let deadline = Deadline::within(STALL_TIMEOUT);
         let id = fabric.resolve(server, None)?;
         let mut call = Call { fabric, id };
         let Event::Resolved { path, .. } = call.wait(deadline)? else { return Err(Error::Gone) };
@@ -118,7 +118,7 @@ impl<'a> RdmaLink<'a> {
         Ok(link)
     }
 
-    /// Speaks first, until the server has something to say on `control`.
+    /// Sends `START`, and repeats it until the server replies on `control`.
     pub fn start(&mut self, control: &TcpStream) -> Result<()> {
         for wait in START_WAITS_MS.map(Duration::from_millis) {
             self.send(START, 1)?;
@@ -131,7 +131,7 @@ impl<'a> RdmaLink<'a> {
 
     /// Takes the request that carries `token`, unless the client closes `control` first.
     pub fn accept(fabric: &'a mut dyn Fabric, control: &TcpStream, token: u64) -> Result<Self> {
-        let deadline = Deadline::within(PATIENCE);
+        let deadline = Deadline::within(STALL_TIMEOUT);
         let (id, device) = loop {
             match fabric.next_event() {
                 Some(Event::Request { id, path, data })
@@ -139,10 +139,10 @@ impl<'a> RdmaLink<'a> {
                 {
                     break (id, path.device);
                 }
-                Some(stray) => dismiss(fabric, &stray),
+                Some(stray) => handle_stray_event(fabric, &stray),
                 None => {
-                    if first_readable([control.as_fd(), fabric.fd()], deadline.left()?)? == Some(0)
-                    {
+                    let fds = [control.as_fd(), fabric.fd()];
+                    if first_readable(fds, deadline.left()?)? == Some(0) {
                         return Err(Error::Gone);
                     }
                 }
@@ -174,16 +174,10 @@ impl<'a> RdmaLink<'a> {
 
     /// Posts `count` messages of `len` bytes as one chain, once the send queue has room.
     fn send(&mut self, len: usize, count: usize) -> Result<()> {
-        self.wait_until(Deadline::within(PATIENCE), |link| link.queues.can_send(PAIR, count))?;
+        self.wait_until(Deadline::within(STALL_TIMEOUT), |link| link.queues.can_send(PAIR, count))?;
         for _ in 0..count {
-            self.queues.stage_send(
-                PAIR,
-                &mut self.pool,
-                self.bytes.share(),
-                0..len,
-                SendOp::Send,
-                0,
-            );
+            let buffer = self.bytes.share();
+            self.queues.stage_send(PAIR, &mut self.pool, buffer, 0..len, SendOp::Send, 0);
         }
         Ok(self.queues.post_sends()?)
     }
@@ -249,7 +243,7 @@ impl Seen {
 
 impl Link for RdmaLink<'_> {
     fn source(&mut self, duration: Duration) -> Result<()> {
-        let (end, deadline) = (Instant::now() + duration, Deadline::patient(duration));
+        let (end, deadline) = (Instant::now() + duration, Deadline::with_margin(duration));
         let mut sent = 0;
         while sent == 0 || Instant::now() < end {
             self.wait_until(deadline, |link| sent + CHAIN <= WINDOW + link.seen.grants * GRANTED)?;
@@ -260,17 +254,15 @@ impl Link for RdmaLink<'_> {
     }
 
     fn sink(&mut self, duration: Duration) -> Result<Flow> {
-        let (start, deadline) = (Instant::now(), Deadline::patient(duration));
+        let (start, deadline) = (Instant::now(), Deadline::with_margin(duration));
         let mut granted = 0;
         loop {
             self.wait_until(deadline, |link| {
                 link.seen.ended || link.seen.data >= granted + GRANTED
             })?;
             if self.seen.ended {
-                return Ok(Flow {
-                    bytes: self.seen.data as u64 * DATA as u64,
-                    elapsed: start.elapsed(),
-                });
+                let bytes = self.seen.data as u64 * DATA as u64;
+                return Ok(Flow { bytes, elapsed: start.elapsed() });
             }
             self.send(GRANT, 1)?;
             granted += GRANTED;
@@ -280,16 +272,16 @@ impl Link for RdmaLink<'_> {
     fn ping(&mut self) -> Result<()> {
         let answered = self.seen.pings;
         self.send(PING, 1)?;
-        self.wait_until(Deadline::within(PATIENCE), |link| link.seen.pings > answered)
+        self.wait_until(Deadline::within(STALL_TIMEOUT), |link| link.seen.pings > answered)
     }
 
     fn finish(&mut self) -> Result<()> {
         self.send(END, 1)?;
-        self.wait_until(Deadline::within(PATIENCE), |link| link.queues.in_flight(PAIR) == 0)
+        self.wait_until(Deadline::within(STALL_TIMEOUT), |link| link.queues.in_flight(PAIR) == 0)
     }
 
     fn echo(&mut self, duration: Duration) -> Result<()> {
-        let deadline = Deadline::patient(duration);
+        let deadline = Deadline::with_margin(duration);
         for answered in 0.. {
             self.wait_until(deadline, |link| link.seen.ended || link.seen.pings > answered)?;
             if self.seen.ended {

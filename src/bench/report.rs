@@ -48,7 +48,7 @@ pub struct Throughput {
     pub bits_per_second: f64,
     pub bytes: u64,
     pub seconds: f64,
-    /// Cores busy on the client's host, with anything.
+    /// Cores busy on the client's host, counting all processes and the kernel.
     pub client_cores: Option<f64>,
 }
 

@@ -1,4 +1,4 @@
-//! The side that waits. It serves one test at a time, and holds RDMA resources only during one.
+//! The server. It serves one test at a time, and holds RDMA resources only during one.
 
 use std::io::{self, Read};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream};
@@ -7,14 +7,16 @@ use std::time::Duration;
 
 use socket2::{Domain, Socket, Type};
 
-use super::protocol::{self, Carrier, Exercise, Opening, Reply, Test, VERSION, hear, say};
+use super::protocol::{
+    self, Carrier, Exercise, Opening, Reply, Test, VERSION, read_message, write_message,
+};
 use super::rdma::{self, RdmaLink};
 use super::tcp::{self, TcpLink};
 use super::wait::{Deadline, first_readable};
-use super::{Error, Link, PATIENCE, Result};
+use super::{Error, Link, Result, STALL_TIMEOUT};
 use crate::fabric::Fabric;
 
-/// How long a connection that says nothing can hold up the others.
+/// How long a connection that sends nothing can delay the others.
 const OPENING_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct Server {
@@ -48,17 +50,17 @@ impl Server {
     /// Waits up to `limit` for a client, and serves it. A test that fails is only logged.
     pub fn serve(&mut self, limit: Duration) -> Result<()> {
         while let Some(event) = self.fabric.next_event() {
-            rdma::dismiss(&mut *self.fabric, &event);
+            rdma::handle_stray_event(&mut *self.fabric, &event);
         }
         match self.accept(self.fabric.fd(), limit)? {
             Some((stream, client, Opening::Test(test))) => match self.test(&stream, test) {
                 Ok(()) => log::info!("served {client}: {}", describe(test)),
                 Err(error) => {
                     log::warn!("failed {client}: {}: {error}", describe(test));
-                    let _ = say(&stream, &Reply::Failed(error.to_string()));
+                    let _ = write_message(&stream, &Reply::Failed(error.to_string()));
                 }
             },
-            Some((stream, _, opening)) => turn_away(&stream, &opening),
+            Some((stream, _, opening)) => answer_without_test(&stream, &opening),
             None => {}
         }
         Ok(())
@@ -77,7 +79,7 @@ impl Server {
             Some(Err(error)) if is_exhaustion(&error) => return Err(Error::Io(error)),
             _ => return Ok(None),
         };
-        let opening = hear(&stream, Deadline::within(OPENING_TIMEOUT))
+        let opening = read_message(&stream, Deadline::within(OPENING_TIMEOUT))
             .and_then(|opening| Ok(tcp::prepare(&stream).map(|()| opening)?))
             .inspect_err(|error| log::warn!("ignored {client}: {error}"));
         Ok(opening.ok().map(|opening| (stream, client, opening)))
@@ -88,32 +90,31 @@ impl Server {
         let token = fastrand::u64(..);
         match test.carrier {
             Carrier::Tcp { streams } => {
-                say(control, &Reply::Ready { token })?;
-                play(&mut self.gather(control, token, streams)?, control, test)
+                write_message(control, &Reply::Ready { token })?;
+                run_test(&mut self.accept_streams(control, token, streams)?, control, test)
             }
             Carrier::Rdma => {
                 let mut address = control.local_addr()?;
                 address.set_ip(address.ip().to_canonical());
                 address.set_port(protocol::rdma_port(address.port()));
                 self.fabric.listen(address)?;
-                let result = say(control, &Reply::Ready { token })
+                let result = write_message(control, &Reply::Ready { token })
                     .and_then(|()| RdmaLink::accept(&mut *self.fabric, control, token))
-                    .and_then(|mut link| play(&mut link, control, test));
+                    .and_then(|mut link| run_test(&mut link, control, test));
                 self.fabric.unlisten(address);
                 result
             }
         }
     }
 
-    /// Collects the test's streams.
-    fn gather(&self, control: &TcpStream, token: u64, count: u8) -> Result<TcpLink> {
-        let (deadline, mut streams) = (Deadline::within(PATIENCE), Vec::new());
+    fn accept_streams(&self, control: &TcpStream, token: u64, count: u8) -> Result<TcpLink> {
+        let (deadline, mut streams) = (Deadline::within(STALL_TIMEOUT), Vec::new());
         while streams.len() < count.into() {
             match self.accept(control, deadline.left()?)? {
                 Some((stream, _, Opening::Stream { token: t })) if t == token => {
                     streams.push(stream)
                 }
-                Some((stream, _, opening)) => turn_away(&stream, &opening),
+                Some((stream, _, opening)) => answer_without_test(&stream, &opening),
                 None if first_readable([control.as_fd()], Duration::ZERO)?.is_some() => {
                     return Err(Error::Gone);
                 }
@@ -142,7 +143,7 @@ fn is_exhaustion(error: &io::Error) -> bool {
 }
 
 /// Answers a connection that starts no test now.
-fn turn_away(stream: &TcpStream, opening: &Opening) {
+fn answer_without_test(stream: &TcpStream, opening: &Opening) {
     let reply = match *opening {
         Opening::Hello { version: VERSION } => Reply::Done(None),
         Opening::Hello { version } => Reply::Failed(format!(
@@ -152,18 +153,18 @@ fn turn_away(stream: &TcpStream, opening: &Opening) {
         Opening::Stream { .. } => return,
     };
     // A client that has left needs no answer.
-    let _ = say(stream, &reply);
+    let _ = write_message(stream, &reply);
 }
 
-fn play(link: &mut dyn Link, mut control: &TcpStream, test: Test) -> Result<()> {
-    say(control, &Reply::Go)?;
+fn run_test(link: &mut dyn Link, mut control: &TcpStream, test: Test) -> Result<()> {
+    write_message(control, &Reply::Go)?;
     let flow = match test.exercise {
         Exercise::Send => Some(link.sink(test.duration)?),
         Exercise::Receive => link.source(test.duration).map(|()| None)?,
         Exercise::RoundTrip => link.echo(test.duration).map(|()| None)?,
     };
-    say(control, &Reply::Done(flow))?;
-    // Closing a queue pair discards what is on its way, so the client closes first.
+    write_message(control, &Reply::Done(flow))?;
+    // Closing a queue pair discards messages in flight, so the client closes first.
     control.read(&mut [0]).map(drop).map_err(Error::from)
 }
 

@@ -20,20 +20,19 @@ impl Target {
         if let Some(target) = peers().filter(|peer| peer.name == server).find_map(Self::of) {
             return Ok(target);
         }
+        let not_up =
+            |name: &str| Error::Other(format!("peer {name} is not up; see `rctun status`"));
+        let is_peer = peers().any(|peer| peer.name == server);
         let address =
-            resolve(server).map_err(|error| match peers().find(|p| p.name == server) {
-                Some(_) => Error::Other(format!("peer {server} is not up; see `rctun status`")),
-                None => error,
-            })?;
+            resolve(server).map_err(|error| if is_peer { not_up(server) } else { error })?;
         for peer in peers() {
             if peer.connections.iter().any(|connection| connection.remote.ip() == address) {
                 let tunnel = peer.identity.ok_or_else(|| format!("peer {} is not up", peer.name));
                 return Ok(Self { underlay: address, tunnel });
             }
             if peer.identity == Some(address) || peer.allowed_ips.contains(&address.into()) {
-                let down =
-                    || Error::Other(format!("peer {} is not up; see `rctun status`", peer.name));
-                return Ok(Self { tunnel: Ok(address), ..Self::of(peer).ok_or_else(down)? });
+                let target = Self::of(peer).ok_or_else(|| not_up(&peer.name))?;
+                return Ok(Self { tunnel: Ok(address), ..target });
             }
         }
         let reason = match daemons {
@@ -112,7 +111,7 @@ mod tests {
     fn a_tunnel_address_is_never_taken_for_the_underlay() {
         let error = Target::find("198.51.100.3", &[daemon()]).unwrap_err();
         assert!(error.to_string().contains("peer c is not up"), "{error}");
-        let stranger = Target::find("192.0.2.9", &[daemon()]).unwrap();
-        assert!(stranger.tunnel.unwrap_err().contains("no peer is connected at 192.0.2.9"));
+        let unknown = Target::find("192.0.2.9", &[daemon()]).unwrap();
+        assert!(unknown.tunnel.unwrap_err().contains("no peer is connected at 192.0.2.9"));
     }
 }

@@ -1,4 +1,4 @@
-//! A test over TCP, which the address sends through the tunnel or over the underlay.
+//! A test over TCP, through the tunnel or over the underlay, depending on the address.
 
 use std::io::{Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpStream};
@@ -7,7 +7,7 @@ use std::{io, panic, thread};
 
 use super::protocol::Flow;
 use super::wait::Deadline;
-use super::{Error, Link, PATIENCE, PING, Result};
+use super::{Error, Link, PING, Result, STALL_TIMEOUT};
 
 /// The bytes in one read or write.
 const BLOCK: usize = 128 << 10;
@@ -25,11 +25,11 @@ pub fn connect(address: SocketAddr) -> Result<TcpStream> {
     Ok(stream)
 }
 
-/// Makes small messages leave at once, and no call wait for ever.
+/// Turns off Nagle's algorithm, and gives every read and write a timeout.
 pub fn prepare(stream: &TcpStream) -> io::Result<()> {
     stream.set_nodelay(true)?;
-    stream.set_read_timeout(Some(PATIENCE))?;
-    stream.set_write_timeout(Some(PATIENCE))
+    stream.set_read_timeout(Some(STALL_TIMEOUT))?;
+    stream.set_write_timeout(Some(STALL_TIMEOUT))
 }
 
 /// One stream or more.
@@ -64,7 +64,7 @@ impl Link for TcpLink {
     }
 
     fn sink(&mut self, duration: Duration) -> Result<Flow> {
-        let (start, deadline) = (Instant::now(), Deadline::patient(duration));
+        let (start, deadline) = (Instant::now(), Deadline::with_margin(duration));
         let bytes = self.on_each(|mut stream| {
             let (mut block, mut bytes) = (vec![0; BLOCK], 0);
             loop {
@@ -89,7 +89,7 @@ impl Link for TcpLink {
     }
 
     fn echo(&mut self, duration: Duration) -> Result<()> {
-        let (deadline, mut message) = (Deadline::patient(duration), [0; PING]);
+        let (deadline, mut message) = (Deadline::with_margin(duration), [0; PING]);
         loop {
             deadline.left()?;
             match self.0[0].read(&mut message)? {

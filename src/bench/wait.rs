@@ -1,19 +1,19 @@
-//! Every wait of a test has an end.
+//! Deadlines, so that no test waits for ever.
 
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-use super::{Error, PATIENCE, Result};
+use super::{Error, Result, STALL_TIMEOUT};
 
 #[derive(Clone, Copy)]
 pub struct Deadline(Instant);
 
 impl Deadline {
-    /// For what should be over within `expected`.
-    pub fn patient(expected: Duration) -> Self {
-        Self::within(expected + PATIENCE)
+    /// Allows [`STALL_TIMEOUT`] more than `expected`.
+    pub fn with_margin(expected: Duration) -> Self {
+        Self::within(expected + STALL_TIMEOUT)
     }
 
     pub fn within(limit: Duration) -> Self {
@@ -23,11 +23,11 @@ impl Deadline {
     /// The time left, which is never zero.
     pub fn left(self) -> Result<Duration> {
         let left = self.0.saturating_duration_since(Instant::now());
-        if left.is_zero() { Err(Error::Late) } else { Ok(left) }
+        if left.is_zero() { Err(Error::Timeout) } else { Ok(left) }
     }
 }
 
-/// Sleeps until one of `fds` is readable or `limit` has passed, and says which one is.
+/// Sleeps until one of `fds` is readable or `limit` has passed, and returns its index.
 pub fn first_readable<'a>(
     fds: impl IntoIterator<Item = BorrowedFd<'a>>,
     limit: Duration,
