@@ -47,11 +47,11 @@ impl<'a> Frame<'a> {
     #[inline]
     pub fn fit(&self, mtu: u16, offloads: Offloads) -> Fit<'a> {
         let mtu = usize::from(mtu);
-        let taken = offloads.contains(self.needs) && self.handling() != Handling::Pieces;
-        if taken && self.packet.len() <= mtu {
+        let accepted = offloads.contains(self.needs) && self.handling() != Handling::Pieces;
+        if accepted && self.packet.len() <= mtu {
             return Fit::Whole;
         }
-        self.cut(mtu, taken).unwrap_or(Fit::Malformed)
+        self.cut(mtu, accepted).unwrap_or(Fit::Malformed)
     }
 
     /// The pieces of a frame from a peer, for a TUN that is not given it whole.
@@ -66,7 +66,7 @@ impl<'a> Frame<'a> {
         Ok(Pieces(Kind::Segments(Segments::new(self, transport)?)))
     }
 
-    fn cut(&self, mtu: usize, taken: bool) -> Result<Fit<'a>, Malformed> {
+    fn cut(&self, mtu: usize, accepted: bool) -> Result<Fit<'a>, Malformed> {
         let too_big = |len| len > mtu && !self.ip.may_fragment();
         if !self.offload.is_segmented() {
             if too_big(self.packet.len()) {
@@ -79,7 +79,7 @@ impl<'a> Frame<'a> {
         let transport = Transport::find(self)?;
         Ok(if too_big(transport.longest_segment(self)) {
             Fit::TooBig
-        } else if taken {
+        } else if accepted {
             Fit::Whole
         } else {
             Fit::Pieces(Pieces(Kind::Segments(Segments::new(self, transport)?)))

@@ -66,7 +66,7 @@ impl<'a> Fragments<'a> {
             // Adding keeps the offset and the flag of a packet that was a fragment already.
             let place = word(header, FRAGMENT_WORD) + u16::try_from(offset / UNIT).ok()?;
             set_word(header, FRAGMENT_WORD, if more { place | MORE_FRAGMENTS } else { place });
-            ip::seal_v4(header, len.try_into().ok()?);
+            ip::finish_v4(header, len.try_into().ok()?);
         }
 
         self.offset = more.then_some(offset + data.len());

@@ -53,16 +53,14 @@ impl<'a> Frame<'a> {
         self.ip.destination()
     }
 
-    /// Judges by the first [`HEADERS_LEN`] bytes, so that sender and receiver agree.
+    /// Looks only at the first [`HEADERS_LEN`] bytes, so that sender and receiver agree.
     #[inline]
     pub(super) fn handling(&self) -> Handling {
         if self.offload.is_tunnel() {
             let packet = &self.packet[..self.packet.len().min(HEADERS_LEN - OFFLOAD_LEN)];
             let is_simple = Self { packet, ..*self }.is_simple_tunnel();
             if is_simple { Handling::Tunnel } else { Handling::Pieces }
-        } else if self.offload.checksum().is_none()
-            || self.offload.names_checksum_behind(self.ip, 0)
-        {
+        } else if self.offload.checksum().is_none() || self.offload.checksum_follows(self.ip, 0) {
             Handling::Whole
         } else {
             Handling::Pieces
@@ -76,7 +74,7 @@ impl<'a> Frame<'a> {
             return false;
         };
         tunnel.udp_start == self.ip.len()
-            && self.offload.names_checksum_behind(tunnel.inner, tunnel.inner_start)
+            && self.offload.checksum_follows(tunnel.inner, tunnel.inner_start)
             && transport.segments(self) > 1
     }
 
@@ -92,7 +90,8 @@ impl<'a> Frame<'a> {
         let hash = words.fold(0, |hash: u64, word| {
             (hash.rotate_left(32) ^ u64::from(u32::from_be_bytes(*word))).wrapping_mul(GOLDEN_RATIO)
         });
-        // One product leaves neighbouring ports in step, and a small modulus would bunch them.
+        // After one multiplication, consecutive ports give evenly spaced hashes, which a small
+        // modulus would map to few buckets.
         ((hash ^ (hash >> 32)).wrapping_mul(GOLDEN_RATIO) >> 32) as u32
     }
 }

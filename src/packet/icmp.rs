@@ -15,7 +15,7 @@ use super::{Frame, OFFLOAD_LEN, ip};
 /// The longest frame that [`reply`] writes.
 pub const MAX_LEN: usize = OFFLOAD_LEN + V6_MIN_MTU as usize;
 
-/// An error is no longer than what every host takes.
+/// An error must fit the packet size that every host accepts.
 const V4_MAX_LEN: usize = 576;
 const V6_MIN_MTU: u16 = 1280;
 const ICMP_LEN: usize = 8;
@@ -32,7 +32,7 @@ pub enum Error {
 /// Writes the frame that tells the sender of `frame` about `error`, and returns its length.
 /// Returns `None` where RFC 1812 and RFC 4443 forbid an answer, or if `out` is too short.
 ///
-/// The error claims to come from the packet's destination. The kernel would discard one from an
+/// The error's source address is the packet's destination. The kernel would discard one from an
 /// address of its own, and this one passes reverse-path filtering.
 pub fn reply(frame: &Frame, error: Error, out: &mut [u8]) -> Option<usize> {
     let quote = |room: usize| &frame.packet[..frame.packet.len().min(room - ICMP_LEN)];
@@ -105,24 +105,24 @@ fn may_answer_v6(frame: &Frame, addresses: [Ipv6Addr; 2]) -> bool {
 /// Allows the kernel's default rate of errors: 1,000 a second, in bursts of at most 50.
 #[derive(Debug)]
 pub struct Limiter {
-    /// When the errors allowed so far will have been paid for.
-    paid: Instant,
+    /// When a whole burst will be allowed again. Each error moves this later by `INTERVAL`.
+    refilled_at: Instant,
 }
 
 impl Limiter {
-    const COST: Duration = Duration::from_millis(1);
+    const INTERVAL: Duration = Duration::from_millis(1);
     const BURST: u32 = 50;
 
     pub fn new(now: Instant) -> Self {
-        Self { paid: now }
+        Self { refilled_at: now }
     }
 
     /// Whether one more error may be sent. If so, it is counted.
     pub fn allow(&mut self, now: Instant) -> bool {
-        let paid = self.paid.max(now) + Self::COST;
-        let allowed = paid - now <= Self::COST * Self::BURST;
+        let refilled_at = self.refilled_at.max(now) + Self::INTERVAL;
+        let allowed = refilled_at - now <= Self::INTERVAL * Self::BURST;
         if allowed {
-            self.paid = paid;
+            self.refilled_at = refilled_at;
         }
         allowed
     }

@@ -126,7 +126,7 @@ pub(super) fn set_word(bytes: &mut [u8], at: usize, value: u16) {
 }
 
 /// Sets the length and the checksum of an IPv4 `header` for a packet of `len` bytes.
-pub(super) fn seal_v4(header: &mut [u8], len: u16) {
+pub(super) fn finish_v4(header: &mut [u8], len: u16) {
     set_word(header, 2, len);
     set_word(header, 10, 0);
     let sum = Sum16BitWords::new().add_slice(header).ones_complement();

@@ -1,4 +1,4 @@
-//! The virtio-net header of a TUN that offloads UDP tunnels, to and from the one that frames have.
+//! Converts between the usual virtio-net header and the longer one of a TUN with UDP tunnel offload.
 
 use zerocopy::little_endian::U16;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
@@ -19,8 +19,8 @@ pub struct LongHeader {
 impl LongHeader {
     pub const LEN: usize = size_of::<Self>();
 
-    /// The header for the frame that begins with `start`. The outer UDP header of a tunnel frame
-    /// is said to lie `shift` bytes behind its place, which is right behind the IP header.
+    /// The header for the frame that begins with `start`. For a tunnel frame, the offset given for
+    /// the outer UDP header is its true one, right after the IP header, plus `shift`.
     #[inline]
     pub fn new(start: &[u8], shift: u8) -> Option<Self> {
         let (short, packet) = offload::Header::read_from_prefix(start).ok()?;

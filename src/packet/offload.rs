@@ -1,4 +1,4 @@
-//! The virtio-net header: the work that a frame leaves to whoever takes it.
+//! The virtio-net header: the checksum and segmentation work still to be done on a frame.
 
 use etherparse::{IpNumber, TcpHeader, UdpHeader};
 use zerocopy::little_endian::U16;
@@ -118,7 +118,7 @@ impl Header {
     /// Whether the unfinished checksum is that of a whole TCP or UDP header right behind `ip`,
     /// which starts at `at`.
     #[inline]
-    pub fn names_checksum_behind(&self, ip: ip::Header, at: usize) -> bool {
+    pub fn checksum_follows(&self, ip: ip::Header, at: usize) -> bool {
         let (field, len) = match ip.protocol() {
             IpNumber::TCP => (ip::TCP_CHECKSUM, TcpHeader::MIN_LEN),
             IpNumber::UDP => (ip::UDP_CHECKSUM, UdpHeader::LEN),

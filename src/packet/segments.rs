@@ -51,13 +51,13 @@ impl Transport {
         (frame.ip.packet_len() - self.end).div_ceil(frame.offload.gso_size.into())
     }
 
-    /// The length of the first packet that the frame stands for.
+    /// The length of the first packet that the frame is split into.
     pub fn longest_segment(&self, frame: &Frame) -> usize {
         frame.packet.len().min(self.end + usize::from(frame.offload.gso_size))
     }
 }
 
-/// The packets that a segmented frame stands for.
+/// The packets that a segmented frame is split into.
 #[derive(Debug)]
 pub(super) struct Segments<'a> {
     frame: Frame<'a>,
@@ -96,7 +96,7 @@ impl<'a> Segments<'a> {
         packet[..end].copy_from_slice(headers);
         packet[end..].copy_from_slice(data);
 
-        self.seal_ip(self.frame.ip, packet)?;
+        self.finish_ip(self.frame.ip, packet)?;
 
         let transport_len = (len - start).try_into().ok()?;
         let header = &mut packet[start..end];
@@ -118,29 +118,29 @@ impl<'a> Segments<'a> {
         let sum = ip::transport_checksum(&packet[start..]);
         set_word(packet, checksum, sum);
         if let Some(tunnel) = self.tunnel {
-            self.seal_ip(tunnel.inner, &mut packet[tunnel.inner_start..])?;
-            self.seal_outer_udp(tunnel, packet, pseudo_header)?;
+            self.finish_ip(tunnel.inner, &mut packet[tunnel.inner_start..])?;
+            self.finish_outer_udp(tunnel, packet, pseudo_header)?;
         }
 
         self.written += 1;
         Some(OFFLOAD_LEN + len)
     }
 
-    /// Makes the copy of `header` at the start of `packet` that packet's own.
-    fn seal_ip(&self, header: ip::Header, packet: &mut [u8]) -> Option<()> {
+    /// Sets the length in the copy of `header` that starts `packet`, and for IPv4 the id and checksum.
+    fn finish_ip(&self, header: ip::Header, packet: &mut [u8]) -> Option<()> {
         let len = packet.len();
         match header {
             ip::Header::V4(first) => {
                 set_word(packet, 4, word(first, 4).wrapping_add(self.written));
-                ip::seal_v4(&mut packet[..header.len()], len.try_into().ok()?);
+                ip::finish_v4(&mut packet[..header.len()], len.try_into().ok()?);
             }
             ip::Header::V6(_) => set_word(packet, 4, (len - ip::V6_LEN).try_into().ok()?),
         }
         Some(())
     }
 
-    /// Sets the length and the checksum of the tunnel's UDP header, once all behind it is final.
-    fn seal_outer_udp(
+    /// Sets the length and the checksum of the tunnel's UDP header, once all later bytes are final.
+    fn finish_outer_udp(
         &self,
         tunnel: Tunnel,
         packet: &mut [u8],

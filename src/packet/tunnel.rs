@@ -25,11 +25,11 @@ impl<'a> Tunnel<'a> {
         let inner_start = usize::from(frame.offload.hdr_len);
         let rest = frame.packet.get(inner_start..).ok_or(Malformed)?;
         let inner = ip::Header::parse(rest, len - inner_start)?;
-        let is_sound = udp_start + UdpHeader::LEN <= inner_start
+        let is_valid = udp_start + UdpHeader::LEN <= inner_start
             && usize::from(word(frame.packet, udp_start + UDP_LENGTH)) == len - udp_start
             && inner_start + inner.len() <= frame.offload.csum_start.into()
             && frame.offload.can_segment(inner);
-        is_sound.then_some(Self { udp_start, inner_start, inner }).ok_or(Malformed)
+        is_valid.then_some(Self { udp_start, inner_start, inner }).ok_or(Malformed)
     }
 }
 
@@ -37,8 +37,8 @@ fn udp_start(frame: &Frame) -> Result<usize, Malformed> {
     let (protocol, start) = match frame.ip {
         ip::Header::V4(_) => (frame.ip.protocol(), frame.ip.len()),
         ip::Header::V6(_) => {
-            match Ipv6ExtensionsSlice::from_slice(frame.ip.protocol(), &frame.packet[ip::V6_LEN..])
-            {
+            let rest = &frame.packet[ip::V6_LEN..];
+            match Ipv6ExtensionsSlice::from_slice(frame.ip.protocol(), rest) {
                 Ok((headers, protocol, _)) if !headers.is_fragmenting_payload() => {
                     (protocol, ip::V6_LEN + headers.slice().len())
                 }
