@@ -4,7 +4,7 @@ use super::{CAPACITY, MAX_ENTRIES};
 
 /// The head of a scattered receive. It holds any packet of a 1,500-byte network.
 const HEAD: usize = 4096;
-/// The binary places of a reciprocal.
+/// The number of fractional bits in `Layout::reciprocal`.
 const SCALE: u32 = 40;
 
 /// A head followed by `fragments` equal fragments, together at least [`CAPACITY`] bytes.
@@ -18,7 +18,7 @@ pub struct Layout {
     reciprocal: u64,
 }
 
-/// How a message of some length lies in a receive.
+/// Which parts of a receive a message fills.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Trim {
     /// Bytes in the head.
@@ -36,11 +36,11 @@ impl Layout {
     /// The layout with the smallest fragments of whole `page`s, and of at least `min_fragment`
     /// bytes, whose scatter list has at most `max_entries` entries. One entry is a flat buffer.
     pub fn new(page: usize, max_entries: usize, min_fragment: usize) -> Self {
-        let most = max_entries.min(MAX_ENTRIES).saturating_sub(1);
-        let head = if most == 0 { CAPACITY.next_multiple_of(HEAD) } else { HEAD };
+        let max_fragments = max_entries.min(MAX_ENTRIES).saturating_sub(1);
+        let head = if max_fragments == 0 { CAPACITY.next_multiple_of(HEAD) } else { HEAD };
         let rest = CAPACITY.saturating_sub(head);
-        let fragment =
-            rest.div_ceil(most.max(1)).max(min_fragment.min(rest)).max(1).next_multiple_of(page);
+        let needed = rest.div_ceil(max_fragments.max(1));
+        let fragment = needed.max(min_fragment.min(rest)).max(1).next_multiple_of(page);
         let reciprocal = (1_u64 << SCALE).div_ceil(fragment as u64);
         Self { head, fragment, fragments: rest.div_ceil(fragment), reciprocal }
     }

@@ -3,7 +3,6 @@
 //! Every buffer has one owner at a time. The handles here cannot be cloned, and the bytes behind
 //! a handle are reached only through the pool that issued it.
 
-mod chain;
 mod layout;
 mod region;
 mod ring;
@@ -11,15 +10,14 @@ mod rx_pool;
 mod span;
 mod tx_pool;
 
-pub use chain::Chain;
 pub use layout::{Layout, Trim};
 pub use region::{Region, page_size};
 pub use ring::Ring;
-pub use rx_pool::RxPool;
+pub use rx_pool::{Chain, RxPool};
 pub use span::{Cursor, Span, Spans};
 pub use tx_pool::{TxBuffer, TxPool};
 
-/// What every buffer holds at least: a 64 KiB frame, and the headers in front of it.
+/// The minimum size of every buffer: a 64 KiB frame, and the headers in front of it.
 pub const CAPACITY: usize = 65_536 + 64;
 
 /// The longest scatter list: a head, and 4 KiB pages for the rest of [`CAPACITY`].

@@ -1,4 +1,4 @@
-//! An anonymous mapping, on huge pages where the system gives them.
+//! An anonymous mapping, on huge pages where the system has them.
 
 use std::io;
 use std::num::NonZeroUsize;
@@ -9,7 +9,6 @@ use nix::unistd::{SysconfVar, sysconf};
 
 const HUGE_PAGE: usize = 2 << 20;
 
-/// The system's page size.
 pub fn page_size() -> usize {
     let size = sysconf(SysconfVar::PAGE_SIZE).ok().flatten();
     size.and_then(|size| size.try_into().ok()).expect("Linux reports its page size")
@@ -31,7 +30,7 @@ unsafe impl Sync for Region {}
 
 impl Region {
     /// Maps `len` bytes: from reserved huge pages if there are any, else aligned so that the
-    /// kernel can use transparent ones. Less than one huge page is mapped plainly.
+    /// kernel can use transparent ones. Less than one huge page is mapped with small pages.
     pub fn new(len: usize) -> io::Result<Self> {
         if len < HUGE_PAGE {
             return Self::map(len, len, 1, MapFlags::empty());
@@ -40,7 +39,7 @@ impl Region {
         Self::map(len, rounded, 1, MapFlags::MAP_HUGETLB | MapFlags::MAP_HUGE_2MB).or_else(|_| {
             let region = Self::map(len, len + HUGE_PAGE, HUGE_PAGE, MapFlags::empty())?;
             // SAFETY: the range is this region's own mapping, and the advice keeps its contents.
-            // A kernel without transparent huge pages refuses, and small pages serve.
+            // A kernel without transparent huge pages refuses, and small pages are used.
             let _ = unsafe { madvise(region.mapping, region.mapped, MmapAdvise::MADV_HUGEPAGE) };
             Ok(region)
         })
@@ -55,12 +54,10 @@ impl Region {
         Ok(Self { mapping, mapped, start, len })
     }
 
-    /// The address of the first byte.
     pub fn addr(&self) -> u64 {
         self.start as u64
     }
 
-    /// The first byte.
     pub fn as_ptr(&self) -> *mut u8 {
         std::ptr::with_exposed_provenance_mut(self.start)
     }

@@ -3,9 +3,29 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::{Chain, Cursor, Layout, MAX_ENTRIES, Region, Sge, Span, Spans};
+use super::{Cursor, Layout, MAX_ENTRIES, Region, Sge, Span, Spans};
 
-/// Two stacks of free entries. The most recently freed memory is lent first, while it is warm.
+/// A head and its fragments, kept as the scatter list that is posted.
+///
+/// A chain goes back to its pool with [`RxPool::release`]; dropping it
+/// instead means that the pool never reuses its memory.
+#[derive(Debug)]
+#[must_use]
+pub struct Chain {
+    entries: [Sge; MAX_ENTRIES],
+    len: usize,
+    /// The pool that issued the chain, and that keeps its memory mapped.
+    pool: u64,
+}
+
+impl Chain {
+    /// The head, then the fragments. No entry is empty.
+    pub fn entries(&self) -> &[Sge] {
+        &self.entries[..self.len]
+    }
+}
+
+/// Two stacks of free entries. The most recently freed memory is lent first, while it is cached.
 #[derive(Debug)]
 pub struct RxPool {
     id: u64,
@@ -18,7 +38,6 @@ pub struct RxPool {
 }
 
 impl RxPool {
-    /// An empty pool.
     pub fn new(layout: Layout) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         Self {
@@ -158,7 +177,7 @@ mod tests {
         pool
     }
 
-    fn census<'a>(pool: &RxPool, lent: impl Iterator<Item = &'a Chain>) -> Vec<(u64, u32)> {
+    fn all_entries<'a>(pool: &RxPool, lent: impl Iterator<Item = &'a Chain>) -> Vec<(u64, u32)> {
         let mut all = [&pool.heads[..], &pool.fragments[..]].concat();
         all.extend(lent.flat_map(Chain::entries));
         let mut all: Vec<_> = all.iter().map(|entry| (entry.addr, entry.length)).collect();
@@ -190,7 +209,7 @@ mod tests {
         let mut pool = pool(Layout::new(4096, 32, 0), 1);
         let chain = pool.take().unwrap();
         for (entry, byte) in chain.entries().iter().zip(0u8..) {
-            // SAFETY: the test stands in for the device, and owns the chain.
+            // SAFETY: the test acts as the device, and owns the chain.
             unsafe { entry.as_ptr().write_bytes(byte, entry.length as usize) };
         }
         let mut cursor = pool.read(&chain, 2 * 4096 + 5);
@@ -211,7 +230,7 @@ mod tests {
         ) {
             let layout = Layout::new(page, entries, 0);
             let mut pool = pool(layout, 6);
-            let whole = census(&pool, [].iter());
+            let whole = all_entries(&pool, [].iter());
             prop_assert!(whole.windows(2).all(|w| w[0].0 + u64::from(w[0].1) <= w[1].0));
 
             let (mut posted, mut packets) = (Vec::new(), Vec::new());
@@ -234,7 +253,7 @@ mod tests {
                     _ => {}
                 }
                 prop_assert!(posted.iter().all(|c| c.entries().len() == 1 + layout.fragments()));
-                prop_assert_eq!(&census(&pool, posted.iter().chain(&packets)), &whole);
+                prop_assert_eq!(&all_entries(&pool, posted.iter().chain(&packets)), &whole);
             }
             posted.into_iter().chain(packets).for_each(|chain| pool.release(chain));
             prop_assert_eq!(pool.available(), pool.total());

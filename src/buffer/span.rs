@@ -53,11 +53,12 @@ impl Span<'_> {
         let last = first.wrapping_add(words.len()).cast::<u8>();
         // SAFETY: the reads cover exactly the span, which is readable, and need no alignment.
         unsafe {
-            words
-                .iter_mut()
-                .zip(0..)
-                .for_each(|(to, at)| *to = { first.add(at).read_volatile().0 }.to_ne_bytes());
-            rest.iter_mut().zip(0..).for_each(|(to, at)| *to = last.add(at).read_volatile());
+            for (at, to) in words.iter_mut().enumerate() {
+                *to = { first.add(at).read_volatile().0 }.to_ne_bytes();
+            }
+            for (at, to) in rest.iter_mut().enumerate() {
+                *to = last.add(at).read_volatile();
+            }
         }
     }
 
@@ -87,12 +88,7 @@ pub struct Cursor<'a> {
 
 impl<'a> From<Span<'a>> for Cursor<'a> {
     fn from(span: Span<'a>) -> Self {
-        Self {
-            spans: [span].into_iter().collect(),
-            at: 0,
-            remaining: span.size(),
-            is_private: false,
-        }
+        Self { spans: Spans::from_iter([span]), at: 0, remaining: span.size(), is_private: false }
     }
 }
 
@@ -105,7 +101,6 @@ impl<'a> Cursor<'a> {
         Self { spans, at: 0, remaining: len, is_private: true }
     }
 
-    /// Bytes not yet read.
     pub fn remaining(&self) -> usize {
         self.remaining
     }

@@ -54,7 +54,7 @@ pub struct TxPool {
     region: Arc<Region>,
     /// A stack, so that the buffer lent next is still in the cache.
     free: Vec<TxBuffer>,
-    /// By buffer, its unfinished sends.
+    /// The number of unfinished sends of each buffer.
     sends: Vec<usize>,
     posted: usize,
 }
