@@ -1,4 +1,4 @@
-//! One connection as the control thread sees it, from its first packet to its last.
+//! One connection as the control thread sees it.
 
 use std::io::{self, Read};
 use std::net::SocketAddr;
@@ -7,20 +7,19 @@ use std::sync::Arc;
 use nix::sys::epoll::EpollFlags;
 use socket2::Socket;
 
+use super::device;
 use super::greeting::{self, Decoded, Kind};
-use super::{device, socket};
 use crate::fabric::{ConnId, Event, Path};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum State {
     /// TCP's own handshake is under way.
-    Dialling,
+    Connecting,
     Resolved,
-    /// Our request is out.
-    Asking,
-    /// Accepted by the kernel, but without a whole request yet. The caller knows nothing of it.
-    Stranger,
-    Requested,
+    RequestSent,
+    /// Accepted by the kernel, but without a whole request yet. No event has reported it.
+    Unidentified,
+    RequestReceived,
     /// The socket's bytes belong to the lane.
     Established,
     Ended,
@@ -38,21 +37,29 @@ impl Connection {
         Self { socket: Arc::new(socket), remote, state, greeting: Vec::new() }
     }
 
-    /// What to wait for in the present state. Errors and hang-ups are reported unasked.
+    /// What to wait for in the present state. Errors and hang-ups are always reported.
     pub fn interest(&self) -> EpollFlags {
         let wanted = match self.state {
-            State::Dialling => EpollFlags::EPOLLOUT,
-            State::Asking | State::Stranger => EpollFlags::EPOLLIN,
+            State::Connecting => EpollFlags::EPOLLOUT,
+            State::RequestSent | State::Unidentified => EpollFlags::EPOLLIN,
             _ => EpollFlags::EPOLLRDHUP,
         };
         wanted | EpollFlags::EPOLLONESHOT
     }
 
-    /// Sends a greeting. A new socket always has room for it.
-    pub fn greet(&self, kind: Kind, data: &[u8]) -> io::Result<()> {
+    /// Sends a greeting, and enters the state that follows it. A new socket always has room for it.
+    pub fn send_greeting(&mut self, kind: Kind, data: &[u8]) -> io::Result<()> {
         let frame = greeting::encode(kind, data).ok_or(nix::Error::EMSGSIZE)?;
         let sent = self.socket.send_with_flags(&frame, libc::MSG_NOSIGNAL)?;
-        if sent == frame.len() { Ok(()) } else { Err(nix::Error::ENOBUFS.into()) }
+        if sent != frame.len() {
+            return Err(nix::Error::ENOBUFS.into());
+        }
+        self.state = match kind {
+            Kind::Request => State::RequestSent,
+            Kind::Accept => State::Established,
+            Kind::Reject => State::Ended,
+        };
+        Ok(())
     }
 
     /// Acts on the readiness that [`Self::interest`] asked for.
@@ -61,17 +68,17 @@ impl Connection {
             return Err(error);
         }
         let (state, event) = match self.state {
-            State::Dialling => (State::Resolved, Event::Resolved { id, path: self.path()? }),
-            State::Asking | State::Stranger => match (self.state, self.read_greeting()?) {
+            State::Connecting => (State::Resolved, Event::Resolved { id, path: self.path()? }),
+            State::RequestSent | State::Unidentified => match (self.state, self.read_greeting()?) {
                 (_, Decoded::Partial) => return Ok(None),
-                (State::Stranger, Decoded::Whole(Kind::Request, data)) => {
+                (State::Unidentified, Decoded::Whole(Kind::Request, data)) => {
                     let data = data.into();
-                    (State::Requested, Event::Request { id, path: self.path()?, data })
+                    (State::RequestReceived, Event::Request { id, path: self.path()?, data })
                 }
-                (State::Asking, Decoded::Whole(Kind::Accept, data)) => {
+                (State::RequestSent, Decoded::Whole(Kind::Accept, data)) => {
                     (State::Established, Event::Accepted { id, data: data.into() })
                 }
-                (State::Asking, Decoded::Whole(Kind::Reject, data)) => {
+                (State::RequestSent, Decoded::Whole(Kind::Reject, data)) => {
                     (State::Ended, Event::Rejected { id, data: data.into() })
                 }
                 _ => return Err(io::Error::other("what answers there is not rctun's TCP port")),
@@ -94,11 +101,8 @@ impl Connection {
     }
 
     fn path(&self) -> io::Result<Path> {
-        Ok(Path {
-            device: device(),
-            local: socket::local_address(&self.socket)?,
-            remote: self.remote,
-        })
+        let local = self.socket.local_addr()?.as_socket().ok_or(io::ErrorKind::InvalidData)?;
+        Ok(Path { device: device(), local, remote: self.remote })
     }
 }
 

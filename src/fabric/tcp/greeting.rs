@@ -38,7 +38,7 @@ pub(super) enum Decoded<'a> {
     Malformed,
 }
 
-/// Reads all that a socket has brought so far. Nothing may follow a greeting until it is answered.
+/// Decodes all the bytes received so far. Nothing may follow a greeting until it is answered.
 pub(super) fn decode(bytes: &[u8]) -> Decoded<'_> {
     let Some((header, data)) = bytes.split_first_chunk::<HEADER>() else { return Decoded::Partial };
     let [magic @ .., code, len] = *header;

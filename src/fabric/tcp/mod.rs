@@ -32,18 +32,18 @@ use crate::buffer::Region;
 /// Scatter entries in one receive.
 const MAX_ENTRIES: usize = 32;
 
-/// How many sockets may be waiting for their request. One more pushes out the oldest.
-const MAX_STRANGERS: usize = 256;
+/// How many sockets may be waiting for their request. Beyond that, the oldest is closed.
+const MAX_UNIDENTIFIED: usize = 256;
 
 /// How long a socket may take to send its request.
-const PATIENCE: Duration = Duration::from_secs(5);
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// How often deadlines are checked, and how long a listener rests after `accept` has failed.
+/// How often deadlines are checked, and how long a listener is paused after `accept` has failed.
 const TICK: Duration = Duration::from_millis(250);
 
-/// The most sockets that one call attends to without finding an event, so that a flood of
+/// The most sockets that one call handles without finding an event, so that a flood of
 /// connections cannot hold up the control thread.
-const TURNS: usize = 64;
+const MAX_SOCKETS_PER_CALL: usize = 64;
 
 /// The timer's token. Listeners and connections count up from it.
 const TIMER: u64 = 0;
@@ -62,17 +62,17 @@ fn device() -> Device {
     }
 }
 
-/// The control half. Every socket is watched one-shot, so one that is not asked for again rests.
+/// The control half. Every socket is watched one-shot, so it reports nothing until it is rearmed.
 pub struct Tcp {
     epoll: Epoll,
-    /// Runs only while there are strangers or resting listeners.
+    /// Runs only while there are unidentified connections or paused listeners.
     timer: TimerFd,
-    ticking: bool,
+    timer_running: bool,
     last_token: u64,
     listeners: BTreeMap<u64, (SocketAddr, Socket)>,
     connections: BTreeMap<ConnId, Connection>,
     /// The deadlines of connections that have sent no whole request, oldest first.
-    strangers: BTreeMap<ConnId, Instant>,
+    unidentified: BTreeMap<ConnId, Instant>,
 }
 
 impl Tcp {
@@ -82,15 +82,14 @@ impl Tcp {
         let flags = TimerFlags::TFD_CLOEXEC | TimerFlags::TFD_NONBLOCK;
         let timer = TimerFd::new(ClockId::CLOCK_MONOTONIC, flags).map_err(failed)?;
         epoll.add(&timer, EpollEvent::new(EpollFlags::EPOLLIN, TIMER)).map_err(failed)?;
-        let (listeners, connections, strangers) = Default::default();
         Ok(Self {
             epoll,
             timer,
-            ticking: false,
+            timer_running: false,
             last_token: TIMER,
-            listeners,
-            connections,
-            strangers,
+            listeners: BTreeMap::new(),
+            connections: BTreeMap::new(),
+            unidentified: BTreeMap::new(),
         })
     }
 
@@ -100,7 +99,8 @@ impl Tcp {
         Ok(self.last_token)
     }
 
-    fn add(&mut self, connection: Connection) -> io::Result<ConnId> {
+    fn add(&mut self, socket: Socket, remote: SocketAddr, state: State) -> io::Result<ConnId> {
+        let connection = Connection::new(socket, remote, state);
         let id = ConnId(self.watch(&connection.socket, connection.interest())?);
         self.connections.insert(id, connection);
         Ok(id)
@@ -111,75 +111,58 @@ impl Tcp {
         Ok(connection.filter(|it| states.contains(&it.state)).ok_or(nix::Error::ENOTCONN)?)
     }
 
-    /// Sends a greeting on a connection that is in state `from`, and moves it to state `to`.
-    fn greet(
-        &mut self,
-        id: ConnId,
-        [from, to]: [State; 2],
-        kind: Kind,
-        data: &[u8],
-    ) -> io::Result<()> {
-        let connection = self.connection(id, &[from])?;
-        connection.greet(kind, data)?;
-        connection.state = to;
-        self.watch_again(id)
-    }
-
-    fn watch_again(&self, id: ConnId) -> io::Result<()> {
-        match self.connections.get(&id).filter(|connection| connection.state != State::Ended) {
-            Some(it) => {
-                Ok(self.epoll.modify(&it.socket, &mut EpollEvent::new(it.interest(), id.0))?)
-            }
-            None => Ok(()),
+    fn rearm(&self, id: ConnId) -> io::Result<()> {
+        if let Some(it) = self.connections.get(&id).filter(|it| it.state != State::Ended) {
+            self.epoll.modify(&it.socket, &mut EpollEvent::new(it.interest(), id.0))?;
         }
+        Ok(())
     }
 
-    fn listen_again(&self, token: u64) -> nix::Result<()> {
+    fn rearm_listener(&self, token: u64) -> nix::Result<()> {
         self.epoll.modify(&self.listeners[&token].1, &mut EpollEvent::new(LISTENING, token))
     }
 
-    fn set_ticking(&mut self, on: bool) {
+    fn set_timer(&mut self, on: bool) {
         // Setting the timer also clears it. That fails only for a time that is out of range.
         let next = if on { TICK } else { Duration::ZERO };
         let set = self.timer.set(Expiration::OneShot(next.into()), TimerSetTimeFlags::empty());
-        self.ticking = on && set.is_ok();
+        self.timer_running = on && set.is_ok();
     }
 
     fn tick(&mut self, now: Instant) {
-        while let Some((&id, _)) = self.strangers.first_key_value().filter(|(_, due)| **due <= now)
+        while let Some((&id, _)) =
+            self.unidentified.first_key_value().filter(|(_, due)| **due <= now)
         {
             self.close(id);
         }
-        let resting = self.listeners.keys().filter(|&&token| self.listen_again(token).is_err());
-        self.set_ticking(resting.count() > 0 || !self.strangers.is_empty());
+        let paused = self.listeners.keys().filter(|&&token| self.rearm_listener(token).is_err());
+        self.set_timer(paused.count() > 0 || !self.unidentified.is_empty());
     }
 
-    /// Takes in one socket. On a failure, such as having no descriptor left, the listener stays
-    /// readable: it then rests until the next tick.
-    fn admit(&mut self, token: u64) {
+    /// Accepts one socket. On a failure, such as having no descriptor left, the listener stays
+    /// readable: it is then not rearmed until the next tick.
+    fn accept_socket(&mut self, token: u64) {
         let accepted = socket::accept(&self.listeners[&token].1);
-        if let Ok(id) =
-            accepted.and_then(|(s, from)| self.add(Connection::new(s, from, State::Stranger)))
-        {
-            self.strangers.insert(id, Instant::now() + PATIENCE);
-            if self.strangers.len() > MAX_STRANGERS
-                && let Some((oldest, _)) = self.strangers.pop_first()
+        if let Ok(id) = accepted.and_then(|(new, from)| self.add(new, from, State::Unidentified)) {
+            self.unidentified.insert(id, Instant::now() + REQUEST_TIMEOUT);
+            if self.unidentified.len() > MAX_UNIDENTIFIED
+                && let Some((oldest, _)) = self.unidentified.pop_first()
             {
                 self.close(oldest);
             }
             // If this fails, the next tick tries again.
-            let _ = self.listen_again(token);
+            let _ = self.rearm_listener(token);
         }
-        if !self.ticking {
-            self.set_ticking(true);
+        if !self.timer_running {
+            self.set_timer(true);
         }
     }
 
     fn advance(&mut self, id: ConnId) -> Option<Event> {
         let outcome = self.connections.get_mut(&id)?.advance(id);
-        match outcome.and_then(|event| self.watch_again(id).map(|()| event)) {
-            Ok(event) => event.inspect(|_| _ = self.strangers.remove(&id)),
-            Err(_) if self.strangers.contains_key(&id) => {
+        match outcome.and_then(|event| self.rearm(id).map(|()| event)) {
+            Ok(event) => event.inspect(|_| _ = self.unidentified.remove(&id)),
+            Err(_) if self.unidentified.contains_key(&id) => {
                 self.close(id);
                 None
             }
@@ -200,12 +183,12 @@ unsafe impl Fabric for Tcp {
     }
 
     fn next_event(&mut self) -> Option<Event> {
-        for _ in 0..TURNS {
+        for _ in 0..MAX_SOCKETS_PER_CALL {
             let mut ready = [EpollEvent::empty()];
             self.epoll.wait(&mut ready, EpollTimeout::ZERO).ok().filter(|&count| count > 0)?;
             match ready[0].data() {
                 TIMER => self.tick(Instant::now()),
-                token if self.listeners.contains_key(&token) => self.admit(token),
+                token if self.listeners.contains_key(&token) => self.accept_socket(token),
                 token => {
                     if let Some(event) = self.advance(ConnId(token)) {
                         return Some(event);
@@ -236,7 +219,7 @@ unsafe impl Fabric for Tcp {
     /// Makes the TCP connection, since only that shows the local address.
     fn resolve(&mut self, remote: SocketAddr, tos: Option<u8>) -> Result<ConnId, Error> {
         socket::connect(remote, tos)
-            .and_then(|socket| self.add(Connection::new(socket, remote, State::Dialling)))
+            .and_then(|socket| self.add(socket, remote, State::Connecting))
             .map_err(|error| Error::call(format!("connect to {remote} by TCP"), error))
     }
 
@@ -271,34 +254,39 @@ unsafe impl Fabric for Tcp {
             return Err(Error::Other(format!("TCP takes at most {MAX_ENTRIES} scatter entries")));
         }
         let Connection { socket, state, .. } = self
-            .connection(id, &[State::Resolved, State::Requested])
+            .connection(id, &[State::Resolved, State::RequestReceived])
             .map_err(|error| Error::call("use a TCP connection", error))?;
-        let stream = Stream::new(socket.clone(), *state == State::Requested, capacity);
+        let stream = Stream::new(socket.clone(), *state == State::RequestReceived, capacity);
         Ok(QueuePair { max_inline: 0, object: Box::new(stream) })
     }
 
     fn connect(&mut self, id: ConnId, data: &[u8]) -> Result<(), Error> {
-        self.greet(id, [State::Resolved, State::Asking], Kind::Request, data)
+        self.connection(id, &[State::Resolved])
+            .and_then(|connection| connection.send_greeting(Kind::Request, data))
+            .and_then(|()| self.rearm(id))
             .map_err(|error| Error::call("send a request by TCP", error))
     }
 
     fn accept(&mut self, id: ConnId, data: &[u8], tos: Option<u8>) -> Result<(), Error> {
-        self.connection(id, &[State::Requested])
-            .and_then(|connection| socket::set_tos(&connection.socket, connection.remote, tos))
-            .and_then(|()| {
-                self.greet(id, [State::Requested, State::Established], Kind::Accept, data)
-            })
-            .map_err(|error| Error::call("accept a request by TCP", error))
+        let mut accept = || {
+            let connection = self.connection(id, &[State::RequestReceived])?;
+            socket::set_tos(&connection.socket, connection.remote, tos)?;
+            connection.send_greeting(Kind::Accept, data)?;
+            self.rearm(id)
+        };
+        accept().map_err(|error| Error::call("accept a request by TCP", error))
     }
 
     fn reject(&mut self, id: ConnId, data: &[u8]) {
-        // A peer that cannot be told why still sees the connection close.
-        let _ = self.greet(id, [State::Requested, State::Ended], Kind::Reject, data);
+        if let Ok(connection) = self.connection(id, &[State::RequestReceived]) {
+            // If the reason cannot be sent, the peer still sees the connection close.
+            let _ = connection.send_greeting(Kind::Reject, data);
+        }
         self.close(id);
     }
 
     fn close(&mut self, id: ConnId) {
-        self.strangers.remove(&id);
+        self.unidentified.remove(&id);
         if let Some(connection) = self.connections.remove(&id) {
             // This fails only for a socket that is not connected, or no longer.
             let _ = connection.socket.shutdown(Shutdown::Both);

@@ -1,4 +1,4 @@
-//! A lane's sockets behind one epoll descriptor, in the part of a completion queue.
+//! A lane's sockets behind one epoll descriptor, which acts as a completion queue.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -9,8 +9,8 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 use super::stream::{Completions, Stream};
 use crate::fabric::{Cause, Completion, PostError, QueuePair, Queues, ReceiveRequest, SendRequest};
 
-/// The token of the descriptor that announces completions which no socket will.
-const BELL: u64 = u64::MAX;
+/// The token of `wake_fd`, which signals the completions that a post produces, since no socket does.
+const WAKE: u64 = u64::MAX;
 
 struct Adopted {
     stream: Box<Stream>,
@@ -20,9 +20,9 @@ struct Adopted {
 
 pub(super) struct TcpQueues {
     epoll: Epoll,
-    bell: EventFd,
+    wake_fd: EventFd,
     armed: bool,
-    rung: bool,
+    woken: bool,
     pairs: Vec<Option<Adopted>>,
     done: Completions,
 }
@@ -30,14 +30,14 @@ pub(super) struct TcpQueues {
 impl TcpQueues {
     pub fn new(entries: usize) -> nix::Result<Self> {
         let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
-        let bell = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
-        epoll.add(&bell, EpollEvent::new(EpollFlags::EPOLLIN, BELL))?;
+        let wake_fd = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?;
+        epoll.add(&wake_fd, EpollEvent::new(EpollFlags::EPOLLIN, WAKE))?;
         let done = Completions::with_capacity(entries);
-        Ok(Self { epoll, bell, armed: false, rung: false, pairs: Vec::new(), done })
+        Ok(Self { epoll, wake_fd, armed: false, woken: false, pairs: Vec::new(), done })
     }
 
-    /// Lets `action` work on a stream, then watches for what the stream needs next.
-    fn drive<T>(
+    /// Runs `action` on a stream, then updates the events that epoll watches its socket for.
+    fn with_stream<T>(
         &mut self,
         index: usize,
         action: impl FnOnce(&mut Stream, &mut Completions) -> T,
@@ -73,8 +73,8 @@ impl TcpQueues {
         queue: impl Fn(&mut Stream, &T) -> nix::Result<()>,
     ) -> Result<(), PostError> {
         let before = self.done.len();
-        let result = self.drive(index, |stream, done| {
-            // Sends that are already waiting mean a full socket, and epoll says when that ends.
+        let result = self.with_stream(index, |stream, done| {
+            // Sends that are already waiting mean a full socket, and epoll reports when it has room.
             let blocked = stream.has_sends();
             let result = chain.iter().enumerate().try_for_each(|(posted, request)| {
                 queue(stream, request).map_err(|error| PostError { posted, source: error.into() })
@@ -86,7 +86,7 @@ impl TcpQueues {
         });
         if self.armed && self.done.len() > before {
             self.armed = false;
-            self.rung |= self.bell.write(1).is_ok();
+            self.woken |= self.wake_fd.write(1).is_ok();
         }
         result
     }
@@ -99,17 +99,17 @@ unsafe impl Queues for TcpQueues {
         let stream = pair.downcast();
         self.pairs.resize_with(self.pairs.len().max(index + 1), || None);
         self.pairs[index] = Some(Adopted { stream, interest: EpollFlags::empty() });
-        self.drive(index, |_, _| ());
+        self.with_stream(index, |_, _| ());
     }
 
     fn release(&mut self, index: usize) -> QueuePair {
-        self.drive(index, |stream, _| stream.open = false);
+        self.with_stream(index, |stream, _| stream.open = false);
         let Adopted { stream, .. } = self.pairs[index].take().expect("an adopted index");
         QueuePair { max_inline: 0, object: stream }
     }
 
     unsafe fn post_send(&mut self, index: usize, sends: &[SendRequest]) -> Result<(), PostError> {
-        // SAFETY: the caller's promise is the one that the stream needs.
+        // SAFETY: the stream has the same requirements as this function.
         self.post(index, sends, |stream, send| unsafe { stream.queue_send(send) })
     }
 
@@ -118,23 +118,22 @@ unsafe impl Queues for TcpQueues {
         index: usize,
         receives: &[ReceiveRequest],
     ) -> Result<(), PostError> {
-        // SAFETY: the caller's promise is the one that the stream needs.
+        // SAFETY: the stream has the same requirements as this function.
         self.post(index, receives, |stream, receive| unsafe { stream.queue_receive(receive) })
     }
 
     fn poll(&mut self, into: &mut Vec<Completion>, max: usize) -> io::Result<()> {
         let mut events = [EpollEvent::empty(); 16];
-        let ready = if self.done.len() < max {
-            self.epoll.wait(&mut events, EpollTimeout::ZERO).or_else(|error| match error {
-                nix::Error::EINTR => Ok(0),
-                _ => Err(error),
-            })?
-        } else {
-            0
-        };
-        for event in events[..ready].iter().filter(|event| event.data() != BELL) {
+        let mut ready = 0;
+        if self.done.len() < max {
+            ready = match self.epoll.wait(&mut events, EpollTimeout::ZERO) {
+                Err(nix::Error::EINTR) => 0,
+                result => result?,
+            };
+        }
+        for event in events[..ready].iter().filter(|event| event.data() != WAKE) {
             let index = event.data().try_into().expect("the token was an index");
-            self.drive(index, |stream, done| {
+            self.with_stream(index, |stream, done| {
                 if event.events() != EpollFlags::EPOLLOUT {
                     stream.read(done);
                 }
@@ -153,8 +152,8 @@ unsafe impl Queues for TcpQueues {
     }
 
     fn acknowledge(&mut self) {
-        if self.rung {
-            self.rung = self.bell.read().is_err();
+        if self.woken {
+            self.woken = self.wake_fd.read().is_err();
         }
     }
 

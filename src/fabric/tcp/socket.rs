@@ -7,15 +7,15 @@ use socket2::{Domain, Socket, Type};
 
 /// The kernel lowers this to `net.core.somaxconn`.
 const BACKLOG: i32 = 4096;
-/// A socket takes no more while it holds this much that TCP has not sent. Without receipts from the
+/// A socket accepts no writes while it holds this many unsent bytes. Without receipts from the
 /// peer, nothing else would keep megabytes from queueing there.
-const MOST_UNSENT: u32 = 128 << 10;
+const MAX_UNSENT: u32 = 128 << 10;
 
 fn open(address: SocketAddr) -> io::Result<Socket> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
     // Accepted sockets inherit these from their listener.
     socket.set_tcp_nodelay(true)?;
-    socket.set_tcp_notsent_lowat(MOST_UNSENT)?;
+    socket.set_tcp_notsent_lowat(MAX_UNSENT)?;
     Ok(socket)
 }
 
@@ -43,10 +43,6 @@ pub(super) fn connect(remote: SocketAddr, tos: Option<u8>) -> io::Result<Socket>
 pub(super) fn accept(listener: &Socket) -> io::Result<(Socket, SocketAddr)> {
     let (socket, remote) = listener.accept4(libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK)?;
     Ok((socket, remote.as_socket().ok_or(io::ErrorKind::InvalidData)?))
-}
-
-pub(super) fn local_address(socket: &Socket) -> io::Result<SocketAddr> {
-    Ok(socket.local_addr()?.as_socket().ok_or(io::ErrorKind::InvalidData)?)
 }
 
 pub(super) fn set_tos(socket: &Socket, remote: SocketAddr, tos: Option<u8>) -> io::Result<()> {

@@ -1,4 +1,4 @@
-//! A socket in the part of a queue pair: posted work on one side, frames on the other.
+//! A socket that acts as a queue pair: it writes sends as frames, and reads frames into receives.
 
 use std::collections::VecDeque;
 use std::io::{self, IoSlice, IoSliceMut, Read};
@@ -18,12 +18,12 @@ use crate::fabric::{
 /// A frame's length, big-endian.
 const PREFIX: usize = 4;
 
-/// How far a read goes past the end of the current frame. It brings the next prefix, and with it
-/// any small frames whole, so that none of them costs a system call.
+/// How far a read goes past the end of the current frame. This fetches the next prefix and any
+/// small frames, so that they need no system call of their own.
 const LOOKAHEAD: usize = 512;
 
-/// Reads of one socket in one poll: fair to the others, and the data is used while it is cached.
-const READS_PER_TURN: usize = 8;
+/// The most reads of one socket per poll, so that others are served and data is used while cached.
+const READS_PER_POLL: usize = 8;
 
 pub(super) type Completions = VecDeque<Completion>;
 
@@ -42,9 +42,9 @@ pub(super) struct Stream {
     sends: VecDeque<SendRequest>,
     /// How much of the oldest send's frame the socket has taken.
     written: usize,
-    /// Each receive's id, and how many of `entries` are its own.
+    /// Each receive's id, and how many of `entries` belong to it.
     receives: VecDeque<(u64, usize)>,
-    /// What is still empty of each receive.
+    /// The unfilled part of each receive.
     entries: VecDeque<Sge>,
     incoming: Option<Incoming>,
     /// Between reads this holds at most part of a prefix.
@@ -107,7 +107,7 @@ impl Stream {
         Ok(())
     }
 
-    /// Ends the connection, which both control threads then hear of.
+    /// Shuts the socket down, so that the control threads on both sides get an event.
     pub fn fail(&mut self, error: Cause) {
         self.error.get_or_insert(error);
         // A socket that the peer has reset is shut down already.
@@ -140,7 +140,7 @@ impl Stream {
             IoSlice::advance_slices(&mut unwritten, self.written);
             match self.socket.send_vectored_with_flags(unwritten, libc::MSG_NOSIGNAL) {
                 Ok(len) => self.written += len,
-                Err(error) => return self.interrupted(&error),
+                Err(error) => return self.on_io_error(&error),
             }
             for _ in &prefixes {
                 let send = self.sends[0];
@@ -153,15 +153,15 @@ impl Stream {
         }
     }
 
-    /// Reads frames until the socket is empty or has had its turn.
+    /// Reads frames until the socket is empty, or [`READS_PER_POLL`] is reached.
     pub fn read(&mut self, done: &mut Completions) {
-        for _ in 0..READS_PER_TURN {
+        for _ in 0..READS_PER_POLL {
             let missing = self.incoming.as_ref().map_or(0, |frame| frame.missing);
             let wanted = missing + LOOKAHEAD - self.ahead_len;
             let len = match self.read_once(missing) {
                 Ok(0) => return self.fail(Cause::Other("the peer closed the connection")),
                 Ok(len) => len,
-                Err(error) => return self.interrupted(&error),
+                Err(error) => return self.on_io_error(&error),
             };
             self.ahead_len += len.saturating_sub(missing);
             self.advance(len.min(missing), done);
@@ -176,7 +176,7 @@ impl Stream {
 
     fn read_once(&mut self, missing: usize) -> io::Result<usize> {
         let mut slices = ArrayVec::<_, { MAX_ENTRIES + 1 }>::new();
-        slices.extend(room(&mut self.entries, missing).map(IoSliceMut::new));
+        slices.extend(unfilled(&mut self.entries, missing).map(IoSliceMut::new));
         slices.push(IoSliceMut::new(&mut self.ahead[self.ahead_len..]));
         (&*self.socket).read_vectored(&mut slices)
     }
@@ -193,7 +193,7 @@ impl Stream {
             }
             let mut body = &rest[..rest.len().min(len as usize)];
             let copied = body.len();
-            for part in room(&mut self.entries, copied) {
+            for part in unfilled(&mut self.entries, copied) {
                 part.copy_from_slice(&body[..part.len()]);
                 body = &body[part.len()..];
             }
@@ -224,7 +224,7 @@ impl Stream {
         }
     }
 
-    fn interrupted(&mut self, error: &io::Error) {
+    fn on_io_error(&mut self, error: &io::Error) {
         match error.kind() {
             io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted => {}
             io::ErrorKind::TimedOut => self.fail(Cause::Unacknowledged),
@@ -234,7 +234,7 @@ impl Stream {
 }
 
 /// The next `len` empty bytes of the posted receives, as at most one slice for each entry.
-fn room(entries: &mut VecDeque<Sge>, mut len: usize) -> impl Iterator<Item = &mut [u8]> {
+fn unfilled(entries: &mut VecDeque<Sge>, mut len: usize) -> impl Iterator<Item = &mut [u8]> {
     entries.iter().filter(|entry| entry.length > 0).map_while(move |entry| {
         let part = len.min(entry.length as usize);
         len -= part;
