@@ -12,7 +12,7 @@ impl Registration {
         device: DeviceId,
         region: Arc<Region>,
     ) -> Result<Self, Error> {
-        // SAFETY: only remote access puts a duty on the caller.
+        // SAFETY: `register` has requirements only for remote access.
         unsafe { fabric.register(device, region, Access::Local) }
     }
 }
@@ -45,7 +45,7 @@ pub struct WritableChunk {
 impl WritableChunk {
     pub fn new(fabric: &mut dyn Fabric, device: DeviceId, region: Region) -> Result<Self, Error> {
         let region = Arc::new(region);
-        // SAFETY: the region came by value, so no pool has it, and a ring lends no reference to it.
+        // SAFETY: the region came by value, so no pool has it, and a ring creates no reference to it.
         unsafe {
             let registration = fabric.register(device, region.clone(), Access::RemoteWrite)?;
             Ok(Self { ring: Ring::new(region), registration })

@@ -30,7 +30,7 @@ pub enum Done {
         byte_len: usize,
         immediate: Option<u32>,
     },
-    /// Sends are finished, and their buffers are back in the pool. `reported` of them were named by
+    /// Sends are finished, and their buffers are back in the pool. `reported` of them were marked by
     /// [`DeviceQueues::report_last_send`].
     Sent {
         reported: usize,
@@ -138,9 +138,7 @@ impl DeviceQueues {
 
     /// Takes over a pair under an index that is not in use.
     pub fn attach(&mut self, index: usize, pair: QueuePair, capacity: Capacity) {
-        if self.pairs.len() <= index {
-            self.pairs.resize_with(index + 1, || None);
-        }
+        self.pairs.resize_with(self.pairs.len().max(index + 1), || None);
         assert!(self.pairs[index].is_none() && (index as u64) < SEND_BIT);
         self.generation = self.generation.wrapping_add(1);
         self.pairs[index] = Some(Pair {
@@ -166,7 +164,7 @@ impl DeviceQueues {
         Detached(self.queues.release(index), pair.id)
     }
 
-    /// Forgets a detached pair, and returns how many packets it had not seen acknowledged. Without
+    /// Removes a detached pair, and returns how many of its packets were unacknowledged. Without
     /// `proof` the device may still use the pair's buffers, so they never return to their pools.
     pub fn reclaim(&mut self, index: usize, proof: Option<Destroyed>, tx: &mut TxPool) -> usize {
         let pair = self.pairs[index].take_if(|pair| !pair.attached).expect("the pair is detached");
@@ -248,7 +246,7 @@ impl DeviceQueues {
         self.stage(index, data, op, Some(buffer), packets)
     }
 
-    /// Asks to be told when the pair's newest send, which is staged or was just posted, is finished.
+    /// Makes [`Done::Sent`] count the pair's newest send, which is staged or was just posted.
     pub fn report_last_send(&mut self, index: usize) {
         let sent = attached(&mut self.pairs, index).sends.back_mut().expect("there is a send");
         (sent.reported, sent.signalled) = (true, true);
@@ -298,11 +296,11 @@ impl DeviceQueues {
     /// Posts the staged chain. After an error the pair is good only for detaching.
     pub fn post_sends(&mut self) -> io::Result<()> {
         let Some(last) = self.staged.last_mut() else { return Ok(()) };
-        // Only a completion frees these buffers, and no later send may come to bring one.
+        // Only a completion frees these buffers, and there may be no later send to produce one.
         last.signalled = true;
         let sends = &mut attached(&mut self.pairs, self.staged_for).sends;
         sends.back_mut().expect("each staged send has its record").signalled = true;
-        // A header may grant a receive that is only staged. If that fails, no send may go.
+        // A header may grant a receive that is only staged. If posting it fails, nothing is sent.
         self.post_receives(self.staged_for).inspect_err(|_| self.staged.clear())?;
         // SAFETY: each entry lies in `tx` or in a head of `pool`, both registered as long as
         // `self`. Its handle stays in `sends`, or the control buffer stays busy, until a completion
@@ -312,7 +310,7 @@ impl DeviceQueues {
         posted.map_err(|error| error.source)
     }
 
-    /// Fetches a batch for [`Self::next`], and says how large it is.
+    /// Fetches a batch for [`Self::next`], and returns its size.
     pub fn poll(&mut self) -> io::Result<usize> {
         assert_eq!(self.taken, self.completions.len(), "a batch was left unread");
         self.completions.clear();
@@ -339,7 +337,7 @@ impl DeviceQueues {
             let current =
                 |pair: &&mut Pair| pair.attached && pair.id == completion.wr_id & !SEND_BIT;
             let Some(pair) = pair.filter(current) else { continue };
-            // After a failure the order of completions proves nothing, so no buffer is freed.
+            // After a failure the order of completions is unreliable, so no buffer is freed.
             pair.failed |= completion.error.is_some();
             let done = match completion.error {
                 Some(cause) => Done::Failed(cause),

@@ -1,4 +1,4 @@
-//! What carries messages, described at the level of verbs.
+//! The transports that carry messages, behind traits at the level of verbs.
 //!
 //! A fabric has two halves. The control thread holds the [`Fabric`], which makes and ends
 //! connections. Each lane holds, per device, one [`Queues`]: a completion queue and the queue
@@ -43,7 +43,7 @@ pub struct DeviceId(pub u32);
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Device {
     pub id: DeviceId,
-    /// For people only, such as `mlx5_0`: devices are chosen by address.
+    /// For display only, such as `mlx5_0`: devices are chosen by address.
     pub name: String,
     /// `InfiniBand`, `RoCE`, `iWARP`, `TCP` or `memory`.
     pub kind: &'static str,
@@ -99,7 +99,7 @@ pub enum Error {
     /// The text names the limit, what was asked for, and the fix.
     #[error("{0}")]
     LockedMemory(String),
-    /// `action` reads on from "cannot", as in "create a queue pair on mlx5_0".
+    /// `action` follows the word "cannot", as in "create a queue pair on mlx5_0".
     #[error("cannot {action}: {source}")]
     Call { action: String, source: io::Error },
     #[error("{0}")]
@@ -126,7 +126,7 @@ pub enum Access {
 pub struct Registration {
     pub lkey: u32,
     pub rkey: u32,
-    // Declared before the region, so that the device lets go before the memory is unmapped.
+    // Declared before the region, so that the memory is deregistered before it is unmapped.
     _object: Box<dyn Any + Send>,
     region: Arc<Region>,
 }
@@ -149,7 +149,7 @@ impl Registration {
     }
 }
 
-/// Names a [`Queues`] to the fabric that made it, after the queues have moved to their lane.
+/// Identifies a [`Queues`] to the fabric that made it, after the queues have moved to their lane.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct QueuesId(pub u64);
 
@@ -161,7 +161,7 @@ pub struct Capacity {
     pub receive_entries: usize,
 }
 
-/// A queue pair on its way to or from a lane.
+/// A queue pair that is being passed to or from a lane.
 pub struct QueuePair {
     /// The longest send that may be posted inline. It can be zero.
     pub max_inline: usize,
@@ -177,7 +177,7 @@ pub trait PairObject: Any + Send {
 }
 
 impl QueuePair {
-    /// For the fabric that made the pair.
+    /// Recovers the fabric's own type. Panics if another fabric made the pair.
     pub fn downcast<T: PairObject>(self) -> Box<T> {
         (self.object as Box<dyn Any>).downcast().expect("the pair is of this fabric")
     }
@@ -191,7 +191,7 @@ impl fmt::Debug for QueuePair {
 
 /// The control thread's half of a fabric.
 ///
-/// Every id that `resolve` returns or an [`Event::Request`] brings must be closed, after its
+/// Every id that `resolve` returns or an [`Event::Request`] carries must be closed, after its
 /// queue pair has been dropped. A closed id gets no more events, and an id that is closed or
 /// unknown makes a call fail or do nothing.
 ///
@@ -199,13 +199,12 @@ impl fmt::Debug for QueuePair {
 /// [`Self::register`] must return a registration of the region that it was given, with no more
 /// access than was asked for, and must give that region to nothing else.
 pub unsafe trait Fabric: Send {
-    /// What to sleep on once [`Self::next_event`] has given `None`. It stays the same descriptor.
+    /// The descriptor to sleep on once [`Self::next_event`] has returned `None`. It never changes.
     fn fd(&self) -> BorrowedFd<'_>;
 
-    /// The next event, if one is waiting.
     fn next_event(&mut self) -> Option<Event>;
 
-    /// Listens on one local address, and names its device.
+    /// Listens on one local address, and returns its device.
     fn listen(&mut self, address: SocketAddr) -> Result<Device, Error>;
 
     fn unlisten(&mut self, address: SocketAddr);
@@ -252,6 +251,6 @@ pub unsafe trait Fabric: Send {
     /// Ends the connection in whatever state it is, and tells the peer.
     fn close(&mut self, id: ConnId);
 
-    /// Lets go of a removed device, once nothing made on it is left. The removal waits for this.
+    /// Closes a removed device, once all its objects are dropped. The kernel's removal waits for this.
     fn forget(&mut self, device: DeviceId);
 }

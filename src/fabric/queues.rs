@@ -57,7 +57,7 @@ pub enum Cause {
     Other(&'static str),
 }
 
-/// A chain of which only the first `posted` requests went in.
+/// A chain of which only the first `posted` requests were accepted.
 #[derive(Debug)]
 pub struct PostError {
     pub posted: usize,
@@ -69,13 +69,14 @@ pub struct PostError {
 /// Dropping it destroys the queue pairs that it still holds, then the completion queue.
 ///
 /// # Safety
-/// Buffers are reused on the word of this trait. So an implementation must touch only posted memory,
+/// Callers reuse buffers based on completions. So an implementation must touch only posted memory,
 /// and report each queue's completions in the order of posting, under the posted `wr_id`. It must
 /// be done with a request's memory when it reports success for it or for a later send. `release`
 /// must return the adopted pair, whose [`destroy`](super::PairObject::destroy) may succeed only if
 /// the device is done with all its memory.
 pub unsafe trait Queues: Send {
-    /// The longest send that a later send's completion vouches for. Longer ones must be signalled.
+    /// The longest send that is known to be finished once a later send completes. Longer ones must
+    /// be signalled.
     fn longest_unsignalled(&self) -> usize {
         usize::MAX
     }
@@ -116,10 +117,10 @@ pub unsafe trait Queues: Send {
     /// Takes the notification that made [`Self::fd`] readable, if there is one.
     fn acknowledge(&mut self);
 
-    /// The descriptor to sleep on, level-triggered. It stays the same.
+    /// The descriptor to sleep on, level-triggered. It never changes.
     fn fd(&self) -> BorrowedFd<'_>;
 
-    /// Holds a notification back until `count` completions or `micros` have passed; zeros turn
+    /// Delays a notification until `count` completions or `micros` have passed; zeros turn
     /// that off. Returns false if the device cannot.
     fn moderate(&mut self, count: u16, micros: u16) -> bool;
 }

@@ -20,38 +20,33 @@ const RETRIES: u8 = 7;
 /// The kernel's default maximum. It drops the requests that do not fit.
 const BACKLOG: c_int = 1024;
 
-pub struct CmId {
-    raw: NonNull<sys::rdma_cm_id>,
-    channel: Arc<EventChannel>,
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Side {
+    Connecting,
+    Accepting,
 }
 
-// SAFETY: librdmacm lets any thread use or destroy an id while another fetches events.
-unsafe impl Send for CmId {}
-// SAFETY: as above. The one field that we change after creation, `qp`, is under the channel's lock.
-unsafe impl Sync for CmId {}
+pub struct CmId {
+    raw: sys::Handle<sys::rdma_cm_id>,
+    channel: Arc<EventChannel>,
+}
 
 impl CmId {
     /// A new id, whose events carry `key`.
     pub fn new(channel: &Arc<EventChannel>, key: u64) -> io::Result<Self> {
-        let mut raw = ptr::null_mut();
-        // SAFETY: the channel is live, and the new id has no other owner.
-        unsafe {
-            let space = sys::RDMA_PS_TCP;
-            sys::succeeded(sys::rdma_create_id(
-                channel.as_ptr(),
-                &mut raw,
-                ptr::null_mut(),
-                space,
-            ))?;
-            Ok(Self::from_raw(channel.clone(), sys::created(raw)?, key))
-        }
+        let (mut raw, context) = (ptr::null_mut(), context_of(key));
+        // SAFETY: the channel is live.
+        sys::succeeded(unsafe {
+            sys::rdma_create_id(channel.as_ptr(), &mut raw, context, sys::RDMA_PS_TCP)
+        })?;
+        Ok(Self { raw: sys::created(raw)?, channel: channel.clone() })
     }
 
     /// # Safety
     /// `raw` must be a live id on `channel` that nothing else owns.
     pub unsafe fn from_raw(
         channel: Arc<EventChannel>,
-        raw: NonNull<sys::rdma_cm_id>,
+        raw: sys::Handle<sys::rdma_cm_id>,
         key: u64,
     ) -> Self {
         // SAFETY: the id is live, and this field is the application's.
@@ -139,20 +134,30 @@ impl CmId {
         sys::succeeded(unsafe { sys::rdma_resolve_route(self.as_ptr(), RESOLVE_TIMEOUT_MS) })
     }
 
+    /// Calls `rdma_connect` or `rdma_accept`.
+    ///
     /// # Safety
     /// The id must have a queue pair throughout the call.
-    pub unsafe fn connect(&self, data: &[u8]) -> io::Result<()> {
-        let mut parameters = parameters(data, MAX_CONNECT_DATA)?;
+    pub unsafe fn handshake(&self, side: Side, data: &[u8]) -> io::Result<()> {
+        let max_len = if side == Side::Connecting { MAX_CONNECT_DATA } else { MAX_ACCEPT_DATA };
+        let mut parameters = sys::rdma_conn_param {
+            private_data: data.as_ptr().cast(),
+            private_data_len: data_len(data, max_len)?,
+            // No RDMA READ and no atomics, in either direction.
+            responder_resources: 0,
+            initiator_depth: 0,
+            retry_count: RETRIES,
+            // Credits guarantee a receive for every send, so a retry would only hide a bug.
+            rnr_retry_count: 0,
+            ..Default::default()
+        };
         // SAFETY: the id and its queue pair are live, and the data is copied.
-        sys::succeeded(unsafe { sys::rdma_connect(self.as_ptr(), &mut parameters) })
-    }
-
-    /// # Safety
-    /// The id must have a queue pair throughout the call.
-    pub unsafe fn accept(&self, data: &[u8]) -> io::Result<()> {
-        let mut parameters = parameters(data, MAX_ACCEPT_DATA)?;
-        // SAFETY: the id and its queue pair are live, and the data is copied.
-        sys::succeeded(unsafe { sys::rdma_accept(self.as_ptr(), &mut parameters) })
+        sys::succeeded(unsafe {
+            match side {
+                Side::Connecting => sys::rdma_connect(self.as_ptr(), &mut parameters),
+                Side::Accepting => sys::rdma_accept(self.as_ptr(), &mut parameters),
+            }
+        })
     }
 
     pub fn reject(&self, data: &[u8]) -> io::Result<()> {
@@ -161,17 +166,17 @@ impl CmId {
         sys::succeeded(unsafe { sys::rdma_reject(self.as_ptr(), data.as_ptr().cast(), len) })
     }
 
-    /// Says that data has arrived, in case the handshake's last message was lost. Usually it was
-    /// only late, and the call fails.
+    /// Tells rdma_cm that data has arrived, in case the handshake's last message was lost. Usually
+    /// that message was only late, and the call fails.
     pub fn notify_established(&self) {
         // SAFETY: the id is live.
         unsafe { sys::rdma_notify(self.as_ptr(), sys::IBV_EVENT_COMM_EST) };
     }
 
-    /// Tells the peer, or answers it. If that fails, the connection is already over.
+    /// Starts a disconnect, or replies to the peer's. It fails only if the connection has ended.
     pub fn disconnect(&self) {
-        let _pair_stays = self.channel.pause();
-        // SAFETY: the id is live, and so is its queue pair if it still has one.
+        let _guard = self.channel.lock();
+        // SAFETY: the id is live, and the lock keeps its queue pair, if it still has one.
         unsafe { sys::rdma_disconnect(self.as_ptr()) };
     }
 }
@@ -183,7 +188,7 @@ impl Drop for CmId {
     }
 }
 
-/// A key, in the pointer that an object keeps for the application.
+/// Encodes a key as an object's user context pointer.
 #[allow(clippy::cast_possible_truncation, reason = "keys count up from one")]
 pub fn context_of(key: u64) -> *mut c_void {
     ptr::without_provenance_mut(key as usize)
@@ -193,21 +198,7 @@ fn sockaddr(address: &SockaddrStorage) -> *mut sys::sockaddr {
     address.as_ptr().cast_mut().cast()
 }
 
-fn data_len(data: &[u8], most: usize) -> io::Result<u8> {
-    let len = u8::try_from(data.len()).ok().filter(|_| data.len() <= most);
+fn data_len(data: &[u8], max_len: usize) -> io::Result<u8> {
+    let len = u8::try_from(data.len()).ok().filter(|_| data.len() <= max_len);
     len.ok_or_else(|| io::Error::from_raw_os_error(libc::EMSGSIZE))
-}
-
-fn parameters(data: &[u8], most: usize) -> io::Result<sys::rdma_conn_param> {
-    Ok(sys::rdma_conn_param {
-        private_data: data.as_ptr().cast(),
-        private_data_len: data_len(data, most)?,
-        // No RDMA READ and no atomics, in either direction.
-        responder_resources: 0,
-        initiator_depth: 0,
-        retry_count: RETRIES,
-        // Credits promise a receive for every send. A retry would only hide a broken promise.
-        rnr_retry_count: 0,
-        ..Default::default()
-    })
 }

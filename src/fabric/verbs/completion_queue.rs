@@ -1,28 +1,22 @@
-//! `ibv_cq`: where the work of one lane on one device completes.
+//! The completion queue of one lane on one device, and the channel that the lane sleeps on.
 
 use std::ffi::c_int;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
-use std::ptr::NonNull;
+use std::os::fd::BorrowedFd;
+use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::cm_id::context_of;
-use super::completion_channel::CompletionChannel;
 use super::context::Context;
 use super::sys;
 
 pub struct CompletionQueue {
-    raw: NonNull<sys::ibv_cq>,
+    raw: sys::Handle<sys::ibv_cq>,
     channel: CompletionChannel,
-    /// Polling an overrun queue finds it empty; only an asynchronous event tells the truth.
+    /// An overrun queue polls as empty. Only an asynchronous event reports the overrun.
     dead: AtomicBool,
 }
-
-// SAFETY: libibverbs is thread-safe.
-unsafe impl Send for CompletionQueue {}
-// SAFETY: as above.
-unsafe impl Sync for CompletionQueue {}
 
 impl CompletionQueue {
     /// A queue whose asynchronous events carry `key`. Each lane gets an interrupt of its own, while
@@ -30,10 +24,14 @@ impl CompletionQueue {
     pub fn new(context: &Arc<Context>, entries: usize, lane: usize, key: u64) -> io::Result<Self> {
         let int = |n| c_int::try_from(n).map_err(|_| io::ErrorKind::InvalidInput);
         let (entries, vector) = (int(entries)?, int(lane % context.completion_vectors())?);
-        let channel = CompletionChannel::new(context)?;
+        // SAFETY: the context is open.
+        let raw = sys::created(unsafe { sys::ibv_create_comp_channel(context.as_ptr()) })?;
+        let channel = CompletionChannel { raw, _context: context.clone() };
+        sys::set_nonblocking(channel.fd())?;
+        let (context, notify) = (context.as_ptr(), channel.raw.as_ptr());
         // SAFETY: the context and the channel are live, and the queue keeps both.
         let raw = sys::created(unsafe {
-            sys::ibv_create_cq(context.as_ptr(), entries, context_of(key), channel.as_ptr(), vector)
+            sys::ibv_create_cq(context, entries, context_of(key), notify, vector)
         })?;
         Ok(Self { raw, channel, dead: false.into() })
     }
@@ -64,10 +62,18 @@ impl CompletionQueue {
         sys::returned(unsafe { sys::ibv_req_notify_cq(self.as_ptr(), 0) })
     }
 
+    /// Takes one notification, if there is one.
     pub fn acknowledge(&self) {
-        // The channel of an unplugged card is readable for ever, and every read fails so.
-        if self.channel.take().is_err_and(|error| error.raw_os_error() == Some(libc::EIO)) {
-            self.mark_dead();
+        let (channel, mut queue, mut context) =
+            (&self.channel.raw, ptr::null_mut(), ptr::null_mut());
+        // SAFETY: the channel is live.
+        let result = unsafe { sys::ibv_get_cq_event(channel.as_ptr(), &mut queue, &mut context) };
+        match sys::succeeded(result) {
+            // SAFETY: the queue is live, since destroying it waits for this acknowledgement.
+            Ok(()) => unsafe { sys::ibv_ack_cq_events(queue, 1) },
+            // The channel of an unplugged card stays readable, and every read fails with EIO.
+            Err(error) if error.raw_os_error() == Some(libc::EIO) => self.mark_dead(),
+            Err(_) => {}
         }
     }
 
@@ -79,11 +85,9 @@ impl CompletionQueue {
         // SAFETY: the queue is live.
         sys::returned(unsafe { sys::ibv_modify_cq(self.as_ptr(), &mut attr) })
     }
-}
 
-impl AsFd for CompletionQueue {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.channel.as_fd()
+    pub fn fd(&self) -> BorrowedFd<'_> {
+        self.channel.fd()
     }
 }
 
@@ -91,5 +95,28 @@ impl Drop for CompletionQueue {
     fn drop(&mut self) {
         // SAFETY: queue pairs hold the queue, so none is left. Events are acknowledged when fetched.
         sys::destroyed("a completion queue", unsafe { sys::ibv_destroy_cq(self.as_ptr()) });
+    }
+}
+
+struct CompletionChannel {
+    raw: sys::Handle<sys::ibv_comp_channel>,
+    _context: Arc<Context>,
+}
+
+impl CompletionChannel {
+    fn fd(&self) -> BorrowedFd<'_> {
+        // SAFETY: the descriptor is open until the channel is destroyed.
+        unsafe { BorrowedFd::borrow_raw((*self.raw.as_ptr()).fd) }
+    }
+}
+
+impl Drop for CompletionChannel {
+    fn drop(&mut self) {
+        // SAFETY: the channel's queue owns it, and has been destroyed.
+        let result = unsafe { sys::ibv_destroy_comp_channel(self.raw.as_ptr()) };
+        // EBUSY is expected if the device was removed before the queue was destroyed.
+        if result != libc::EBUSY {
+            sys::destroyed("a completion channel", result);
+        }
     }
 }

@@ -2,9 +2,9 @@
 
 use std::convert::Infallible;
 use std::sync::{Arc, Weak, mpsc};
-use std::{io, thread};
+use std::thread;
 
-use super::cm_id::CmId;
+use super::cm_id::{CmId, Side};
 use super::explain;
 use super::queue_pair::Pair;
 use crate::fabric::{ConnId, DeviceId, Error, Event};
@@ -14,23 +14,17 @@ use crate::mailbox::Mailbox;
 const MAX_HANDSHAKES: usize = 2048;
 const HANDSHAKE_STACK: usize = 128 << 10;
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Side {
-    Connecting,
-    Accepting,
-}
-
 pub struct Connection {
     pub id: Arc<CmId>,
     pub side: Side,
     /// Known once the address is resolved.
     pub device: Option<DeviceId>,
     pub pair: Weak<Pair>,
-    /// Whether the caller has been told of its end.
+    /// Whether `Failed` or `Rejected` has been returned for it.
     pub ended: bool,
     established: bool,
-    /// Dropping this ends the handshake's thread. Declared after `id`, so that the thread is the
-    /// last to hold that.
+    /// Dropping this ends the handshake's thread. Declared after `id`, so that the thread holds
+    /// the last reference to the id.
     handshake: Option<mpsc::Sender<Infallible>>,
 }
 
@@ -40,9 +34,9 @@ impl Connection {
         Self { id, side, device, pair, ended: false, established: false, handshake: None }
     }
 
-    /// Connects or accepts, on a transport where neither that nor giving it up waits for the peer.
-    pub fn shake_hands(&self, data: &[u8]) -> Result<(), Error> {
-        self.side.call(&*self.pair()?, data).map_err(|error| Error::call(self.side.verb(), error))
+    /// Connects or accepts, on a transport where neither this nor cancelling it waits for the peer.
+    pub fn handshake(&self, data: &[u8]) -> Result<(), Error> {
+        self.pair()?.handshake(self.side, data).map_err(|error| Error::call(self.verb(), error))
     }
 
     /// Connects or accepts on a thread, which reports a failure to `mailbox`.
@@ -50,7 +44,7 @@ impl Connection {
     /// siw makes its TCP connection inside `rdma_connect`, and on iWARP destroying a pair or an id
     /// waits for the handshake to end. So the thread holds both until the connection is established
     /// or closed, and destroys them if it is closed first.
-    pub fn shake_hands_aside(
+    pub fn handshake_on_thread(
         &mut self,
         id: ConnId,
         data: &[u8],
@@ -59,14 +53,14 @@ impl Connection {
         if mailbox.senders() >= MAX_HANDSHAKES {
             return Err(Error::Other(format!("{MAX_HANDSHAKES} iWARP handshakes are unanswered")));
         }
-        let (side, pair, data, mailbox) =
-            (self.side, self.pair()?, data.to_vec(), mailbox.sender());
-        let (handshake, over) = mpsc::channel();
+        let (side, verb, pair) = (self.side, self.verb(), self.pair()?);
+        let (data, mailbox) = (data.to_vec(), mailbox.sender());
+        let (handshake, ended) = mpsc::channel();
         let run = move || {
-            if let Err(error) = side.call(&pair, &data) {
-                mailbox.send(Event::Failed { id, reason: explain::handshake(side.verb(), &error) });
+            if let Err(error) = pair.handshake(side, &data) {
+                mailbox.send(Event::Failed { id, reason: explain::handshake(verb, &error) });
             }
-            let _ = over.recv();
+            let _ = ended.recv();
             drop(pair);
         };
         let thread = thread::Builder::new().name("handshake".into()).stack_size(HANDSHAKE_STACK);
@@ -80,6 +74,10 @@ impl Connection {
         self.handshake = None;
     }
 
+    fn verb(&self) -> &'static str {
+        if self.side == Side::Connecting { "connect" } else { "accept" }
+    }
+
     fn pair(&self) -> Result<Arc<Pair>, Error> {
         self.pair.upgrade().ok_or_else(|| Error::Other("the connection has no queue pair".into()))
     }
@@ -90,22 +88,6 @@ impl Drop for Connection {
         // In any earlier state, destroying the id withdraws or refuses the request.
         if self.established {
             self.id.disconnect();
-        }
-    }
-}
-
-impl Side {
-    fn verb(self) -> &'static str {
-        match self {
-            Self::Connecting => "connect",
-            Self::Accepting => "accept",
-        }
-    }
-
-    fn call(self, pair: &Pair, data: &[u8]) -> io::Result<()> {
-        match self {
-            Self::Connecting => pair.connect(data),
-            Self::Accepting => pair.accept(data),
         }
     }
 }

@@ -1,10 +1,10 @@
 //! `ibv_context`: an open device, borrowed from librdmacm.
 
+use std::ffi::CStr;
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::fs::MetadataExt;
-use std::ptr::NonNull;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::cm_id::CmId;
@@ -12,19 +12,14 @@ use super::sys;
 use crate::fabric::{Device, DeviceId};
 
 pub struct Context {
-    raw: NonNull<sys::ibv_context>,
-    name: String,
-    /// The character device's directory in sysfs, and its inode: a successor can take the name.
+    raw: sys::Handle<sys::ibv_context>,
+    /// The character device's directory in sysfs, and its inode, as a later device may reuse the name.
     node: (String, u64),
     removed: AtomicBool,
-    /// librdmacm may close a device that has no id. This one also hears of the device's removal.
+    /// An id bound to the device, since librdmacm may close a device that has none. It also receives
+    /// the event for the device's removal.
     anchor: CmId,
 }
-
-// SAFETY: libibverbs is thread-safe.
-unsafe impl Send for Context {}
-// SAFETY: as above.
-unsafe impl Sync for Context {}
 
 /// A copy of an asynchronous event, which is already acknowledged.
 pub enum AsyncEvent {
@@ -39,13 +34,13 @@ pub enum AsyncEvent {
 impl Context {
     /// The device that `anchor` is bound to.
     pub fn new(anchor: CmId) -> io::Result<Self> {
-        let raw = anchor.verbs().ok_or(io::Error::from_raw_os_error(libc::ENODEV))?;
+        let raw =
+            anchor.verbs().map(sys::Handle).ok_or(io::Error::from_raw_os_error(libc::ENODEV))?;
         // SAFETY: the anchor keeps the context open, and that keeps its device.
         let device = unsafe { &*(*raw.as_ptr()).device };
         let path = sys::text(&device.dev_path);
         let inode = fs::metadata(&path)?.ino();
-        let name = sys::text(&device.name);
-        let context = Self { raw, name, node: (path, inode), removed: false.into(), anchor };
+        let context = Self { raw, node: (path, inode), removed: false.into(), anchor };
         sys::set_nonblocking(context.as_fd())?;
         Ok(context)
     }
@@ -54,8 +49,8 @@ impl Context {
         self.raw.as_ptr()
     }
 
-    pub fn name(&self) -> &str {
-        &self.name
+    pub fn name(&self) -> String {
+        sys::text(&self.device().name)
     }
 
     fn device(&self) -> &sys::ibv_device {
@@ -90,13 +85,13 @@ impl Context {
         let numa_node = format!("{}/device/numa_node", sys::text(&self.device().ibdev_path));
         Ok(Device {
             id,
-            name: self.name.clone(),
+            name: self.name(),
             kind,
             max_receive_entries: count(limits.max_sge),
             max_completions: count(limits.max_cqe),
             max_queue_depth: count(limits.max_qp_wr),
             write: true,
-            // Some iWARP cards have it, but no verb tells which, or whether the peer's does.
+            // Some iWARP cards have it, but no verb reports which, or whether the peer's does.
             write_immediate: !self.is_iwarp(),
             numa_node: fs::read_to_string(numa_node).ok().and_then(|node| node.trim().parse().ok()),
         })
@@ -106,10 +101,11 @@ impl Context {
     pub fn fetch(&self) -> io::Result<AsyncEvent> {
         let mut event = sys::ibv_async_event::default();
         // SAFETY: the context is open. The event's type says which object it names, and destroying
-        // that object waits for the acknowledgement.
+        // that object waits for the acknowledgement. The text is a string literal for any type.
         unsafe {
             sys::succeeded(sys::ibv_get_async_event(self.as_ptr(), &mut event))?;
-            let text = sys::async_event_text(event.event_type);
+            let text = CStr::from_ptr(sys::ibv_event_type_str(event.event_type));
+            let text = text.to_str().unwrap_or("unknown");
             let pair = || (*event.element.qp).qp_context.addr() as u64;
             let copy = match event.event_type {
                 sys::IBV_EVENT_COMM_EST => AsyncEvent::FirstData(pair()),
@@ -142,11 +138,12 @@ impl Context {
             }
     }
 
-    /// Makes the kernel see the device closed, while librdmacm still has two descriptors to close.
+    /// Closes the device's two descriptors by replacing them with /dev/null, so that their numbers
+    /// stay valid for librdmacm to close later.
     ///
     /// Removing rxe or siw waits for every descriptor, and librdmacm closes a removed device only
     /// once it finds another.
-    fn sever(&self) -> io::Result<()> {
+    fn close_descriptors(&self) -> io::Result<()> {
         let null = File::open("/dev/null")?;
         // SAFETY: the anchor keeps the context allocated, so both numbers are still its own, and
         // they stay open. Later calls on it fail, as they do on any removed device.
@@ -172,9 +169,9 @@ impl Drop for Context {
         // A device that failed but is still there keeps its descriptors: it may recover, and
         // librdmacm would then hand out this context again.
         if self.is_removed()
-            && let Err(error) = self.sever()
+            && let Err(error) = self.close_descriptors()
         {
-            log::warn!("cannot let go of {}: {error}; its removal waits for our exit", self.name);
+            log::warn!("cannot let go of {}: {error}; its removal waits for our exit", self.name());
         }
     }
 }

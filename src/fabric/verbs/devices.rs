@@ -1,4 +1,4 @@
-//! The devices in use, each from its first address until it is removed and forgotten.
+//! The devices in use, each open from its first use until `forget` is called after its removal.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -12,8 +12,8 @@ use super::protection_domain::ProtectionDomain;
 use super::{Verbs, explain};
 use crate::fabric::{Device, DeviceId, Error, Event};
 
-/// How often to look for a removal that no event announces. The kernel tells its clients one by
-/// one, and if verbs comes before rdma_cm, it waits there for us to close the device.
+/// How often to look for a removal that no event announces. The kernel notifies its clients in
+/// turn, and if verbs comes before rdma_cm, it waits there for us to close the device.
 const REMOVAL_CHECK: Duration = Duration::from_secs(1);
 
 pub struct OpenDevice {
@@ -44,7 +44,7 @@ impl Verbs {
         device.ok_or_else(|| Error::NoDevice("the RDMA device has been removed".into()))?.usable()
     }
 
-    /// The device that `id` is bound to, at the address `local`. It is opened on first sight.
+    /// The device that `id` is bound to, at the address `local`. It is opened on first use.
     pub(super) fn device_of(&mut self, id: &CmId, local: SocketAddr) -> Result<Device, Error> {
         // The wildcard and loopback addresses bind to no device.
         let verbs = id.verbs().ok_or_else(|| explain::not_on_device(local))?;
@@ -85,12 +85,12 @@ impl Verbs {
         let _ = nix::unistd::read(&self.timer, &mut [0; 8]);
         let gone = self.devices.values().filter(|d| !d.lost && d.context().is_removed());
         for id in gone.map(|device| device.info.id).collect::<Vec<_>>() {
-            self.lose_device(id, "was removed");
+            self.mark_lost(id, "was removed");
         }
     }
 
     /// Closes the device's listeners, fails its connections, and reports it as removed.
-    pub(super) fn lose_device(&mut self, id: DeviceId, how: &str) {
+    pub(super) fn mark_lost(&mut self, id: DeviceId, how: &str) {
         let Some(device) = self.devices.get_mut(&id).filter(|device| !device.lost) else { return };
         device.lost = true;
         // It was added when the device was opened, so this cannot fail.

@@ -9,14 +9,9 @@ use super::cm_id::CmId;
 use super::sys;
 
 pub struct EventChannel {
-    raw: NonNull<sys::rdma_event_channel>,
+    raw: sys::Handle<sys::rdma_event_channel>,
     fetching: Mutex<()>,
 }
-
-// SAFETY: the channel is only a descriptor, which any thread may use.
-unsafe impl Send for EventChannel {}
-// SAFETY: as above.
-unsafe impl Sync for EventChannel {}
 
 /// A copy of an event. The original is already acknowledged, so no destructor can wait for it.
 pub struct CmEvent {
@@ -26,7 +21,7 @@ pub struct CmEvent {
     /// A negative errno, or a reason code of the transport.
     pub status: i32,
     pub data: Vec<u8>,
-    /// The new id that a connection request brings.
+    /// The new id of a connection request.
     pub request: Option<CmId>,
 }
 
@@ -43,16 +38,16 @@ impl EventChannel {
         self.raw.as_ptr()
     }
 
-    /// Holds off [`Self::fetch`], in which librdmacm modifies the queue pair of the event's id.
-    pub fn pause(&self) -> MutexGuard<'_, ()> {
+    /// Blocks [`Self::fetch`], in which librdmacm modifies the queue pair of the event's id.
+    pub fn lock(&self) -> MutexGuard<'_, ()> {
         self.fetching.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Takes one event, or fails with `WouldBlock`. A new id gets `request_key` as its key.
     pub fn fetch(self: &Arc<Self>, request_key: u64) -> io::Result<CmEvent> {
-        let _alone = self.pause();
+        let _guard = self.lock();
         let mut raw = ptr::null_mut();
-        // SAFETY: the channel is live, and no queue pair leaves its id while the lock is held.
+        // SAFETY: the channel is live, and no queue pair is removed from its id while the lock is held.
         sys::succeeded(unsafe { sys::rdma_get_cm_event(self.as_ptr(), &mut raw) })?;
         // SAFETY: until it is acknowledged, the event, its data and its id stay valid. Our ids are
         // all connected ones, so `conn` is the union's field. A request's id is ours to destroy.
@@ -63,8 +58,9 @@ impl EventChannel {
                 data => slice::from_raw_parts(data, param.conn.private_data_len.into()).to_vec(),
             };
             let key = (*id).context.addr() as u64;
-            let request = (kind == sys::RDMA_CM_EVENT_CONNECT_REQUEST)
-                .then(|| CmId::from_raw(self.clone(), NonNull::new_unchecked(id), request_key));
+            let request = (kind == sys::RDMA_CM_EVENT_CONNECT_REQUEST).then(|| {
+                CmId::from_raw(self.clone(), sys::Handle(NonNull::new_unchecked(id)), request_key)
+            });
             sys::rdma_ack_cm_event(raw);
             Ok(CmEvent { kind, key, status, data, request })
         }

@@ -4,16 +4,16 @@ use std::io::ErrorKind;
 
 use nix::sys::epoll::{EpollEvent, EpollTimeout};
 
-use super::cm_id::CmId;
-use super::connection::{Connection, Side};
+use super::cm_id::{CmId, Side};
+use super::connection::Connection;
 use super::context::AsyncEvent;
 use super::event_channel::CmEvent;
 use super::{CHANNEL, MAILBOX, TIMER, Verbs, explain, sys};
 use crate::fabric::{ConnId, DeviceId, Error, Event, Path, QueuesId};
 
 impl Verbs {
-    /// The next event in the mailbox that the caller should still hear.
-    pub(super) fn deliver(&mut self) -> Option<Event> {
+    /// The next event in the mailbox. Those of closed or ended connections are discarded.
+    pub(super) fn take_event(&mut self) -> Option<Event> {
         loop {
             let event = self.mailbox.take()?;
             let (id, ends) = match event {
@@ -30,8 +30,8 @@ impl Verbs {
         }
     }
 
-    /// Serves one descriptor that is ready. Returns false if there was nothing to do.
-    pub(super) fn gather(&mut self) -> bool {
+    /// Handles one descriptor that is ready. Returns false if there was nothing to do.
+    pub(super) fn poll_descriptors(&mut self) -> bool {
         let mut ready = [EpollEvent::empty()];
         if self.epoll.wait(&mut ready, EpollTimeout::ZERO) != Ok(1) {
             return false;
@@ -57,10 +57,10 @@ impl Verbs {
             return self.on_request(new, request, event.data);
         }
         if event.kind == sys::RDMA_CM_EVENT_DEVICE_REMOVAL
-            && let Some(device) = self.owner(event.key).and_then(|id| self.devices.get(&id))
+            && let Some(device) = self.device_of_key(event.key).and_then(|id| self.devices.get(&id))
         {
             device.context().mark_removed();
-            return self.lose_device(device.info.id, "was removed");
+            return self.mark_lost(device.info.id, "was removed");
         }
         if event.kind == sys::RDMA_CM_EVENT_ADDR_CHANGE
             && let Some(listener) = self.listeners.remove(&event.key)
@@ -75,14 +75,11 @@ impl Verbs {
     }
 
     /// The device of the connection, listener or anchor with this key.
-    fn owner(&self, key: u64) -> Option<DeviceId> {
+    fn device_of_key(&self, key: u64) -> Option<DeviceId> {
         let anchored = || self.devices.values().find(|d| d.key == key).map(|d| d.info.id);
         let listening = || self.listeners.get(&key).map(|listener| listener.device);
-        self.connections
-            .get(&ConnId(key))
-            .and_then(|c| c.device)
-            .or_else(listening)
-            .or_else(anchored)
+        let connected = self.connections.get(&ConnId(key)).and_then(|c| c.device);
+        connected.or_else(listening).or_else(anchored)
     }
 
     fn on_request(&mut self, id: ConnId, request: CmId, data: Vec<u8>) {
@@ -143,14 +140,14 @@ impl Verbs {
             Ok(AsyncEvent::QueueFailed(key)) => {
                 if let Some(queue) = self.queues.get(&QueuesId(key)).and_then(|q| q.upgrade()) {
                     queue.mark_dead();
-                    // Its lane may be asleep, and no completion will wake it. Starting afresh on
-                    // the device is the one recovery that the caller already has.
-                    self.lose_device(device.info.id, "lost a completion queue");
+                    // Its lane may be asleep, and no completion will wake it. Reporting the device
+                    // as removed makes the caller recreate everything on it.
+                    self.mark_lost(device.info.id, "lost a completion queue");
                 }
             }
             Ok(AsyncEvent::Other(what)) => log::debug!("{} reports: {what}", device.info.name),
             Err(error) if error.kind() == ErrorKind::WouldBlock => {}
-            Ok(AsyncEvent::DeviceFailed) | Err(_) => self.lose_device(device.info.id, "has failed"),
+            Ok(AsyncEvent::DeviceFailed) | Err(_) => self.mark_lost(device.info.id, "has failed"),
         }
     }
 }

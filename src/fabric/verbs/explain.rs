@@ -82,7 +82,7 @@ pub fn handshake(verb: &str, error: &io::Error) -> String {
     }
 }
 
-/// Whether a rejection is the word of the peer's daemon. One from its kernel has no data, or zeros.
+/// Whether a rejection came from the peer's daemon. One from its kernel has no data, or zeros.
 pub fn is_from_daemon(rejection: &CmEvent) -> bool {
     (rejection.status == REJECT_BY_CONSUMER || rejection.status < 0)
         && rejection.data.first().is_some_and(|&byte| byte != 0)
@@ -133,16 +133,16 @@ mod tests {
     }
 
     #[test]
-    fn a_daemons_rejection_is_told_from_a_kernels() {
+    fn a_daemons_rejection_is_distinguished_from_a_kernels() {
         assert!(is_from_daemon(&rejection(REJECT_BY_CONSUMER, &[1, 0, 0])));
         assert!(is_from_daemon(&rejection(-libc::ECONNREFUSED, &[1])));
         assert!(!is_from_daemon(&rejection(REJECT_BY_CONSUMER, &[0; 148])));
         assert!(!is_from_daemon(&rejection(REJECT_STALE, &[1])));
-        for nobody in
+        for no_listener in
             [rejection(REJECT_NO_LISTENER, &[0; 148]), rejection(-libc::ECONNREFUSED, &[])]
         {
-            assert!(!is_from_daemon(&nobody));
-            assert_eq!(ending(&nobody).unwrap(), NO_LISTENER);
+            assert!(!is_from_daemon(&no_listener));
+            assert_eq!(ending(&no_listener).unwrap(), NO_LISTENER);
         }
     }
 

@@ -1,7 +1,7 @@
 //! The fabric of real RDMA devices, through libibverbs and librdmacm.
 //!
 //! Each object of those libraries has one owning wrapper, and a child holds its parents, so they
-//! are destroyed in the right order on whichever thread lets go last:
+//! are destroyed in the right order on whichever thread drops the last reference:
 //!
 //! ```text
 //! Pair --> CompletionQueue --> CompletionChannel --> Context --> CmId --> EventChannel
@@ -10,7 +10,6 @@
 //! ```
 
 mod cm_id;
-mod completion_channel;
 mod completion_queue;
 mod connection;
 mod context;
@@ -18,7 +17,6 @@ mod devices;
 mod event_channel;
 mod events;
 mod explain;
-mod memory_region;
 mod preflight;
 mod protection_domain;
 mod queue_pair;
@@ -36,12 +34,12 @@ use nix::sys::timerfd::{ClockId, TimerFd, TimerFlags};
 
 pub use self::preflight::check as preflight;
 
-use self::cm_id::CmId;
+use self::cm_id::{CmId, Side};
 use self::completion_queue::CompletionQueue;
-use self::connection::{Connection, Side};
+use self::connection::Connection;
 use self::devices::OpenDevice;
 use self::event_channel::EventChannel;
-use self::queue_pair::{Pair, PairHandle};
+use self::queue_pair::Pair;
 use self::queues::VerbsQueues;
 use super::{
     Access, Capacity, ConnId, Device, DeviceId, Error, Event, Fabric, QueuePair, Queues, QueuesId,
@@ -50,7 +48,7 @@ use super::{
 use crate::buffer::Region;
 use crate::mailbox::Mailbox;
 
-// The keys of the fixed descriptors. Devices, listeners, connections and queues count on from them.
+// The keys of the fixed descriptors. Devices, listeners, connections and queues get the next ones.
 const MAILBOX: u64 = 0;
 const TIMER: u64 = 1;
 const CHANNEL: u64 = 2;
@@ -79,7 +77,7 @@ struct Listener {
 }
 
 impl Verbs {
-    /// Needs no device: each call that does looks for one.
+    /// Works without a device. Each call that needs one looks for it then.
     pub fn new() -> Result<Self, Error> {
         let create = || {
             let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
@@ -129,20 +127,20 @@ impl Verbs {
     }
 
     /// A connection whose path is known, and its device.
-    fn placed(&self, id: ConnId) -> Result<(&Connection, &OpenDevice), Error> {
+    fn connection_and_device(&self, id: ConnId) -> Result<(&Connection, &OpenDevice), Error> {
         let found = self.connections.get(&id).and_then(|c| Some((c, c.device?)));
         let (connection, device) =
             found.ok_or_else(|| Error::Other("the connection is closed, or has no path".into()))?;
         Ok((connection, self.device(device)?))
     }
 
-    fn shake_hands(&mut self, id: ConnId, data: &[u8]) -> Result<(), Error> {
-        let (connection, device) = self.placed(id)?;
+    fn handshake(&mut self, id: ConnId, data: &[u8]) -> Result<(), Error> {
+        let (connection, device) = self.connection_and_device(id)?;
         if !device.context().is_iwarp() {
-            return connection.shake_hands(data);
+            return connection.handshake(data);
         }
         let connection = self.connections.get_mut(&id).expect("it was just found");
-        connection.shake_hands_aside(id, data, &self.mailbox)
+        connection.handshake_on_thread(id, data, &self.mailbox)
     }
 }
 
@@ -150,7 +148,7 @@ fn watch(epoll: &Epoll, fd: impl AsFd, key: u64) -> io::Result<()> {
     Ok(epoll.add(fd, EpollEvent::new(EpollFlags::EPOLLIN, key))?)
 }
 
-// SAFETY: `memory_region::register` registers exactly the given region, with the given access.
+// SAFETY: `ProtectionDomain::register` registers exactly the given region, with the given access.
 unsafe impl Fabric for Verbs {
     fn fd(&self) -> BorrowedFd<'_> {
         self.epoll.0.as_fd()
@@ -158,8 +156,8 @@ unsafe impl Fabric for Verbs {
 
     fn next_event(&mut self) -> Option<Event> {
         loop {
-            let event = self.deliver();
-            if event.is_some() || !self.gather() {
+            let event = self.take_event();
+            if event.is_some() || !self.poll_descriptors() {
                 return event;
             }
         }
@@ -194,7 +192,7 @@ unsafe impl Fabric for Verbs {
         access: Access,
     ) -> Result<Registration, Error> {
         let (device, size) = (self.device(device)?, region.size() as u64);
-        memory_region::register(&device.domain, region, access).map_err(|error| {
+        device.domain.register(region, access).map_err(|error| {
             let action = format!("register {} on {}", explain::size(size), device.info.name);
             explain::pinning(action, error)
         })
@@ -224,7 +222,7 @@ unsafe impl Fabric for Verbs {
         queues: QueuesId,
         capacity: Capacity,
     ) -> Result<QueuePair, Error> {
-        let (connection, device) = self.placed(id)?;
+        let (connection, device) = self.connection_and_device(id)?;
         let queue = self.queues.get(&queues).and_then(Weak::upgrade);
         let queue = queue.ok_or_else(|| Error::Other("the completion queue is gone".into()))?;
         let pair =
@@ -233,17 +231,17 @@ unsafe impl Fabric for Verbs {
             })?;
         let pair = Arc::new(pair);
         self.connections.entry(id).and_modify(|c| c.pair = Arc::downgrade(&pair));
-        Ok(PairHandle(pair).into())
+        Ok(pair.into())
     }
 
     fn connect(&mut self, id: ConnId, data: &[u8]) -> Result<(), Error> {
-        self.shake_hands(id, data)
+        self.handshake(id, data)
     }
 
     fn accept(&mut self, id: ConnId, data: &[u8], tos: Option<u8>) -> Result<(), Error> {
-        let options = self.placed(id)?.0.id.set_options(tos);
+        let options = self.connection_and_device(id)?.0.id.set_options(tos);
         options.map_err(|error| Error::call("set the connection's options", error))?;
-        self.shake_hands(id, data)
+        self.handshake(id, data)
     }
 
     fn reject(&mut self, id: ConnId, data: &[u8]) {

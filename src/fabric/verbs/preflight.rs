@@ -1,6 +1,6 @@
 //! Finds out why RDMA cannot work on this host, before librdmacm is asked to try.
 //!
-//! The library answers every cause with ENODEV, and first waits five seconds for a device node that
+//! The library returns ENODEV for every cause, and first waits five seconds for a device node that
 //! it cannot open.
 
 use std::fs::{self, File};

@@ -1,10 +1,10 @@
 //! `ibv_qp`: the send and receive queues of one reliable connection.
 
 use std::io;
-use std::ptr::{self, NonNull};
+use std::ptr;
 use std::sync::Arc;
 
-use super::cm_id::{CmId, context_of};
+use super::cm_id::{CmId, Side, context_of};
 use super::completion_queue::CompletionQueue;
 use super::protection_domain::ProtectionDomain;
 use super::sys;
@@ -14,19 +14,14 @@ use crate::fabric::{Capacity, PairObject};
 const INLINE_SIZES: [u32; 7] = [256, 216, 128, 96, 80, 48, 0];
 
 pub struct Pair {
-    raw: NonNull<sys::ibv_qp>,
-    max_inline: usize,
+    raw: sys::Handle<sys::ibv_qp>,
+    pub max_inline: usize,
     /// Set by [`Self::destroy`], after which the pair is only dropped.
     destroyed: bool,
     id: Arc<CmId>,
-    _queue: Arc<CompletionQueue>,
+    queue: Arc<CompletionQueue>,
     _domain: Arc<ProtectionDomain>,
 }
-
-// SAFETY: libibverbs is thread-safe.
-unsafe impl Send for Pair {}
-// SAFETY: as above.
-unsafe impl Sync for Pair {}
 
 impl Pair {
     /// The queue pair of `id`, ready for receives. Its asynchronous events carry `key`.
@@ -54,7 +49,7 @@ impl Pair {
                 qp_type: sys::IBV_QPT_RC,
                 ..Default::default()
             };
-            let _alone = id.channel().pause();
+            let _guard = id.channel().lock();
             // SAFETY: all three are live and kept by the pair. The call refuses an id that has a
             // pair already, or another device than the domain.
             unsafe {
@@ -69,7 +64,7 @@ impl Pair {
         let (raw, granted) = made?;
         let max_inline = granted.max_inline_data as usize;
         let (id, _domain) = (id.clone(), domain.clone());
-        let pair = Self { raw, max_inline, destroyed: false, id, _queue: queue, _domain };
+        let pair = Self { raw, max_inline, destroyed: false, id, queue, _domain };
         let enough = granted.max_send_wr >= wanted.max_send_wr
             && granted.max_recv_wr >= wanted.max_recv_wr
             && granted.max_recv_sge >= wanted.max_recv_sge;
@@ -80,25 +75,20 @@ impl Pair {
         self.raw.as_ptr()
     }
 
-    pub fn max_inline(&self) -> usize {
-        self.max_inline
+    pub fn reports_to(&self, queue: &Arc<CompletionQueue>) -> bool {
+        Arc::ptr_eq(&self.queue, queue)
     }
 
-    pub fn connect(&self, data: &[u8]) -> io::Result<()> {
+    pub fn handshake(&self, side: Side, data: &[u8]) -> io::Result<()> {
         // SAFETY: this is the id's queue pair.
-        unsafe { self.id.connect(data) }
-    }
-
-    pub fn accept(&self, data: &[u8]) -> io::Result<()> {
-        // SAFETY: this is the id's queue pair.
-        unsafe { self.id.accept(data) }
+        unsafe { self.id.handshake(side, data) }
     }
 
     /// Moves the pair to the error state, in which it touches no buffer.
-    fn halt(&self) -> io::Result<()> {
+    fn set_error_state(&self) -> io::Result<()> {
         let mut attr = sys::ibv_qp_attr { qp_state: sys::IBV_QPS_ERR, ..Default::default() };
         let mask = sys::IBV_QP_STATE.cast_signed();
-        // SAFETY: the pair is live. Every state leads to this one, unless the device is gone.
+        // SAFETY: the pair is live. The transition is valid from any state, unless the device is gone.
         sys::ended(unsafe { sys::ibv_modify_qp(self.as_ptr(), &mut attr, mask) })
     }
 
@@ -108,10 +98,10 @@ impl Pair {
         }
         // These are the two steps of `rdma_destroy_qp`, kept apart because the second can take seconds
         // on iWARP and must not hold up events.
-        let paused = self.id.channel().pause();
-        // SAFETY: the id is live, and librdmacm is not looking at it.
+        let guard = self.id.channel().lock();
+        // SAFETY: the id is live, and the lock keeps librdmacm from reading it.
         unsafe { (*self.id.as_ptr()).qp = ptr::null_mut() };
-        drop(paused);
+        drop(guard);
         // SAFETY: nothing refers to the pair any more. Events are acknowledged when fetched.
         sys::ended(unsafe { sys::ibv_destroy_qp(self.as_ptr()) })
     }
@@ -126,13 +116,11 @@ impl Drop for Pair {
 }
 
 /// A lane's reference to a pair. The thread of an unfinished iWARP handshake may hold another.
-pub struct PairHandle(pub Arc<Pair>);
-
-impl PairObject for PairHandle {
+impl PairObject for Arc<Pair> {
     fn destroy(self: Box<Self>) -> io::Result<()> {
-        match Arc::try_unwrap(self.0) {
+        match Arc::try_unwrap(*self) {
             Ok(mut pair) => pair.destroy(),
-            Err(shared) => shared.halt(),
+            Err(shared) => shared.set_error_state(),
         }
     }
 }

@@ -1,12 +1,12 @@
 //! The data path: posting and polling, with no allocation.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::BorrowedFd;
 use std::ptr;
 use std::sync::Arc;
 
 use super::completion_queue::CompletionQueue;
-use super::queue_pair::PairHandle;
+use super::queue_pair::Pair;
 use super::sys;
 use crate::buffer::Sge;
 use crate::fabric::{
@@ -25,7 +25,7 @@ const _: () = {
 };
 
 pub struct VerbsQueues {
-    pairs: Vec<Option<PairHandle>>,
+    pairs: Vec<Option<Arc<Pair>>>,
     queue: Arc<CompletionQueue>,
     iwarp: bool,
     sends: [sys::ibv_send_wr; MAX_CHAIN],
@@ -49,24 +49,25 @@ impl VerbsQueues {
     }
 
     fn pair(&self, index: usize) -> *mut sys::ibv_qp {
-        self.pairs[index].as_ref().expect("a pair was adopted there").0.as_ptr()
+        self.pairs[index].as_ref().expect("a pair was adopted there").as_ptr()
     }
 }
 
-// SAFETY: these are the guarantees of an RC queue pair, but for the one that `longest_unsignalled`
-// makes up for.
+// SAFETY: these are the guarantees of an RC queue pair, with the one exception that
+// `longest_unsignalled` handles.
 unsafe impl Queues for VerbsQueues {
-    /// Soft-iWARP lends TCP the very pages of an unsignalled send of a page or more, and later
-    /// sends complete while TCP still has them. A buffer used again then would change on the wire.
+    /// Soft-iWARP passes an unsignalled send of a page or more to TCP without copying it, and later
+    /// sends complete while TCP still refers to it. Reusing the buffer then would corrupt the data.
     fn longest_unsignalled(&self) -> usize {
         if self.iwarp { 4095 } else { usize::MAX }
     }
 
     fn adopt(&mut self, index: usize, pair: QueuePair) {
-        if self.pairs.len() <= index {
-            self.pairs.resize_with(index + 1, || None);
-        }
-        assert!(self.pairs[index].replace(*pair.downcast()).is_none(), "the index is unused");
+        let pair: Arc<Pair> = *pair.downcast();
+        // In another completion queue, its `wr_id`s would free the buffers of another pair.
+        assert!(pair.reports_to(&self.queue), "the pair was created for these queues");
+        self.pairs.resize_with(self.pairs.len().max(index + 1), || None);
+        assert!(self.pairs[index].replace(pair).is_none(), "the index is unused");
     }
 
     fn release(&mut self, index: usize) -> QueuePair {
@@ -79,8 +80,8 @@ unsafe impl Queues for VerbsQueues {
         for (request, send) in chain.iter_mut().zip(sends) {
             fill_send(request, send);
         }
-        // SAFETY: the pair is live, the requests point into `sends`, and the caller answers for
-        // the memory.
+        // SAFETY: the pair is live, the requests point into `sends`, and the caller guarantees
+        // that the memory is valid.
         unsafe {
             post(
                 chain,
@@ -103,8 +104,8 @@ unsafe impl Queues for VerbsQueues {
             request.sg_list = receive.entries.as_ptr().cast_mut().cast();
             request.num_sge = receive.entries.len().try_into().unwrap_or(i32::MAX);
         }
-        // SAFETY: the pair is live, the requests point into `receives`, and the caller answers for
-        // the memory.
+        // SAFETY: the pair is live, the requests point into `receives`, and the caller guarantees
+        // that the memory is valid.
         unsafe {
             post(
                 chain,
@@ -136,7 +137,7 @@ unsafe impl Queues for VerbsQueues {
     }
 
     fn fd(&self) -> BorrowedFd<'_> {
-        self.queue.as_fd()
+        self.queue.fd()
     }
 
     fn moderate(&mut self, count: u16, micros: u16) -> bool {
@@ -144,9 +145,9 @@ unsafe impl Queues for VerbsQueues {
     }
 }
 
-impl From<PairHandle> for QueuePair {
-    fn from(handle: PairHandle) -> Self {
-        Self { max_inline: handle.0.max_inline(), object: Box::new(handle) }
+impl From<Arc<Pair>> for QueuePair {
+    fn from(pair: Arc<Pair>) -> Self {
+        Self { max_inline: pair.max_inline, object: Box::new(pair) }
     }
 }
 
@@ -169,7 +170,7 @@ fn fill_send(request: &mut sys::ibv_send_wr, send: &SendRequest) {
     };
 }
 
-/// Links `chain` with `link`, and hands it to `call`, which names the first request that failed.
+/// Links `chain` with `link`, and passes it to `call`, which reports the first failed request.
 #[inline]
 fn post<W>(
     chain: &mut [W],
@@ -186,7 +187,7 @@ fn post<W>(
     link(first.wrapping_add(len - 1), ptr::null_mut());
     let mut bad = ptr::null_mut();
     sys::returned(call(first, &mut bad)).map_err(|source| {
-        // When only the doorbell fails, rxe and siw name no request: all are in the queue.
+        // When only the doorbell fails, rxe and siw report no bad request: all are in the queue.
         let posted = bad.addr().checked_sub(first.addr()).map_or(len, |at| at / size_of::<W>());
         PostError { posted, source }
     })

@@ -17,9 +17,25 @@ mod generated {
 }
 pub use generated::*;
 
+/// A non-null pointer to an object of libibverbs or librdmacm.
+pub struct Handle<T>(pub NonNull<T>);
+
+// SAFETY: both libraries are thread-safe, and librdmacm lets any thread use or destroy an id while
+// another fetches events.
+unsafe impl<T> Send for Handle<T> {}
+// SAFETY: as above. The only field that we change after creation is an id's `qp`, and that is done
+// under the event channel's lock.
+unsafe impl<T> Sync for Handle<T> {}
+
+impl<T> Handle<T> {
+    pub fn as_ptr(&self) -> *mut T {
+        self.0.as_ptr()
+    }
+}
+
 /// For a call that returns null and sets `errno`.
-pub fn created<T>(object: *mut T) -> io::Result<NonNull<T>> {
-    NonNull::new(object).ok_or_else(io::Error::last_os_error)
+pub fn created<T>(object: *mut T) -> io::Result<Handle<T>> {
+    NonNull::new(object).map(Handle).ok_or_else(io::Error::last_os_error)
 }
 
 /// For a call that returns -1 and sets `errno`.
@@ -45,7 +61,7 @@ pub fn text(array: &[c_char]) -> String {
     String::from_utf8_lossy(&bytes.collect::<Vec<_>>()).into_owned()
 }
 
-/// Why a work request failed: in our words if a user is likely to meet it, else in the library's.
+/// Why a work request failed: our own text for the common statuses, else the library's.
 pub fn cause(status: ibv_wc_status) -> Cause {
     Cause::Other(match status {
         IBV_WC_RETRY_EXC_ERR | IBV_WC_RESP_TIMEOUT_ERR => return Cause::Unacknowledged,
@@ -54,11 +70,6 @@ pub fn cause(status: ibv_wc_status) -> Cause {
         // SAFETY: the function returns a string literal for any value.
         _ => unsafe { CStr::from_ptr(ibv_wc_status_str(status)) }.to_str().unwrap_or("unknown"),
     })
-}
-
-pub fn async_event_text(kind: ibv_event_type) -> &'static str {
-    // SAFETY: the function returns a string literal for any value.
-    unsafe { CStr::from_ptr(ibv_event_type_str(kind)) }.to_str().unwrap_or("unknown")
 }
 
 /// Defines an inline function that calls the provider through the context of its first argument.
@@ -88,7 +99,7 @@ provider_call!(ibv_req_notify_cq = req_notify_cq(cq: *mut ibv_cq, solicited_only
 /// As for the C function of this name.
 pub unsafe fn ibv_modify_cq(cq: *mut ibv_cq, attr: *mut ibv_modify_cq_attr) -> c_int {
     // SAFETY: a context marked with a pointer of all ones is the last field of a `verbs_context`.
-    // That grows at its front, and `sz` says how much of it this library has.
+    // New fields are added at its front, and `sz` is its size in the loaded library.
     unsafe {
         let context = (*cq).context;
         if (*context).abi_compat.addr() != usize::MAX {
@@ -103,7 +114,8 @@ pub unsafe fn ibv_modify_cq(cq: *mut ibv_cq, attr: *mut ibv_modify_cq_attr) -> c
     }
 }
 
-/// For a call that ends an object's work. EIO means that the device is gone, and the work with it.
+/// For a call that stops or destroys an object. EIO counts as success: the device is gone, so the
+/// object does no more work.
 pub fn ended(result: c_int) -> io::Result<()> {
     if result.saturating_abs() == libc::EIO { Ok(()) } else { returned(result) }
 }
