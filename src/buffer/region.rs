@@ -35,9 +35,10 @@ impl Region {
         if len < HUGE_PAGE {
             return Self::map(len, len, 1, MapFlags::empty());
         }
+        let padded = len.checked_add(HUGE_PAGE).ok_or(io::ErrorKind::OutOfMemory)?;
         let rounded = len.next_multiple_of(HUGE_PAGE);
         Self::map(len, rounded, 1, MapFlags::MAP_HUGETLB | MapFlags::MAP_HUGE_2MB).or_else(|_| {
-            let region = Self::map(len, len + HUGE_PAGE, HUGE_PAGE, MapFlags::empty())?;
+            let region = Self::map(len, padded, HUGE_PAGE, MapFlags::empty())?;
             // SAFETY: the range is this region's own mapping, and the advice keeps its contents.
             // A kernel without transparent huge pages refuses, and small pages are used.
             let _ = unsafe { madvise(region.mapping, region.mapped, MmapAdvise::MADV_HUGEPAGE) };
@@ -88,7 +89,8 @@ mod tests {
     }
 
     #[test]
-    fn an_empty_region_is_an_error() {
+    fn an_empty_or_impossibly_large_region_is_an_error() {
         assert!(Region::new(0).is_err());
+        assert!(Region::new(usize::MAX).is_err());
     }
 }

@@ -23,6 +23,10 @@ impl Chain {
     pub fn entries(&self) -> &[Sge] {
         &self.entries[..self.len]
     }
+
+    pub fn pool_id(&self) -> u64 {
+        self.pool
+    }
 }
 
 /// Two stacks of free entries. The most recently freed memory is lent first, while it is cached.
@@ -72,6 +76,11 @@ impl RxPool {
         self.fragments.extend((0..added * layout.fragments()).map(|_| cut(layout.fragment())));
         self.heads.extend((0..added).map(|_| cut(layout.head())));
         self.regions.push(region);
+    }
+
+    /// No other pool of this process has the same id.
+    pub fn id(&self) -> u64 {
+        self.id
     }
 
     pub fn layout(&self) -> Layout {

@@ -40,11 +40,14 @@ pub enum Done {
 
 /// A queue pair that is no longer polled, and may still be using its buffers.
 #[derive(Debug)]
-pub struct Detached(QueuePair, u64);
+pub struct Detached(QueuePair, PairKey);
 
 /// Proof that a queue pair is gone, so that its buffers may be used again.
 #[derive(Debug)]
-pub struct Destroyed(u64);
+pub struct Destroyed(PairKey);
+
+/// A pool's id and a pair's. The pair's alone is unique only within one [`DeviceQueues`].
+type PairKey = (u64, u64);
 
 impl Detached {
     /// Destroying can take milliseconds, so the control thread does it.
@@ -86,6 +89,8 @@ pub struct DeviceQueues {
     pairs: Vec<Option<Pair>>,
     generation: u32,
     pub pool: RxPool,
+    /// The pool whose memory `chunks` keeps mapped. Callers could replace `pool` with another.
+    pool_id: u64,
     chunks: Vec<Registration>,
     tx: Registration,
     /// The completion queue's size, and the work that could complete into it. Flushed sends
@@ -104,12 +109,14 @@ pub struct DeviceQueues {
 impl DeviceQueues {
     /// `tx` is the lane's transmit pool, registered with this device.
     pub fn new(queues: Box<dyn Queues>, entries: usize, layout: Layout, tx: Registration) -> Self {
+        let pool = RxPool::new(layout);
         Self {
             longest_unsignalled: queues.longest_unsignalled(),
             queues,
             pairs: Vec::new(),
             generation: 0,
-            pool: RxPool::new(layout),
+            pool_id: pool.id(),
+            pool,
             chunks: Vec::new(),
             tx,
             entries,
@@ -123,6 +130,7 @@ impl DeviceQueues {
     }
 
     pub fn grow(&mut self, chunk: Chunk) {
+        assert_eq!(self.pool.id(), self.pool_id);
         self.chunks.push(chunk.add_to(&mut self.pool));
     }
 
@@ -161,7 +169,7 @@ impl DeviceQueues {
         assert!(self.staged.is_empty());
         let pair = attached(&mut self.pairs, index);
         pair.attached = false;
-        Detached(self.queues.release(index), pair.id)
+        Detached(self.queues.release(index), (self.pool_id, pair.id))
     }
 
     /// Removes a detached pair, and returns how many of its packets were unacknowledged. Without
@@ -169,29 +177,32 @@ impl DeviceQueues {
     pub fn reclaim(&mut self, index: usize, proof: Option<Destroyed>, tx: &mut TxPool) -> usize {
         let pair = self.pairs[index].take_if(|pair| !pair.attached).expect("the pair is detached");
         let packets = pair.sends.iter().map(|sent| sent.packets).sum();
-        let Some(proof) = proof else { return packets };
-        assert_eq!(proof.0, pair.id, "the proof is for another pair");
-        self.stale += pair.receives.len() + pair.sends.len();
-        pair.receives
-            .into_iter()
-            .chain(pair.control_buffer)
-            .for_each(|chain| self.pool.release(chain));
-        pair.sends
-            .into_iter()
-            .filter_map(|sent| sent.buffer)
-            .for_each(|buffer| tx.release_sent(buffer));
+        let requests = pair.receives.len() + pair.sends.len();
+        let buffers = pair.sends.into_iter().filter_map(|sent| sent.buffer);
+        let Some(proof) = proof else {
+            // Dropping the handle of a shared buffer would let its other handle write or free it.
+            buffers.for_each(std::mem::forget);
+            return packets;
+        };
+        assert_eq!(proof.0, (self.pool_id, pair.id), "the proof is for another pair");
+        self.stale += requests;
+        for chain in pair.receives.into_iter().chain(pair.control_buffer) {
+            self.pool.release(chain);
+        }
+        buffers.for_each(|buffer| tx.release_sent(buffer));
         packets
     }
 
     /// Gives the pair a head from the pool to send its control messages from.
     pub fn set_control_buffer(&mut self, index: usize, control_buffer: Chain) {
+        assert!(control_buffer.pool_id() == self.pool_id);
         let previous = attached(&mut self.pairs, index).control_buffer.replace(control_buffer);
         assert!(previous.is_none());
     }
 
     /// Queues a whole receive for [`Self::post_receives`].
     pub fn stage_receive(&mut self, index: usize, chain: Chain) {
-        assert!(self.pool.issued(&chain));
+        assert!(chain.pool_id() == self.pool_id);
         let pair = attached(&mut self.pairs, index);
         pair.receives.push_back(chain);
         pair.unposted += 1;
@@ -250,7 +261,9 @@ impl DeviceQueues {
     pub fn report_last_send(&mut self, index: usize) {
         let sent = attached(&mut self.pairs, index).sends.back_mut().expect("there is a send");
         (sent.reported, sent.signalled) = (true, true);
-        self.staged.last_mut().into_iter().for_each(|request| request.signalled = true);
+        if let Some(request) = self.staged.last_mut().filter(|_| self.staged_for == index) {
+            request.signalled = true;
+        }
     }
 
     pub fn can_send_control(&self, index: usize) -> bool {

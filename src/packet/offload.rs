@@ -138,7 +138,7 @@ impl Header {
         (self.flags & NEEDS_CHECKSUM != 0).then(|| (start, start + usize::from(self.csum_offset)))
     }
 
-    /// Whether the frame stands for several packets.
+    /// Whether the frame is to be split into several packets.
     pub fn is_segmented(&self) -> bool {
         self.gso_type != GSO_NONE
     }
