@@ -8,13 +8,14 @@ const HEADERS: &str = "#include <infiniband/verbs.h>\n#include <rdma/rdma_cma.h>
 
 const FUNCTIONS: &[&str] = &[
     "ibv_(get|free)_device_list",
+    "ibv_(open|close)_device",
     "ibv_query_(device|port)",
     "ibv_(get|ack)_async_event",
     "ibv_(alloc|dealloc)_pd",
     "ibv_(reg_mr_iova2|dereg_mr)",
     "ibv_(create|destroy)_(comp_channel|cq)",
     "ibv_(get_cq_event|ack_cq_events)",
-    "ibv_(modify|destroy)_qp",
+    "ibv_(create|modify|destroy)_qp",
     "ibv_(wc_status|event_type)_str",
     "rdma_(create|destroy)_(event_channel|id)",
     "rdma_(get|ack)_cm_event",
@@ -23,14 +24,19 @@ const FUNCTIONS: &[&str] = &[
 ];
 
 /// What no function's signature leads to.
-const TYPES: &str =
-    "verbs_context|ibv_(access_flags|send_flags|wc_flags|qp_attr_mask|cq_attr_mask)";
+const TYPES: &str = "verbs_context|ib_uverbs_query_port_flags|ibv_(access_flags|send_flags|wc_flags|qp_attr_mask|cq_attr_mask)";
 const CONSTANTS: &str = "RDMA_OPTION_.*|IBV_LINK_LAYER_.*";
+
+/// The newest function in use, which came with rdma-core 28.
+const NEWEST: &str = "fn ibv_reg_mr_iova2";
 
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
     println!("cargo::rustc-link-lib=ibverbs");
     println!("cargo::rustc-link-lib=rdmacm");
+    // A test runs this program on headers that are too old.
+    let program = env::current_exe().expect("a running program has a path");
+    println!("cargo::rustc-env=RCTUN_BUILD_SCRIPT={}", program.display());
 
     // bindgen panics when it finds no libclang.
     let bindings = match panic::catch_unwind(generate) {
@@ -42,6 +48,10 @@ fn main() {
         ),
         Err(_) => fail("cannot run bindgen, which needs libclang", "libclang-dev", "clang-devel"),
     };
+    if !bindings.to_string().contains(NEWEST) {
+        let problem = "the rdma-core headers are too old: rctun needs version 28 or later";
+        fail(problem, "libibverbs-dev librdmacm-dev", "rdma-core-devel");
+    }
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
     bindings.write_to_file(out.join("rdma.rs")).expect("OUT_DIR is writable");
 }

@@ -7,7 +7,8 @@ use std::process::{Child, Command, Stdio};
 use std::thread;
 use std::time::Duration;
 
-use rctun::bench::{Client, Path, Server, Target};
+use rctun::bench::{Client, Fabrics, Path, Server, Target};
+use rctun::fabric::Settings;
 use rctun_testkit::{Network, Options, Profile};
 use serde_json::Value;
 
@@ -142,14 +143,19 @@ fn raw_rdma_keeps_within_its_credits() {
     let [here, there] = [1, 2].map(|last| IpAddr::from([127, 0, 0, last]));
     for profile in [Profile::MLX5, Profile::SIW, Profile::HFI1] {
         let network = Network::new(Options { watch: 64, ..Options::IMMEDIATE });
-        let node = |address| Box::new(network.node(&[(address, profile)]));
-        let mut server = Server::bind(&[there], 0, node(there)).unwrap();
+        let node = |address| Fabrics {
+            rdma_cm: Box::new(network.node(&[(address, profile)])),
+            manual: Box::new(network.node(&[])),
+        };
+        let mut server = Server::bind(&[there], 0, node(there), Settings::default()).unwrap();
         let mut client = Client {
-            target: Target { underlay: there, tunnel: Err(String::new()) },
+            target: Target { underlay: there, scope: 0, tunnel: Err(String::new()) },
             port: server.port().unwrap(),
             duration: Duration::from_millis(100),
             streams: 1,
-            fabric: node(here),
+            fabrics: node(here),
+            settings: Settings::default(),
+            over_tcp: false,
         };
         let row = thread::scope(|scope| {
             let client = scope.spawn(|| client.measure(Path::Rdma, |_| {}));

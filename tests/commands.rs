@@ -98,6 +98,27 @@ fn status_is_plain_text_off_a_terminal() {
 }
 
 #[test]
+fn status_shows_one_peer_a_table_or_a_selection() {
+    let node = Node::new();
+    let run = |line| node.run_on_fixture(line).ok();
+    let one = run("status b");
+    assert!(one.contains("peer: b\n") && !one.contains("peer: Odd"), "{one}");
+    assert_eq!(run("status --table"), include_str!("fixtures/table.txt"));
+    for (flags, names) in [
+        ("--state down,stalled", &["Odd"][..]),
+        ("--peer O*é", &["Odd"]),
+        ("--peer ? --peer x", &["b"]),
+        ("--peer b --state down", &[]),
+    ] {
+        let table = node.run_on_fixture(&format!("status rct0 --table {flags}")).ok();
+        let shown = table.lines().skip(1).map(|line| line.split_whitespace().nth(1).unwrap());
+        assert_eq!(Vec::from_iter(shown), names, "{flags}");
+    }
+    assert_eq!(serde_json::from_str::<Status>(&run("status b --json")).unwrap().peers.len(), 1);
+    node.run_on_fixture("status c").fails(69, "not running");
+}
+
+#[test]
 fn metrics_keep_their_names_and_satisfy_promtool() {
     let node = Node::new();
     assert_eq!(node.run_on_fixture("metrics").ok(), include_str!("fixtures/metrics.prom"));
@@ -118,6 +139,10 @@ fn metrics_keep_their_names_and_satisfy_promtool() {
 fn wait_ends_when_its_peers_are_up_and_says_what_is_not() {
     let node = Node::new();
     node.run_on_fixture("wait rct0 --peer b").ok();
+    node.run_on_fixture("wait rct0 --any").ok();
+    node.run_on_fixture("wait rct0 --count 1").ok();
+    node.run_on_fixture("wait rct0 --count 2 --timeout 0").fails(75, "is down");
+    node.run_on_fixture("wait rct0 --count 3").fails(64, "has only 2 peers");
     node.run_on_fixture("wait rct0 --peer c").fails(64, "no peer \"c\"");
     node.run_on_fixture("wait rct0 --timeout 0.1").fails(75, "is down (two\\nlines");
     node.run("wait rct0 --timeout 0").fails(75, "not running");

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use rctun::config::*;
 use rctun::daemon::status::Status;
+use rctun::fabric::{PortName, PortSettings};
 use serde_json::Value;
 
 const EVERY_KEY: &str = include_str!("fixtures/every-key.toml");
@@ -21,7 +22,18 @@ fn a_config_with_every_key_keeps_its_meaning() {
         mtu: 9000,
         port: 5000,
         tcp_port: 5002,
-        listen: all(&["192.0.2.1"]),
+        listen: vec![Host::Address([192, 0, 2, 1].into())],
+        setup: Setup::Tcp,
+        ports: PortSettings {
+            devices: vec![
+                PortName::Named("mlx5_0".into(), 2),
+                PortName::Guid(0x0002_c903_00a1_b2c3),
+            ],
+            pkey: Some(1),
+            service_level: 3,
+            path_mtu: Some(2048),
+        },
+        netns: Some("/run/netns/blue".into()),
         transport: Transport::Auto,
         key_file: Some("/etc/rctun/cluster.key".into()),
         table: Some(100),
@@ -32,6 +44,7 @@ fn a_config_with_every_key_keeps_its_meaning() {
         endpoints: all(&["192.0.2.2", "[2001:db8:1::2]:6000", "b.example"]),
         allowed_ips: all(&["198.51.100.2/32", "203.0.113.0/24"]),
         transport: Transport::Tcp,
+        setup: Setup::RdmaCm,
     };
     let tuning = Tuning {
         lanes: Some(3),
@@ -46,6 +59,7 @@ fn a_config_with_every_key_keeps_its_meaning() {
         fragment_size: 8192,
         scatter_entries: 6,
         tos: Some(104),
+        ack_timeout: 20,
         keepalive: true,
         stall_timeout: Duration::from_millis(750),
         dead_timeout: Duration::from_secs(60),
@@ -101,7 +115,7 @@ fn every_key_is_in_the_manual_the_example_and_the_fixture() {
 
 #[test]
 fn the_example_shows_the_true_defaults() {
-    let has_no_default = ["#key-file", "#lanes", "#tos"];
+    let has_no_default = ["#key-file", "#lanes", "#tos", "#pkey", "#path-mtu", "#netns"];
     let uncommented = EXAMPLE.lines().map(|line| match line.strip_prefix('#') {
         Some(setting) if setting.starts_with(char::is_alphabetic) => {
             if has_no_default.iter().any(|key| line.starts_with(key)) { "" } else { setting }

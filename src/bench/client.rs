@@ -1,7 +1,7 @@
 //! The side that asks for tests, and turns them into the rows of a report.
 
 use std::io;
-use std::net::{IpAddr, SocketAddr, TcpStream};
+use std::net::{IpAddr, TcpStream};
 use std::time::{Duration, Instant};
 
 use super::cpu::Ticks;
@@ -12,9 +12,9 @@ use super::rdma::RdmaLink;
 use super::tcp::{self, TcpLink};
 use super::wait::Deadline;
 use super::{
-    Error, Latency, Link, MAX_PINGS, Path, Result, Row, STALL_TIMEOUT, Target, Throughput,
+    Error, Fabrics, Latency, Link, MAX_PINGS, Path, Result, Row, STALL_TIMEOUT, Target, Throughput,
 };
-use crate::fabric::Fabric;
+use crate::fabric::Settings;
 use crate::host::route_to;
 
 /// Latency needs less time to measure than throughput.
@@ -26,7 +26,10 @@ pub struct Client {
     /// The duration of each throughput test.
     pub duration: Duration,
     pub streams: u8,
-    pub fabric: Box<dyn Fabric>,
+    pub fabrics: Fabrics,
+    pub settings: Settings,
+    /// Whether raw RDMA is set up over TCP.
+    pub over_tcp: bool,
 }
 
 impl Client {
@@ -60,14 +63,19 @@ impl Client {
             Exercise::RoundTrip => (self.duration.min(MAX_PING_DURATION), 1),
             Exercise::Send | Exercise::Receive => (self.duration, self.streams),
         };
-        let carrier = if row.path == Path::Rdma { Carrier::Rdma } else { Carrier::Tcp { streams } };
-        let test = Test { carrier, exercise, duration };
+        let carrier = match row.path {
+            Path::Rdma if self.over_tcp => Carrier::RdmaSetUpOverTcp,
+            Path::Rdma => Carrier::Rdma,
+            Path::Tunnel | Path::Tcp => Carrier::Tcp { streams },
+        };
+        let test = Test { carrier, exercise, duration, tos: self.settings.tos };
         let (control, Reply::Ready { token }) = self.open(&Opening::Test(test))? else {
             return Err(unexpected_reply());
         };
         let result = if row.path == Path::Rdma {
-            let server = SocketAddr::new(address, protocol::rdma_port(self.port));
-            RdmaLink::connect(&mut *self.fabric, server, token).and_then(|mut link| {
+            let server = self.target.at(address, protocol::rdma_port(self.port));
+            let fabric = self.fabrics.configured(self.over_tcp, &self.settings);
+            RdmaLink::connect(fabric, server, token).and_then(|mut link| {
                 row.set_device(&link.device);
                 link.start(&control)?;
                 run_test(&mut link, &control, test, row)
@@ -86,7 +94,7 @@ impl Client {
     }
 
     fn open(&self, opening: &Opening) -> Result<(TcpStream, Reply)> {
-        let control = tcp::connect(SocketAddr::new(self.target.underlay, self.port))?;
+        let control = tcp::connect(self.target.at(self.target.underlay, self.port))?;
         write_message(&control, opening)?;
         let reply = reply(&control)?;
         Ok((control, reply))
@@ -94,7 +102,7 @@ impl Client {
 
     fn streams(&self, address: IpAddr, count: u8, token: u64) -> Result<TcpLink> {
         let open = |_| {
-            let stream = tcp::connect(SocketAddr::new(address, self.port))?;
+            let stream = tcp::connect(self.target.at(address, self.port))?;
             write_message(&stream, &Opening::Stream { token }).map(|()| stream)
         };
         (0..count).map(open).collect::<Result<_>>().map(TcpLink)

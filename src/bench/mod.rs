@@ -23,7 +23,7 @@ pub use server::Server;
 pub use target::Target;
 
 use self::protocol::Flow;
-use crate::fabric;
+use crate::fabric::{self, Fabric, Settings};
 
 /// The control port. Raw RDMA takes the next one, since iWARP shares its ports with TCP.
 pub const DEFAULT_PORT: u16 = 4757;
@@ -34,6 +34,20 @@ const STALL_TIMEOUT: Duration = Duration::from_secs(15);
 const PING: usize = 64;
 /// The most round trips in one test.
 const MAX_PINGS: usize = 1_000_000;
+
+/// The two ways to make a raw RDMA connection.
+pub struct Fabrics {
+    pub rdma_cm: Box<dyn Fabric>,
+    pub manual: Box<dyn Fabric>,
+}
+
+impl Fabrics {
+    fn configured(&mut self, over_tcp: bool, settings: &Settings) -> &mut dyn Fabric {
+        let fabric = if over_tcp { &mut *self.manual } else { &mut *self.rdma_cm };
+        fabric.configure(settings);
+        fabric
+    }
+}
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

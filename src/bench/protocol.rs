@@ -32,6 +32,7 @@ impl Exercise {
 #[serde(rename_all = "snake_case")]
 pub enum Carrier {
     Rdma,
+    RdmaSetUpOverTcp,
     Tcp { streams: u8 },
 }
 
@@ -40,6 +41,9 @@ pub struct Test {
     pub carrier: Carrier,
     pub exercise: Exercise,
     pub duration: Duration,
+    /// The traffic class of raw RDMA.
+    #[serde(default)]
+    pub tos: Option<u8>,
 }
 
 /// The first line of every connection to the server.

@@ -11,7 +11,7 @@ use super::wait::{Deadline, first_readable};
 use super::{Error, Link, PING, Result, STALL_TIMEOUT};
 use crate::buffer::{Layout, Region, TxBuffer, TxPool, page_size};
 use crate::fabric::{
-    Capacity, Chunk, ConnId, Device, DeviceQueues, Done, Event, Fabric, Registration, SendOp,
+    self, Capacity, Chunk, ConnId, Device, DeviceQueues, Done, Event, Fabric, Registration, SendOp,
 };
 
 /// The client's first message. iWARP lets the server send only after it.
@@ -50,7 +50,7 @@ impl Call<'_> {
             match event {
                 Event::Failed { id, reason } if id == self.id => return Err(Error::Other(reason)),
                 Event::Rejected { id, .. } if id == self.id => {
-                    return Err(Error::Other("something else listens on the RDMA queues".into()));
+                    return Err(Error::Other("something else listens on the RDMA port".into()));
                 }
                 Event::Resolved { .. } | Event::Accepted { .. } => return Ok(Some(event)),
                 stray => handle_stray_event(self.fabric, &stray),
@@ -109,7 +109,7 @@ struct Seen {
 impl<'a> RdmaLink<'a> {
     pub fn connect(fabric: &'a mut dyn Fabric, server: SocketAddr, token: u64) -> Result<Self> {
         let deadline = Deadline::within(STALL_TIMEOUT);
-        let id = fabric.resolve(server, None)?;
+        let id = fabric.resolve(fabric::Call::to(server))?;
         let mut call = Call { fabric, id };
         let Event::Resolved { path, .. } = call.wait(deadline)? else { return Err(Error::Gone) };
         let mut link = Self::new(call, path.device)?;
@@ -149,7 +149,7 @@ impl<'a> RdmaLink<'a> {
             }
         };
         let mut link = Self::new(Call { fabric, id }, device)?;
-        link.call.fabric.accept(id, &[], None)?;
+        link.call.fabric.accept(id, &[])?;
         link.wait_until(deadline, |link| link.seen.started)?;
         Ok(link)
     }

@@ -2,7 +2,7 @@
 
 use std::io::{self, Read};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use socket2::{Domain, Socket, Type};
@@ -13,20 +13,26 @@ use super::protocol::{
 use super::rdma::{self, RdmaLink};
 use super::tcp::{self, TcpLink};
 use super::wait::{Deadline, first_readable};
-use super::{Error, Link, Result, STALL_TIMEOUT};
-use crate::fabric::Fabric;
+use super::{Error, Fabrics, Link, Result, STALL_TIMEOUT};
+use crate::fabric::Settings;
 
 /// How long a connection that sends nothing can delay the others.
 const OPENING_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct Server {
     listeners: Vec<TcpListener>,
-    fabric: Box<dyn Fabric>,
+    fabrics: Fabrics,
+    settings: Settings,
 }
 
 impl Server {
     /// Listens on `addresses`, or on all if there are none. Port 0 picks one port for all of them.
-    pub fn bind(addresses: &[IpAddr], mut port: u16, fabric: Box<dyn Fabric>) -> Result<Self> {
+    pub fn bind(
+        addresses: &[IpAddr],
+        mut port: u16,
+        fabrics: Fabrics,
+        settings: Settings,
+    ) -> Result<Self> {
         let mut listeners = Vec::new();
         let mut add = |ip| {
             let address = SocketAddr::new(ip, port);
@@ -40,7 +46,7 @@ impl Server {
             add(Ipv6Addr::UNSPECIFIED.into()).or_else(|_| add(Ipv4Addr::UNSPECIFIED.into()))?;
         }
         addresses.iter().try_for_each(|&ip| add(ip))?;
-        Ok(Self { listeners, fabric })
+        Ok(Self { listeners, fabrics, settings })
     }
 
     pub fn port(&self) -> Result<u16> {
@@ -49,10 +55,12 @@ impl Server {
 
     /// Waits up to `limit` for a client, and serves it. A test that fails is only logged.
     pub fn serve(&mut self, limit: Duration) -> Result<()> {
-        while let Some(event) = self.fabric.next_event() {
-            rdma::handle_stray_event(&mut *self.fabric, &event);
+        for fabric in [&mut self.fabrics.rdma_cm, &mut self.fabrics.manual] {
+            while let Some(event) = fabric.next_event() {
+                rdma::handle_stray_event(&mut **fabric, &event);
+            }
         }
-        match self.accept(self.fabric.fd(), limit)? {
+        match self.accept(&[self.fabrics.rdma_cm.fd(), self.fabrics.manual.fd()], limit)? {
             Some((stream, client, Opening::Test(test))) => match self.test(&stream, test) {
                 Ok(()) => log::info!("served {client}: {}", describe(test)),
                 Err(error) => {
@@ -66,13 +74,13 @@ impl Server {
         Ok(())
     }
 
-    /// The next connection and its first line, unless `other` is readable first.
+    /// The next connection and its first line, unless one of `others` is readable first.
     fn accept(
         &self,
-        other: impl AsFd,
+        others: &[BorrowedFd],
         limit: Duration,
     ) -> Result<Option<(TcpStream, IpAddr, Opening)>> {
-        let fds = self.listeners.iter().map(AsFd::as_fd).chain([other.as_fd()]);
+        let fds = self.listeners.iter().map(AsFd::as_fd).chain(others.iter().copied());
         let ready = first_readable(fds, limit)?.and_then(|index| self.listeners.get(index));
         let (stream, client) = match ready.map(TcpListener::accept) {
             Some(Ok((stream, client))) => (stream, client.ip().to_canonical()),
@@ -93,15 +101,18 @@ impl Server {
                 write_message(control, &Reply::Ready { token })?;
                 run_test(&mut self.accept_streams(control, token, streams)?, control, test)
             }
-            Carrier::Rdma => {
+            Carrier::Rdma | Carrier::RdmaSetUpOverTcp => {
+                let over_tcp = matches!(test.carrier, Carrier::RdmaSetUpOverTcp);
+                let settings = Settings { tos: test.tos, ..self.settings.clone() };
+                let fabric = self.fabrics.configured(over_tcp, &settings);
                 let mut address = control.local_addr()?;
                 address.set_ip(address.ip().to_canonical());
                 address.set_port(protocol::rdma_port(address.port()));
-                self.fabric.listen(address)?;
+                fabric.listen(address)?;
                 let result = write_message(control, &Reply::Ready { token })
-                    .and_then(|()| RdmaLink::accept(&mut *self.fabric, control, token))
+                    .and_then(|()| RdmaLink::accept(fabric, control, token))
                     .and_then(|mut link| run_test(&mut link, control, test));
-                self.fabric.unlisten(address);
+                fabric.unlisten(address);
                 result
             }
         }
@@ -110,7 +121,7 @@ impl Server {
     fn accept_streams(&self, control: &TcpStream, token: u64, count: u8) -> Result<TcpLink> {
         let (deadline, mut streams) = (Deadline::within(STALL_TIMEOUT), Vec::new());
         while streams.len() < count.into() {
-            match self.accept(control, deadline.left()?)? {
+            match self.accept(&[control.as_fd()], deadline.left()?)? {
                 Some((stream, _, Opening::Stream { token: t })) if t == token => {
                     streams.push(stream)
                 }
@@ -175,7 +186,7 @@ fn describe(test: Test) -> String {
         Exercise::RoundTrip => "round trips",
     };
     match test.carrier {
-        Carrier::Rdma => format!("raw RDMA, {exercise}"),
+        Carrier::Rdma | Carrier::RdmaSetUpOverTcp => format!("raw RDMA, {exercise}"),
         Carrier::Tcp { .. } => format!("TCP, {exercise}"),
     }
 }

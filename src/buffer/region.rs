@@ -1,4 +1,4 @@
-//! An anonymous mapping, on huge pages where the system has them.
+//! An anonymous mapping, on transparent huge pages where the system has them.
 
 use std::io;
 use std::num::NonZeroUsize;
@@ -29,28 +29,25 @@ unsafe impl Send for Region {}
 unsafe impl Sync for Region {}
 
 impl Region {
-    /// Maps `len` bytes: from reserved huge pages if there are any, else aligned so that the
-    /// kernel can use transparent ones. Less than one huge page is mapped with small pages.
+    /// Maps `len` bytes, aligned so that the kernel can use transparent huge pages. Reserved ones
+    /// are left alone: they were set aside for others, and a cgroup's limit on them ends in SIGBUS.
     pub fn new(len: usize) -> io::Result<Self> {
         if len < HUGE_PAGE {
-            return Self::map(len, len, 1, MapFlags::empty());
+            return Self::map(len, len, 1);
         }
         let padded = len.checked_add(HUGE_PAGE).ok_or(io::ErrorKind::OutOfMemory)?;
-        let rounded = len.next_multiple_of(HUGE_PAGE);
-        Self::map(len, rounded, 1, MapFlags::MAP_HUGETLB | MapFlags::MAP_HUGE_2MB).or_else(|_| {
-            let region = Self::map(len, padded, HUGE_PAGE, MapFlags::empty())?;
-            // SAFETY: the range is this region's own mapping, and the advice keeps its contents.
-            // A kernel without transparent huge pages refuses, and small pages are used.
-            let _ = unsafe { madvise(region.mapping, region.mapped, MmapAdvise::MADV_HUGEPAGE) };
-            Ok(region)
-        })
+        let region = Self::map(len, padded, HUGE_PAGE)?;
+        // SAFETY: the range is this region's own mapping, and the advice keeps its contents.
+        // A kernel without transparent huge pages refuses, and small pages are used.
+        let _ = unsafe { madvise(region.mapping, region.mapped, MmapAdvise::MADV_HUGEPAGE) };
+        Ok(region)
     }
 
-    fn map(len: usize, mapped: usize, align: usize, flags: MapFlags) -> io::Result<Self> {
+    fn map(len: usize, mapped: usize, align: usize) -> io::Result<Self> {
         let size = NonZeroUsize::new(mapped).ok_or(io::ErrorKind::InvalidInput)?;
         let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
         // SAFETY: the kernel picks the address, so no existing mapping is replaced.
-        let mapping = unsafe { mmap_anonymous(None, size, access, flags | MapFlags::MAP_PRIVATE) }?;
+        let mapping = unsafe { mmap_anonymous(None, size, access, MapFlags::MAP_PRIVATE) }?;
         let start = mapping.as_ptr().expose_provenance().next_multiple_of(align);
         Ok(Self { mapping, mapped, start, len })
     }

@@ -6,15 +6,16 @@ use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
 
-use super::text::{self, BOLD, DIM, WARN, count, plain};
+use super::text::{self, DIM, WARN, count, plain};
 use super::{Exit, Failure, Outcome, wait};
 use crate::bench::{
-    self, Client, DEFAULT_PORT, Exercise, MAX_DURATION, MAX_STREAMS, Path, Report, Row, Server,
-    Target, Throughput,
+    self, Client, DEFAULT_PORT, Exercise, Fabrics, MAX_DURATION, MAX_STREAMS, Path, Report, Row,
+    Server, Target, Throughput,
 };
 use crate::daemon::socket;
-use crate::fabric::Fabric;
-use crate::fabric::verbs::Verbs;
+use crate::daemon::status::Status;
+use crate::fabric::verbs::{Manual, Verbs};
+use crate::fabric::{PortName, Settings};
 
 /// Compare raw RDMA, the tunnel and plain TCP between two hosts
 ///
@@ -27,7 +28,7 @@ pub struct Args {
     #[arg(required_unless_present = "server")]
     host: Option<String>,
     /// Wait for clients, until interrupted
-    #[arg(long, conflicts_with_all = ["host", "tunnel", "only", "seconds", "streams", "json"])]
+    #[arg(long, conflicts_with_all = ["host", "tunnel", "only", "seconds", "streams", "json", "tos", "setup"])]
     server: bool,
     /// Serve on this address, and not on all; give it once for each
     #[arg(long, value_name = "ADDRESS", conflicts_with = "host")]
@@ -48,6 +49,15 @@ pub struct Args {
     #[arg(long, value_name = "COUNT", default_value_t = 4)]
     #[arg(value_parser = clap::value_parser!(u8).range(1..=i64::from(MAX_STREAMS)))]
     streams: u8,
+    /// The traffic class of raw RDMA [default: the daemon's]
+    #[arg(long, value_name = "BYTE")]
+    tos: Option<u8>,
+    /// How raw RDMA is connected [default: as the daemon connects to that peer, or rdma-cm]
+    #[arg(long, value_parser = ["rdma-cm", "tcp"])]
+    setup: Option<String>,
+    /// This host's RDMA port for a set-up over TCP [default: the daemon's first, or an active one]
+    #[arg(long, value_name = "DEVICE[:PORT]")]
+    device: Option<PortName>,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -67,15 +77,27 @@ impl From<bench::Error> for Failure {
 }
 
 pub fn run(args: &Args) -> Outcome {
-    let fabric = Box::new(Verbs::new().map_err(bench::Error::from)?);
+    let rdma_cm = Box::new(Verbs::new().map_err(bench::Error::from)?);
+    let fabrics = Fabrics { rdma_cm, manual: Box::new(Manual::new().map_err(bench::Error::from)?) };
+    let status = |name: &String| socket::status(name).inspect_err(|e| log::warn!("{e}")).ok();
+    let daemons: Vec<_> = socket::interfaces().iter().filter_map(status).collect();
     match &args.host {
-        Some(host) => measure(args, host, fabric),
-        None => serve(args, fabric),
+        Some(host) => measure(args, host, fabrics, &daemons),
+        None => serve(args, fabrics, &daemons),
     }
 }
 
-fn serve(args: &Args, fabric: Box<dyn Fabric>) -> Outcome {
-    let mut server = Server::bind(&args.listen, args.port, fabric)?;
+/// A daemon's settings, so that raw RDMA takes the same way as its tunnel; and over those the flags.
+fn settings(args: &Args, daemon: Option<&Settings>) -> Settings {
+    let mut settings = daemon.cloned().unwrap_or_default();
+    (settings.tos, settings.remote_write) = (args.tos.or(settings.tos), false);
+    args.device.iter().for_each(|device| settings.ports.devices = vec![device.clone()]);
+    settings
+}
+
+fn serve(args: &Args, fabrics: Fabrics, daemons: &[Status]) -> Outcome {
+    let settings = settings(args, daemons.first().map(|daemon| &daemon.fabric));
+    let mut server = Server::bind(&args.listen, args.port, fabrics, settings)?;
     let port = server.port()?;
     let flag = if port == DEFAULT_PORT { String::new() } else { format!(" --port {port}") };
     text::print(&format!(
@@ -87,13 +109,19 @@ fn serve(args: &Args, fabric: Box<dyn Fabric>) -> Outcome {
     }
 }
 
-fn measure(args: &Args, host: &str, fabric: Box<dyn Fabric>) -> Outcome {
-    let status = |name: &String| socket::status(name).inspect_err(|e| log::warn!("{e}")).ok();
-    let daemons: Vec<_> = socket::interfaces().iter().filter_map(status).collect();
-    let mut target = Target::find(host, &daemons)?;
+fn measure(args: &Args, host: &str, fabrics: Fabrics, daemons: &[Status]) -> Outcome {
+    let mut target = Target::find(host, daemons)?;
     target.tunnel = args.tunnel.map_or(target.tunnel, Ok);
     let (server, duration, streams) = (target.underlay, args.seconds, args.streams);
-    let mut client = Client { target, port: args.port, duration, streams, fabric };
+    let to_server = daemons.iter().find_map(|daemon| {
+        let mut connections = daemon.peers.iter().flat_map(|peer| &peer.connections);
+        Some((daemon, connections.find(|it| it.remote.ip() == server)?))
+    });
+    let settings = settings(args, to_server.map(|(daemon, _)| &daemon.fabric));
+    let setup = args.setup.as_ref().or(to_server.and_then(|(_, it)| it.setup.as_ref()));
+    let over_tcp = setup.is_some_and(|it| it == "tcp");
+    let mut client =
+        Client { target, port: args.port, duration, streams, fabrics, settings, over_tcp };
     client.greet()?;
 
     let mut paths = Path::ALL.to_vec();
@@ -146,19 +174,7 @@ fn name(path: Path) -> &'static str {
 
 fn render(report: &Report) -> String {
     let heading = ["path", "via", "send", "cores", "receive", "cores", "round trip", "99%"];
-    let mut lines = vec![heading.map(String::from)];
-    lines.extend(report.paths.iter().map(cells));
-    let width = |column: usize| lines.iter().map(|line| line[column].chars().count()).max();
-    let mut out = String::new();
-    for (number, line) in lines.iter().enumerate() {
-        let padded = line.iter().enumerate().map(|(column, cell)| {
-            let width = width(column).unwrap_or(0);
-            if column < 2 { format!("{cell:<width$}") } else { format!("{cell:>width$}") }
-        });
-        let style = if number == 0 { BOLD } else { anstyle::Style::new() };
-        let _ = writeln!(out, "{style}{}{style:#}", padded.collect::<Vec<_>>().join("  "));
-    }
-    out.push('\n');
+    let mut out = text::table(heading, report.paths.iter().map(cells), 2) + "\n";
     for row in &report.paths {
         if let Some(error) = &row.error {
             let _ = writeln!(out, "{WARN}{}:{WARN:#} {}", name(row.path), plain(error));

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use super::text::{GOOD, count, join, plain, print};
 use super::{Exit, Failure, Outcome};
-use crate::config::{self, Files};
+use crate::config::{self, Config, Files};
 use crate::host::Desired;
 
 /// Validate a configuration and its key file, and change nothing
@@ -16,6 +16,19 @@ use crate::host::Desired;
 pub struct Args {
     /// A path, or NAME for /etc/rctun/NAME.toml
     config: PathBuf,
+}
+
+/// The valid configurations in the configuration folder, with their names.
+pub fn installed() -> impl Iterator<Item = (String, Config)> {
+    let load =
+        |name: String| Config::load(&config::locate(&name)).ok().map(|config| (name, config));
+    config::names().into_iter().filter_map(load)
+}
+
+/// Those that are for another interface than `config` and listen on one of its ports, and that port.
+pub fn port_clashes(config: &Config) -> Vec<(String, u16)> {
+    let others = installed().filter(|(_, other)| other.interface.name != config.interface.name);
+    others.filter_map(|(name, other)| Some((name, config.shared_port(&other)?))).collect()
 }
 
 pub fn run(args: &Args) -> Outcome {
@@ -33,6 +46,11 @@ pub fn run(args: &Args) -> Outcome {
         }
         Some(keys) => count(keys?.len(), "key"),
     };
+    for (other, port) in port_clashes(&config) {
+        log::warn!(
+            "{other} listens on port {port} too; to run both, give one another port and tcp-port"
+        );
+    }
     for path in &files.skipped {
         log::warn!("{} is not read: its name does not end in .toml", path.display());
     }

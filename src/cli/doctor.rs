@@ -7,13 +7,13 @@ use super::text::{BAD, BOLD, DIM, GOOD, WARN, count, json, plain, print};
 use super::{Exit, Failure, Outcome};
 use crate::config::{self, Config};
 use crate::daemon::socket;
-use crate::doctor::{Finding, Instance, Level, Machine, examine};
+use crate::doctor::{Finding, Instance, Level, Machine, examine, markdown};
 
 /// Check this host and its configurations, and give the fix for each finding
 ///
 /// It looks at devices, ports, PCIe links, addresses, MTUs, locked memory, offloads, NUMA
 /// placement, routes and keys, and changes nothing. It exits with 69 if it finds a problem;
-/// warnings alone give 0.
+/// warnings alone give 0, and so does --report.
 #[derive(clap::Args)]
 pub struct Args {
     /// A path, or NAME for /etc/rctun/NAME.toml [default: all in /etc/rctun]
@@ -21,6 +21,9 @@ pub struct Args {
     /// Print a JSON list of the findings
     #[arg(long)]
     json: bool,
+    /// Print what a bug report needs, as Markdown with no key in it
+    #[arg(long, conflicts_with = "json")]
+    report: bool,
 }
 
 pub fn machine() -> Result<Machine, Failure> {
@@ -35,7 +38,11 @@ pub fn run(args: &Args) -> Outcome {
         None => config::names().iter().map(config::locate).collect(),
     };
     let instances: Vec<_> = paths.iter().map(|path| instance(path)).collect();
-    let findings = examine(&machine()?, &instances);
+    let machine = machine()?;
+    let findings = examine(&machine, &instances);
+    if args.report {
+        return print(&markdown(&machine, &instances, &findings, plain));
+    }
     let at = |level| findings.iter().filter(|finding| finding.level == level).count();
     let (problems, warnings) = (at(Level::Problem), at(Level::Warning));
     let summary = format!("{}, {}", count(problems, "problem"), count(warnings, "warning"));
@@ -49,8 +56,15 @@ pub fn run(args: &Args) -> Outcome {
 
 fn instance(path: &Path) -> Instance {
     let config = Config::load(path);
-    let status = config.as_ref().ok().and_then(|c| socket::status(&c.interface.name).ok());
-    Instance { name: path.file_stem().unwrap_or_default().to_string_lossy().into(), config, status }
+    let (status, silence) = match config.as_ref().map(|it| super::status::fetch(&it.interface.name))
+    {
+        Ok(Ok(status)) => (Some(status), None),
+        Err(_) | Ok(Err(socket::Error::NotRunning(_))) => (None, None),
+        Ok(Err(error)) => (None, Some(error.to_string())),
+    };
+    let clashes = config.as_ref().map(super::check::port_clashes).unwrap_or_default();
+    let name = path.file_stem().unwrap_or_default().to_string_lossy().into();
+    Instance { name, config, status, silence, clashes }
 }
 
 fn render(findings: &[Finding]) -> String {
@@ -58,11 +72,12 @@ fn render(findings: &[Finding]) -> String {
     for group in findings.chunk_by(|a, b| a.subject == b.subject) {
         let _ = writeln!(out, "{BOLD}{}{BOLD:#}", plain(&group[0].subject));
         for finding in group {
-            let (word, style) = match finding.level {
-                Level::Ok => ("ok", GOOD),
-                Level::Note => ("note", DIM),
-                Level::Warning => ("warning", WARN),
-                Level::Problem => ("problem", BAD),
+            let word = finding.level.word();
+            let style = match finding.level {
+                Level::Ok => GOOD,
+                Level::Note => DIM,
+                Level::Warning => WARN,
+                Level::Problem => BAD,
             };
             let _ = writeln!(out, "  {style}{word:8}{style:#} {}", plain(&finding.text));
             if let Some(fix) = &finding.fix {

@@ -11,8 +11,10 @@ use ipnet::IpNet;
 
 use super::genkey::{create, new_key_line};
 use super::text::{BOLD, join, plain, print};
-use super::{Exit, Failure, Outcome, doctor};
-use crate::config::{self, Config, Endpoint, Host, parse_interface_name, parse_prefix};
+use super::{Exit, Failure, Outcome, check, doctor, status};
+use crate::bench;
+use crate::config::{self, Config, Endpoint, Host, Interface, parse_interface_name, parse_prefix};
+use crate::fabric::PortName;
 use crate::host::Desired;
 
 /// Write a configuration and a key, and print what to run on the other nodes
@@ -39,6 +41,15 @@ pub struct Args {
     /// What carries the tunnel
     #[arg(long, default_value = "rdma", value_parser = ["rdma", "tcp", "auto"])]
     transport: String,
+    /// How RDMA connections are made; with tcp, endpoints may be on any network and need no IPoIB
+    #[arg(long, default_value = "rdma-cm", value_parser = ["rdma-cm", "tcp"])]
+    setup: String,
+    /// With --setup tcp, an RDMA port by name or GUID; may be repeated [default: the active ones]
+    #[arg(long, value_name = "DEVICE[:PORT]")]
+    device: Vec<PortName>,
+    /// The port to listen on, with the next for TCP [default: the first that no other interface has]
+    #[arg(long, value_parser = clap::value_parser!(u16).range(1..65_535))]
+    port: Option<u16>,
     /// Use this key, copied from another node [default: /etc/rctun/NAME.key, made if missing]
     #[arg(long, value_name = "FILE")]
     key_file: Option<PathBuf>,
@@ -105,7 +116,8 @@ pub fn run(args: &Args) -> Outcome {
     let path = folder.join(format!("{}.toml", args.name));
     let key_file = args.key_file.clone().unwrap_or(path.with_extension("key"));
     let key_file = std::path::absolute(&key_file).unwrap_or(key_file);
-    let text = config_text(args, &key_file);
+    let port = args.port.unwrap_or_else(|| free_port(&args.name));
+    let text = config_text(args, &key_file, port);
     let invalid = |error: &dyn Display| {
         Failure::new(Exit::Usage, format!("these flags give no valid configuration: {error}"))
     };
@@ -136,21 +148,47 @@ pub fn run(args: &Args) -> Outcome {
     if args.peer.is_empty() {
         let _ = write!(out, "\n{BOLD}Give the other nodes the key, and this table:{BOLD:#}\n");
         out += &this.table();
+        if port != Interface::PORT {
+            let _ = writeln!(out, "\nThey need `--port {port}` too.");
+        }
     }
     // With `--key-file`, the node that made the key has printed these steps already.
     for peer in args.peer.iter().filter(|_| args.key_file.is_none()) {
         let _ = write!(out, "\n{BOLD}On {}, with the key copied there:{BOLD:#}\n", peer.name);
-        let _ = write!(out, "  {}\n  {start}\n", plain(&command_for(peer, &this, args, &key)));
+        let _ =
+            write!(out, "  {}\n  {start}\n", plain(&command_for(peer, &this, args, &key, port)));
     }
     print(&out)
 }
 
-fn config_text(args: &Args, key_file: &Path) -> String {
+/// The first of the usual port and every second one after it that, with the next, is not taken by
+/// another interface or by `rctun bench`.
+fn free_port(name: &str) -> u16 {
+    let configured =
+        check::installed().map(|(_, config)| config.interface).filter(|it| it.name != name);
+    let running = status::gather(None).0.into_iter().filter(|status| status.interface != name);
+    let mut taken = vec![bench::DEFAULT_PORT];
+    taken.extend(configured.flat_map(|interface| [interface.port, interface.tcp_port]));
+    taken.extend(running.flat_map(|status| status.listeners).map(|it| it.address.port()));
+    let is_free = |port: &u16| !taken.contains(port) && !taken.contains(&(port + 1));
+    (Interface::PORT..u16::MAX).step_by(2).find(is_free).unwrap_or(Interface::PORT)
+}
+
+fn config_text(args: &Args, key_file: &Path, port: u16) -> String {
     let mut text = "# rctun.toml(5) explains every key.\n\n[interface]\n".to_owned();
     let _ = writeln!(text, "address = [{}]", join(args.address.iter().map(string)));
     let _ = writeln!(text, "key-file = {}", string(key_file.display()));
     if args.transport != "rdma" {
         let _ = writeln!(text, "transport = {}", string(&args.transport));
+    }
+    if args.setup != "rdma-cm" {
+        let _ = writeln!(text, "setup = {}", string(&args.setup));
+    }
+    if !args.device.is_empty() {
+        let _ = writeln!(text, "devices = [{}]", join(args.device.iter().map(string)));
+    }
+    if port != Interface::PORT {
+        let _ = writeln!(text, "port = {port}\ntcp-port = {}", port + 1);
     }
     args.peer.iter().fold(text, |text, peer| text + "\n" + &peer.table())
 }
@@ -167,24 +205,31 @@ fn this_node(args: &Args) -> Result<Node, Failure> {
         Some(host_name.trim().to_owned()).filter(|name| name != "localhost" && is_free(name));
     let endpoint = match &args.endpoint {
         Some(endpoint) => endpoint.clone(),
-        None => Endpoint { host: Host::Address(own_address(args)?), port: None },
+        None => Endpoint { host: own_host(args)?, port: None },
     };
     Ok(Node { name: name.unwrap_or_else(|| addresses[0].to_string()), addresses, endpoint })
 }
 
 /// A local address that the transport can use, preferably in the subnet of a peer's endpoint.
-fn own_address(args: &Args) -> Result<IpAddr, Failure> {
+fn own_host(args: &Args) -> Result<Host, Failure> {
     let machine = doctor::machine()?;
+    // The peer's name for its own end of the cable is not known. Usually it is the same.
+    let zone = args.peer.iter().find_map(|peer| peer.endpoint.host.zone());
+    let on_cable = machine.link_local.iter().find(|(name, _)| Some(name.as_str()) == zone);
+    if let Some((zone, IpNet::V6(own))) = on_cable {
+        return Ok(Host::LinkLocal(own.addr(), zone.clone()));
+    }
+    let needs_rdma_address = args.transport == "rdma" && args.setup == "rdma-cm";
     let mut candidates = machine.rdma_addresses();
-    if args.transport != "rdma" {
+    if !needs_rdma_address {
         candidates.extend(&machine.addresses);
     }
     let has_peer = |subnet: &IpNet| {
         args.peer.iter().any(|p| matches!(p.endpoint.host, Host::Address(a) if subnet.contains(&a)))
     };
     let best = candidates.iter().find(|(_, subnet)| has_peer(subnet)).or(candidates.first());
-    best.map(|(_, subnet)| subnet.addr()).ok_or_else(|| {
-        let what = if args.transport == "rdma" { "RDMA device with an address" } else { "address" };
+    best.map(|(_, subnet)| Host::Address(subnet.addr())).ok_or_else(|| {
+        let what = if needs_rdma_address { "RDMA device with an address" } else { "address" };
         let message = format!(
             "this host has no {what}; `rctun doctor` says what is missing, or give the address \
              that it will have with --endpoint"
@@ -194,7 +239,7 @@ fn own_address(args: &Args) -> Result<IpAddr, Failure> {
 }
 
 /// The `rctun init` that makes `peer` a node of the same network.
-fn command_for(peer: &Node, this: &Node, args: &Args, key_file: &str) -> String {
+fn command_for(peer: &Node, this: &Node, args: &Args, key_file: &str, port: u16) -> String {
     let mut words = vec!["rctun".to_owned(), "init".to_owned(), args.name.clone()];
     let mut flag = |name: &str, value: &dyn Display| words.extend([name.into(), shell_word(value)]);
     for &address in &peer.addresses {
@@ -207,6 +252,16 @@ fn command_for(peer: &Node, this: &Node, args: &Args, key_file: &str) -> String 
     }
     if args.transport != "rdma" {
         flag("--transport", &args.transport);
+    }
+    if args.setup != "rdma-cm" {
+        flag("--setup", &args.setup);
+    }
+    args.device
+        .iter()
+        .filter(|it| matches!(it, PortName::Named(..)))
+        .for_each(|it| flag("--device", it));
+    if port != Interface::PORT {
+        flag("--port", &port);
     }
     flag("--key-file", &key_file);
     words.join(" ")

@@ -98,6 +98,8 @@ fn interface(page: &mut Page, status: &Status) {
     s.add("mtu_bytes", status.mtu, "The interface's MTU.");
     s.add("authenticated", u8::from(status.authenticated), "Whether peers must prove a key.");
     s.add("warnings", status.warnings.len(), "Warnings that status shows now.");
+    s.add("needs_reload", u8::from(status.needs_reload), "Whether the files have unapplied edits.");
+    s.add("needs_restart", status.needs_restart.len(), "Settings that wait for a restart.");
     s.add("pool_bytes", status.pool_bytes, "The size of all buffer pools and rings.");
     s.add("queue_pairs", status.queue_pairs, "Queue pairs in existence.");
     s.add("kernel_drops_total", status.kernel_drops, "Packets that a full TUN queue dropped.");
@@ -151,6 +153,10 @@ fn peer(mut s: Scope<'_>, peer: &Peer) {
     s.add("peer_window", window, "Receives posted for the peer.");
     let limit: u64 = peer.connections.iter().map(|each| each.flight_limit_bytes).sum();
     s.add("peer_flight_limit_bytes", limit, "Bytes that may be on their way to the peer.");
+    if let Some(seconds) = peer.round_trip_seconds {
+        s.add("peer_round_trip_seconds", seconds, "The latest round trip, from lane to lane.");
+    }
+    s.add("peer_problems", peer.problems.len(), "Mistakes in the set-up that calls have shown.");
     let queue = &peer.queue;
     s.add("peer_queue_bytes", queue.bytes, "Bytes in the flow queues.");
     s.add("peer_queue_delay_seconds", queue.delay_seconds, "The mean wait there of late.");

@@ -7,7 +7,7 @@ use crate::config::Source;
 use crate::daemon::node::Fabrics;
 use crate::daemon::{self, Error};
 use crate::fabric::tcp::Tcp;
-use crate::fabric::verbs::Verbs;
+use crate::fabric::verbs::{Manual, Verbs};
 use crate::host::{self, systemd};
 
 /// Run an interface in the foreground
@@ -24,7 +24,8 @@ pub fn run(args: &Args) -> Outcome {
     let (source, loaded) = Source::open(&args.config)?;
     let rdma = Box::new(Verbs::new().map_err(Error::from)?);
     let tcp = Box::new(Tcp::new().map_err(Error::from)?);
-    Ok(daemon::run(source, loaded, Fabrics { rdma, tcp }, inherited)?)
+    let manual = Box::new(Manual::new().map_err(Error::from)?);
+    Ok(daemon::run(source, loaded, Fabrics { rdma, tcp, manual }, inherited)?)
 }
 
 impl From<Error> for Failure {
@@ -33,11 +34,12 @@ impl From<Error> for Failure {
         let exit = match error {
             Error::Socket(error) => return error.into(),
             Error::Host(Host::NoDevice(_) | Host::InUse(_)) => Exit::Unavailable,
-            Error::Host(Host::NotPermitted(_))
+            Error::Host(Host::NotPermitted(_) | Host::MayNotEnter(_))
             | Error::Fabric(crate::fabric::Error::LockedMemory(_)) => Exit::NoPermission,
             Error::Host(
                 Host::NameTaken(_)
                 | Host::NoIpv6 { .. }
+                | Host::NoNamespace { .. }
                 | Host::Loop { .. }
                 | Host::RouteTaken { .. },
             ) => Exit::Config,

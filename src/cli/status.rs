@@ -4,9 +4,12 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 
 use anstyle::Style;
+use wildmatch::WildMatch;
 
-use super::Outcome;
-use super::text::{BAD, BOLD, GOOD, WARN, bytes, count, delay, duration, join, json, plain, print};
+use super::text::{
+    BAD, BOLD, GOOD, WARN, bytes, count, delay, duration, join, json, plain, print, table,
+};
+use super::{Exit, Failure, Outcome};
 use crate::config::parse_interface_name;
 use crate::daemon::socket;
 use crate::daemon::status::{Device, Peer, PeerState, Reasons, Status};
@@ -14,22 +17,60 @@ use crate::daemon::status::{Device, Peer, PeerState, Reasons, Status};
 /// Show each interface and its peers
 #[derive(clap::Args, Default)]
 pub struct Args {
-    /// The interface [default: all that are running]
-    #[arg(value_name = "IFACE", value_parser = parse_interface_name)]
-    interface: Option<String>,
+    /// An interface, or a peer's name [default: all interfaces that are running]
+    #[arg(value_name = "IFACE|PEER")]
+    name: Option<String>,
     /// Print JSON: an object for IFACE, or without it a list of them
     #[arg(long)]
     json: bool,
+    /// Print one line for each peer
+    #[arg(long, conflicts_with = "json")]
+    table: bool,
+    /// Show only the peers with this name, in which * and ? are wildcards; may be repeated
+    #[arg(long, value_name = "NAME")]
+    peer: Vec<String>,
+    /// Show only the peers in these states
+    #[arg(long, value_delimiter = ',', value_parser = ["up", "connecting", "stalled", "down"])]
+    state: Vec<String>,
+}
+
+/// The interface `name`, or else the peer of that name in each interface that has one.
+fn find(name: &str) -> (Vec<Status>, Outcome) {
+    let interface = parse_interface_name(name);
+    if interface.is_err() || !socket::interfaces().iter().any(|it| it == name) {
+        let mut statuses = gather(None).0;
+        statuses.iter_mut().for_each(|status| status.peers.retain(|peer| peer.name == name));
+        statuses.retain(|status| !status.peers.is_empty());
+        if !statuses.is_empty() {
+            return (statuses, Ok(()));
+        }
+    }
+    match interface {
+        Ok(name) => gather(Some(&name)),
+        Err(why) => (
+            Vec::new(),
+            Err(Failure::new(Exit::Usage, format!("no peer has that name, and {why}"))),
+        ),
+    }
 }
 
 pub fn run(args: &Args) -> Outcome {
-    let (statuses, outcome) = gather(args.interface.as_deref());
+    let (mut statuses, outcome) = args.name.as_deref().map_or_else(|| gather(None), find);
+    let patterns = Vec::from_iter(args.peer.iter().map(|it| WildMatch::new(it)));
+    for status in &mut statuses {
+        status.peers.retain(|peer| {
+            (patterns.is_empty() || patterns.iter().any(|it| it.matches(&peer.name)))
+                && (args.state.is_empty() || args.state.iter().any(|it| it == state(peer.state).0))
+        });
+    }
     if args.json {
-        match (&args.interface, statuses.first()) {
+        match (&args.name, statuses.first()) {
             (None, _) => print(&json(&statuses)?)?,
             (Some(_), Some(status)) => print(&json(status)?)?,
             (Some(_), None) => {}
         }
+    } else if args.table && !statuses.is_empty() {
+        print(&render_table(&statuses))?;
     } else if statuses.is_empty() && outcome.is_ok() {
         print(&format!("{NONE_RUNNING}\n"))?;
     } else {
@@ -41,12 +82,19 @@ pub fn run(args: &Args) -> Outcome {
 pub const NONE_RUNNING: &str =
     "no interface is running; `rctun init` sets one up, and `rctun --help` lists the commands";
 
+/// A daemon's status, with what only a command can add to it.
+pub fn fetch(interface: &str) -> Result<Status, socket::Error> {
+    let mut status = socket::status(interface)?;
+    status.needs_reload = status.config.as_ref().is_some_and(|origin| origin.has_changed());
+    Ok(status)
+}
+
 /// The status of one interface or of all. If one daemon fails, the others are still queried.
 pub fn gather(interface: Option<&str>) -> (Vec<Status>, Outcome) {
     let names = interface.map_or_else(socket::interfaces, |name| vec![name.to_owned()]);
     let (mut statuses, mut outcome) = (Vec::new(), Outcome::Ok(()));
     for name in names {
-        match socket::status(&name) {
+        match fetch(&name) {
             Ok(status) => statuses.push(status),
             Err(error) if outcome.is_ok() => outcome = Err(error.into()),
             Err(error) => log::error!("{error}"),
@@ -62,6 +110,34 @@ pub fn state(state: PeerState) -> (&'static str, Style) {
         PeerState::Stalled => ("stalled", WARN),
         PeerState::Down => ("down", BAD),
     }
+}
+
+pub fn round_trip(peer: &Peer) -> String {
+    peer.round_trip_seconds.map_or("-".into(), delay)
+}
+
+fn render_table(statuses: &[Status]) -> String {
+    let row = |(status, peer): (&Status, &Peer)| {
+        let connected =
+            peer.connections.first().map(|it| format!("{} {}", it.device, it.remote.ip()));
+        let path = connected.or_else(|| peer.endpoints.first().cloned()).unwrap_or("-".into());
+        [
+            status.interface.clone(),
+            plain(&peer.name),
+            state(peer.state).0.into(),
+            plain(&path),
+            duration(peer.state_seconds),
+            round_trip(peer),
+            bytes(peer.traffic.rx_bytes),
+            bytes(peer.traffic.tx_bytes),
+            peer.drops.values().sum::<u64>().to_string(),
+        ]
+    };
+    let peers =
+        statuses.iter().flat_map(|status| status.peers.iter().map(move |peer| (status, peer)));
+    let heading =
+        ["interface", "peer", "state", "path", "for", "round trip", "received", "sent", "drops"];
+    table(heading, peers.map(row), 4)
 }
 
 #[derive(Default)]
@@ -105,11 +181,24 @@ fn render(status: &Status) -> String {
         device(&mut page, each);
     }
     page.field("drops", drops(status));
+    for (reason, it) in &status.last_drops {
+        let text =
+            format!("{} to {} ({} ago)", it.source, it.destination, duration(it.age_seconds));
+        page.field(&format!("  last {}", plain(&reason.replace('_', " "))), text);
+    }
     page.field("refused", reasons(&status.refusals));
     page.field("last refusal", status.last_refusal.as_deref().unwrap_or_default());
     if status.log_drops > 0 {
         page.styled("log", WARN, &format!("{} dropped", count(status.log_drops, "line")));
     }
+    if status.needs_reload {
+        page.styled(
+            "config",
+            WARN,
+            &format!("edited since it was loaded; run `rctun reload {}`", status.interface),
+        );
+    }
+    page.styled("waiting for a restart", WARN, &join(&status.needs_restart));
     for warning in &status.warnings {
         page.styled("warning", WARN, warning);
     }
@@ -166,6 +255,7 @@ fn peer(page: &mut Page, peer: &Peer) {
     let (word, style) = state(peer.state);
     page.heading(style, "peer", &peer.name);
     page.styled("state", style, &format!("{word} for {}", duration(peer.state_seconds)));
+    peer.problems.iter().for_each(|problem| page.styled("problem", BAD, problem));
     if peer.fallback {
         page.styled("fallback", WARN, "on TCP until RDMA works again");
     }
@@ -177,12 +267,18 @@ fn peer(page: &mut Page, peer: &Peer) {
     page.field("allowed ips", join(&peer.allowed_ips));
     let mut paths = BTreeMap::<_, Vec<_>>::new();
     for each in &peer.connections {
-        let path = (&each.transport, &each.device, each.local.ip(), each.remote.ip());
+        let path = (&each.transport, &each.device, each.port, each.local.ip(), each.remote.ip());
         paths.entry(path).or_default().push(each);
     }
-    for ((transport, device, local, remote), connections) in paths {
+    for ((transport, device, port, local, remote), connections) in paths {
         let mut text = format!("{}, {local} to {remote}, ", via(transport, device));
         text += &count(connections.len(), "connection");
+        if let Some(mtu) = connections.iter().filter_map(|each| each.path_mtu).min() {
+            text += &format!(", {} port {port}, path MTU {mtu}", connections[0].kind);
+        }
+        if connections.iter().any(|each| each.setup.as_deref() == Some("tcp")) {
+            text += ", set up over TCP";
+        }
         if connections.iter().any(|each| each.bulk == "write") {
             text += ", bulk by write";
         }

@@ -47,6 +47,26 @@ pub fn join<T: Display>(items: impl IntoIterator<Item = T>) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(", ")
 }
 
+/// Rows under a bold heading. The first `left` columns are aligned left, and the others right.
+pub fn table<const N: usize>(
+    heading: [&str; N],
+    rows: impl Iterator<Item = [String; N]>,
+    left: usize,
+) -> String {
+    let lines = Vec::from_iter(std::iter::once(heading.map(String::from)).chain(rows));
+    let widths: [_; N] = std::array::from_fn(|at| {
+        lines.iter().map(|line| line[at].chars().count()).max().unwrap_or(0)
+    });
+    let line = |(number, cells): (usize, &[String; N])| {
+        let padded = cells.iter().zip(widths).enumerate().map(|(at, (cell, width))| {
+            if at < left { format!("{cell:<width$}") } else { format!("{cell:>width$}") }
+        });
+        let style = if number == 0 { BOLD } else { Style::new() };
+        format!("{style}{}{style:#}\n", Vec::from_iter(padded).join("  ").trim_end())
+    };
+    lines.iter().enumerate().map(line).collect()
+}
+
 /// "1 peer", "2 peers".
 pub fn count<T: Display>(number: T, noun: &str) -> String {
     let number = number.to_string();

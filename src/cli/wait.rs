@@ -13,7 +13,7 @@ const INTERVAL: Duration = Duration::from_millis(50);
 /// The minimum time allowed for one status request, even if `--timeout` is shorter.
 const MIN_REQUEST_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// Wait until every peer, or one peer, is up
+/// Wait until every peer is up, or some of them
 ///
 /// It also waits for the daemon to start. When the time runs out it says what is still missing,
 /// and exits with 75.
@@ -25,6 +25,12 @@ pub struct Args {
     /// Wait for this peer only
     #[arg(long, value_name = "NAME")]
     peer: Option<String>,
+    /// Wait for any one peer
+    #[arg(long, conflicts_with_all = ["peer", "count"])]
+    any: bool,
+    /// Wait for this many peers; 0 waits only for the daemon
+    #[arg(long, value_name = "N", conflicts_with = "peer")]
+    count: Option<usize>,
     /// Give up after this long; 0 looks once
     #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = seconds)]
     timeout: Duration,
@@ -41,10 +47,13 @@ pub fn run(args: &Args) -> Outcome {
     let path = socket::path(&args.interface);
     loop {
         let missing = match socket::status_within(&path, left().max(MIN_REQUEST_TIMEOUT)) {
-            Ok(status) => match missing(&status, args.peer.as_deref())? {
-                Some(missing) => missing,
-                None => return Ok(()),
-            },
+            Ok(status) => {
+                match missing(&status, args.peer.as_deref(), args.count.or(args.any.then_some(1)))?
+                {
+                    Some(missing) => missing,
+                    None => return Ok(()),
+                }
+            }
             Err(error) => error.to_string(),
         };
         if left().is_zero() {
@@ -55,8 +64,22 @@ pub fn run(args: &Args) -> Outcome {
     }
 }
 
-/// Describes the peers that are not up yet, if any.
-fn missing(status: &Status, only: Option<&str>) -> Result<Option<String>, Failure> {
+/// Describes the peers that are not up yet, unless all are, or `enough`.
+fn missing(
+    status: &Status,
+    only: Option<&str>,
+    enough: Option<usize>,
+) -> Result<Option<String>, Failure> {
+    let (all, up) =
+        (status.peers.len(), status.peers.iter().filter(|it| it.state == PeerState::Up).count());
+    match enough {
+        Some(enough) if enough > all => {
+            let message = format!("{} has only {}", status.interface, count(all, "peer"));
+            return Err(Failure::new(Exit::Usage, message));
+        }
+        Some(enough) if up >= enough => return Ok(None),
+        _ => {}
+    }
     let wanted = status.peers.iter().filter(|peer| only.is_none_or(|name| name == peer.name));
     if let (Some(name), 0) = (only, wanted.clone().count()) {
         let names = join(status.peers.iter().take(10).map(|peer| &peer.name));

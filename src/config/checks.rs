@@ -6,9 +6,9 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 
 use super::document::{Document, Table};
-use super::{Config, Error, Host, Interface, MAX_PEERS, Peer, Transport, Tuning};
+use super::{Config, Error, Host, Interface, MAX_PEERS, Peer, Setup, Transport, Tuning};
 
-const IPV6_MIN_MTU: u16 = 1280;
+pub const IPV6_MIN_MTU: u16 = 1280;
 
 /// Checks `config`, and takes this node's own entry out of its peers.
 pub(super) fn finish(mut config: Config, document: &Document<'_>) -> Result<Config, Error> {
@@ -20,9 +20,12 @@ pub(super) fn finish(mut config: Config, document: &Document<'_>) -> Result<Conf
     let identity = IpNet::from(config.interface.identity());
     config.peers.retain(|peer| !peer.allowed_ips.contains(&identity));
     if let Some(extra) = config.peers.get(MAX_PEERS) {
-        let problem = format!("one peer too many; an interface takes {MAX_PEERS}");
+        let count = config.peers.len();
+        let problem =
+            format!("there are {count} peers, and an interface takes at most {MAX_PEERS}");
         return Err(document.peers[&extra.name].error("allowed-ips", problem));
     }
+    port_settings(&config, &document.interface)?;
     for each in &config.peers {
         peer(each, &config.interface, &document.peers[&each.name])?;
     }
@@ -57,8 +60,26 @@ fn interface(interface: &Interface, table: &Table<'_>) -> Result<(), Error> {
         let problem = format!("port and tcp-port are both {}", interface.port);
         return Err(table.error(key, problem + "; make them differ, as iWARP uses real TCP ports"));
     }
-    match interface.listen.iter().find(|address| is_own(interface, **address)) {
-        Some(address) => Err(table.error("listen", inside_the_tunnel(*address))),
+    match interface.listen.iter().filter_map(Host::ip).find(|&it| is_own(interface, it)) {
+        Some(address) => Err(table.error("listen", inside_the_tunnel(address))),
+        None => Ok(()),
+    }
+}
+
+/// rdma_cm takes all of these from the interface of an address, and from the subnet manager.
+fn port_settings(config: &Config, table: &Table<'_>) -> Result<(), Error> {
+    let ports = &config.interface.ports;
+    let given = [
+        ("devices", !ports.devices.is_empty()),
+        ("pkey", ports.pkey.is_some()),
+        ("service-level", ports.service_level != 0),
+        ("path-mtu", ports.path_mtu.is_some()),
+    ];
+    let is_used = config.interface.setup == Setup::Tcp || config.uses_setup(Setup::Tcp);
+    match given.into_iter().find(|&(_, is_given)| is_given && !is_used) {
+        Some((key, _)) => {
+            Err(table.error(key, "has no effect without setup = \"tcp\"; add that, or remove it"))
+        }
         None => Ok(()),
     }
 }
@@ -106,7 +127,14 @@ fn peer(peer: &Peer, interface: &Interface, table: &Table<'_>) -> Result<(), Err
         {
             return Err(table.error("endpoint", inside_the_tunnel(address)));
         }
-        if let (Transport::Auto, Some(port)) = (peer.transport, endpoint.port) {
+        if endpoint.host.zone() == Some(&interface.name) && interface.netns.is_none() {
+            let problem =
+                format!("{endpoint} is on the tunnel itself; name the underlay's interface");
+            return Err(table.error("endpoint", problem));
+        }
+        if let (Transport::Auto, Setup::RdmaCm, Some(port)) =
+            (peer.transport, peer.setup, endpoint.port)
+        {
             let tcp = i32::from(port) + i32::from(interface.tcp_port) - i32::from(interface.port);
             if !(1..=i32::from(u16::MAX)).contains(&tcp) {
                 let problem = format!(
@@ -135,10 +163,8 @@ fn distinct_prefixes(peers: &[Peer], document: &Document<'_>) -> Result<(), Erro
 fn distinct_endpoints(config: &Config, document: &Document<'_>) -> Result<(), Error> {
     let mut owners = HashMap::new();
     for peer in &config.peers {
-        let default = match peer.transport {
-            Transport::Tcp => config.interface.tcp_port,
-            Transport::Rdma | Transport::Auto => config.interface.port,
-        };
+        let Interface { port, tcp_port, .. } = config.interface;
+        let default = if peer.has_tcp_endpoints() { tcp_port } else { port };
         for endpoint in &peer.endpoints {
             let target = (&endpoint.host, endpoint.port.unwrap_or(default));
             if let Some(first) = owners.insert(target, &peer.name) {

@@ -101,6 +101,15 @@ impl Files {
         &self.main.path
     }
 
+    /// A hash of the texts, in their order.
+    pub(super) fn digest(&self) -> String {
+        let mut hasher = blake3::Hasher::new();
+        for file in std::iter::once(&self.main).chain(&self.drop_ins) {
+            hasher.update(&file.text.len().to_le_bytes()).update(file.text.as_bytes());
+        }
+        hasher.finalize().to_string()
+    }
+
     /// Merges, parses and checks the files.
     pub fn parse(&self) -> Result<Config, Error> {
         if self.main.text.len() > MAX_BYTES {

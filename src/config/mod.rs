@@ -11,19 +11,21 @@ mod source;
 mod tests;
 mod value;
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv6Addr};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use ipnet::IpNet;
 
+pub use self::checks::IPV6_MIN_MTU;
 pub use self::error::Error;
 use self::files::Text;
 pub use self::files::{Files, directory, locate, names, replace_file};
 pub use self::keys::{Key, parse_keys, read_keys};
 pub use self::schema::{INTERFACE_KEYS, PEER_KEYS, TUNING_KEYS};
-pub use self::source::{Handover, Loaded, Snapshot, Source};
+pub use self::source::{Handover, Loaded, Origin, Snapshot, Source};
 pub use self::value::{parse_interface_name, parse_prefix};
+use crate::fabric::{PortSettings, Settings};
 
 /// The most peers that one interface takes.
 pub const MAX_PEERS: usize = 4096;
@@ -52,6 +54,49 @@ impl Config {
         let main = Text { path: directory().join(format!("{stem}.toml")), text: text.to_owned() };
         Files { main, drop_ins: Vec::new(), skipped: Vec::new() }.parse()
     }
+
+    /// Whether any peer, or with no peer the interface, has one of `transports`.
+    pub fn uses(&self, transports: &[Transport]) -> bool {
+        self.any_peer(|transport, _| transports.contains(&transport))
+    }
+
+    /// The same for RDMA with this kind of set-up.
+    pub fn uses_setup(&self, wanted: Setup) -> bool {
+        self.any_peer(|transport, setup| transport != Transport::Tcp && setup == wanted)
+    }
+
+    fn any_peer(&self, has: impl Fn(Transport, Setup) -> bool) -> bool {
+        match &self.peers[..] {
+            [] => has(self.interface.transport, self.interface.setup),
+            peers => peers.iter().any(|peer| has(peer.transport, peer.setup)),
+        }
+    }
+
+    pub fn listens_for_rdma(&self) -> bool {
+        self.uses(&[Transport::Rdma, Transport::Auto])
+    }
+
+    pub fn listens_for_tcp(&self) -> bool {
+        self.uses(&[Transport::Tcp, Transport::Auto]) || self.uses_setup(Setup::Tcp)
+    }
+
+    /// A port that the daemons of both configurations would listen on, at the same address.
+    pub fn shared_port(&self, other: &Self) -> Option<u16> {
+        let ports = |config: &Self| {
+            let rdma = config.listens_for_rdma().then_some(config.interface.port);
+            [rdma, config.listens_for_tcp().then_some(config.interface.tcp_port)]
+        };
+        let (ours, theirs) = (&self.interface.listen, &other.interface.listen);
+        let meet =
+            ours.is_empty() || theirs.is_empty() || ours.iter().any(|it| theirs.contains(it));
+        ports(self).into_iter().flatten().find(|&port| meet && ports(other).contains(&Some(port)))
+    }
+
+    pub fn fabric_settings(&self) -> Settings {
+        let Tuning { tos, ack_timeout, bulk, .. } = self.tuning;
+        let ports = self.interface.ports.clone();
+        Settings { tos, ack_timeout, remote_write: bulk == Bulk::Write, ports }
+    }
 }
 
 /// The `[interface]` table.
@@ -64,29 +109,40 @@ pub struct Interface {
     pub mtu: u16,
     pub port: u16,
     pub tcp_port: u16,
-    /// `listen`. Empty means every usable address.
-    pub listen: Vec<IpAddr>,
-    /// `transport`: the default for peers.
+    /// `listen`. Empty means every usable address. None is a name.
+    pub listen: Vec<Host>,
+    /// `transport` and `setup`: the defaults for peers.
     pub transport: Transport,
+    pub setup: Setup,
+    /// `devices`, `pkey`, `service-level` and `path-mtu`.
+    pub ports: PortSettings,
     /// `key-file`, as an absolute path.
     pub key_file: Option<PathBuf>,
     /// `table`: the routing table for the peers' prefixes. `"main"` is 254, and `"off"` is none.
     pub table: Option<u32>,
     /// `broadcast`: whether broadcast and multicast packets are copied to every peer.
     pub broadcast: bool,
+    /// `netns`: the file of the network namespace that gets the interface.
+    pub netns: Option<PathBuf>,
 }
 
 impl Interface {
+    /// The default `port`. That of `tcp-port` is the next.
+    pub const PORT: u16 = 4755;
+
     /// An interface with every optional key at its default.
     pub fn new(name: String, addresses: Vec<IpNet>) -> Self {
         Self {
             name,
             addresses,
             mtu: 65_520,
-            port: 4755,
-            tcp_port: 4756,
+            port: Self::PORT,
+            tcp_port: Self::PORT + 1,
             listen: Vec::new(),
             transport: Transport::Rdma,
+            setup: Setup::RdmaCm,
+            ports: PortSettings::default(),
+            netns: None,
             key_file: None,
             table: Some(254),
             broadcast: true,
@@ -107,23 +163,59 @@ pub struct Peer {
     pub endpoints: Vec<Endpoint>,
     /// `allowed-ips`. Never empty, and without host bits.
     pub allowed_ips: Vec<IpNet>,
-    /// `transport`, or else the interface's.
+    /// `transport` and `setup`, or else the interface's.
     pub transport: Transport,
+    pub setup: Setup,
+}
+
+impl Peer {
+    /// Whether its RDMA connections are set up over TCP.
+    pub fn is_set_up_over_tcp(&self) -> bool {
+        self.setup == Setup::Tcp && self.transport != Transport::Tcp
+    }
+
+    /// Whether the ports of its endpoints are its `tcp-port`, and not its `port`.
+    pub fn has_tcp_endpoints(&self) -> bool {
+        self.setup == Setup::Tcp || self.transport == Transport::Tcp
+    }
 }
 
 /// Where a peer listens.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Endpoint {
     pub host: Host,
-    /// The peer's `tcp-port` under `transport = "tcp"`, else its `port`. Under `"auto"` its
-    /// `tcp-port` is this plus the local `tcp-port` minus the local `port`.
+    /// See [`Peer::has_tcp_endpoints`]. Its other port lies as far from this as ours do.
     pub port: Option<u16>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Host {
     Address(IpAddr),
+    /// An IPv6 link-local address, and the name or number of the local interface that it is on.
+    LinkLocal(Ipv6Addr, String),
     Name(String),
+}
+
+impl Host {
+    pub fn ip(&self) -> Option<IpAddr> {
+        match *self {
+            Self::Address(address) => Some(address),
+            Self::LinkLocal(address, _) => Some(address.into()),
+            Self::Name(_) => None,
+        }
+    }
+
+    pub fn zone(&self) -> Option<&str> {
+        if let Self::LinkLocal(_, zone) = self { Some(zone) } else { None }
+    }
+}
+
+/// How the two ends of an RDMA connection find each other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Setup {
+    RdmaCm,
+    /// By an exchange over TCP, on any network.
+    Tcp,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -157,6 +249,8 @@ pub struct Tuning {
     /// `scatter-entries`: the most entries in a receive, 1 to 32. One is a flat buffer.
     pub scatter_entries: usize,
     pub tos: Option<u8>,
+    /// `ack-timeout`: 1 to 31. See [`Settings::ack_timeout`].
+    pub ack_timeout: u8,
     /// `keepalive`: whether peers are asked for keepalives. If not, the two timeouts are off.
     pub keepalive: bool,
     /// `stall-timeout`, in seconds: 0.5 to 3,600.
@@ -180,6 +274,7 @@ impl Default for Tuning {
             fragment_size: 4096,
             scatter_entries: 32,
             tos: None,
+            ack_timeout: Settings::ACK_TIMEOUT,
             keepalive: true,
             stall_timeout: Duration::from_secs(2),
             dead_timeout: Duration::from_secs(30),

@@ -7,8 +7,10 @@ use toml::de::DeValue;
 use super::document::{Document, Table};
 use super::value::{self, boolean, choice, expected, integer, list, seconds, set, text};
 use super::{
-    Bulk, BusyPoll, Config, Error, Interface, Key, MAX_LANES, Peer, Transport, Tuning, checks,
+    Bulk, BusyPoll, Config, Error, Interface, Key, MAX_LANES, Peer, Setup, Transport, Tuning,
+    checks,
 };
+use crate::fabric::PortSettings;
 
 pub const INTERFACE_KEYS: &[&str] = &[
     "address",
@@ -18,11 +20,17 @@ pub const INTERFACE_KEYS: &[&str] = &[
     "tcp-port",
     "listen",
     "transport",
+    "setup",
+    "devices",
+    "pkey",
+    "service-level",
+    "path-mtu",
     "key-file",
     "table",
     "broadcast",
+    "netns",
 ];
-pub const PEER_KEYS: &[&str] = &["endpoint", "allowed-ips", "transport"];
+pub const PEER_KEYS: &[&str] = &["endpoint", "allowed-ips", "transport", "setup"];
 pub const TUNING_KEYS: &[&str] = &[
     "lanes",
     "cpus",
@@ -36,6 +44,7 @@ pub const TUNING_KEYS: &[&str] = &[
     "fragment-size",
     "scatter-entries",
     "tos",
+    "ack-timeout",
     "keepalive",
     "stall-timeout",
     "dead-timeout",
@@ -49,6 +58,7 @@ const MAX_CPUS: usize = 1024;
 
 const TRANSPORTS: &[(&str, Transport)] =
     &[("rdma", Transport::Rdma), ("tcp", Transport::Tcp), ("auto", Transport::Auto)];
+const SETUPS: &[(&str, Setup)] = &[("rdma-cm", Setup::RdmaCm), ("tcp", Setup::Tcp)];
 const BUSY_POLL: &[(&str, BusyPoll)] =
     &[("adaptive", BusyPoll::Adaptive), ("always", BusyPoll::Always), ("never", BusyPoll::Never)];
 const BULK: &[(&str, Bulk)] = &[("send", Bulk::Send), ("write", Bulk::Write)];
@@ -79,6 +89,14 @@ fn interface(table: &Table<'_>, path: &Path) -> Result<Interface, Error> {
         tcp_port: table.get("tcp-port", integer(1..=u16::MAX))?.unwrap_or(default.tcp_port),
         listen: table.get("listen", set(MAX_ADDRESSES, value::listen_address))?.unwrap_or_default(),
         transport: table.get("transport", choice(TRANSPORTS))?.unwrap_or(default.transport),
+        setup: table.get("setup", choice(SETUPS))?.unwrap_or(default.setup),
+        ports: PortSettings {
+            devices: table.get("devices", set(MAX_LANES, str::parse))?.unwrap_or_default(),
+            pkey: table.get("pkey", partition)?,
+            service_level: table.get("service-level", integer(0..=15))?.unwrap_or_default(),
+            path_mtu: table.get("path-mtu", path_mtu)?,
+        },
+        netns: table.get("netns", text(namespace))?,
         key_file: table.get("key-file", text(|name| key_file(name, table.file_of("key-file"))))?,
         table: table.get("table", routing_table)?.unwrap_or(default.table),
         broadcast: table.get("broadcast", boolean)?.unwrap_or(default.broadcast),
@@ -96,6 +114,26 @@ fn key_file(name: &str, named_in: &Path) -> Result<PathBuf, String> {
     }
     let folder = named_in.parent().unwrap_or(named_in);
     std::path::absolute(folder.join(name)).map_err(|error| error.to_string())
+}
+
+/// A P_Key's top bit tells a full member from a limited one, which is the subnet manager's choice.
+fn partition(value: &DeValue<'_>) -> Result<u16, String> {
+    let partition = integer(1..=u16::MAX)(value).ok().map(|key| key & 0x7fff).filter(|&it| it != 0);
+    partition.ok_or_else(|| expected("a partition key without quotes, like 0x8001", value))
+}
+
+fn path_mtu(value: &DeValue<'_>) -> Result<u16, String> {
+    let size = integer(256..=4096)(value).ok().filter(|size: &u16| size.is_power_of_two());
+    size.ok_or_else(|| expected("256, 512, 1024, 2048 or 4096", value))
+}
+
+/// A name is one that `ip netns` knows.
+fn namespace(name: &str) -> Result<PathBuf, String> {
+    let is_name = !name.contains('/') && !["", ".", ".."].contains(&name);
+    if name.chars().any(char::is_control) || !(is_name || name.starts_with('/')) {
+        return Err("expected a name that `ip netns` lists, or an absolute path".into());
+    }
+    Ok(Path::new("/run/netns").join(name))
 }
 
 fn routing_table(value: &DeValue<'_>) -> Result<Option<u32>, String> {
@@ -117,6 +155,7 @@ fn peer(name: &str, table: &Table<'_>, interface: &Interface) -> Result<Peer, Er
             .filter(|list| !list.is_empty())
             .ok_or_else(|| table.error("allowed-ips", missing))?,
         transport: table.get("transport", choice(TRANSPORTS))?.unwrap_or(interface.transport),
+        setup: table.get("setup", choice(SETUPS))?.unwrap_or(interface.setup),
     })
 }
 
@@ -138,6 +177,7 @@ fn tuning(table: &Table<'_>) -> Result<Tuning, Error> {
         fragment_size: table.get("fragment-size", fragment_size)?.unwrap_or(default.fragment_size),
         scatter_entries: count("scatter-entries", 1..=32, default.scatter_entries)?,
         tos: table.get("tos", integer(0..=u8::MAX))?,
+        ack_timeout: table.get("ack-timeout", integer(1..=31))?.unwrap_or(default.ack_timeout),
         keepalive: switch("keepalive", default.keepalive)?,
         stall_timeout: time("stall-timeout", 0.5..=3600.0, default.stall_timeout)?,
         dead_timeout: time("dead-timeout", 0.5..=86_400.0, default.dead_timeout)?,

@@ -109,6 +109,25 @@ impl Handover {
     }
 }
 
+/// What lets a command find out whether a daemon's files have changed since it loaded them. The
+/// daemon's own user may be unable to read them.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Origin {
+    pub path: PathBuf,
+    digest: String,
+    key_file: Option<(PathBuf, Stamp)>,
+}
+
+impl Origin {
+    /// A file that this user cannot see counts as unchanged.
+    pub fn has_changed(&self) -> bool {
+        let is_replaced =
+            |(path, old): &(PathBuf, Stamp)| Stamp::of(path).is_some_and(|new| new != *old);
+        Files::read(&self.path).is_ok_and(|files| files.digest() != self.digest)
+            || self.key_file.as_ref().is_some_and(is_replaced)
+    }
+}
+
 /// The snapshot that a daemon last loaded. A reload reuses its path, and possibly its keys.
 #[derive(Debug)]
 pub struct Source {
@@ -123,6 +142,16 @@ impl Source {
             None => Snapshot::read(&locate(argument))?,
         };
         latest.load().map(|loaded| (Self { latest }, loaded))
+    }
+
+    /// `config` is what was loaded from it.
+    pub fn origin(&self, config: &Config) -> Origin {
+        let Snapshot { files, key_stamp, .. } = &self.latest;
+        Origin {
+            path: std::path::absolute(files.path()).unwrap_or_else(|_| files.path().into()),
+            digest: files.digest(),
+            key_file: config.interface.key_file.clone().zip(*key_stamp),
+        }
     }
 
     /// The configuration and keys for a reload: those `sent` with the request, or else what the

@@ -59,9 +59,21 @@ fn endpoints_take_every_usual_form() {
         assert_eq!(endpoint, Endpoint { host, port });
         assert_eq!(endpoint.to_string().parse(), Ok(endpoint));
     }
-    for text in
-        ["", "192.0.2", "192.0.2.256", "b:0", "b:65536", "b:+1", "[b]", "a b", "::", "fe80::1"]
-    {
+    for text in [
+        "",
+        "192.0.2",
+        "192.0.2.256",
+        "b:0",
+        "b:65536",
+        "b:+1",
+        "[b]",
+        "a b",
+        "::",
+        "fe80::1",
+        "fe80::1%",
+        "::1%eth0",
+        "[fe80::1]%eth0",
+    ] {
         assert!(text.parse::<Endpoint>().is_err(), "{text}");
     }
 }
@@ -161,7 +173,7 @@ fn size_depth_and_peers_are_bounded() {
     let peer = |n| format!("[peer.n{n}]\nendpoint = 'n{n}'\nallowed-ips = '2001:db8::{n:x}'\n");
     let peers = |count| parse(&(0..count).map(peer).collect::<String>());
     assert_eq!(peers(MAX_PEERS).unwrap().peers.len(), MAX_PEERS);
-    assert_says(peers(MAX_PEERS + 1).unwrap_err(), &["takes 4096"]);
+    assert_says(peers(MAX_PEERS + 1).unwrap_err(), &["there are 4097 peers", "at most 4096"]);
 }
 
 #[test]
@@ -262,4 +274,42 @@ proptest! {
             prop_assert!(error.to_string().contains("rct0.toml:"), "{}", error);
         }
     }
+}
+
+#[test]
+fn a_link_local_endpoint_names_its_interface() {
+    for (text, port) in [("fe80::2%eth0.7", None), ("[fe80::2%eth0.7]:5000", Some(5000))] {
+        let endpoint: Endpoint = text.parse().unwrap();
+        assert_eq!((endpoint.host.zone(), endpoint.port), (Some("eth0.7"), port));
+        assert_eq!(endpoint.to_string(), text);
+    }
+}
+
+#[test]
+fn a_setting_that_only_a_setup_over_tcp_uses_needs_one() {
+    let parse = |more: &str| {
+        Config::parse(&format!("[interface]\naddress = '198.51.100.1/24'\n{more}"), "rct0")
+    };
+    for setting in ["devices = 'mlx5_0'", "pkey = 0x8001", "service-level = 3", "path-mtu = 1024"] {
+        assert!(parse(setting).unwrap_err().to_string().contains("without setup = \"tcp\""));
+        assert!(parse(&format!("setup = 'tcp'\n{setting}")).is_ok());
+    }
+    for wrong in [
+        "pkey = 0x8000",
+        "pkey = '0x8001'",
+        "service-level = 16",
+        "path-mtu = 1500",
+        "netns = 'a/b'",
+    ] {
+        let error = parse(&format!("setup = 'tcp'\n{wrong}")).unwrap_err().to_string();
+        assert!(error.contains(":4: interface.") && error.contains("expected"), "{error}");
+    }
+}
+
+#[test]
+fn too_many_peers_are_counted() {
+    let peer = |n: usize| format!("peer.p{n} = {{ allowed-ips = '2001:db8::1:{n:x}' }}\n");
+    let text = String::from_iter((0..5000).map(peer)) + "[interface]\naddress = '198.51.100.1/24'";
+    let error = Config::parse(&text, "rct0").unwrap_err().to_string();
+    assert!(error.contains("there are 5000 peers, and an interface takes at most 4096"), "{error}");
 }

@@ -182,9 +182,10 @@ pub(super) fn network(text: &str) -> Read<IpNet> {
     Ok(prefix)
 }
 
-pub(super) fn listen_address(text: &str) -> Read<IpAddr> {
+pub(super) fn listen_address(text: &str) -> Read<Host> {
     match text.parse::<Endpoint>() {
-        Ok(Endpoint { host: Host::Address(address), port: None }) => Ok(address),
+        Ok(Endpoint { host, port: None }) if host.ip().is_some() => Ok(host),
+        Err(needs_zone) if needs_zone.contains("link-local") => Err(needs_zone),
         _ => Err(format!(
             "{} is not one underlay address, like \"192.0.2.1\"; ports are set by port and \
              tcp-port, and without this key rctun listens on every address that can serve",
@@ -205,15 +206,25 @@ fn is_host_name(text: &str) -> bool {
     name.len() <= 253 && name.split('.').all(label) && !name.rsplit('.').next().is_some_and(numeric)
 }
 
+/// An IPv6 address, with a zone if it has one. Whether it should is checked later.
+fn ipv6_host(text: &str) -> Option<Host> {
+    let Some((address, zone)) = text.split_once('%') else {
+        return Some(Host::Address(IpAddr::V6(text.parse().ok()?)));
+    };
+    let is_zone = (1..libc::IFNAMSIZ).contains(&zone.len())
+        && zone.chars().all(|c| c.is_ascii_graphic() && !"/:%[]".contains(c));
+    is_zone.then_some(Host::LinkLocal(address.parse::<Ipv6Addr>().ok()?, zone.into()))
+}
+
 impl FromStr for Endpoint {
     type Err = String;
 
     fn from_str(text: &str) -> Read<Self> {
-        let bracketed =
-            |host: &str| host.strip_prefix('[')?.strip_suffix(']')?.parse::<Ipv6Addr>().ok();
-        let host = |host: &str| match host.parse().ok().or(bracketed(host).map(IpAddr::V6)) {
-            Some(address) => Some(Host::Address(address)),
-            None => is_host_name(host).then(|| Host::Name(host.to_owned())),
+        let bracketed = |host: &str| ipv6_host(host.strip_prefix('[')?.strip_suffix(']')?);
+        let host = |host: &str| {
+            let address = host.parse().ok().map(Host::Address);
+            let name = || is_host_name(host).then(|| Host::Name(host.to_owned()));
+            address.or_else(|| ipv6_host(host)).or_else(|| bracketed(host)).or_else(name)
         };
         let with_port = || {
             let (name, port) = text.rsplit_once(':')?;
@@ -230,21 +241,35 @@ impl FromStr for Endpoint {
         })?;
         match endpoint.host {
             Host::Address(IpAddr::V6(address)) if address.is_unicast_link_local() => {
-                Err(format!("{address} is link-local; use an address that needs no zone"))
+                Err(format!("{address} is link-local; add its interface, as in \"{address}%eth0\""))
+            }
+            Host::LinkLocal(address, _) if !address.is_unicast_link_local() => {
+                Err(format!("{address} is not link-local, and takes no zone; remove the '%' part"))
             }
             Host::Address(address) => unicast(address).map(|_| endpoint),
-            Host::Name(_) => Ok(endpoint),
+            Host::LinkLocal(..) | Host::Name(_) => Ok(endpoint),
+        }
+    }
+}
+
+impl Display for Host {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Address(address) => write!(f, "{address}"),
+            Self::LinkLocal(address, zone) => write!(f, "{address}%{zone}"),
+            Self::Name(name) => f.write_str(name),
         }
     }
 }
 
 impl Display for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.host {
-            Host::Address(IpAddr::V6(address)) if self.port.is_some() => write!(f, "[{address}]")?,
-            Host::Address(address) => write!(f, "{address}")?,
-            Host::Name(name) => f.write_str(name)?,
+        match (&self.host, self.port) {
+            (host, None) => write!(f, "{host}"),
+            (host, Some(port)) if host.ip().is_some_and(|ip| ip.is_ipv6()) => {
+                write!(f, "[{host}]:{port}")
+            }
+            (host, Some(port)) => write!(f, "{host}:{port}"),
         }
-        self.port.map_or(Ok(()), |port| write!(f, ":{port}"))
     }
 }

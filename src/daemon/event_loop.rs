@@ -65,17 +65,20 @@ impl Daemon {
             let pauses = [&host, &names, &clients].map(|source| source.paused_until(now));
             let due = pauses.into_iter().flatten().chain(self.node.deadline());
             let due = due.fold(self.reconciler.due, Ord::min);
-            let [lanes, rdma, tcp] = self.node.fds().map(Some);
+            let [lanes, rdma, tcp, manual] = self.node.fds().map(Some);
             let fds = [
                 Some(self.signals.as_fd()),
                 pauses[0].is_none().then(|| self.interface.as_fd()),
+                self.interface.outside_fd().filter(|_| pauses[0].is_none()),
                 pauses[1].is_none().then(|| self.names.as_fd()),
                 pauses[2].is_none().then(|| self.server.fd()),
                 lanes,
                 rdma,
                 tcp,
+                manual,
             ];
-            let [signalled, changed, resolved, asked, ..] = wait(fds, if busy { now } else { due });
+            let [signalled, changed, changed_outside, resolved, asked, ..] =
+                wait(fds, if busy { now } else { due });
 
             if signalled {
                 for signal in self.signals.pending() {
@@ -85,7 +88,7 @@ impl Daemon {
                     }
                 }
             }
-            if changed {
+            if changed || changed_outside {
                 host.run(|now| self.host_changed(now));
             }
             if resolved {
@@ -113,7 +116,9 @@ impl Daemon {
             status.kernel_drops = self.interface.kernel_drops().unwrap_or(0);
             status
                 .warnings
-                .extend(self.reconciler.fault.iter().chain(&self.interface.warning).cloned());
+                .extend(self.reconciler.warnings().chain(&self.interface.warnings).cloned());
+            status.config = Some(self.source.origin(self.node.config()));
+            status.needs_restart.clone_from(&self.needs_restart);
             self.server.reply(&want_status, &Response::Status(Box::new(status)));
         }
     }

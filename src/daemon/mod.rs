@@ -60,6 +60,8 @@ struct Daemon {
     signals: Signals,
     names: Mailbox<Answer>,
     reconciler: Reconciler,
+    /// The settings that the last reload changed in vain.
+    needs_restart: Vec<String>,
 }
 
 impl Daemon {
@@ -75,9 +77,10 @@ impl Daemon {
         limits::raise();
         limits::reserve_descriptors(signals.as_fd());
         stderr::start_writer().map_err(system("start the log's thread"))?;
-        let mut interface =
-            Interface::open(&config.interface.name, config.tuning.offload, inherited)?;
-        let server = Server::bind(&config.interface.name)?;
+        let (name, netns) = (&config.interface.name, config.interface.netns.as_deref());
+        let mut interface = Interface::open_in(netns, name, config.tuning.offload, inherited)?;
+        let server = Server::bind(name)?;
+        interface.record_addresses_in(socket::path(name).with_extension("addresses"));
 
         let now = Instant::now();
         let events = Mailbox::new().map_err(system("create a mailbox"))?;
@@ -118,6 +121,7 @@ impl Daemon {
             signals,
             names: Mailbox::new().map_err(system("create a mailbox"))?,
             reconciler: Reconciler::new(now),
+            needs_restart: Vec::new(),
         };
         daemon.follow_underlay(now);
         // CAP_IPC_LOCK lifts the limit, so only a try can tell.

@@ -1,11 +1,12 @@
 //! Keeping the interface, the listeners and systemd up to date as the host changes.
 
-use std::net::IpAddr;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use super::Daemon;
 use crate::config::Config;
-use crate::host::{self, Desired, systemd};
+use crate::fabric::verbs::preflight;
+use crate::host::{self, Desired, HostAddress, systemd};
 
 /// How often to retry what nothing announces, such as a new RDMA device or a failed repair.
 const INTERVAL: Duration = Duration::from_secs(1);
@@ -13,11 +14,13 @@ const INTERVAL: Duration = Duration::from_secs(1);
 pub(super) struct Reconciler {
     pub due: Instant,
     /// The host's addresses, outside the tunnel.
-    local: Vec<IpAddr>,
+    local: Vec<HostAddress>,
     /// The lanes' queues have failed, or are of a device that was deleted.
     needs_queues: bool,
     /// Why the interface is not as it should be.
-    pub fault: Option<String>,
+    fault: Option<String>,
+    /// That librdmacm would wait for ibacm.
+    ibacm: Option<String>,
     summary: String,
     watchdog: Option<Duration>,
     /// When the watchdog was last fed, and how often each lane had turned by then.
@@ -31,10 +34,15 @@ impl Reconciler {
             local: Vec::new(),
             needs_queues: false,
             fault: None,
+            ibacm: None,
             summary: String::new(),
             watchdog: systemd::watchdog_interval(),
             fed: (now, Vec::new()),
         }
+    }
+
+    pub fn warnings(&self) -> impl Iterator<Item = &String> {
+        self.fault.iter().chain(&self.ibacm)
     }
 }
 
@@ -47,10 +55,16 @@ impl Daemon {
         self.reconciler.due = now + INTERVAL;
         self.reconciler.needs_queues |=
             self.node.lane_counters().any(|it| it.tun_failed.get() != 0);
+        self.reconciler.needs_queues |= self.interface.namespace_is_replaced();
         if self.reconciler.fault.is_some() || self.reconciler.needs_queues {
             self.repair();
         }
         self.node.listen(&self.reconciler.local, now);
+        let ibacm = self.node.asks_for_paths().then(|| preflight::ibacm(Path::new("/"))).flatten();
+        if ibacm != self.reconciler.ibacm {
+            ibacm.iter().for_each(|warning| log::warn!("{warning}"));
+            self.reconciler.ibacm = ibacm;
+        }
 
         let summary = self.node.summary();
         if summary != self.reconciler.summary {
@@ -76,25 +90,19 @@ impl Daemon {
 
     pub(super) fn host_changed(&mut self, now: Instant) {
         let changes = self.interface.changes();
-        if changes.deleted {
-            log::warn!("{} was deleted; making it again", self.node.config().interface.name);
-            self.reconciler.needs_queues = true;
-        }
+        self.reconciler.needs_queues |= changes.deleted;
         if changes.drifted {
             self.repair();
         }
         if changes.underlay {
             self.follow_underlay(now);
-            self.node.reset_backoff(now);
+            self.node.underlay_changed(now);
         }
     }
 
     pub(super) fn follow_underlay(&mut self, now: Instant) {
         match self.interface.local_addresses() {
-            // No peer calls there, and rdma_cm would bind it to whichever device comes first.
-            Ok(local) => {
-                self.reconciler.local = local.into_iter().filter(|ip| !ip.is_loopback()).collect()
-            }
+            Ok(local) => self.reconciler.local = local,
             Err(error) => log::warn!("cannot list the host's addresses: {error}"),
         }
         self.node.listen(&self.reconciler.local, now);

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use super::Daemon;
 use super::socket::Response;
-use crate::config::{Config, Loaded, Snapshot, Tuning};
+use crate::config::{Config, IPV6_MIN_MTU, Loaded, Snapshot, Tuning};
 use crate::host::systemd;
 
 /// Gives `new` the running values of the settings that are fixed at the start, and names those
@@ -26,7 +26,7 @@ fn keep_fixed_settings(running: &Config, new: &mut Config) -> Vec<String> {
             keep!(tuning: $($field),*);
         };
     }
-    keep!(interface: name, mtu);
+    keep!(interface: name, netns);
     keep_tuning!(
         lanes,
         cpus,
@@ -40,6 +40,7 @@ fn keep_fixed_settings(running: &Config, new: &mut Config) -> Vec<String> {
         fragment_size,
         scatter_entries,
         tos,
+        ack_timeout,
         keepalive,
         stall_timeout,
         dead_timeout
@@ -73,12 +74,20 @@ impl Daemon {
             self.source.reload(sent).map_err(|error| error.to_string())?;
         let needs_restart = keep_fixed_settings(self.node.config(), &mut config);
         // The kernel's part is the only one that can fail, so it goes first.
-        if let Err(error) = self.interface.apply(&self.desired(&config)) {
+        let mut desired = self.desired(&config);
+        // A higher MTU waits until the old connections are gone. They would refuse larger packets,
+        // and the kernel would remember that for ten minutes.
+        let raises_mtu = desired.mtu > self.node.config().interface.mtu;
+        desired.mtu = desired.mtu.min(self.node.config().interface.mtu.max(IPV6_MIN_MTU));
+        if let Err(error) = self.interface.apply(&desired) {
             self.repair();
             return Err(error.to_string());
         }
-        self.source = source;
+        (self.source, self.needs_restart) = (source, needs_restart.clone());
         self.node.reconfigure(config, keys, now);
+        if raises_mtu {
+            self.repair();
+        }
         self.follow_underlay(now);
         Ok(needs_restart)
     }
@@ -94,11 +103,15 @@ mod tests {
         let interface = Interface::new("rct0".into(), vec!["198.51.100.1/24".parse().unwrap()]);
         let running = Config { interface, peers: Vec::new(), tuning: Tuning::default() };
         let mut new = running.clone();
-        (new.interface.mtu, new.interface.port, new.tuning.busy_poll) = (9000, 1, BusyPoll::Never);
-        assert_eq!(keep_fixed_settings(&running, &mut new), ["interface.mtu", "tuning.busy-poll"]);
+        (new.interface.mtu, new.tuning.busy_poll) = (9000, BusyPoll::Never);
+        new.interface.netns = Some("/run/netns/blue".into());
         assert_eq!(
-            (new.interface.mtu, new.interface.port, &new.tuning),
-            (65_520, 1, &running.tuning)
+            keep_fixed_settings(&running, &mut new),
+            ["interface.netns", "tuning.busy-poll"]
+        );
+        assert_eq!(
+            (new.interface.mtu, new.interface.netns, new.tuning),
+            (9000, None, running.tuning)
         );
     }
 }

@@ -5,15 +5,30 @@ use std::path::Path;
 
 use super::node::MAX_UNPROVED;
 use crate::buffer::{CAPACITY, Layout, MAX_ENTRIES, page_size};
-use crate::config::{Bulk, Config, MAX_LANES, Transport, Tuning};
+use crate::config::{Bulk, Config, MAX_LANES, Tuning};
 use crate::host::sysfs::{self, Device, Kind};
 use crate::host::{cpu, limits};
 use crate::lane::most_receives;
+use crate::link::wire::MIN_WINDOW;
 
 /// The default where no port calls for more, given as many CPUs.
 const USUAL_LANES: usize = 4;
 /// The Gbit/s that one lane is counted on to move.
 const LANE_RATE: f64 = 12.0;
+
+/// A completion queue cannot grow, so it has room for this many times the connections that are
+/// expected, and for at least this many.
+const GROWTH: usize = 4;
+const LEAST_CONNECTIONS: usize = 256;
+/// The bytes of a completion on most cards.
+const COMPLETION_SIZE: usize = 64;
+
+/// The connections that a completion queue is made for, if `expected` are, and its entries. Each
+/// receive has one, and there are as many again for sends.
+pub fn completion_queue(tuning: &Tuning, expected: usize) -> (usize, usize) {
+    let conns = LEAST_CONNECTIONS.max(GROWTH * expected);
+    (conns, 2 * (conns * MIN_WINDOW as usize + tuning.receive_buffers) + tuning.send_buffers)
+}
 
 /// What a host has to offer a daemon.
 pub struct Resources<'a> {
@@ -40,7 +55,7 @@ pub fn lane_count(config: &Config, resources: &Resources) -> usize {
 /// Enough lanes for the fastest port, as far as CPUs and locked memory allow.
 pub fn default_lanes(config: &Config, resources: &Resources) -> usize {
     let usual = resources.cpus.min(USUAL_LANES);
-    if !uses(config, &[Transport::Rdma, Transport::Auto]) {
+    if !config.listens_for_rdma() {
         return usual;
     }
     let devices = resources.devices;
@@ -111,13 +126,6 @@ fn locked(tuning: &Tuning, conns: usize) -> usize {
     let receives =
         most_receives(conns, conns.min(MAX_UNPROVED), tuning.receive_buffers, tuning.window);
     let ring_slots = if tuning.bulk == Bulk::Write { conns * tuning.window } else { 0 };
-    (tuning.send_buffers + ring_slots) * CAPACITY + receives * receive
-}
-
-/// Whether any peer, or with no peer the interface, has one of `transports`.
-pub fn uses(config: &Config, transports: &[Transport]) -> bool {
-    match &config.peers[..] {
-        [] => transports.contains(&config.interface.transport),
-        peers => peers.iter().any(|peer| transports.contains(&peer.transport)),
-    }
+    let completions = completion_queue(tuning, conns).1 * COMPLETION_SIZE;
+    (tuning.send_buffers + ring_slots) * CAPACITY + receives * receive + completions
 }

@@ -6,6 +6,9 @@ use std::net::{IpAddr, SocketAddr};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+use crate::config::Origin;
+use crate::fabric::Settings;
+
 /// Counts by reason. Reasons are `snake_case` words, and later versions may add more.
 pub type Reasons = BTreeMap<String, u64>;
 
@@ -27,6 +30,14 @@ pub struct Status {
     pub listeners: Vec<Listener>,
     /// What is missing or wrong now, each with its fix.
     pub warnings: Vec<String>,
+    /// The files that the daemon last loaded.
+    pub config: Option<Origin>,
+    /// Whether those have been edited since. The command finds that out, and not the daemon.
+    pub needs_reload: bool,
+    /// The settings that the last reload changed, and that wait for a restart.
+    pub needs_restart: Vec<String>,
+    /// How RDMA connections are made.
+    pub fabric: Settings,
     /// The size of all buffer pools and rings.
     pub pool_bytes: u64,
     /// Queue pairs in existence, those that are being made or closed included.
@@ -38,15 +49,25 @@ pub struct Status {
     /// `too_big`, `malformed`, `broadcast_off`, `connection_lost`, `foreign_source`, `no_buffer`,
     /// `tun_refused`, `codel`.
     pub drops: Reasons,
+    /// For each reason that has occurred, the latest packet whose addresses could be read.
+    pub last_drops: BTreeMap<String, DroppedPacket>,
     /// Packets that the kernel dropped because the TUN device's queue was full.
     pub kernel_drops: u64,
     /// Log lines that were dropped because standard error was not read in time.
     pub log_drops: u64,
     /// Handshakes refused by either side, with every reason present: `wrong_key`, `missing_key`,
-    /// `unknown_endpoint`, `unknown_peer`, `version`, `malformed`, `busy`, `missing_feature`.
+    /// `unknown_endpoint`, `unknown_peer`, `version`, `malformed`, `busy`, `path_mtu`, `duplicate`,
+    /// `missing_feature`, `translated`.
     pub refusals: Reasons,
     /// The latest refusal, in words.
     pub last_refusal: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct DroppedPacket {
+    pub source: IpAddr,
+    pub destination: IpAddr,
+    pub age_seconds: f64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -159,6 +180,11 @@ pub struct Peer {
     pub offloads: Vec<String>,
     /// Whether `transport = "auto"` has it on TCP now.
     pub fallback: bool,
+    /// From lane to lane, as last measured on its quickest connection. The first release answers no
+    /// probes, so for such a peer it takes bulk traffic.
+    pub round_trip_seconds: Option<f64>,
+    /// Mistakes in the cluster's set-up that calls have shown, each with its fix.
+    pub problems: Vec<String>,
     pub connections: Vec<Connection>,
     /// Connections ever established.
     pub connects: u64,
@@ -193,7 +219,19 @@ pub struct Connection {
     pub lane: u64,
     /// `rdma` or `tcp`.
     pub transport: String,
+    /// `rdma-cm` or `tcp`, if the transport is `rdma`.
+    #[serde(default)]
+    pub setup: Option<String>,
     pub device: String,
+    /// The device's port, and that port's kind.
+    #[serde(default)]
+    pub port: u8,
+    #[serde(default)]
+    pub kind: String,
+    /// The bytes of one packet on InfiniBand or RoCE.
+    #[serde(default)]
+    pub path_mtu: Option<u16>,
+    /// The addresses of the handshake.
     pub local: SocketAddr,
     pub remote: SocketAddr,
     /// `send` or `write`: how large packets go to the peer.

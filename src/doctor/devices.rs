@@ -1,14 +1,27 @@
 //! Checks of the RDMA devices and their ports.
 
+use std::collections::HashSet;
+
 use super::{Level, Machine, Report};
+use crate::fabric::verbs::ZERO_GUID_FIX;
 use crate::host::sysfs::{Device, Kind, Port};
 
 /// The bytes of an Ethernet MTU that the kernel reserves for RoCE v2 headers.
 const ROCE_HEADERS: u32 = 96;
 const LARGEST_RDMA_MTU: u32 = 4096;
 
-/// `severity` is the level at which a missing or unusable port is reported.
-pub(super) fn examine(report: &mut Report, machine: &Machine, severity: Level) {
+/// What the configurations ask of the devices.
+pub(super) struct Needs<'a> {
+    /// The level at which a missing or unusable port is reported.
+    pub severity: Level,
+    /// Whether any goes through rdma_cm, which takes an IP address on the port.
+    pub rdma_cm: bool,
+    /// The interfaces whose link-local addresses are used.
+    pub zones: HashSet<&'a str>,
+}
+
+pub(super) fn examine(report: &mut Report, machine: &Machine, needs: &Needs) {
+    let severity = needs.severity;
     if machine.devices.is_empty() {
         let netdev = machine.addresses.first().map_or("INTERFACE", |(name, _)| name);
         let fix = format!(
@@ -18,18 +31,32 @@ pub(super) fn examine(report: &mut Report, machine: &Machine, severity: Level) {
         );
         return report.flag(severity, "no RDMA device", fix);
     }
-    match &machine.verbs {
+    let rdma_cm = if needs.rdma_cm { machine.rdma_cm.clone() } else { Ok(()) };
+    match machine.verbs.clone().and(rdma_cm) {
         Ok(()) => report.say(Level::Ok, "the RDMA modules, device nodes and a provider are there"),
         Err(error) => report.error(severity, error),
     }
 
     // An unusable port is at most a warning if another port works.
-    let works = |port: &Port| port.is_active() && !machine.addresses_of(port).is_empty();
-    let severity = if machine.ports().any(works) { severity.min(Level::Warning) } else { severity };
+    let needs_address = |port: &Port| {
+        needs.rdma_cm && !port.interfaces.iter().any(|it| needs.zones.contains(it.name.as_str()))
+    };
+    let is_usable = |device: &&Device| !(needs.rdma_cm && device.has_zero_guid);
+    let works = |port: &Port| {
+        port.is_active() && !(needs_address(port) && machine.addresses_of(port).is_empty())
+    };
+    let any_works = machine.devices.iter().filter(is_usable).any(|it| it.ports.iter().any(works));
+    let severity = if any_works { severity.min(Level::Warning) } else { severity };
+    shared_subnets(report, machine);
     for device in &machine.devices {
         report.subject.clone_from(&device.name);
+        if !is_usable(&device) {
+            report.flag(severity, "its node GUID is zero, so rdma_cm cannot use it", ZERO_GUID_FIX);
+        }
         for port in &device.ports {
-            if link(report, device, port, severity) {
+            if link(report, device, port, severity)
+                && (needs_address(port) || !machine.addresses_of(port).is_empty())
+            {
                 addresses(report, machine, port, severity);
             }
         }
@@ -40,6 +67,22 @@ pub(super) fn examine(report: &mut Report, machine: &Machine, severity: Level) {
             super::pcie::examine(report, pcie, &device.ports);
         }
     }
+}
+
+fn shared_subnets(report: &mut Report, machine: &Machine) {
+    let ports = machine.ports().filter(|port| port.is_active());
+    let all = Vec::from_iter(ports.flat_map(|port| machine.addresses_of(port)));
+    let clash = all.iter().enumerate().find_map(|(at, (one, net))| {
+        let (other, _) =
+            all[..at].iter().find(|(other, it)| other != one && it.trunc() == net.trunc())?;
+        Some(format!(
+            "{other} and {one} are both in {}, so one may answer for the other",
+            net.trunc()
+        ))
+    });
+    let fix = "give each rail a subnet of its own, or else set net.ipv4.conf.all.arp_ignore=1 and \
+               add a source routing rule for each address";
+    clash.into_iter().for_each(|text| report.flag(Level::Warning, text, fix));
 }
 
 /// Returns whether the port is active.
@@ -59,7 +102,8 @@ fn link(report: &mut Report, device: &Device, port: &Port, severity: Level) -> b
             return false;
         }
     };
-    if infiniband && port.physical == "LinkUp" && (!port.is_active() || port.manager_lid == 0) {
+    if infiniband && port.physical == "LinkUp" && (!port.is_active() || port.manager_lid == Some(0))
+    {
         let text = format!("port {number} has a link, but no subnet manager has configured it");
         let fix = "run opensm on one node, or turn on the switch's subnet manager";
         report.flag(severity, text, fix);
@@ -80,8 +124,8 @@ fn link(report: &mut Report, device: &Device, port: &Port, severity: Level) -> b
     if let Some(rate) = port.nominal_rate().filter(|_| !device.software) {
         text += &format!(", {rate} Gbit/s");
     }
-    if infiniband {
-        text += &format!(", subnet manager at LID {}", port.manager_lid);
+    if let Some(lid) = port.manager_lid.filter(|_| infiniband) {
+        text += &format!(", subnet manager at LID {lid}");
     }
     report.say(Level::Ok, text);
     if infiniband && port.rate.contains("(1X") {
@@ -96,8 +140,8 @@ fn addresses(report: &mut Report, machine: &Machine, port: &Port, severity: Leve
     let Some(lowest) = port.interfaces.first() else {
         let fix = match port.kind {
             Kind::InfiniBand => {
-                "run `modprobe ib_ipoib` and give the new interface an address: rdma_cm finds \
-                 peers through IPoIB, for which datagram mode will do"
+                "set setup = \"tcp\", which needs none; or run `modprobe ib_ipoib` and give the new \
+                 interface an address, for which datagram mode will do"
             }
             _ => "load the card's Ethernet driver, in this network namespace",
         };
@@ -105,7 +149,9 @@ fn addresses(report: &mut Report, machine: &Machine, port: &Port, severity: Leve
     };
     let found = machine.addresses_of(port);
     if found.is_empty() {
-        let fix = format!("give it one: `ip address add ADDRESS/LENGTH dev {}`", lowest.name);
+        let other = if port.kind == Kind::InfiniBand { ", or set setup = \"tcp\"" } else { "" };
+        let fix =
+            format!("give it one: `ip address add ADDRESS/LENGTH dev {}`{other}", lowest.name);
         let text = format!("{} (port {number}) has no IP address", lowest.name);
         return report.flag(severity, text, fix);
     }

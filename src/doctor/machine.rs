@@ -3,13 +3,14 @@
 use std::io;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use ipnet::IpNet;
 
 use crate::daemon::sizing::Resources;
 use crate::daemon::status::Status;
-use crate::fabric::verbs;
-use crate::host::sysfs::{self, Device, Port};
+use crate::fabric::verbs::preflight;
+use crate::host::sysfs::{self, Device, Kind, Port};
 use crate::host::{self, cpu, limits};
 
 pub struct Machine {
@@ -20,8 +21,13 @@ pub struct Machine {
     pub(super) cpus: usize,
     /// Interface names and their addresses, without the loopback and link-local ones.
     pub addresses: Vec<(String, IpNet)>,
-    /// Why libibverbs cannot be used, if it cannot.
+    /// The interfaces that have a link-local address.
+    pub link_local: Vec<(String, IpNet)>,
+    /// Why libibverbs cannot be used, if it cannot; and the same for librdmacm.
     pub(super) verbs: Result<(), String>,
+    pub(super) rdma_cm: Result<(), String>,
+    /// How many descriptors systemd keeps for `rctun@NAME`, if that unit's process has this id.
+    pub(super) stored_descriptors: fn(&str, u32) -> Option<u32>,
     /// The interface through which the kernel would send to an address.
     pub(super) route: fn(IpAddr) -> Option<String>,
 }
@@ -29,18 +35,28 @@ pub struct Machine {
 impl Machine {
     pub fn this() -> io::Result<Self> {
         let root = Path::new("/");
+        let (link_local, addresses) = addresses()?.into_iter().partition(
+            |(_, net)| matches!(net.addr(), IpAddr::V6(v6) if v6.is_unicast_link_local()),
+        );
         Ok(Self {
             root: root.to_owned(),
             devices: sysfs::devices(root),
             cpus: cpu::count(),
-            addresses: addresses()?,
-            verbs: verbs::preflight(),
+            addresses,
+            link_local,
+            verbs: preflight::devices(),
+            rdma_cm: preflight::rdma_cm(root),
+            stored_descriptors,
             route: |address| Some(host::route_to(address).ok()??.interface),
         })
     }
 
     pub(super) fn ports(&self) -> impl Iterator<Item = &Port> {
         self.devices.iter().flat_map(|device| &device.ports)
+    }
+
+    pub(super) fn has_infiniband_or_roce(&self) -> bool {
+        self.ports().any(|port| matches!(port.kind, Kind::InfiniBand | Kind::Roce))
     }
 
     pub(super) fn addresses_of(&self, port: &Port) -> Vec<&(String, IpNet)> {
@@ -68,6 +84,15 @@ impl Machine {
     }
 }
 
+fn stored_descriptors(name: &str, pid: u32) -> Option<u32> {
+    let properties = "--property=MainPID,NFileDescriptorStore";
+    let output =
+        Command::new("systemctl").args(["show", properties, &format!("rctun@{name}")]).output();
+    let text = String::from_utf8(output.ok()?.stdout).ok()?;
+    let value = |key| text.lines().find_map(|line| line.strip_prefix(key)?.parse().ok());
+    value("NFileDescriptorStore=").filter(|_| value("MainPID=") == Some(pid))
+}
+
 fn addresses() -> io::Result<Vec<(String, IpNet)>> {
     let ip = |address: nix::sys::socket::SockaddrStorage| {
         let v4 = address.as_sockaddr_in().map(|v4| IpAddr::V4(v4.ip()));
@@ -75,11 +100,10 @@ fn addresses() -> io::Result<Vec<(String, IpNet)>> {
     };
     let usable = |each: nix::ifaddrs::InterfaceAddress| {
         let address = ip(each.address?)?;
-        let link_local = matches!(address, IpAddr::V6(v6) if v6.is_unicast_link_local());
         let prefix = IpNet::with_netmask(address, ip(each.netmask?)?).ok()?;
         // A labelled address is listed under `NAME:LABEL`.
         let name = each.interface_name.split(':').next()?.to_owned();
-        (!link_local && !address.is_loopback()).then_some((name, prefix))
+        (!address.is_loopback()).then_some((name, prefix))
     };
     Ok(nix::ifaddrs::getifaddrs()?.filter_map(usable).collect())
 }

@@ -1,10 +1,14 @@
 //! Checks of a host and of its configurations, each finding with its fix. Nothing is changed, and
 //! no packet is sent except to resolve names.
 
+mod daemon;
 mod devices;
+mod endpoints;
+mod host;
 mod lanes;
 mod machine;
 mod pcie;
+mod report;
 mod setup;
 #[cfg(test)]
 mod tests;
@@ -12,8 +16,8 @@ mod tests;
 use serde::Serialize;
 
 pub use self::machine::Machine;
-use crate::config::{Config, Error, Transport};
-use crate::daemon::sizing::uses;
+pub use self::report::markdown;
+use crate::config::{Config, Error, Setup, Transport};
 use crate::daemon::status::Status;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -26,6 +30,17 @@ pub enum Level {
     Warning,
     /// It does not work.
     Problem,
+}
+
+impl Level {
+    pub fn word(self) -> &'static str {
+        match self {
+            Self::Ok => "ok",
+            Self::Note => "note",
+            Self::Warning => "warning",
+            Self::Problem => "problem",
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -42,12 +57,19 @@ pub struct Instance {
     pub name: String,
     pub config: Result<Config, Error>,
     pub status: Option<Status>,
+    /// Why there is no status, although a daemon is there.
+    pub silence: Option<String>,
+    /// The names of the other configurations that listen on one of its ports, and that port.
+    pub clashes: Vec<(String, u16)>,
 }
+
+/// The most peers listed per check, so that one mistake in a long list does not fill the screen.
+const PEERS_SHOWN: usize = 5;
 
 pub fn examine(machine: &Machine, instances: &[Instance]) -> Vec<Finding> {
     let mut report = Report { findings: Vec::new(), subject: "host".to_owned() };
     let configs = || instances.iter().filter_map(|instance| instance.config.as_ref().ok());
-    let any_uses = |transport| configs().any(|config| uses(config, &[transport]));
+    let any_uses = |transport| configs().any(|config| config.uses(&[transport]));
     let without_rdma = if configs().next().is_none() || any_uses(Transport::Rdma) {
         Level::Problem
     } else if any_uses(Transport::Auto) {
@@ -55,8 +77,19 @@ pub fn examine(machine: &Machine, instances: &[Instance]) -> Vec<Finding> {
     } else {
         Level::Note
     };
-    setup::tun(&mut report, machine);
-    devices::examine(&mut report, machine, without_rdma);
+    let any_setup = |setup| configs().any(|config| config.uses_setup(setup));
+    let needs_rdma_cm = any_setup(Setup::RdmaCm) || !any_setup(Setup::Tcp);
+    // A running daemon warns by itself if it can reach ibacm, which under the unit it cannot.
+    let any_runs = instances.iter().any(|instance| instance.status.is_some());
+    let interfaces = Vec::from_iter(configs().map(|config| config.interface.name.as_str()));
+    host::examine(&mut report, machine, &interfaces, needs_rdma_cm && !any_runs);
+    let zones = configs().flat_map(|config| {
+        let endpoints = config.peers.iter().flat_map(|peer| &peer.endpoints).map(|it| &it.host);
+        endpoints.chain(&config.interface.listen).filter_map(|host| host.zone())
+    });
+    let needs =
+        devices::Needs { severity: without_rdma, rdma_cm: needs_rdma_cm, zones: zones.collect() };
+    devices::examine(&mut report, machine, &needs);
     for instance in instances {
         report.subject.clone_from(&instance.name);
         setup::examine(&mut report, machine, instance);

@@ -1,42 +1,13 @@
-//! Checks of the TUN driver, and of one configuration against its host.
+//! Checks of one configuration against its host.
 
-use std::collections::HashSet;
-use std::fs::File;
-use std::io::ErrorKind;
-use std::net::{IpAddr, ToSocketAddrs};
-
-use super::{Instance, Level, Machine, Report, lanes};
-use crate::config::{Config, Host, Peer, Transport, read_keys};
-use crate::daemon::sizing::{lane_count, most_locked_by_lane, uses};
-use crate::daemon::status::{PeerState, Status};
+use super::{Instance, Level, Machine, Report, daemon, endpoints, lanes};
+use crate::config::{Config, Host, Setup, Transport, read_keys};
+use crate::daemon::sizing::{lane_count, most_locked_by_lane};
+use crate::daemon::status::Status;
+use crate::fabric::verbs::{partition, usable_ports};
 use crate::host::cpu::parse_list;
-use crate::host::{Desired, sysfs};
-
-/// The first kernel whose TUN driver takes UDP segmentation offload.
-const UDP_OFFLOAD_SINCE: (u32, u32) = (6, 2);
-/// The most peers listed per check, so that one mistake in a long list does not fill the screen.
-const PEERS_SHOWN: usize = 5;
-
-pub(super) fn tun(report: &mut Report, machine: &Machine) {
-    if let Err(error) = File::open(machine.root.join("dev/net/tun")) {
-        let fix = match error.kind() {
-            ErrorKind::PermissionDenied => "run `chmod 666 /dev/net/tun`, which is its usual mode",
-            _ => "run `modprobe tun`, or pass the device into the container",
-        };
-        return report.flag(Level::Problem, format!("cannot open /dev/net/tun: {error}"), fix);
-    }
-    let release = sysfs::read(machine.root.join("proc/sys/kernel/osrelease")).unwrap_or_default();
-    let mut numbers = release.split(['.', '-']).map(|part| part.parse().unwrap_or(0));
-    if (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0)) >= UDP_OFFLOAD_SINCE {
-        report.say(Level::Ok, "the TUN driver has checksum, TCP and UDP segmentation offload");
-    } else {
-        report.flag(
-            Level::Note,
-            format!("the TUN driver of Linux {release} has checksum and TCP segmentation offload"),
-            "Linux 6.2 adds UDP segmentation, which speeds up QUIC and tunnels in the tunnel",
-        );
-    }
-}
+use crate::host::sysfs::Port;
+use crate::host::{Desired, HostAddress, sysfs};
 
 pub(super) fn examine(report: &mut Report, machine: &Machine, instance: &Instance) {
     let config = match &instance.config {
@@ -50,23 +21,48 @@ pub(super) fn examine(report: &mut Report, machine: &Machine, instance: &Instanc
         let fix = "remove `offload = false` from [tuning]";
         report.flag(Level::Warning, "TUN offloads are off, which slows down bulk traffic", fix);
     }
-    if uses(config, &[Transport::Rdma, Transport::Auto]) && !machine.devices.is_empty() {
+    if config.listens_for_rdma() && !machine.devices.is_empty() {
+        setup_over_tcp(report, machine, config);
         lanes::examine(report, machine, config, instance.status.as_ref());
         locked_memory(report, machine, config, instance.status.as_ref());
         numa(report, machine, config);
     }
     listen(report, machine, config);
-    neighbour_table(report, machine, config);
+    for (other, port) in &instance.clashes {
+        let level = if instance.status.is_some() { Level::Problem } else { Level::Warning };
+        let text =
+            format!("{other} listens on port {port} too, so only one of the two can be called");
+        report.flag(level, text, "give one of them another port and tcp-port, on every node");
+    }
+    networks(report, machine, instance, config);
+    endpoints::neighbour_table(report, machine, config);
     if let Err(error) = Desired::new(config).check() {
         return report.error(Level::Problem, error);
     }
-    routes(report, machine, config);
-    match &instance.status {
-        Some(status) => daemon(report, status),
-        None => {
-            let fix = format!("`systemctl enable --now rctun@{}`", instance.name);
-            report.flag(Level::Note, "the daemon is not running", fix);
-        }
+    endpoints::routes(report, machine, config);
+    daemon::examine(report, machine, instance, config);
+}
+
+fn setup_over_tcp(report: &mut Report, machine: &Machine, config: &Config) {
+    if !config.uses_setup(Setup::Tcp) {
+        return;
+    }
+    let (ports, settings) = (Vec::from_iter(machine.ports().cloned()), &config.interface.ports);
+    let chosen = usable_ports(&ports, &settings.devices);
+    let checked = chosen
+        .into_iter()
+        .map(|port| port.and_then(|port| partition(port, settings.pkey).map(|_| port)));
+    let (usable, others): (Vec<Result<&Port, _>>, Vec<_>) = checked.partition(Result::is_ok);
+    let is_fatal = usable.is_empty() && config.uses(&[Transport::Rdma]);
+    for why in others.into_iter().filter_map(Result::err) {
+        report.error(if is_fatal { Level::Problem } else { Level::Warning }, why);
+    }
+    if !usable.is_empty() {
+        let names = Vec::from_iter(usable.iter().flatten().map(|port| port.name().to_string()));
+        report.say(
+            Level::Ok,
+            format!("connections are set up over TCP, and use {}", names.join(", ")),
+        );
     }
 }
 
@@ -84,10 +80,12 @@ fn key(report: &mut Report, config: &Config) {
 
 fn locked_memory(report: &mut Report, machine: &Machine, config: &Config, daemon: Option<&Status>) {
     // The transmit pool counts as locked memory once for each device.
-    let devices = machine
-        .devices
-        .iter()
-        .filter(|device| device.ports.iter().any(|port| !machine.addresses_of(port).is_empty()));
+    let devices = machine.devices.iter().filter(|device| {
+        device.ports.iter().any(|port| {
+            !machine.addresses_of(port).is_empty()
+                || port.is_active() && config.uses_setup(Setup::Tcp)
+        })
+    });
     let resources = machine.resources(daemon);
     let lanes = daemon.map_or_else(|| lane_count(config, &resources), |status| status.lanes.len());
     let needed = lanes * most_locked_by_lane(config, lanes) * devices.count().max(1);
@@ -137,15 +135,50 @@ fn numa(report: &mut Report, machine: &Machine, config: &Config) {
 }
 
 fn listen(report: &mut Report, machine: &Machine, config: &Config) {
-    for address in config.interface.listen.iter().filter(|address| !address.is_loopback()) {
-        let text = match machine.addresses.iter().find(|(_, own)| own.addr() == *address) {
+    let is_checked = |host: &&Host| host.ip().is_some_and(|ip| !ip.is_loopback());
+    for address in config.interface.listen.iter().filter(is_checked) {
+        let mut all = machine.addresses.iter().chain(&machine.link_local);
+        let text = match all.find(|(_, own)| Some(own.addr()) == address.ip()) {
             None => format!("no interface has the listen address {address}"),
-            Some((on, _)) if machine.device_of(on).is_none() && !uses(config, WITH_TCP) => {
+            Some((on, _)) if machine.device_of(on).is_none() && !config.listens_for_tcp() => {
                 format!("the listen address {address} is on {on}, which has no RDMA device")
             }
             Some(_) => continue,
         };
         report.flag(Level::Problem, text, "correct interface.listen, or remove it");
+    }
+}
+
+/// Checks the tunnel's addresses and prefixes against the networks that the host is attached to.
+fn networks(report: &mut Report, machine: &Machine, instance: &Instance, config: &Config) {
+    if let Some(netns) = &config.interface.netns {
+        if netns.try_exists().is_ok_and(|exists| !exists) {
+            let text = format!("the network namespace {} does not exist", netns.display());
+            report.flag(
+                Level::Problem,
+                text,
+                "create it with `ip netns add`, or correct interface.netns",
+            );
+        }
+        return;
+    }
+    // A running daemon has these among its own warnings.
+    let others = machine
+        .addresses
+        .iter()
+        .filter(|(on, _)| *on != config.interface.name && instance.status.is_none());
+    let attached = |(on, net): &(String, _)| HostAddress {
+        net: *net,
+        interface: on.clone(),
+        index: 0,
+        has_carrier: true,
+    };
+    for overlap in Desired::new(config)
+        .overlaps(&Vec::from_iter(others.map(attached)))
+        .into_iter()
+        .take(super::PEERS_SHOWN)
+    {
+        report.error(Level::Warning, Desired::overlap_warning(overlap));
     }
     for own in &config.interface.addresses {
         let clashes = |(on, other): &&(String, ipnet::IpNet)| {
@@ -155,110 +188,5 @@ fn listen(report: &mut Report, machine: &Machine, config: &Config) {
             let text = format!("the tunnel's {own} overlaps {other} on {on}");
             report.flag(Level::Warning, text, "give the tunnel a subnet of its own");
         }
-    }
-}
-
-/// Each endpoint on the same link takes an entry in the kernel's neighbour table, which all
-/// interfaces share. Host names are counted as IPv4 addresses on the link.
-fn neighbour_table(report: &mut Report, machine: &Machine, config: &Config) {
-    let hosts: HashSet<_> =
-        config.peers.iter().flat_map(|it| &it.endpoints).map(|it| &it.host).collect();
-    for (family, is_ipv4) in [("ipv4", true), ("ipv6", false)] {
-        let needed = hosts.iter().filter(|host| match host {
-            Host::Address(ip) => {
-                ip.is_ipv4() == is_ipv4 && machine.addresses.iter().any(|(_, net)| net.contains(ip))
-            }
-            Host::Name(_) => is_ipv4,
-        });
-        let (needed, setting) = (needed.count(), format!("net/{family}/neigh/default/gc_thresh3"));
-        let limit = sysfs::number::<usize>(machine.root.join("proc/sys").join(&setting));
-        if let Some(limit) = limit.filter(|limit| needed > limit / 4 * 3) {
-            let text = format!("{needed} endpoints share a neighbour table of {limit} entries");
-            let (name, size) = (setting.replace('/', "."), (2 * needed).next_power_of_two());
-            let fix = format!("run `sysctl {name}={size}`");
-            report.flag(if needed > limit { Level::Problem } else { Level::Warning }, text, fix);
-        }
-    }
-}
-
-const WITH_TCP: &[Transport] = &[Transport::Tcp, Transport::Auto];
-
-/// A finding about the route to one endpoint: its level, its text and its fix.
-type RouteFinding = (Level, String, &'static str);
-
-fn routes(report: &mut Report, machine: &Machine, config: &Config) {
-    let endpoints =
-        config.peers.iter().flat_map(|peer| peer.endpoints.iter().map(move |e| (peer, e)));
-    let findings = endpoints.clone().filter_map(|(peer, endpoint)| {
-        let (level, text, fix) = route(machine, config, peer, &endpoint.host).err()?;
-        Some((level, format!("peer {}: {endpoint} {text}", peer.name), fix))
-    });
-    let mut findings: Vec<RouteFinding> = findings.collect();
-    if findings.is_empty() && endpoints.count() > 0 {
-        report.say(Level::Ok, "every endpoint has a fitting route, outside the tunnel");
-    }
-    findings.sort_by_key(|(level, ..)| std::cmp::Reverse(*level));
-    let more = findings.len().saturating_sub(PEERS_SHOWN);
-    for (level, text, fix) in findings.into_iter().take(PEERS_SHOWN) {
-        report.flag(level, text, fix);
-    }
-    if more > 0 {
-        report.say(Level::Note, format!("and {more} more about endpoints"));
-    }
-}
-
-fn resolve(host: &Host) -> Option<IpAddr> {
-    match host {
-        Host::Address(address) => Some(*address),
-        Host::Name(name) => Some((name.as_str(), 0).to_socket_addrs().ok()?.next()?.ip()),
-    }
-}
-
-fn route(machine: &Machine, config: &Config, peer: &Peer, host: &Host) -> Result<(), RouteFinding> {
-    let problem = |text: &str, fix| (Level::Problem, text.to_owned(), fix);
-    let address = resolve(host)
-        .ok_or_else(|| problem("does not resolve", "correct the name, or add it to /etc/hosts"))?;
-    let via = (machine.route)(address).ok_or_else(|| {
-        problem("has no route", "give the RDMA interface an address in its subnet")
-    })?;
-    if via == config.interface.name {
-        let fix = "use the peer's underlay address, or add a route to it through the underlay";
-        return Err(problem("is routed into the tunnel itself, which is a loop", fix));
-    }
-    if peer.transport != Transport::Tcp && machine.device_of(&via).is_none() {
-        let level = if peer.transport == Transport::Rdma { Level::Problem } else { Level::Warning };
-        let text = format!("is reached through {via}, which has no RDMA device");
-        return Err((level, text, "use the peer's address on the RDMA network"));
-    }
-    let mut prefixes = config.peers.iter().flat_map(|peer| &peer.allowed_ips);
-    match prefixes.find(|prefix| prefix.contains(&address)) {
-        Some(prefix) if config.interface.table.is_some() => Err((
-            Level::Note,
-            format!("lies in allowed-ips {prefix}, so the daemon pins its route through {via}"),
-            "narrow that prefix, unless this is meant",
-        )),
-        _ => Ok(()),
-    }
-}
-
-fn daemon(report: &mut Report, status: &Status) {
-    let not_up = status.peers.iter().filter(|peer| peer.state != PeerState::Up);
-    let (all, up) = (status.peers.len(), status.peers.len() - not_up.clone().count());
-    let level = if up == all { Level::Ok } else { Level::Note };
-    report.say(level, format!("the daemon runs, with {up} of {all} peers up"));
-    if status.version != env!("CARGO_PKG_VERSION") {
-        let text = format!("the daemon is version {}, unlike this command", status.version);
-        report.flag(Level::Note, text, "restart it");
-    }
-    for warning in &status.warnings {
-        report.error(Level::Warning, warning);
-    }
-    for peer in not_up.take(PEERS_SHOWN) {
-        let reason = peer.last_error.as_deref().unwrap_or("it has not called; start rctun there");
-        report.error(Level::Warning, format!("peer {} is not up: {reason}", peer.name));
-    }
-    if let Some(peer) = status.peers.iter().find(|peer| peer.fallback) {
-        let text = format!("peer {} has fallen back to TCP", peer.name);
-        report.flag(Level::Warning, text, "run `rctun doctor` there too");
     }
 }

@@ -7,8 +7,8 @@ use std::os::fd::BorrowedFd;
 use arrayvec::ArrayVec;
 
 use super::{
-    Capacity, Cause, Chunk, Completion, MAX_CHAIN, QueuePair, Queues, ReceiveRequest, Registration,
-    SendOp, SendRequest,
+    Capacity, Chunk, Completion, Failed, MAX_CHAIN, QueuePair, Queues, ReceiveRequest,
+    Registration, SendOp, SendRequest,
 };
 use crate::buffer::{Chain, Layout, RxPool, Sge, TxBuffer, TxPool};
 
@@ -17,8 +17,9 @@ pub const SIGNAL_EVERY: usize = 16;
 /// Completions taken in one poll.
 const POLL_BATCH: usize = 32;
 
-/// A `wr_id` is the pair's generation, this bit for a send, and the pair's index.
+/// A `wr_id` is the pair's generation, these two bits, and the pair's index.
 const SEND_BIT: u64 = 1 << 31;
+const UNSIGNALLED_BIT: u64 = 1 << 30;
 
 /// What a completion means for the lane.
 #[derive(Debug)]
@@ -35,7 +36,7 @@ pub enum Done {
     Sent {
         reported: usize,
     },
-    Failed(Cause),
+    Failed(Failed),
 }
 
 /// A queue pair that is no longer polled, and may still be using its buffers.
@@ -77,6 +78,8 @@ struct Pair {
     receives: VecDeque<Chain>,
     unposted: usize,
     sends: VecDeque<Sent>,
+    /// The posted receives and signalled sends that have had no completion, good or bad.
+    awaited: usize,
     /// Memory for control messages, so that they never wait for a transmit buffer.
     control_buffer: Option<Chain>,
     control_busy: bool,
@@ -147,7 +150,7 @@ impl DeviceQueues {
     /// Takes over a pair under an index that is not in use.
     pub fn attach(&mut self, index: usize, pair: QueuePair, capacity: Capacity) {
         self.pairs.resize_with(self.pairs.len().max(index + 1), || None);
-        assert!(self.pairs[index].is_none() && (index as u64) < SEND_BIT);
+        assert!(self.pairs[index].is_none() && (index as u64) < UNSIGNALLED_BIT);
         self.generation = self.generation.wrapping_add(1);
         self.pairs[index] = Some(Pair {
             id: u64::from(self.generation) << 32 | index as u64,
@@ -158,10 +161,17 @@ impl DeviceQueues {
             receives: VecDeque::with_capacity(capacity.receives),
             unposted: 0,
             sends: VecDeque::with_capacity(capacity.sends),
+            awaited: 0,
             control_buffer: None,
             control_busy: false,
         });
         self.queues.adopt(index, pair);
+    }
+
+    /// Whether the pair can be destroyed without leaving completions that the device cannot bear.
+    /// The last send of a chain is signalled, so no unsignalled one can complete after this holds.
+    pub fn is_flushed(&self, index: usize) -> bool {
+        !self.queues.must_flush() || self.pairs[index].as_ref().is_none_or(|it| it.awaited == 0)
     }
 
     /// Stops using a pair. Its completions are ignored from here on.
@@ -218,6 +228,7 @@ impl DeviceQueues {
                 .map(|chain| ReceiveRequest { wr_id: pair.id, entries: chain.entries() })
                 .collect();
             pair.unposted -= requests.len();
+            pair.awaited += requests.len();
             // SAFETY: the chains come from `pool`, whose chunks stay registered as long as
             // `self`. Their handles stay in `receives` until they complete or the pair is destroyed.
             unsafe { self.queues.post_receive(index, &requests) }.map_err(|error| error.source)?;
@@ -315,6 +326,11 @@ impl DeviceQueues {
         sends.back_mut().expect("each staged send has its record").signalled = true;
         // A header may grant a receive that is only staged. If posting it fails, nothing is sent.
         self.post_receives(self.staged_for).inspect_err(|_| self.staged.clear())?;
+        let pair = attached(&mut self.pairs, self.staged_for);
+        for request in &mut self.staged {
+            pair.awaited += usize::from(request.signalled);
+            request.wr_id |= if request.signalled { 0 } else { UNSIGNALLED_BIT };
+        }
         // SAFETY: each entry lies in `tx` or in a head of `pool`, both registered as long as
         // `self`. Its handle stays in `sends`, or the control buffer stays busy, until a completion
         // covers it or the pair is destroyed. An inline message is not changed during the call.
@@ -345,15 +361,16 @@ impl DeviceQueues {
         loop {
             let completion = *self.completions.get(self.taken)?;
             self.taken += 1;
-            let index = (completion.wr_id % SEND_BIT) as usize;
+            let index = (completion.wr_id % UNSIGNALLED_BIT) as usize;
+            let id = completion.wr_id & !(SEND_BIT | UNSIGNALLED_BIT);
             let pair = self.pairs.get_mut(index).and_then(Option::as_mut);
-            let current =
-                |pair: &&mut Pair| pair.attached && pair.id == completion.wr_id & !SEND_BIT;
-            let Some(pair) = pair.filter(current) else { continue };
+            let Some(pair) = pair.filter(|pair| pair.attached && pair.id == id) else { continue };
+            let was_awaited = completion.wr_id & UNSIGNALLED_BIT == 0;
+            pair.awaited = pair.awaited.saturating_sub(was_awaited.into());
             // After a failure the order of completions is unreliable, so no buffer is freed.
             pair.failed |= completion.error.is_some();
             let done = match completion.error {
-                Some(cause) => Done::Failed(cause),
+                Some(cause) => Done::Failed(Failed { cause, vendor_code: completion.vendor_code }),
                 None if pair.failed => continue,
                 None if completion.wr_id & SEND_BIT != 0 => {
                     let (finished, reported) = pair.finish_sends(tx);

@@ -7,6 +7,7 @@
 mod chunk;
 mod device_queues;
 mod queues;
+mod settings;
 pub mod tcp;
 pub mod verbs;
 
@@ -19,8 +20,10 @@ use std::{fmt, io};
 pub use chunk::{Chunk, WritableChunk};
 pub use device_queues::{Destroyed, Detached, DeviceQueues, Done, SIGNAL_EVERY};
 pub use queues::{
-    Cause, Completion, MAX_CHAIN, PostError, Queues, ReceiveRequest, SendOp, SendRequest,
+    Cause, Completion, Failed, MAX_CHAIN, PostError, Queues, ReceiveRequest, SendOp, SendRequest,
 };
+
+pub use settings::{PortName, PortSettings, Settings};
 
 use crate::buffer::Region;
 
@@ -43,9 +46,9 @@ pub struct DeviceId(pub u32);
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Device {
     pub id: DeviceId,
-    /// For display only, such as `mlx5_0`: devices are chosen by address.
+    /// Such as `mlx5_0`.
     pub name: String,
-    /// `InfiniBand`, `RoCE`, `iWARP`, `TCP` or `memory`.
+    /// The [`Port::kind`] of the first port that was used.
     pub kind: &'static str,
     /// Scatter entries in one receive.
     pub max_receive_entries: usize,
@@ -60,34 +63,122 @@ pub struct Device {
     pub numa_node: Option<usize>,
 }
 
+/// A port of a device, as it is when a connection is made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Port {
+    /// Counts from 1.
+    pub number: u8,
+    /// `InfiniBand`, `RoCE`, `iWARP`, `TCP` or `memory`.
+    pub kind: &'static str,
+    /// The largest packet payload that it takes. Only InfiniBand and RoCE have one.
+    pub mtu: Option<u16>,
+}
+
 /// The two ends of a connection, and the local device between them.
 #[derive(Clone, Debug)]
 pub struct Path {
     pub device: Device,
+    pub port: Port,
+    /// The addresses of the handshake.
     pub local: SocketAddr,
     pub remote: SocketAddr,
+    /// The packet payload that the connection uses, if the port has an MTU.
+    pub mtu: Option<u16>,
+    /// Which of the fabric's [rails](Fabric::rails) it takes.
+    pub rail: usize,
+    /// What the two fabrics told each other beside the private data. The proofs cover it.
+    pub exchanged: Vec<u8>,
+}
+
+impl Path {
+    pub fn new(device: Device, port: Port, local: SocketAddr, remote: SocketAddr) -> Self {
+        Self { device, port, local, remote, mtu: port.mtu, rail: 0, exchanged: Vec::new() }
+    }
+}
+
+/// Where a connection is to lead.
+#[derive(Clone, Copy, Debug)]
+pub struct Call {
+    pub remote: SocketAddr,
+    /// The local address, with port 0. Without one, the routing table chooses.
+    pub source: Option<SocketAddr>,
+    /// Which of the fabric's [rails](Fabric::rails) to take.
+    pub rail: usize,
+}
+
+impl Call {
+    pub fn to(remote: SocketAddr) -> Self {
+        Self { remote, source: None, rail: 0 }
+    }
+}
+
+/// What a device reports of one of its ports.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum PortChange {
+    #[error("went down")]
+    Down,
+    #[error("is active")]
+    Active,
+    /// Peers go on sending to the old one.
+    #[error("has a new LID")]
+    Lid,
+    #[error("has a changed GID table")]
+    Gids,
+    #[error("has a changed partition table")]
+    Partitions,
 }
 
 /// What a fabric tells the control thread. Private data may arrive padded with zeros.
 #[derive(Debug)]
 pub enum Event {
     /// The remote host has answered, and the fabric is asking its path service for a path.
-    FindingPath { id: ConnId },
+    FindingPath {
+        id: ConnId,
+    },
     /// [`Fabric::resolve`] found a path. Create a queue pair, post receives, then connect.
-    Resolved { id: ConnId, path: Path },
+    Resolved {
+        id: ConnId,
+        path: Path,
+    },
     /// A peer asks to connect. Reject it; or create a queue pair, post receives, then accept.
-    Request { id: ConnId, path: Path, data: Vec<u8> },
+    Request {
+        id: ConnId,
+        path: Path,
+        data: Vec<u8>,
+    },
     /// The peer accepted our request. Only the connecting side gets this, and it must send first.
-    Accepted { id: ConnId, data: Vec<u8> },
+    Accepted {
+        id: ConnId,
+        data: Vec<u8>,
+    },
     /// The peer's daemon rejected our request, and said why.
-    Rejected { id: ConnId, data: Vec<u8> },
+    Rejected {
+        id: ConnId,
+        data: Vec<u8>,
+    },
     /// The connection could not be made, or has ended. It still has to be closed.
-    Failed { id: ConnId, reason: String },
+    Failed {
+        id: ConnId,
+        reason: String,
+    },
     /// The device is gone or dead, and its listeners are closed. Close its connections, drop its
     /// queues and registrations, then call [`Fabric::forget`].
-    DeviceRemoved { device: DeviceId, listeners: Vec<SocketAddr> },
+    DeviceRemoved {
+        device: DeviceId,
+        listeners: Vec<SocketAddr>,
+    },
     /// The listener has been closed because its address moved. Listen again.
-    ListenerLost { address: SocketAddr },
+    ListenerLost {
+        address: SocketAddr,
+    },
+    PortChanged {
+        device: Device,
+        port: u8,
+        change: PortChange,
+    },
+    /// A caller on the TCP port wants an RDMA connection. Pass it to [`Fabric::adopt`] of
+    /// [`verbs::Manual`], or drop it.
+    SetupRequest(tcp::SetupRequest),
 }
 
 /// Why a call to a fabric failed, in words for the log and for `status`.
@@ -209,8 +300,29 @@ pub unsafe trait Fabric: Send {
 
     fn unlisten(&mut self, address: SocketAddr);
 
-    /// Starts to find a path to `remote`, with `tos` as the connection's traffic class.
-    fn resolve(&mut self, remote: SocketAddr, tos: Option<u8>) -> Result<ConnId, Error>;
+    /// Applies to the connections that are made from now on.
+    fn configure(&mut self, settings: &Settings);
+
+    /// Says that an interface or an address has changed, which may have moved a listener's address
+    /// to another device.
+    fn underlay_changed(&mut self) {}
+
+    /// How many local ports a [`Call`] can choose from. Under the same settings the count never
+    /// falls. Most fabrics go by addresses alone, and have one.
+    fn rails(&mut self) -> Result<usize, Error> {
+        Ok(1)
+    }
+
+    /// Answers a call that came in on another fabric's listener.
+    fn adopt(&mut self, _request: tcp::SetupRequest) {}
+
+    /// Starts to find a path.
+    fn resolve(&mut self, call: Call) -> Result<ConnId, Error>;
+
+    /// The connection's path as it is now, if the handshake adds to what the first event said.
+    fn path(&self, _id: ConnId) -> Option<Path> {
+        None
+    }
 
     /// [`Chunk`], [`WritableChunk`] and [`Registration::local`] are the safe ways to call this.
     ///
@@ -242,11 +354,14 @@ pub unsafe trait Fabric: Send {
 
     fn connect(&mut self, id: ConnId, data: &[u8]) -> Result<(), Error>;
 
-    /// Accepts a request, with `tos` as the traffic class where the accepting side can set one.
-    fn accept(&mut self, id: ConnId, data: &[u8], tos: Option<u8>) -> Result<(), Error>;
+    fn accept(&mut self, id: ConnId, data: &[u8]) -> Result<(), Error>;
 
     /// Refuses a request and closes its id. `data` does not start with a zero byte.
     fn reject(&mut self, id: ConnId, data: &[u8]);
+
+    /// Makes the device give back the work of a pair whose queues [must be
+    /// flushed](Queues::must_flush).
+    fn flush(&mut self, _id: ConnId) {}
 
     /// Ends the connection in whatever state it is, and tells the peer.
     fn close(&mut self, id: ConnId);

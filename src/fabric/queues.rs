@@ -1,7 +1,7 @@
 //! A lane's half of a fabric: post, poll and arm.
 
-use std::io;
 use std::os::fd::BorrowedFd;
+use std::{fmt, io};
 
 use super::QueuePair;
 use crate::buffer::Sge;
@@ -41,6 +41,8 @@ pub struct Completion {
     pub wr_id: u64,
     /// Why it failed. The queue pair is then of no more use, and the fields below mean nothing.
     pub error: Option<Cause>,
+    /// The card's own code for that failure, or zero.
+    pub vendor_code: u32,
     /// Of a receive that a SEND filled: the message's length.
     pub byte_len: u32,
     /// Of a receive that a WRITE completed: its immediate data, in host order.
@@ -55,6 +57,22 @@ pub enum Cause {
     Unacknowledged,
     #[error("{0}")]
     Other(&'static str),
+}
+
+/// A failed work request, in words.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Failed {
+    pub cause: Cause,
+    pub vendor_code: u32,
+}
+
+impl fmt::Display for Failed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.vendor_code {
+            0 => write!(f, "{}", self.cause),
+            code => write!(f, "{} (vendor error {code:#x})", self.cause),
+        }
+    }
 }
 
 /// A chain of which only the first `posted` requests were accepted.
@@ -79,6 +97,11 @@ pub unsafe trait Queues: Send {
     /// be signalled.
     fn longest_unsignalled(&self) -> usize {
         usize::MAX
+    }
+
+    /// Whether a pair's completions must be polled before it is destroyed. qedr's point to the pair.
+    fn must_flush(&self) -> bool {
+        false
     }
 
     /// Takes over a pair that was created for these queues, under a small, unused `index`.

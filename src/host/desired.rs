@@ -6,10 +6,10 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use prefix_trie::joint::{JointPrefixMap, JointPrefixSet};
 
-use super::Error;
 use super::netlink::PROTOCOL;
 use super::routes::{MAIN_TABLE, Route};
-use crate::config::{Config, Host};
+use super::{Error, HostAddress};
+use crate::config::Config;
 use crate::routing::link_local;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -23,22 +23,23 @@ pub struct Desired {
     pub prefixes: BTreeSet<IpNet>,
     /// The peers' addresses on the underlay, which must stay out of the tunnel.
     pub endpoints: Vec<IpAddr>,
+    /// Whether the interface is in another namespace than the underlay, so that nothing can loop.
+    pub is_isolated: bool,
 }
 
 impl Desired {
     /// Endpoints that are host names are left out, for the caller to add once resolved.
     pub fn new(config: &Config) -> Self {
         let endpoints = config.peers.iter().flat_map(|peer| &peer.endpoints);
-        let endpoints = endpoints.filter_map(|endpoint| match endpoint.host {
-            Host::Address(address) => Some(address),
-            Host::Name(_) => None,
-        });
+        let endpoints =
+            endpoints.filter(|it| it.host.zone().is_none()).filter_map(|it| it.host.ip());
         Self {
             mtu: config.interface.mtu,
             addresses: config.interface.addresses.clone(),
             table: config.interface.table,
             prefixes: config.peers.iter().flat_map(|peer| &peer.allowed_ips).copied().collect(),
             endpoints: endpoints.collect(),
+            is_isolated: config.interface.netns.is_some(),
         }
     }
 
@@ -58,8 +59,33 @@ impl Desired {
 
     fn loop_through(&self, endpoint: IpAddr) -> Option<IpNet> {
         let subnet = self.addresses.iter().copied().find(|own| own.contains(&endpoint));
-        subnet.or(Some(endpoint.into())
-            .filter(|host| self.table.is_some() && self.prefixes.contains(host)))
+        subnet
+            .or(Some(endpoint.into())
+                .filter(|host| self.table.is_some() && self.prefixes.contains(host)))
+            .filter(|_| !self.is_isolated)
+    }
+
+    /// The prefixes that would take all or part of a network that the host is attached to, each with
+    /// that network's address. A wider prefix takes nothing, since the longest one wins.
+    pub fn overlaps<'a>(&self, attached: &'a [HostAddress]) -> Vec<(IpNet, &'a HostAddress)> {
+        let attached =
+            attached.iter().filter(|it| self.table == Some(MAIN_TABLE) && !it.is_link_local());
+        let inside = |own: &'a HostAddress| {
+            let all = self.prefixes.range(own.net.trunc()..=IpNet::from(own.net.broadcast()));
+            all.filter(|it| !self.addresses.iter().any(|subnet| subnet.contains(*it)))
+                .map(move |&it| (it, own))
+        };
+        attached.flat_map(inside).collect()
+    }
+
+    /// What to say of one of the [`Self::overlaps`].
+    pub fn overlap_warning((prefix, own): (IpNet, &HostAddress)) -> String {
+        let (network, interface) = (own.net.trunc(), &own.interface);
+        let outcome = match prefix == network {
+            true => format!("is the network of {interface}, and so gets no route into the tunnel"),
+            false => format!("takes that part of {network} away from {interface}"),
+        };
+        format!("allowed-ips {prefix} {outcome}; remove the prefix, or set another interface.table")
     }
 
     /// The configured addresses, and the link-local one.
@@ -108,7 +134,7 @@ impl Desired {
         }
 
         let endpoints: BTreeSet<IpNet> = self.endpoints.iter().map(|&it| it.into()).collect();
-        let pins = endpoints.into_iter().filter_map(|prefix| {
+        let pins = endpoints.into_iter().filter(|_| !self.is_isolated).filter_map(|prefix| {
             let covering = tunnel.get_lpm(&prefix)?;
             let underlay_route = underlay.get_lpm(&prefix).map(|(_, route)| *route);
             if underlay_route.is_some_and(|it| it.prefix.prefix_len() > covering.prefix_len()) {

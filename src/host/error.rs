@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::IpAddr;
+use std::path::PathBuf;
 
 use ipnet::IpNet;
 
@@ -45,6 +46,16 @@ pub enum Error {
          route, take the prefix out of allowed-ips, or set another interface.table"
     )]
     RouteTaken { name: String, prefix: IpNet, table: u32 },
+    #[error(
+        "cannot use the network namespace {}: {cause}; create it with `ip netns add`, or correct \
+         interface.netns", path.display()
+    )]
+    NoNamespace { path: PathBuf, cause: io::Error },
+    #[error(
+        "cannot enter the network namespace {}: that takes CAP_SYS_ADMIN; run as root, or give the \
+         unit the drop-in /usr/share/doc/rctun/examples/netns.conf", .0.display()
+    )]
+    MayNotEnter(PathBuf),
     #[error("cannot {action}: {cause}")]
     System { action: String, cause: io::Error },
 }

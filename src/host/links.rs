@@ -20,6 +20,7 @@ pub(super) struct Link {
     pub name: String,
     pub mtu: u32,
     pub up: bool,
+    pub has_carrier: bool,
     /// False if IPv6 is disabled, or the MTU is below 1,280.
     pub has_ipv6: bool,
     pub generates_link_local: bool,
@@ -48,7 +49,8 @@ impl Link {
             return Err(io::ErrorKind::InvalidData.into());
         };
         let up = answer.header.flags.contains(LinkFlags::Up);
-        let mut link = Self { index: answer.header.index, up, ..Self::default() };
+        let has_carrier = answer.header.flags.contains(LinkFlags::LowerUp);
+        let mut link = Self { index: answer.header.index, up, has_carrier, ..Self::default() };
         for attribute in answer.attributes {
             match attribute {
                 LinkAttribute::IfName(name) => link.name = name,

@@ -11,6 +11,7 @@ pub mod limits;
 mod links;
 mod long_frames;
 mod monitor;
+mod namespace;
 mod netlink;
 pub mod pcie;
 pub mod resolver;
@@ -22,6 +23,7 @@ pub mod systemd;
 #[cfg(test)]
 pub(crate) mod tests;
 mod tun;
+mod underlay;
 
 pub use batch::BATCH;
 pub use desired::Desired;
@@ -31,3 +33,4 @@ pub use monitor::Changes;
 pub use routes::{Egress, route_to};
 pub use signals::{Signal, Signals};
 pub use tun::{Tun, TunQueue};
+pub use underlay::{HostAddress, host_addresses};

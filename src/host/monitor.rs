@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use netlink_packet_route::RouteNetlinkMessage as Message;
+use netlink_packet_route::link::{LinkAttribute, LinkFlags};
 
 use super::desired::Owner;
 use super::netlink::{Netlink, decode};
@@ -17,6 +18,10 @@ const BATCH: usize = 1024;
 pub struct Changes {
     /// The device is gone, or was renamed. It has to be recreated.
     pub deleted: bool,
+    /// It has gone to another network namespace.
+    pub moved: bool,
+    /// It was set down, which removes every route through it.
+    pub was_down: bool,
     /// The interface may differ from the desired state, which has to be applied again.
     pub drifted: bool,
     /// Another interface, one of its addresses, or a route that matters to this one has changed.
@@ -47,7 +52,16 @@ pub(super) fn read(
             return Ok(());
         }
         let ours = match decode(message)? {
-            Some(Message::NewLink(it) | Message::DelLink(it)) => it.header.index == owner.index,
+            Some(Message::NewLink(it) | Message::DelLink(it)) if it.header.index == owner.index => {
+                changes.moved |=
+                    it.attributes.iter().any(|it| matches!(it, LinkAttribute::NewNetnsId(_)));
+                // A link that is new or deleted is announced with every bit of the mask set.
+                changes.was_down |= it.header.change_mask.contains(LinkFlags::Up)
+                    && it.header.change_mask.bits() != u32::MAX
+                    && !it.header.flags.contains(LinkFlags::Up);
+                true
+            }
+            Some(Message::NewLink(_) | Message::DelLink(_)) => false,
             Some(Message::NewAddress(it) | Message::DelAddress(it)) => {
                 it.header.index == owner.index
             }

@@ -2,13 +2,15 @@
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::path::Path;
+use std::net::Ipv6Addr;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use super::pcie::Pcie;
+use crate::fabric::PortName;
 
 /// `ARPHRD_INFINIBAND`, the `type` of an IPoIB interface.
-const IPOIB: u16 = 32;
+const IPOIB: u32 = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
@@ -24,6 +26,9 @@ pub struct Device {
     pub name: String,
     /// Whether it is Soft-RoCE or Soft-iWARP.
     pub software: bool,
+    /// Virtual functions often start that way, and rdma_cm cannot use them.
+    pub has_zero_guid: bool,
+    pub firmware: Option<String>,
     pub pcie: Option<Pcie>,
     pub numa_node: Option<usize>,
     /// The CPUs of that node, as the kernel lists them: `0-7,16-23`.
@@ -31,9 +36,14 @@ pub struct Device {
     pub ports: Vec<Port>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Port {
-    pub number: u32,
+    /// Its folder in sysfs.
+    pub path: PathBuf,
+    pub device: String,
+    pub number: u8,
+    /// The second half of its first GID.
+    pub guid: Option<u64>,
     pub kind: Kind,
     /// `DOWN`, `INIT`, `ARMED` or `ACTIVE`.
     pub state: String,
@@ -42,12 +52,13 @@ pub struct Port {
     /// Such as `40 Gb/sec (4X QDR)`.
     pub rate: String,
     /// The subnet manager's address, which is 0 without one.
-    pub manager_lid: u32,
-    /// The port's network interface first, then those on top of it.
+    pub manager_lid: Option<u32>,
+    /// The port's network interface first, then its partitions and those on top of it. Only
+    /// [`devices`] looks for them.
     pub interfaces: Vec<Interface>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Interface {
     pub name: String,
     pub mtu: Option<u32>,
@@ -77,6 +88,17 @@ pub fn devices(root: &Path) -> Vec<Device> {
     entries(&class).into_iter().map(|name| device(&class.join(&name), name, &net)).collect()
 }
 
+/// The ports of all devices, without their interfaces, which take a file for each GID to find.
+pub fn ports(root: &Path) -> Vec<Port> {
+    let class = root.join("sys/class/infiniband");
+    entries(&class).iter().flat_map(|name| ports_of(&class.join(name), name)).collect()
+}
+
+fn ports_of(device: &Path, name: &str) -> Vec<Port> {
+    let numbers = entries(device.join("ports")).into_iter().filter_map(|port| port.parse().ok());
+    numbers.map(|number| port(device, name, number)).collect()
+}
+
 fn device(path: &Path, name: String, net: &Path) -> Device {
     let parent = fs::canonicalize(path.join("device")).unwrap_or_default();
     let description = read(path.join("node_desc")).unwrap_or_default();
@@ -84,51 +106,76 @@ fn device(path: &Path, name: String, net: &Path) -> Device {
     // A sub-function's directory is below that of its PCI function.
     let function = parent.ancestors().find(|path| path.join("current_link_speed").exists());
     let function = function.filter(|_| !software);
-    let numbers = entries(path.join("ports")).into_iter().filter_map(|port| port.parse().ok());
+    let mut ports = ports_of(path, &name);
+    for port in &mut ports {
+        let interface = |name: String| Interface { mtu: number(net.join(&name).join("mtu")), name };
+        port.interfaces = interfaces(path, port, net).into_iter().map(interface).collect();
+    }
     Device {
         name,
         software,
+        has_zero_guid: read(path.join("node_guid")).is_some_and(|it| it == "0000:0000:0000:0000"),
+        firmware: read(path.join("fw_ver")).filter(|version| !version.is_empty()),
         pcie: function.and_then(Pcie::read),
         numa_node: function.and_then(|function| number(function.join("numa_node"))),
         local_cpus: function.and_then(|function| read(function.join("local_cpulist"))),
-        ports: numbers.map(|number| port(path, number, net)).collect(),
+        ports,
     }
 }
 
-fn port(device: &Path, number: u32, net: &Path) -> Port {
+fn port(device: &Path, name: &str, number: u8) -> Port {
     let path = device.join(format!("ports/{number}"));
-    let kind = match (word(device.join("node_type")).as_str(), read(path.join("link_layer"))) {
+    let (node_type, layer) = (word(device.join("node_type")), read(path.join("link_layer")));
+    let kind = match (node_type.as_str(), layer.as_deref()) {
         ("RNIC", _) => Kind::Iwarp,
-        ("CA", Some(layer)) if layer == "Ethernet" => Kind::Roce,
-        ("CA", _) => Kind::InfiniBand,
+        ("CA" | "", Some("Ethernet")) => Kind::Roce,
+        ("CA", _) | ("", Some("InfiniBand") | None) => Kind::InfiniBand,
         _ => Kind::WithoutRc,
     };
-    let manager = read(path.join("sm_lid")).unwrap_or_default();
-    let interface =
-        |name: String| Interface { mtu: self::number(net.join(&name).join("mtu")), name };
+    let hex = |text: String| u32::from_str_radix(text.trim_start_matches("0x"), 16).ok();
+    let first_gid = self::number::<Ipv6Addr>(path.join("gids/0"));
     Port {
+        device: name.into(),
         number,
+        guid: first_gid.and_then(|gid| gid.octets().last_chunk().copied().map(u64::from_be_bytes)),
         kind,
         state: word(path.join("state")),
         physical: word(path.join("phys_state")),
         rate: read(path.join("rate")).unwrap_or_default(),
-        manager_lid: u32::from_str_radix(manager.trim_start_matches("0x"), 16).unwrap_or(0),
-        interfaces: interfaces(device, number, kind, net).into_iter().map(interface).collect(),
+        manager_lid: read(path.join("sm_lid")).and_then(hex),
+        interfaces: Vec::new(),
+        path,
     }
 }
 
-fn interfaces(device: &Path, port: u32, kind: Kind, net: &Path) -> Vec<String> {
-    let of_gids = device.join(format!("ports/{port}/gid_attrs/ndevs"));
+/// On InfiniBand the GIDs name no interface. A port's own IPoIB interface lies under the card.
+/// A partition's does not, but links to that one, and has the port's GUID in its address.
+fn interfaces_without_gids(device: &Path, port: &Port, net: &Path) -> Vec<String> {
+    let value = |name: &str, file| number::<u32>(net.join(name).join(file));
+    let is_infiniband = port.kind == Kind::InfiniBand;
+    let mut found = Vec::from_iter(entries(device.join("device/net")).into_iter().filter(|name| {
+        value(name, "dev_port").is_none_or(|at| at + 1 == u32::from(port.number))
+            && value(name, "type").is_none_or(|kind| (kind == IPOIB) == is_infiniband)
+    }));
+    let parents = Vec::from_iter(found.iter().filter_map(|name| value(name, "ifindex")));
+    let has_guid = |name: &str| {
+        let address = read(net.join(name).join("address")).unwrap_or_default().replace(':', "");
+        port.guid.is_some_and(|guid| address.ends_with(&format!("{guid:016x}")))
+    };
+    found.extend(entries(net).into_iter().filter(|name| {
+        is_infiniband
+            && value(name, "type") == Some(IPOIB)
+            && (value(name, "iflink").is_some_and(|link| parents.contains(&link)) || has_guid(name))
+    }));
+    found
+}
+
+fn interfaces(device: &Path, port: &Port, net: &Path) -> Vec<String> {
+    let of_gids = port.path.join("gid_attrs/ndevs");
     let mut found: Vec<_> =
         entries(&of_gids).iter().filter_map(|index| read(of_gids.join(index))).collect();
     if found.is_empty() {
-        // On InfiniBand the GIDs name no interface, so look for IPoIB interfaces under the parent
-        // device.
-        found.extend(entries(device.join("device/net")).into_iter().filter(|name| {
-            let path = net.join(name);
-            number(path.join("dev_port")) == port.checked_sub(1)
-                && (number(path.join("type")) == Some(IPOIB)) == (kind == Kind::InfiniBand)
-        }));
+        found = interfaces_without_gids(device, port, net);
     }
     let mut names = Vec::new();
     found.reverse();
@@ -144,8 +191,13 @@ fn interfaces(device: &Path, port: u32, kind: Kind, net: &Path) -> Vec<String> {
 }
 
 impl Port {
+    pub fn name(&self) -> PortName {
+        PortName::Named(self.device.clone(), self.number)
+    }
+
     pub fn is_active(&self) -> bool {
-        self.kind != Kind::WithoutRc && self.state.starts_with("ACTIVE")
+        let seems_up = self.state.is_empty() && matches!(self.physical.as_str(), "" | "LinkUp");
+        self.kind != Kind::WithoutRc && (self.state.starts_with("ACTIVE") || seems_up)
     }
 
     /// The advertised rate, in Gbit/s.

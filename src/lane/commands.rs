@@ -6,14 +6,16 @@ use zerocopy::IntoBytes;
 
 use super::Lane;
 use super::conn::{Conn, ConnIndex, Use};
+use super::connections::Connections;
 use super::counters::Reason;
+use super::deadlines::Timer;
 use super::device::LaneDevice;
 use super::message::{Command, ConnKey, DeviceKey, Event, Failure, NewConn};
 use super::peer::Peer;
 use super::ring::LocalRing;
 use crate::fabric::Chunk;
 use crate::host::Tun;
-use crate::link::timers::{GRACE, Timeouts};
+use crate::link::timers::{FLUSH, GRACE, Timeouts};
 use crate::link::wire::Kind;
 
 /// The most commands in one turn, so that a storm of connections does not hold up packets.
@@ -75,13 +77,11 @@ impl<T: Tun> Lane<T> {
                 connections.conns[index].local_ring = Some(ring);
                 connections.send(key, Kind::Ring, offer.as_bytes().into());
             }
+            Command::Stall(key) => connections.stall(connections.index(key), &mut self.tx, now),
             Command::Detach(key) => {
                 let index = connections.index(key);
                 connections.close(index, &mut self.tx, now);
-                let conn = &mut connections.conns[index];
-                let pair = self.devices[conn.device].queues.detach(conn.pair);
-                let ring = conn.local_ring.take().map(|ring| ring.memory.registration);
-                connections.events.send(Event::Detached(key, pair, ring));
+                connections.flushing.push((index, now + FLUSH));
             }
             Command::Reclaim(key, proof) => {
                 let conn = connections.remove(key);
@@ -91,6 +91,25 @@ impl<T: Tun> Lane<T> {
                 self.counters.dropped(Some(&conn.peer_counters), Reason::ConnectionLost, lost);
             }
         }
+    }
+
+    /// Hands back the queue pairs of closed connections, once their completions have been polled.
+    pub(super) fn detach_flushed(&mut self, now: Instant) {
+        let Connections { flushing, conns, events, deadlines, .. } = &mut self.connections;
+        flushing.retain(|&(index, deadline)| {
+            let conn = &mut conns[index];
+            let LaneDevice { queues, dead, .. } = &mut self.devices[conn.device];
+            if !(*dead
+                || queues.is_flushed(conn.pair)
+                || now >= deadline && !queues.may_have_more())
+            {
+                deadlines.set(Timer::Flush(index), deadline);
+                return true;
+            }
+            let ring = conn.local_ring.take().map(|ring| ring.memory.registration);
+            events.send(Event::Detached(conn.key, queues.detach(conn.pair), ring));
+            false
+        });
     }
 
     fn device_index(&self, key: DeviceKey) -> usize {

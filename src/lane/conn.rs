@@ -144,7 +144,9 @@ impl Conn {
 
     /// Spends a credit on a message, and makes its header.
     pub fn next_header(&mut self, kind: Kind, now: Instant) -> Header {
-        let wants_receipt = self.receipts.is_some() && self.flight.take_checkpoint(now);
+        let may_probe = matches!(kind, Kind::Credit | Kind::Control) && self.usage == Use::Packets;
+        let wants_receipt = self.receipts.is_some()
+            && (self.flight.take_checkpoint(now) || may_probe && self.flight.take_probe(now));
         let receipts = self.receipts.as_mut().map_or(0, Receipts::take_owed);
         let could_use_more = match kind {
             Kind::Data | Kind::Placed => self.flight.room() == Room::Any,

@@ -23,14 +23,24 @@ pub(super) struct Connections {
     pub peers: SecondaryMap<PeerId, Peer>,
     /// The connections that may have receives to post or a control message to send in this turn.
     pub needs_service: Vec<ConnIndex>,
+    /// The closed connections whose devices still hold work, and until when each is waited for.
+    pub flushing: Vec<(ConnIndex, Instant)>,
     pub deadlines: Deadlines,
     pub events: Sender<Event>,
 }
 
 impl Connections {
     pub fn new(events: Sender<Event>, now: Instant) -> Self {
-        let (conns, by_key, peers, needs_service) = Default::default();
-        Self { conns, by_key, peers, needs_service, deadlines: Deadlines::new(now), events }
+        let (conns, by_key, peers, needs_service, flushing) = Default::default();
+        Self {
+            conns,
+            by_key,
+            peers,
+            needs_service,
+            flushing,
+            deadlines: Deadlines::new(now),
+            events,
+        }
     }
 
     pub fn insert(&mut self, conn: Conn) -> ConnIndex {
@@ -111,6 +121,16 @@ impl Connections {
         self.deadlines.set(Timer::Conn(index), now);
         self.choose_active(id, tx, now);
         id
+    }
+
+    /// Moves a connection's traffic to the peer's others, until it is heard from again.
+    pub fn stall(&mut self, index: ConnIndex, tx: &mut TxQueues, now: Instant) {
+        let conn = &mut self.conns[index];
+        if conn.usage == Use::Packets && !std::mem::replace(&mut conn.stalled, true) {
+            self.events.send(Event::Stalled(conn.key));
+            let peer = conn.peer;
+            self.choose_active(peer, tx, now);
+        }
     }
 
     /// Stops using a connection, and tells the control thread why.

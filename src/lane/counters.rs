@@ -4,6 +4,8 @@ use std::ops::AddAssign;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+use super::example::Example;
+
 /// A number with one writer, so that adding needs no locked instruction.
 #[derive(Debug, Default)]
 pub struct Counter(AtomicU64);
@@ -130,6 +132,8 @@ impl PeerCounters {
 #[derive(Debug, Default)]
 pub struct LaneCounters {
     pub total: PeerCounters,
+    /// By reason.
+    pub examples: [Example; Reason::NAMES.len()],
     pub send_buffers_free: Counter,
     pub sends: Counter,
     pub inline_sends: Counter,
@@ -146,6 +150,13 @@ impl LaneCounters {
         for counters in peer.into_iter().chain([&self.total]) {
             counters.drops[reason as usize].add(packets);
         }
+    }
+
+    /// Counts one frame, which starts with `start`, and keeps its addresses as an example.
+    #[cold]
+    pub(super) fn dropped_frame(&self, peer: Option<&PeerCounters>, reason: Reason, start: &[u8]) {
+        self.dropped(peer, reason, 1);
+        self.examples[reason as usize].set(start);
     }
 
     pub(super) fn sent(&self, peer: &PeerCounters, load: Load, written: bool) {
@@ -184,6 +195,7 @@ pub struct ConnCounters {
     pub queue_delay: Time,
     pub flight_limit: Counter,
     pub round_trip: Time,
+    pub latest_round_trip: Time,
     /// One while large messages go to the peer by RDMA WRITE.
     pub writing: Counter,
     /// Messages too long for one frame of a 1,500-byte underlay.

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::Lane;
 use super::conn::{ConnIndex, Surplus, Use};
-use super::message::{Event, Failure};
+use super::message::Failure;
 use crate::host::Tun;
 use crate::link::timers::{Health, WINDOW_REVIEW};
 use crate::routing::PeerId;
@@ -23,6 +23,8 @@ pub(super) enum Timer {
     Peer(PeerId),
     /// The device's allowance of receives has to be divided anew.
     Device(usize),
+    /// The wait for a flush ends. It only has to cause a turn.
+    Flush(ConnIndex),
 }
 
 pub(super) struct Deadlines {
@@ -107,6 +109,7 @@ impl<T: Tun> Lane<T> {
         }
         conn.counters.flight_limit.set(conn.flight.limit().try_into().unwrap_or(usize::MAX));
         conn.counters.round_trip.set(conn.flight.round_trip());
+        conn.counters.latest_round_trip.set(conn.flight.latest_round_trip());
         conn.surplus = match conn.surplus {
             _ if !conn.credits.has_surplus() => Surplus::None,
             Surplus::None => Surplus::Seen,
@@ -116,17 +119,14 @@ impl<T: Tun> Lane<T> {
         // If this thread was paused, the peer's messages may be waiting in the completion queue.
         let has_unread = self.devices[conn.device].queues.may_have_more();
         conn.timeout_postponed = health != Health::Alive && has_unread && !conn.timeout_postponed;
-        let (key, peer, postponed) = (conn.key, conn.peer, conn.timeout_postponed);
-        let stalls = health == Health::Stalled && !postponed && !conn.stalled;
-        conn.stalled |= stalls;
+        let postponed = conn.timeout_postponed;
         if postponed || conn.surplus == Surplus::Seen {
             self.connections.deadlines.set_soon(Timer::Conn(index), now);
         } else {
             self.connections.deadlines.set_shared(Timer::Conn(index), next, now);
         }
-        if stalls {
-            self.connections.events.send(Event::Stalled(key));
-            self.connections.choose_active(peer, &mut self.tx, now);
+        if health == Health::Stalled && !postponed {
+            self.connections.stall(index, &mut self.tx, now);
         } else if health == Health::Dead && !postponed {
             self.connections.fail(index, Failure::Silent(silence.as_secs()), &mut self.tx, now);
         }

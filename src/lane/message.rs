@@ -8,26 +8,29 @@ use std::sync::Arc;
 
 use super::counters::{ConnCounters, DeviceCounters, PeerCounters};
 use crate::fabric::{
-    Capacity, Cause, Chunk, ConnId, Destroyed, Detached, DeviceId, DeviceQueues, QueuePair,
+    Capacity, Chunk, ConnId, Destroyed, Detached, DeviceId, DeviceQueues, Failed, QueuePair,
     Registration, WritableChunk,
 };
 use crate::link::handshake::Terms;
 use crate::link::wire::Kind;
 use crate::routing::{Change, PeerId};
 
-/// Which of a node's two fabrics.
+/// Which of a node's fabrics.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Via {
     Rdma,
     Tcp,
+    /// RDMA that is set up over TCP.
+    Manual,
 }
 
 impl Via {
-    pub const ALL: [Self; 2] = [Self::Rdma, Self::Tcp];
+    pub const ALL: [Self; 3] = [Self::Rdma, Self::Tcp, Self::Manual];
 
+    /// The transport's name.
     pub fn name(self) -> &'static str {
         match self {
-            Self::Rdma => "rdma",
+            Self::Rdma | Self::Manual => "rdma",
             Self::Tcp => "tcp",
         }
     }
@@ -36,8 +39,10 @@ impl Via {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ConnKey(pub Via, pub ConnId);
 
+/// One of a lane's completion queues. The number tells apart those on the same device: a second is
+/// made only if a reload adds more connections than the first has room for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct DeviceKey(pub Via, pub DeviceId);
+pub struct DeviceKey(pub Via, pub DeviceId, pub usize);
 
 pub enum Command {
     /// Comes before any route or connection of the peer.
@@ -61,6 +66,8 @@ pub enum Command {
     Handled(ConnKey),
     /// Offer the peer this memory for its large messages.
     OfferRing(ConnKey, WritableChunk),
+    /// Its port is down, so do not wait for its silence to tell.
+    Stall(ConnKey),
     Detach(ConnKey),
     /// There is no proof if the queue pair could not be destroyed.
     Reclaim(ConnKey, Option<Destroyed>),
@@ -119,7 +126,7 @@ pub enum Failure {
     #[error("the peer sent {0}")]
     Violation(#[from] crate::link::Violation),
     #[error("{0}")]
-    Completion(Cause),
+    Completion(Failed),
     #[error("nothing heard for {0} s")]
     Silent(u64),
     #[error("cannot {0}: {1}")]

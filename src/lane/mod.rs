@@ -9,6 +9,7 @@ mod connections;
 pub mod counters;
 mod deadlines;
 mod device;
+mod example;
 pub mod message;
 mod peer;
 mod ring;
@@ -109,6 +110,7 @@ impl<T: Tun> Lane<T> {
         // Completions come before timers. If this thread was paused, they show that the peers were
         // not silent meanwhile.
         let completed = self.poll_devices(now);
+        self.detach_flushed(now);
         self.run_timers(now);
         self.post_receives(now);
         if had_commands || completed {

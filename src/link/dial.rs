@@ -11,7 +11,8 @@ use super::timers::{FIRST_RETRY, HEAD_START, LAST_RETRY, SETTLED};
 /// One way to reach a peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct DialTarget {
-    /// The peer's endpoint, by its place in the config.
+    /// The peer's endpoint, by its place in the config. Where the set-up is over TCP this counts
+    /// the local ports as well, and wraps around the shorter of the two lists.
     pub endpoint: usize,
     /// Whether this is the TCP fallback for an RDMA endpoint.
     pub fallback: bool,
@@ -65,35 +66,34 @@ impl Dialer {
         Self { candidates: candidates.collect(), quiet_until: now }
     }
 
-    /// The ranks worth calling on that have no call under way.
-    fn wanted(&self, current: Option<Current>) -> impl Iterator<Item = usize> {
+    /// The ranks worth calling on that have no call under way, and whether each is the current one.
+    /// That is worth a call while it is stalled, since another node may have taken its place.
+    fn wanted(&self, current: Option<Current>) -> impl Iterator<Item = (usize, bool)> {
         let mut passed_current = false;
         self.candidates.iter().enumerate().filter_map(move |(rank, candidate)| {
             let target = candidate.target;
+            let mut is_current = false;
             let wanted = current.is_none_or(|current| {
                 let same_kind = target.fallback == current.fallback;
                 // An unknown address is taken for the preferred endpoint's.
-                let is_current = same_kind
+                is_current = same_kind
                     && current.endpoint.map_or(!passed_current, |known| known == target.endpoint);
                 passed_current |= is_current;
-                if current.stalled {
-                    !is_current
-                } else {
-                    !passed_current && (current.steers || !same_kind)
-                }
+                current.stalled || !passed_current && (current.steers || !same_kind)
             });
-            (wanted && !candidate.calling).then_some(rank)
+            (wanted && !candidate.calling).then_some((rank, is_current))
         })
     }
 
     /// The target to call on now, if any. The call must be reported as failed or abandoned.
     pub fn poll(&mut self, current: Option<Current>, now: Instant) -> Option<DialTarget> {
-        let is_due = |&rank: &usize| self.candidates[rank].due.max(self.quiet_until) <= now;
+        let is_due =
+            |&(rank, _): &(usize, _)| self.candidates[rank].due.max(self.quiet_until) <= now;
         // When calls are paced, all targets may be overdue each time, and must then take turns.
-        let rank = self
+        let (rank, _) = self
             .wanted(current)
             .filter(is_due)
-            .min_by_key(|&rank| self.candidates[rank].attempts)?;
+            .min_by_key(|&(rank, is_current)| (self.candidates[rank].attempts, is_current))?;
         self.candidates[rank].attempts += 1;
         self.candidates[rank].calling = true;
         self.quiet_until = now + HEAD_START;
@@ -102,7 +102,7 @@ impl Dialer {
 
     /// When [`Self::poll`] will next have something.
     pub fn deadline(&self, current: Option<Current>) -> Option<Instant> {
-        self.wanted(current).map(|rank| self.candidates[rank].due.max(self.quiet_until)).min()
+        self.wanted(current).map(|(rank, _)| self.candidates[rank].due.max(self.quiet_until)).min()
     }
 
     /// Whether no call has been made since [`Self::start_afresh`].
@@ -126,6 +126,11 @@ impl Dialer {
         if let Some(candidate) = self.candidate(target) {
             candidate.calling = false;
         }
+    }
+
+    /// Has the next call on `target` wait until `due`.
+    pub fn postpone(&mut self, target: DialTarget, due: Instant) {
+        self.candidate(target).into_iter().for_each(|candidate| candidate.due = due);
     }
 
     /// The connection ended after `lifetime`. One that ends at once backs off like a failed call.
@@ -197,8 +202,8 @@ mod tests {
     }
 
     #[test]
-    fn a_stall_calls_on_every_other_target() {
-        assert_eq!(calls(on(rdma(1), true, false)), [rdma(0), tcp(1), tcp(0)]);
+    fn a_stall_calls_on_every_target_and_on_its_own_last() {
+        assert_eq!(calls(on(rdma(1), true, false)), [rdma(0), tcp(1), tcp(0), rdma(1)]);
     }
 
     #[test]

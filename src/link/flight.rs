@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 
 use arrayvec::ArrayVec;
 
+use super::timers::PROBE;
 use super::wire::{FULL_MESSAGE, Header, MAX_RECEIPTS, MAX_WINDOW};
 
 /// The lowest limit: two checkpoints' worth, so that one is on its way while the other is confirmed.
@@ -93,6 +94,10 @@ pub struct Flight {
     shortest: [Option<Duration>; 2],
     emptied: Instant,
     phase: Phase,
+    /// When the unconfirmed probe was sent. It is older than every checkpoint.
+    probe: Option<Instant>,
+    next_probe: Instant,
+    latest_round_trip: Duration,
 }
 
 impl Flight {
@@ -109,6 +114,9 @@ impl Flight {
             shortest: [None; 2],
             emptied: now,
             phase: Phase::Sending,
+            probe: None,
+            next_probe: now,
+            latest_round_trip: Duration::ZERO,
         }
     }
 
@@ -141,6 +149,21 @@ impl Flight {
         self.shortest.into_iter().flatten().min().unwrap_or_default()
     }
 
+    /// The same for display: on a connection that has gone idle, that of the latest probe.
+    pub fn latest_round_trip(&self) -> Duration {
+        self.latest_round_trip
+    }
+
+    /// Makes the short message being sent a probe, if one is due. A probe is confirmed as a
+    /// checkpoint is, but has no bearing on the limit.
+    pub fn take_probe(&mut self, now: Instant) -> bool {
+        let is_due = now >= self.next_probe && self.probe.is_none() && self.checkpoints.is_empty();
+        if is_due {
+            (self.probe, self.next_probe) = (Some(now), now + PROBE);
+        }
+        is_due
+    }
+
     pub fn room(&self) -> Room {
         if self.in_flight() < self.limit() && self.phase != Phase::Emptying {
             Room::Any
@@ -171,7 +194,7 @@ impl Flight {
         let spacing =
             if self.phase == Phase::Empty { 1 } else { (self.limit() / 3).max(LEAST_SPACING) };
         (self.sent - covered >= spacing || covered < self.flush_until)
-            && !self.checkpoints.is_full()
+            && self.checkpoints.remaining_capacity() > self.probe.iter().len()
     }
 
     /// Makes the message being sent a checkpoint, if one is due. Returns whether it did.
@@ -187,7 +210,10 @@ impl Flight {
     }
 
     /// Takes the confirmation of the oldest `count` checkpoints. Any beyond those made are ignored.
-    pub fn confirm(&mut self, count: usize, now: Instant) {
+    pub fn confirm(&mut self, mut count: usize, now: Instant) {
+        if let Some(sent) = self.probe.take_if(|_| count > 0) {
+            (self.latest_round_trip, count) = (now - sent, count - 1);
+        }
         let count = count.min(self.checkpoints.len());
         let Some(newest) = self.checkpoints.drain(..count).next_back() else { return };
         self.confirmed = Confirmation { bytes: newest.sent, sent: newest.when, received: now };
@@ -199,6 +225,7 @@ impl Flight {
         let time = (newest.when - before.sent).max(now - before.received);
         let rate = Rate { bytes: newest.sent - before.bytes, time };
         let round_trip = self.round_trip();
+        self.latest_round_trip = round_trip;
         let for_path = rate.bytes_in(2 * round_trip);
         let for_wake_up = rate.bytes_in(LATE_WAKE_UP).min(MOST_FOR_WAKE_UP);
         let for_batches = rate.bytes_in(BATCH_ROUND_TRIPS * round_trip).min(MOST_FOR_BATCHES);

@@ -31,6 +31,8 @@ bitflags::bitflags! {
         const RECEIPTS = 1 << 10;
         /// It takes control messages.
         const CONTROL = 1 << 11;
+        /// It wants its RDMA connections with this peer to be set up over TCP.
+        const SETUP_TCP = 1 << 12;
     }
 }
 
@@ -63,7 +65,7 @@ impl Identity {
     }
 }
 
-fn octets(address: IpAddr) -> [u8; 16] {
+pub(super) fn octets(address: IpAddr) -> [u8; 16] {
     match address {
         IpAddr::V4(v4) => v4.to_ipv6_mapped().octets(),
         IpAddr::V6(v6) => v6.octets(),
@@ -171,10 +173,28 @@ pub struct Confirm {
 }
 
 /// The underlay addresses of a connection. Proofs cover them, so a handshake cannot be relayed.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Ends {
     pub connecting: IpAddr,
     pub accepting: IpAddr,
+}
+
+impl Ends {
+    fn encode(self) -> [[u8; 16]; 2] {
+        [self.connecting, self.accepting].map(octets)
+    }
+
+    fn parse(data: &[u8]) -> Option<Self> {
+        let (both, _) = <[[u8; 16]; 2]>::read_from_prefix(data).ok()?;
+        let [connecting, accepting] = both.map(|bytes| Ipv6Addr::from(bytes).to_canonical());
+        Some(Self { connecting, accepting })
+    }
+}
+
+impl std::fmt::Display for Ends {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{} from {}", self.accepting, self.connecting)
+    }
 }
 
 /// The outcome of a handshake.
@@ -199,6 +219,8 @@ struct Transcript {
     ends: Ends,
     request: Request,
     accept: Accept,
+    /// The addresses of the two queue pairs, where the set-up is over TCP.
+    exchanged: Vec<u8>,
 }
 
 impl Transcript {
@@ -207,10 +229,10 @@ impl Transcript {
         let Some(key) = &self.key else { return Proof::default().into() };
         blake3::Hasher::new_keyed(&key.0)
             .update(label)
-            .update(&octets(self.ends.connecting))
-            .update(&octets(self.ends.accepting))
+            .update(self.ends.encode().as_bytes())
             .update(self.request.as_bytes())
             .update(&self.accept.as_bytes()[..size_of::<Accept>() - size_of::<Proof>()])
+            .update(&self.exchanged)
             .update(more)
             .finalize()
     }
@@ -274,14 +296,21 @@ impl Initiator {
         self.request.as_bytes()
     }
 
-    /// Checks the answer, and gives the confirmation to send.
+    /// Who an answer claims to come from.
+    pub fn answered_by(data: &[u8]) -> Option<Identity> {
+        Some(Accept::read_from_prefix(data).ok()?.0.identity)
+    }
+
+    /// Checks the answer, and gives the confirmation to send. See [`Responder::cover`] for
+    /// `exchanged`.
     pub fn accepted(
         &self,
         data: &[u8],
         ends: Ends,
+        exchanged: &[u8],
         ours: &Terms,
     ) -> Result<(Proved, Confirm), Refusal> {
-        let (accept, _) = Accept::read_from_prefix(data).map_err(|_| Refusal::Malformed)?;
+        let (accept, rest) = Accept::read_from_prefix(data).map_err(|_| Refusal::Malformed)?;
         if accept.magic != MAGIC {
             return Err(Refusal::Malformed);
         }
@@ -293,9 +322,15 @@ impl Initiator {
             None => return Err(Refusal::MissingKey),
             Some(index) => Some(self.keys.get(index).ok_or(Refusal::Malformed)?.clone()),
         };
-        let transcript = Transcript { key, ends, request: self.request, accept };
+        let exchanged = exchanged.into();
+        let mut transcript = Transcript { key, ends, request: self.request, accept, exchanged };
         if transcript.accept_proof() != accept.proof {
-            return Err(Refusal::WrongKey);
+            transcript.ends = Ends::parse(rest).unwrap_or(ends);
+            return Err(match transcript.key {
+                None => Refusal::WrongKey,
+                _ if transcript.accept_proof() != accept.proof => Refusal::WrongProof(ends),
+                _ => Refusal::Translated { ours: ends, theirs: transcript.ends },
+            });
         }
         let terms = ours.encode();
         let confirm = Confirm { terms, proof: transcript.confirm_proof(&terms).into() };
@@ -337,9 +372,11 @@ impl Matched {
             terms: ours.encode(),
             proof: Proof::default(),
         };
-        let mut transcript = Transcript { key, ends, request: self.request, accept };
-        transcript.accept.proof = transcript.accept_proof().into();
-        Responder { transcript, ours }
+        let transcript =
+            Transcript { key, ends, request: self.request, accept, exchanged: Vec::new() };
+        let mut responder = Responder { transcript, ours };
+        responder.cover(&[]);
+        responder
     }
 }
 
@@ -353,6 +390,18 @@ pub struct Responder {
 impl Responder {
     pub fn accept(&self) -> &[u8] {
         self.transcript.accept.as_bytes()
+    }
+
+    /// Makes the proofs cover what the fabrics have exchanged too.
+    pub fn cover(&mut self, exchanged: &[u8]) {
+        self.transcript.exchanged = exchanged.into();
+        self.transcript.accept.proof = self.transcript.accept_proof().into();
+    }
+
+    /// What follows [`Self::accept`]: with a key, the addresses that the proof covers. They only
+    /// serve to explain a failure.
+    pub fn seen_addresses(&self) -> Vec<u8> {
+        self.transcript.key.iter().flat_map(|_| self.transcript.ends.encode().concat()).collect()
     }
 
     pub fn confirmed(&self, confirm: &Confirm) -> Result<Proved, Refusal> {

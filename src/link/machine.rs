@@ -21,11 +21,13 @@ use super::wire::Kind;
 
 pub enum Input<'a> {
     /// The lane has posted the first receives, so the peer may now learn of the queue pair.
-    ReceivesPosted,
+    /// Here and below, the bytes are what the fabrics have exchanged by then.
+    ReceivesPosted(&'a [u8]),
     /// The peer accepted our call. `terms` are those that we offer on this path.
     Accepted {
         data: &'a [u8],
         ends: Ends,
+        exchanged: &'a [u8],
         terms: Terms,
     },
     Rejected(&'a [u8]),
@@ -65,8 +67,10 @@ pub enum End {
 /// What the node demands of a peer that has proved itself.
 pub struct Policy<'a> {
     pub own_identity: Identity,
-    /// Whether an identity is that of the peer which this connection is for.
-    pub is_expected: &'a dyn Fn(&Identity) -> bool,
+    /// Checks that an identity is that of the peer which this connection is for, and may connect.
+    pub admit: &'a dyn Fn(&Identity) -> Result<(), Refusal>,
+    /// If both nodes offer one of these, they can do better than this connection.
+    pub superseded_by: Features,
     /// A released node ignores feature bits that it does not know, so only we can insist on one.
     pub required: Features,
     /// Whether another call with the same number is in the state `Confirming`.
@@ -76,11 +80,11 @@ pub struct Policy<'a> {
 impl Policy<'_> {
     fn check(&self, proved: Proved, yields_to_rival: bool) -> Result<Proved, Refusal> {
         let missing = self.required - proved.terms.features;
-        if !(self.is_expected)(&proved.peer) {
-            Err(Refusal::UnknownPeer)
-        } else if !missing.is_empty() {
+        let is_superseded = proved.terms.features.intersects(self.superseded_by);
+        (self.admit)(&proved.peer)?;
+        if !missing.is_empty() {
             Err(Refusal::MissingFeature(missing))
-        } else if self.rival_is_confirming && yields_to_rival {
+        } else if is_superseded || self.rival_is_confirming && yields_to_rival {
             Err(Refusal::Crossed)
         } else {
             Ok(proved)
@@ -94,6 +98,7 @@ pub enum State {
     /// Our call: the peer is proved, and has yet to answer our confirmation.
     Confirming {
         proved: Proved,
+        confirmed: Instant,
         next_nudge: Instant,
     },
     /// The peer's call, not yet proved.
@@ -141,21 +146,23 @@ impl Machine {
         now: Instant,
     ) -> Result<Vec<Action>, End> {
         Ok(match (&mut self.state, input) {
-            (State::Calling(us), Input::ReceivesPosted) => {
+            (State::Calling(us), Input::ReceivesPosted(_)) => {
                 vec![Action::Connect(us.request().into())]
             }
-            (State::Answering(us), Input::ReceivesPosted) => {
-                vec![Action::Accept(us.accept().into())]
+            (State::Answering(us), Input::ReceivesPosted(exchanged)) => {
+                us.cover(exchanged);
+                vec![Action::Accept([us.accept(), &us.seen_addresses()].concat())]
             }
             (_, Input::Rejected(data)) => {
                 return Err(End::Refused("refused by the peer", Refusal::decode(data)));
             }
-            (State::Calling(us), Input::Accepted { data, ends, terms }) => {
+            (State::Calling(us), Input::Accepted { data, ends, exchanged, terms }) => {
                 let refused = |refusal| End::Refused("refused its answer", refusal);
-                let (proved, confirm) = us.accepted(data, ends, &terms).map_err(refused)?;
+                let (proved, confirm) =
+                    us.accepted(data, ends, exchanged, &terms).map_err(refused)?;
                 let proved = policy.check(proved, true).map_err(refused)?;
                 let activate = Action::Activate(proved.peer, proved.terms);
-                self.state = State::Confirming { proved, next_nudge: now + NUDGE };
+                self.state = State::Confirming { proved, confirmed: now, next_nudge: now + NUDGE };
                 vec![activate, Action::Send(Kind::Confirm, confirm.as_bytes().into())]
             }
             (State::Confirming { proved, .. }, Input::Heard) => {

@@ -1,6 +1,8 @@
 //! Why a handshake is refused, and how the other side is told.
 
-use super::handshake::{Features, MAGIC, VERSION};
+use std::net::{IpAddr, Ipv6Addr};
+
+use super::handshake::{Ends, Features, MAGIC, VERSION, octets};
 
 /// The text reads the same on both nodes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -12,8 +14,8 @@ pub enum Refusal {
     #[error("missing key: only one of the nodes has one; set key-file on both, or on neither")]
     MissingKey,
     #[error(
-        "unknown endpoint: the caller's address and transport match no peer's; \
-         add the endpoint, or use a key-file"
+        "unknown endpoint: the caller's address, transport and setup match no peer's; make \
+         the last two agree, and add the endpoint or use a key-file"
     )]
     UnknownEndpoint,
     #[error("unknown peer: a node's first address must be in its allowed-ips on the other node")]
@@ -27,14 +29,41 @@ pub enum Refusal {
     Malformed,
     #[error("busy: too many handshakes at once, or short of resources")]
     Busy,
-    /// Found only after the proof, so it is never sent in a rejection.
+    #[error(
+        "path MTU: the caller's RDMA packets have {path} bytes, and the other port takes {port}; \
+         give the underlay the same MTU on both nodes"
+    )]
+    PathMtu { path: u16, port: u16 },
+    #[error(
+        "duplicate identity: the nodes at {connected} and {caller} have the same first address, \
+         and the former is connected; give each node its own"
+    )]
+    Duplicate { connected: IpAddr, caller: IpAddr },
+
+    // These are found only after the acceptance, so they are never sent in a rejection.
     #[error("missing feature: the peer lacks {}; upgrade it", super::names(*.0).join(", "))]
     MissingFeature(Features),
+    #[error(
+        "unknown peer: the node that answers there is {0}; correct the endpoint or allowed-ips"
+    )]
+    WrongPeer(IpAddr),
+    /// The proof holds for the addresses that the peer saw.
+    #[error(
+        "translated addresses: this node called {ours}, and the peer saw {theirs}; a keyed \
+         connection cannot cross NAT, so exempt it"
+    )]
+    Translated { ours: Ends, theirs: Ends },
+    /// A released peer does not say which addresses it saw.
+    #[error(
+        "wrong proof, although the key's hint matched: the addresses of this call, {0}, were \
+         probably translated on the way; a keyed connection cannot cross NAT, so exempt it"
+    )]
+    WrongProof(Ends),
 }
 
 impl Refusal {
     /// The names that `status` counts refusals under.
-    pub const COUNTED: [&str; 8] = [
+    pub const COUNTED: [&str; 11] = [
         "wrong_key",
         "missing_key",
         "unknown_endpoint",
@@ -42,20 +71,26 @@ impl Refusal {
         "version",
         "malformed",
         "busy",
+        "path_mtu",
+        "duplicate",
         "missing_feature",
+        "translated",
     ];
 
     fn code(self) -> u8 {
         match self {
             Self::Crossed => 0,
-            Self::WrongKey => 1,
+            Self::WrongKey | Self::WrongProof(_) => 1,
             Self::MissingKey => 2,
             Self::UnknownEndpoint => 3,
-            Self::UnknownPeer => 4,
+            Self::UnknownPeer | Self::WrongPeer(_) => 4,
             Self::Version { .. } => 5,
             Self::Malformed => 6,
             Self::Busy => 7,
-            Self::MissingFeature(_) => 8,
+            Self::PathMtu { .. } => 8,
+            Self::Duplicate { .. } => 9,
+            Self::MissingFeature(_) => 10,
+            Self::Translated { .. } => 11,
         }
     }
 
@@ -64,17 +99,23 @@ impl Refusal {
         self.code().checked_sub(1).map(|index| Self::COUNTED[usize::from(index)])
     }
 
-    /// The private data of a rejection: the magic, the versions that we speak, and the reason.
-    pub fn encode(self) -> [u8; 7] {
-        let [a, b, c, d] = MAGIC;
-        [a, b, c, d, VERSION, VERSION, self.code()]
+    /// The private data of a rejection: the magic, the versions that we speak, the reason, and its
+    /// details.
+    pub fn encode(self) -> Vec<u8> {
+        let details = match self {
+            Self::PathMtu { path, port } => [path, port].map(u16::to_le_bytes).concat(),
+            Self::Duplicate { connected, caller } => [connected, caller].map(octets).concat(),
+            _ => Vec::new(),
+        };
+        [&MAGIC[..], &[VERSION, VERSION, self.code()], &details].concat()
     }
 
     /// Reads a rejection. A reason from a later version counts as busy: try again later.
     pub fn decode(data: &[u8]) -> Self {
-        let Some(&[oldest, newest, code, ..]) = data.strip_prefix(&MAGIC) else {
+        let Some(&[oldest, newest, code, ref details @ ..]) = data.strip_prefix(&MAGIC) else {
             return Self::Malformed;
         };
+        let address = |bytes: [u8; 16]| Ipv6Addr::from(bytes).to_canonical();
         match code {
             0 => Self::Crossed,
             1 => Self::WrongKey,
@@ -83,6 +124,18 @@ impl Refusal {
             4 => Self::UnknownPeer,
             5 => Self::Version { oldest, newest },
             6 => Self::Malformed,
+            8 => match *details.as_chunks().0 {
+                [path, port, ..] => {
+                    Self::PathMtu { path: u16::from_le_bytes(path), port: u16::from_le_bytes(port) }
+                }
+                _ => Self::Malformed,
+            },
+            9 => match *details.as_chunks().0 {
+                [one, other, ..] => {
+                    Self::Duplicate { connected: address(one), caller: address(other) }
+                }
+                _ => Self::Malformed,
+            },
             _ => Self::Busy,
         }
     }
@@ -110,5 +163,18 @@ mod tests {
         }
         assert_eq!(Refusal::decode(b"rctn\x01\x02\x63\0\0"), Refusal::Busy);
         assert_eq!(Refusal::decode(b"HTTP/1.1"), Refusal::Malformed);
+    }
+
+    #[test]
+    fn details_follow_the_reason() {
+        let mtu = Refusal::PathMtu { path: 4096, port: 1024 };
+        assert_eq!(mtu.encode(), b"rctn\x01\x01\x08\x00\x10\x00\x04");
+        let duplicate =
+            Refusal::Duplicate { connected: [192, 0, 2, 2].into(), caller: [7; 16].into() };
+        for (refusal, name) in [(mtu, "path_mtu"), (duplicate, "duplicate")] {
+            let bytes = refusal.encode();
+            assert_eq!((Refusal::decode(&bytes), refusal.name()), (refusal, Some(name)));
+            assert_eq!(Refusal::decode(&bytes[..bytes.len() - 1]), Refusal::Malformed);
+        }
     }
 }

@@ -20,6 +20,11 @@ pub const SETTLED: Duration = Duration::from_secs(2);
 pub const GRACE: Duration = Duration::from_secs(3);
 /// The longest that flows which move to a new connection wait for their earlier packets to arrive.
 pub const HANDOVER: Duration = Duration::from_secs(2);
+/// How long the device may take to give back the work of a closed connection. Cards do so at once,
+/// but Soft-RoCE and Soft-iWARP may never.
+pub const FLUSH: Duration = Duration::from_millis(250);
+/// How often an idle connection measures its round trip.
+pub const PROBE: Duration = Duration::from_secs(10);
 /// How often a window may shrink.
 pub const WINDOW_REVIEW: Duration = Duration::from_secs(1);
 /// The shortest keepalive interval that a peer can ask for.

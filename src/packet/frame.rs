@@ -28,6 +28,7 @@ pub enum Handling {
 /// A frame whose offload header and IP header agree with each other and with its length.
 #[derive(Clone, Copy, Debug)]
 pub struct Frame<'a> {
+    bytes: &'a [u8],
     pub(super) offload: &'a offload::Header,
     pub(super) ip: ip::Header<'a>,
     pub(super) packet: &'a [u8],
@@ -45,7 +46,11 @@ impl<'a> Frame<'a> {
     fn parse_start(start: &'a [u8], frame_len: usize) -> Result<Self, Malformed> {
         let (offload, packet) = offload::Header::ref_from_prefix(start).map_err(|_| Malformed)?;
         let ip = ip::Header::parse(packet, frame_len.saturating_sub(OFFLOAD_LEN))?;
-        Ok(Self { offload, ip, packet, needs: offload.needs(ip)? })
+        Ok(Self { bytes: start, offload, ip, packet, needs: offload.needs(ip)? })
+    }
+
+    pub fn bytes(&self) -> &'a [u8] {
+        self.bytes
     }
 
     #[inline]
@@ -94,6 +99,11 @@ impl<'a> Frame<'a> {
         // modulus would map to few buckets.
         ((hash ^ (hash >> 32)).wrapping_mul(GOLDEN_RATIO) >> 32) as u32
     }
+}
+
+/// The source and the destination of a frame that starts with `start`, however faulty the rest is.
+pub fn addresses(start: &[u8]) -> Option<[IpAddr; 2]> {
+    ip::Header::read(start.get(OFFLOAD_LEN..)?).map(|ip| [ip.source(), ip.destination()])
 }
 
 /// Checks a frame of `frame_len` bytes from a peer that may use `offloads`. Returns its source,

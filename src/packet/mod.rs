@@ -17,9 +17,9 @@ mod tunnel;
 
 pub use ecn::mark_congestion;
 pub use fit::{Fit, Pieces};
-pub use frame::{Frame, HEADERS_LEN, Handling, check_received};
+pub use frame::{Frame, HEADERS_LEN, Handling, addresses, check_received};
 pub use long_header::LongHeader;
-pub use offload::{OFFLOAD_LEN, Offloads};
+pub use offload::{OFFLOAD_LEN, Offloads, ask_for_pages};
 
 /// A frame whose headers contradict each other, its length, or the offloads agreed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

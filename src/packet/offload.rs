@@ -150,6 +150,21 @@ impl Header {
     }
 }
 
+/// Has the kernel keep a large frame in pages. Given no `hdr_len`, Linux before 6.6 allocates the
+/// whole frame in one piece, unless it has an unfinished checksum. `start` is the frame's.
+#[inline]
+pub fn ask_for_pages(start: &mut [u8], frame_len: usize) {
+    const ONE_PAGE: usize = 4096;
+    const LINEAR_PART: u16 = 128;
+    if frame_len > ONE_PAGE
+        && let Ok((header, _)) = Header::mut_from_prefix(start)
+        && header.hdr_len == 0
+        && header.checksum().is_none()
+    {
+        header.hdr_len = LINEAR_PART.into();
+    }
+}
+
 /// Starts a frame that relies on no offload, and returns the room for its `len`-byte packet.
 pub(super) fn plain_frame(out: &mut [u8], len: usize) -> Option<&mut [u8]> {
     let (header, packet) = out.get_mut(..OFFLOAD_LEN + len)?.split_at_mut(OFFLOAD_LEN);
@@ -160,6 +175,18 @@ pub(super) fn plain_frame(out: &mut [u8], len: usize) -> Option<&mut [u8]> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_a_large_plain_frame_without_a_hint_is_given_one() {
+        let hint = |flags, hdr_len: u16, len| {
+            let mut header = Header { flags, hdr_len: hdr_len.into(), ..Header::default() };
+            ask_for_pages(header.as_mut_bytes(), len);
+            header.hdr_len.get()
+        };
+        let hints =
+            [hint(0, 0, 9000), hint(0, 0, 1500), hint(0, 40, 9000), hint(NEEDS_CHECKSUM, 0, 9000)];
+        assert_eq!(hints, [128, 0, 40, 0]);
+    }
 
     #[test]
     fn unknown_bits_are_dropped() {

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, PoisonError, RwLock};
 use super::wire::Wire;
 use super::{Profile, Rule, lock};
 use rctun::buffer::{Region, Sge};
-use rctun::fabric::{Access, Device, DeviceId, Registration};
+use rctun::fabric::{Access, Device, DeviceId, Port, Registration};
 
 /// A failure that strikes a device once, at the next call of its kind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -86,6 +86,8 @@ pub struct Traffic {
     pub inline: usize,
     /// Calls begun. These are always counted.
     pub calls: usize,
+    /// So are the entries of the completion queues that were made.
+    pub completion_entries: usize,
 }
 
 /// The counts of one address. They outlast its devices and its nodes, so that a leak shows.
@@ -123,6 +125,10 @@ impl Card {
         };
         let (removed, objects, faults, keys) = Default::default();
         Self { device, address, profile, wire, counts, removed, objects, faults, keys }
+    }
+
+    pub fn port(&self) -> Port {
+        Port { number: 1, kind: "memory", mtu: (!self.profile.iwarp).then_some(self.profile.mtu) }
     }
 
     pub fn inject(&self, fault: Fault) {

@@ -110,6 +110,14 @@ impl Network {
         lock(&self.switch).set_cut(a, b, true);
     }
 
+    /// Holds back the messages of the connections that two addresses have now. New ones work.
+    pub fn cut_pairs(&self, a: IpAddr, b: IpAddr) {
+        let switch = lock(&self.switch);
+        for id in [switch.ends_between(a, b), switch.ends_between(b, a)].concat() {
+            switch.ends[&id].pair.upgrade().inspect(|pair| pair.set_cut(true));
+        }
+    }
+
     /// Lets what was held back go on.
     pub fn heal(&self, a: IpAddr, b: IpAddr) {
         let mut switch = lock(&self.switch);
@@ -140,6 +148,11 @@ impl Network {
         answered.into_iter().for_each(|id| switch.signal(id, Signal::Resolved));
         switch.run_on();
         left
+    }
+
+    /// Has a device report a change of its port. Nothing else happens to it.
+    pub fn announce(&self, address: IpAddr, change: rctun::fabric::PortChange) {
+        lock(&self.switch).announce(address, change);
     }
 
     pub fn inject(&self, address: IpAddr, fault: Fault) {

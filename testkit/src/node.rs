@@ -16,8 +16,8 @@ use super::switch::{End, Mailbox, Signal, State, Switch};
 use super::{Fault, Rule, lock};
 use rctun::buffer::Region;
 use rctun::fabric::{
-    Access, Capacity, ConnId, Device, DeviceId, Error, Event, Fabric, MAX_ACCEPT_DATA,
-    MAX_CONNECT_DATA, MAX_REJECT_DATA, QueuePair, Queues, QueuesId, Registration,
+    Access, Call, Capacity, ConnId, Device, DeviceId, Error, Event, Fabric, MAX_ACCEPT_DATA,
+    MAX_CONNECT_DATA, MAX_REJECT_DATA, QueuePair, Queues, QueuesId, Registration, Settings,
 };
 
 /// A node's [`Fabric`]. Dropping it closes its listeners and connections, as an exit would.
@@ -158,11 +158,13 @@ unsafe impl Fabric for Memory {
         }
     }
 
-    /// The path leaves from the node's address that is nearest to `remote`.
-    fn resolve(&mut self, remote: SocketAddr, _tos: Option<u8>) -> Result<ConnId, Error> {
+    fn configure(&mut self, _settings: &Settings) {}
+
+    /// Without a source, the path leaves from the node's address that is nearest to the remote one.
+    fn resolve(&mut self, Call { remote, source, .. }: Call) -> Result<ConnId, Error> {
         let ranked = self.addresses.iter().filter_map(|&a| Some((nearness(a, remote.ip())?, a)));
-        let (_, local) =
-            ranked.max().ok_or_else(|| Error::NoDevice(format!("no device reaches {remote}")))?;
+        let local = source.map(|it| it.ip()).or(ranked.max().map(|(_, address)| address));
+        let local = local.ok_or_else(|| Error::NoDevice(format!("no device reaches {remote}")))?;
         let card = self.card_at(local)?;
         lock(&card.counts.traffic).calls += 1;
         Ok(self.with_switch(|switch| {
@@ -195,6 +197,7 @@ unsafe impl Fabric for Memory {
         if entries > card.profile.affordable_completions {
             return Err(Error::call(format!("create a queue of {entries} entries"), Errno::ENOMEM));
         }
+        lock(&card.counts.traffic).completion_entries += entries;
         let cq = Arc::new(Cq::new(entries, !card.wire.audit.thorough()));
         let id = card.wire.serial().into();
         self.queues.retain(|_, (_, cq)| cq.strong_count() > 0);
@@ -242,7 +245,7 @@ unsafe impl Fabric for Memory {
         })
     }
 
-    fn accept(&mut self, id: ConnId, data: &[u8], _tos: Option<u8>) -> Result<(), Error> {
+    fn accept(&mut self, id: ConnId, data: &[u8]) -> Result<(), Error> {
         self.with_switch(|switch| {
             let end = end_in(switch, id, &[State::Requested])?;
             let data = private_data(&end.card, data, MAX_ACCEPT_DATA)?;
@@ -264,6 +267,15 @@ unsafe impl Fabric for Memory {
             }
             Signal::Rejected(private_data(&end.card, data, MAX_REJECT_DATA).unwrap_or_default())
         });
+    }
+
+    fn flush(&mut self, id: ConnId) {
+        let switch = lock(&self.switch);
+        switch
+            .ends
+            .get(&id)
+            .filter(|end| end.card.profile.completions_point_to_pair)
+            .inspect(|end| end.fail_pair());
     }
 
     fn close(&mut self, id: ConnId) {

@@ -87,7 +87,7 @@ impl Pair {
         cq.pairs.fetch_add(1, Relaxed);
         Self {
             serial: card.wire.serial(),
-            flushes: card.wire.random_below(2) == 0,
+            flushes: card.wire.random_below(2) == 0 || card.profile.completions_point_to_pair,
             card,
             cq,
             index: AtomicUsize::new(0),
@@ -267,7 +267,11 @@ impl Pair {
         }
         // The length means nothing after a WRITE, so it must not look like an empty message.
         let byte_len = if immediate.is_some() { u32::MAX } else { byte_len };
-        self.complete(Side::Receive, 1, Completion { wr_id, error: None, byte_len, immediate });
+        self.complete(
+            Side::Receive,
+            1,
+            Completion { wr_id, error: None, vendor_code: 0, byte_len, immediate },
+        );
         Ok(())
     }
 
@@ -326,7 +330,13 @@ impl Pair {
 
 /// A completion that carries no message. Its length is one that no caller could act on unnoticed.
 fn bare(wr_id: u64, error: Option<&'static str>) -> Completion {
-    Completion { wr_id, error: error.map(Cause::Other), byte_len: u32::MAX, immediate: None }
+    Completion {
+        wr_id,
+        error: error.map(Cause::Other),
+        vendor_code: 0,
+        byte_len: u32::MAX,
+        immediate: None,
+    }
 }
 
 /// # Safety

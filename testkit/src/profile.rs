@@ -16,6 +16,10 @@ pub struct Profile {
     pub affordable_completions: usize,
     /// iWARP delivers private data at its exact length. The others pad it with zeros.
     pub iwarp: bool,
+    /// Its completions point to their pair, so polling one of a destroyed pair is a use after free.
+    pub completions_point_to_pair: bool,
+    /// The largest packet payload of its port. The caller's becomes the path's, as on RoCE.
+    pub mtu: u16,
     pub numa_node: Option<usize>,
 }
 
@@ -34,10 +38,11 @@ impl Profile {
     pub const BNXT_RE13: Self = Self::ib("bnxt_re13", 13, 96);
     pub const ERDMA: Self = Self::iwarp("erdma", 1, 96);
     pub const HFI1: Self = Self::ib("hfi1", 96, 0);
+    pub const QEDR: Self = Self { completions_point_to_pair: true, ..Self::ib("qedr", 4, 48) };
     pub const EFA: Self = Self { reliable: false, ..Self::ib("efa", 1, 0) };
 
     /// Every profile that can carry a connection.
-    pub const ALL: [Self; 12] = [
+    pub const ALL: [Self; 13] = [
         Self::MLX4,
         Self::MLX5,
         Self::RXE,
@@ -50,6 +55,7 @@ impl Profile {
         Self::BNXT_RE13,
         Self::ERDMA,
         Self::HFI1,
+        Self::QEDR,
     ];
 
     /// siw goes on reading a longer send after later ones have completed.
@@ -68,6 +74,8 @@ impl Profile {
             max_completions: 1 << 20,
             affordable_completions: usize::MAX,
             iwarp: false,
+            completions_point_to_pair: false,
+            mtu: 4096,
             numa_node: None,
         }
     }

@@ -248,10 +248,17 @@ unsafe impl Queues for MemoryQueues {
                     Side::Send => handle.sends.free(entry.frees, &self.card),
                     Side::Receive => handle.receives.free(entry.frees, &self.card),
                 }
+            } else if self.card.profile.completions_point_to_pair {
+                self.card
+                    .report(Rule::DestroyedTooEarly, "a completion was polled after its pair left");
             }
             into.push(entry.completion);
         });
         Ok(())
+    }
+
+    fn must_flush(&self) -> bool {
+        self.card.profile.completions_point_to_pair
     }
 
     fn longest_unsignalled(&self) -> usize {

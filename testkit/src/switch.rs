@@ -10,7 +10,7 @@ use super::card::{Card, Counted, Counts};
 use super::pair::Pair;
 use super::wire::{Move, Wire};
 use super::{Profile, lock};
-use rctun::fabric::{ConnId, Event, Path};
+use rctun::fabric::{ConnId, Event, Path, PortChange};
 
 /// A node's waiting events.
 #[derive(Default)]
@@ -73,7 +73,7 @@ impl End {
         route(self.path.local.ip(), self.path.remote.ip())
     }
 
-    fn fail_pair(&self) {
+    pub fn fail_pair(&self) {
         if let Some(pair) = self.pair.upgrade() {
             pair.fail();
         }
@@ -116,6 +116,13 @@ impl Switch {
         self.ports.insert(address, Port { card, mailbox, listeners: BTreeSet::new() });
     }
 
+    /// Tells the node at `address` of a change to its port.
+    pub fn announce(&mut self, address: IpAddr, change: PortChange) {
+        let Port { card, mailbox, .. } = self.port(address);
+        let event = Event::PortChanged { device: card.device.clone(), port: 1, change };
+        mailbox.upgrade().expect("a node has the address").deliver(None, event);
+    }
+
     pub fn unplug(&mut self, address: IpAddr) {
         let port = self.port(address);
         if port.card.removed.swap(true, Relaxed) {
@@ -146,7 +153,7 @@ impl Switch {
     ) -> ConnId {
         let id = ConnId(self.wire.serial().into());
         let end = End {
-            path: Path { device: card.device.clone(), local, remote },
+            path: Path::new(card.device.clone(), card.port(), local, remote),
             _counted: card.count(|census| &mut census.ids),
             card,
             mailbox,
@@ -256,7 +263,7 @@ impl Switch {
     }
 
     fn knock(&mut self, caller: ConnId, data: Vec<u8>) {
-        let Path { local, remote, .. } = self.ends[&caller].path;
+        let Path { local, remote, mtu, .. } = self.ends[&caller].path;
         let port = self.ports.get(&remote.ip()).filter(|to| to.listeners.contains(&remote.port()));
         let Some((card, mailbox)) = port.and_then(|to| Some((&to.card, to.mailbox.upgrade()?)))
         else {
@@ -266,6 +273,9 @@ impl Switch {
         for (end, peer) in [(caller, id), (id, caller)] {
             self.ends.entry(end).and_modify(|end| end.peer = Some(peer));
         }
-        mailbox.deliver(Some(id), Event::Request { id, path: self.ends[&id].path.clone(), data });
+        mailbox.deliver(
+            Some(id),
+            Event::Request { id, path: Path { mtu, ..self.ends[&id].path.clone() }, data },
+        );
     }
 }

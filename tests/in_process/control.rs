@@ -17,7 +17,8 @@ fn connected(features: Features) -> (Cluster, Puppet, Endpoint) {
     let initiator = initiator(2, 0, &[]);
     let (mut end, acceptance) = puppet.call(&mut cluster, initiator.request()).unwrap();
     let ends = Ends { connecting: underlay(2, 0), accepting: underlay(0, 0) };
-    let (_, confirm) = initiator.accepted(&acceptance, ends, &Terms { features, ..TERMS }).unwrap();
+    let (_, confirm) =
+        initiator.accepted(&acceptance, ends, &[], &Terms { features, ..TERMS }).unwrap();
     end.send(DEPTH - 1, &message(Kind::Confirm, confirm.as_bytes()));
     cluster.settle();
     (cluster, puppet, end)

@@ -1,6 +1,7 @@
 //! Tests that need no privileges and no device: fabrics, lanes and whole nodes in one process.
 
 mod buffers;
+mod cards;
 mod connections;
 mod control;
 mod fabric;
@@ -8,6 +9,7 @@ mod flow;
 mod fuzz;
 mod hostile;
 mod keys;
+mod mishaps;
 mod nudge;
 mod queues;
 mod resources;

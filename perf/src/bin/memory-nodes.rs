@@ -35,10 +35,15 @@ fn node(network: &Network, config: &Path) -> Result<()> {
     let name = config.file_stem().and_then(|stem| stem.to_str()).context("not a file's name")?;
     rctun_bench::enter_namespace(name)?;
     let (source, loaded) = Source::open(config)?;
-    let devices: Vec<_> =
-        loaded.config.interface.listen.iter().map(|&address| (address, Profile::MLX5)).collect();
+    let devices: Vec<_> = loaded
+        .config
+        .interface
+        .listen
+        .iter()
+        .filter_map(|it| Some((it.ip()?, Profile::MLX5)))
+        .collect();
     ensure!(!devices.is_empty(), "interface.listen is not set");
-    let fabrics =
-        Fabrics { rdma: Box::new(network.node(&devices)), tcp: Box::new(network.node(&[])) };
+    let [rdma, tcp, manual] = [&devices[..], &[], &[]].map(|it| Box::new(network.node(it)));
+    let fabrics = Fabrics { rdma, tcp, manual };
     Ok(daemon::run(source, loaded, fabrics, None)?)
 }

@@ -10,7 +10,7 @@ use ratatui::widgets::{
 };
 
 use super::history::{History, ROW_SAMPLES, Rates, Series};
-use crate::cli::status::{codel_drops, drops, state};
+use crate::cli::status::{codel_drops, drops, round_trip, state};
 use crate::cli::text::{count, delay, duration, plain, rate};
 use crate::daemon::status::{Peer, PeerState, Status};
 
@@ -143,6 +143,7 @@ fn peer_table(history: &History, by_rate: bool, width: u16) -> Table<'_> {
             plain(&peer.name).into(),
             Cell::from(state(peer.state).0).fg(colour),
             plain(&path.unwrap_or_default()).into(),
+            round_trip(peer).into(),
             delay(peer.queue.delay_seconds).into(),
             rate(peer.queue.marks as f64, "").into(),
             rate(codel_drops(peer) as f64, "").into(),
@@ -154,7 +155,8 @@ fn peer_table(history: &History, by_rate: bool, width: u16) -> Table<'_> {
         rows.sort_by(|(_, a), (_, b)| b.latest().bits().total_cmp(&a.latest().bits()));
     }
     let path = ("device, credits", if width >= MEDIUM { 15 } else { 0 });
-    let heads = [("name", 14), ("state", 10), path, ("delay", 7), ("marks", 6), ("CoDel", 6)];
+    let name = ("name", if width >= MEDIUM { 14 } else { 8 });
+    let heads = [name, ("state", 10), path, ("rtt", 7), ("delay", 7), ("marks", 6), ("CoDel", 6)];
     table("peers", heads, rows, width)
 }
 

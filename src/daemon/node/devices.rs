@@ -8,9 +8,10 @@ use super::Lanes;
 use super::connector::Conn;
 use crate::buffer::{CAPACITY, Layout, Region};
 use crate::config::{Bulk, Tuning};
+use crate::daemon::sizing;
 use crate::fabric::{
-    Capacity, Chunk, Detached, Device, DeviceQueues, Error, Fabric, QueuesId, Registration,
-    WritableChunk,
+    Capacity, Chunk, Detached, Device, DeviceId, DeviceQueues, Error, Fabric, QueuesId,
+    Registration, WritableChunk,
 };
 use crate::host::cpu;
 use crate::lane::MAX_DEVICES;
@@ -18,22 +19,17 @@ use crate::lane::counters::DeviceCounters;
 use crate::lane::message::{Command, ConnKey, DeviceKey, NewConn, NewDevice, Via};
 use crate::link::wire::MIN_WINDOW;
 
-/// The least size of a completion queue, where the device allows it. A queue cannot grow, and this
-/// leaves room for a reload that adds thousands of peers.
-const COMPLETIONS: usize = 32_767;
-/// What it has for each expected connection, if that is more: the first receives, and as much again
-/// for sends and larger windows.
-const COMPLETIONS_PER_CONNECTION: usize = 2 * MIN_WINDOW as usize;
 /// A queue that is refused is halved down to this: cxgb4 needs contiguous memory for it.
 const FEWEST_COMPLETIONS: usize = 1024;
 /// Send queue slots beyond the window, for messages that the peer has taken and the device has
 /// not yet reported.
 const SEND_SLACK: usize = 8;
 
-/// A node's two fabrics. In tests and benchmarks either can be a `memory` fabric.
+/// A node's fabrics. In tests and benchmarks each can be a `memory` fabric.
 pub struct Fabrics {
     pub rdma: Box<dyn Fabric>,
     pub tcp: Box<dyn Fabric>,
+    pub manual: Box<dyn Fabric>,
 }
 
 impl Fabrics {
@@ -41,6 +37,7 @@ impl Fabrics {
         match via {
             Via::Rdma => &mut *self.rdma,
             Via::Tcp => &mut *self.tcp,
+            Via::Manual => &mut *self.manual,
         }
     }
 }
@@ -52,6 +49,8 @@ pub(super) struct QueuesRecord {
     pub counters: Arc<DeviceCounters>,
     id: QueuesId,
     pairs: usize,
+    /// Beyond this, further pairs get another, larger completion queue.
+    most_pairs: usize,
     /// Whether its connections are being closed. It is destroyed after the last.
     is_retired: bool,
     /// Whether the device itself is gone.
@@ -117,7 +116,12 @@ impl Devices {
         device: &Device,
         expected: impl FnOnce() -> usize,
     ) -> Result<(), Error> {
-        let at @ (device_key, lane) = (DeviceKey(key.0, device.id), conn.lane);
+        let is_full = |at: &_| self.queues.get(at).is_some_and(|it| it.pairs >= it.most_pairs);
+        let mut at = (DeviceKey(key.0, device.id, 0), conn.lane);
+        while is_full(&at) {
+            at.0.2 += 1;
+        }
+        let (device_key, lane) = at;
         if !self.queues.contains_key(&at) {
             let record = self.create_queues(device_key, lane, device, expected())?;
             self.queues.insert(at, record);
@@ -158,7 +162,7 @@ impl Devices {
         }
         let entries = device.max_receive_entries.min(self.tuning.scatter_entries);
         let layout = Layout::new(self.page_size, entries, self.tuning.fragment_size);
-        let wanted = COMPLETIONS.max(conns * COMPLETIONS_PER_CONNECTION);
+        let (room, wanted) = sizing::completion_queue(&self.tuning, conns);
         let mut completions = device.max_completions.min(wanted);
         let fabric = self.fabrics.get(key.0);
         let tx = Registration::local(fabric, key.1, tx_region)?;
@@ -181,6 +185,8 @@ impl Devices {
             counters,
             id,
             pairs: 0,
+            // A device that refused the size would refuse a larger one too.
+            most_pairs: if completions == wanted { room } else { usize::MAX },
             is_retired: false,
             is_removed: false,
         })
@@ -218,7 +224,10 @@ impl Devices {
     /// Closes a connection's id, after asking its lane for the queue pair if there is one.
     pub fn close(&mut self, key: ConnKey) {
         match self.pairs.get(&key) {
-            Some(pair) => self.lanes[pair.lane].commands.send(Command::Detach(key)),
+            Some(pair) => {
+                self.lanes[pair.lane].commands.send(Command::Detach(key));
+                self.fabrics.get(key.0).flush(key.1);
+            }
             None => self.fabrics.get(key.0).close(key.1),
         }
     }
@@ -239,11 +248,14 @@ impl Devices {
     }
 
     /// Retires all queues of a device that is gone. See [`Self::retire`].
-    pub fn remove(&mut self, device: DeviceKey) -> Vec<(ConnKey, String)> {
-        let all = self.queues.range_mut((device, 0)..=(device, usize::MAX));
-        all.for_each(|(_, queues)| queues.is_removed = true);
-        self.forget_if_unused(device);
-        (0..self.lanes.len()).flat_map(|lane| self.retire(device, lane)).collect()
+    pub fn remove(&mut self, via: Via, device: DeviceId) -> Vec<(ConnKey, String)> {
+        let all = self.queues.iter_mut().filter(|((key, _), _)| (key.0, key.1) == (via, device));
+        let all = Vec::from_iter(all.map(|(&at, queues)| {
+            queues.is_removed = true;
+            at
+        }));
+        self.forget_if_unused(via, device);
+        all.into_iter().flat_map(|(key, lane)| self.retire(key, lane)).collect()
     }
 
     /// Stops using a lane's queues on a device. The next connection makes new ones. Returns the
@@ -271,13 +283,13 @@ impl Devices {
     pub fn destroy_queues(&mut self, device: DeviceKey, lane: usize, queues: Box<DeviceQueues>) {
         drop(queues);
         if self.queues.remove(&(device, lane)).is_some_and(|record| record.is_removed) {
-            self.forget_if_unused(device);
+            self.forget_if_unused(device.0, device.1);
         }
     }
 
-    fn forget_if_unused(&mut self, device: DeviceKey) {
-        if self.queues.keys().all(|&(other, _)| other != device) {
-            self.fabrics.get(device.0).forget(device.1);
+    fn forget_if_unused(&mut self, via: Via, device: DeviceId) {
+        if self.queues.keys().all(|(key, _)| (key.0, key.1) != (via, device)) {
+            self.fabrics.get(via).forget(device);
         }
     }
 }

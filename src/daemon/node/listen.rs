@@ -1,22 +1,45 @@
-//! Listening: one listener per transport and local address, updated to follow the host.
+//! The node's own addresses on the underlay: one listener per transport and address, updated to
+//! follow the host, and which of them a call leaves from.
 
-use std::collections::BTreeMap;
-use std::net::{IpAddr, SocketAddr};
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 
 use super::Fabrics;
-use crate::config::{Config, Transport};
-use crate::daemon::sizing::uses;
+use crate::config::{Config, Host, Setup};
 use crate::daemon::status;
 use crate::fabric::{Device, Error, Fabric};
+use crate::host::HostAddress;
 use crate::lane::message::Via;
 
 #[derive(Default)]
 pub(super) struct Listeners {
     open: BTreeMap<(Via, SocketAddr), Device>,
+    local: Vec<HostAddress>,
+    /// The interfaces that link-local endpoints are on.
+    zones: BTreeSet<String>,
     pub warnings: Vec<String>,
 }
 
+/// `ip` and `port`, on the interface with this index if the address is link-local.
+fn scoped(ip: IpAddr, port: u16, index: u32) -> SocketAddr {
+    match ip {
+        IpAddr::V6(v6) if v6.is_unicast_link_local() => {
+            SocketAddrV6::new(v6, port, 0, index).into()
+        }
+        _ => SocketAddr::new(ip, port),
+    }
+}
+
+fn scope_of(address: SocketAddr) -> u32 {
+    if let SocketAddr::V6(v6) = address { v6.scope_id() } else { 0 }
+}
+
 impl Listeners {
+    pub fn configure(&mut self, config: &Config) {
+        let endpoints = config.peers.iter().flat_map(|peer| &peer.endpoints);
+        self.zones = endpoints.filter_map(|it| it.host.zone()).map(String::from).collect();
+    }
+
     /// Notes that the fabric has closed a listener.
     pub fn lost(&mut self, via: Via, address: SocketAddr) {
         self.open.remove(&(via, address));
@@ -33,22 +56,84 @@ impl Listeners {
         self.open.iter().map(listener).collect()
     }
 
+    /// Gives a link-local `address` the present index of the interface `zone`.
+    pub fn in_zone(&self, address: SocketAddr, zone: Option<&str>) -> Result<SocketAddr, String> {
+        let Some(zone) = zone else { return Ok(address) };
+        let found = self.local.iter().find(|it| it.is_link_local() && it.is_on(zone));
+        let missing =
+            || format!("{zone} has no link-local address; check that it exists and is up");
+        Ok(scoped(address.ip(), address.port(), found.ok_or_else(missing)?.index))
+    }
+
+    /// The addresses from which a call to `remote` should leave, or none to let the routing table
+    /// choose. Endpoint `k` takes the `k`th, so that two ports in one subnet make two rails.
+    pub fn sources(&self, via: Via, remote: SocketAddr, choice: SourceChoice) -> Vec<SocketAddr> {
+        let via = if via == Via::Manual { Via::Tcp } else { via };
+        let Some(port) = self.open.keys().find(|(other, _)| *other == via).map(|(_, it)| it.port())
+        else {
+            return Vec::new();
+        };
+        let address = |own: &HostAddress, port| scoped(own.net.addr(), port, own.index);
+        let usable = self.local.iter().filter(|own| {
+            let address = address(own, port);
+            (address.is_ipv4(), scope_of(address)) == (remote.is_ipv4(), scope_of(remote))
+                && self.open.contains_key(&(via, address))
+        });
+        let is_near = |own: &&HostAddress| own.net.contains(&remote.ip());
+        let mut chosen = Vec::from_iter(usable.clone().filter(is_near));
+        if chosen.is_empty() && choice.is_named && choice.may_be_far {
+            let links = Vec::from_iter(self.local.iter().filter(is_near).map(|own| own.index));
+            chosen.extend(usable.filter(|own| links.is_empty() || links.contains(&own.index)));
+        }
+        chosen.dedup_by_key(|own| own.index);
+        if !(choice.is_named || choice.has_several_endpoints && chosen.len() > 1) {
+            return Vec::new();
+        }
+        chosen.into_iter().filter(|own| own.has_carrier).map(|own| address(own, 0)).collect()
+    }
+
     /// Listens where `config` and the host's addresses allow, and with no config nowhere. Returns
-    /// whether any listener is new.
+    /// whether any listener is new. `warning` is about the ports for a set-up over TCP.
     pub fn update(
         &mut self,
         fabrics: &mut Fabrics,
         config: Option<&Config>,
-        local: &[IpAddr],
+        local: &[HostAddress],
+        warning: Option<String>,
     ) -> bool {
+        if self.local != local {
+            self.local = local.into();
+        }
         let before: Vec<_> = self.open.keys().copied().collect();
+        let rdma = self.update_via(
+            &mut *fabrics.rdma,
+            Via::Rdma,
+            config.filter(|it| it.listens_for_rdma()),
+        );
+        let tcp =
+            self.update_via(&mut *fabrics.tcp, Via::Tcp, config.filter(|it| it.listens_for_tcp()));
+        // Otherwise rdma_cm is only there for peers that lack the set-up over TCP.
+        let needs_rdma_cm = config.is_some_and(|it| it.uses_setup(Setup::RdmaCm));
         let warnings =
-            Via::ALL.map(|via| self.update_via(fabrics.get(via), via, config, local)).concat();
+            Vec::from_iter(rdma.into_iter().filter(|_| needs_rdma_cm).chain(tcp).chain(warning));
         for warning in warnings.iter().filter(|warning| !self.warnings.contains(warning)) {
             log::warn!("{warning}");
         }
         self.warnings = warnings;
         self.open.keys().any(|listener| !before.contains(listener))
+    }
+
+    fn wanted(&self, named: &[Host], port: u16) -> Vec<Result<SocketAddr, String>> {
+        if named.is_empty() {
+            let is_wanted = |own: &&HostAddress| {
+                !own.is_link_local() || self.zones.iter().any(|zone| own.is_on(zone))
+            };
+            let local = self.local.iter().filter(is_wanted);
+            return local.map(|own| Ok(scoped(own.net.addr(), port, own.index))).collect();
+        }
+        let address =
+            |host: &Host| Some(self.in_zone(SocketAddr::new(host.ip()?, port), host.zone()));
+        named.iter().filter_map(address).collect()
     }
 
     /// Returns warnings.
@@ -57,52 +142,55 @@ impl Listeners {
         fabric: &mut dyn Fabric,
         via: Via,
         config: Option<&Config>,
-        local: &[IpAddr],
     ) -> Vec<String> {
-        let transport = if via == Via::Tcp { Transport::Tcp } else { Transport::Rdma };
-        let interface =
-            config.filter(|it| uses(it, &[transport, Transport::Auto])).map(|it| &it.interface);
-        let (used, named) =
-            (interface.is_some(), interface.is_some_and(|it| !it.listen.is_empty()));
-        let wanted = Vec::from_iter(interface.into_iter().flat_map(|interface| {
-            let port = if via == Via::Tcp { interface.tcp_port } else { interface.port };
-            let addresses = if named { &interface.listen } else { local };
-            addresses.iter().map(move |&ip| SocketAddr::new(ip, port))
-        }));
-
-        let open = &mut self.open;
-        open.retain(|&(other, address), _| {
-            let stale = other == via && !wanted.contains(&address);
+        let interface = config.map(|it| &it.interface);
+        let wanted = interface.map_or(Vec::new(), |it| {
+            self.wanted(&it.listen, if via == Via::Tcp { it.tcp_port } else { it.port })
+        });
+        self.open.retain(|&(other, address), _| {
+            let stale = other == via && !wanted.contains(&Ok(address));
             if stale {
                 fabric.unlisten(address);
             }
             !stale
         });
+        let Some(interface) = interface else { return Vec::new() };
         let (mut warnings, mut no_device) = (Vec::new(), None);
         for address in wanted {
-            if open.contains_key(&(via, address)) {
+            let Ok(address) = address.map_err(|why| warnings.push(why)) else { continue };
+            if self.open.contains_key(&(via, address)) {
                 continue;
             }
             match fabric.listen(address) {
                 Ok(device) => {
                     log::info!("listening for {} on {address} ({})", via.name(), device.name);
-                    open.insert((via, address), device);
+                    self.open.insert((via, address), device);
                 }
                 // Most addresses of a host have no RDMA device, which matters only if all lack one.
-                Err(Error::NoDevice(why)) if !named => drop(no_device.get_or_insert(why)),
+                Err(Error::NoDevice(why)) if interface.listen.is_empty() => {
+                    no_device.get_or_insert(why);
+                }
                 Err(error) => warnings.push(error.to_string()),
             }
         }
-        if used && warnings.is_empty() && self.devices(via).next().is_none() {
-            let no_address = || {
-                format!(
-                    "no address to listen for {} on; give the underlay interface one",
-                    via.name()
-                )
-            };
-            warnings.push(no_device.unwrap_or_else(no_address));
+        if warnings.is_empty() && self.devices(via).next().is_none() {
+            let transport = via.name();
+            let fix = "give the underlay interface one";
+            warnings.push(
+                no_device.unwrap_or(format!("no address to listen for {transport} on; {fix}")),
+            );
         }
         warnings.dedup();
         warnings
     }
+}
+
+/// See [`Listeners::sources`].
+#[derive(Clone, Copy)]
+pub(super) struct SourceChoice {
+    /// Whether `listen` has chosen the addresses. Peers then know the node by those.
+    pub is_named: bool,
+    /// Whether one outside the peer's subnet will do. It may have no route there.
+    pub may_be_far: bool,
+    pub has_several_endpoints: bool,
 }

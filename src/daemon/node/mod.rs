@@ -23,10 +23,11 @@ use self::devices::Devices;
 pub use self::devices::Fabrics;
 use self::listen::Listeners;
 use self::peers::PeerTable;
-use crate::config::{Config, Key};
+use crate::config::{self, Config, Key, Setup};
 use crate::fabric;
+use crate::host::HostAddress;
 use crate::lane;
-use crate::lane::message::{Command, ConnKey, DeviceKey, Event, Via};
+use crate::lane::message::{Command, ConnKey, Event, Via};
 use crate::link::dial::Dialer;
 use crate::link::machine::Input;
 use crate::mailbox::Mailbox;
@@ -92,20 +93,26 @@ impl Node {
 
     /// The connector, and all that it works on.
     fn connector(&mut self, now: Instant) -> (&mut Connector, Context<'_>) {
-        let Self { config, lanes, peers, devices, connector, .. } = self;
-        (connector, Context { config, lanes, peers, devices, now })
+        let Self { config, lanes, listeners, peers, devices, connector, .. } = self;
+        (connector, Context { config, lanes, listeners, peers, devices, now })
     }
 
-    /// Applies all of `config`, whose name, MTU and tuning must be those that the node has. A
+    /// Applies all of `config`, whose name and tuning must be those that the node has. A
     /// connection ends only if the new config would not have made it. Listeners follow at the next
     /// [`Self::listen`].
     pub fn reconfigure(&mut self, config: Config, keys: Vec<Key>, now: Instant) {
         let old = std::mem::replace(&mut self.config, config).interface;
+        let settings = self.config.fabric_settings();
+        Via::ALL.into_iter().for_each(|via| self.devices.fabrics.get(via).configure(&settings));
+        self.listeners.configure(&self.config);
         let (connector, cx) = &mut self.connector(now);
         let new = &cx.config.interface;
-        let affects_all =
-            (old.identity(), old.port, old.tcp_port) != (new.identity(), new.port, new.tcp_port);
-        let outdated = cx.peers.outdated(cx.config, affects_all);
+        // The MTU is among the terms that a connection is made with.
+        let essentials = |it: &config::Interface| (it.identity(), it.port, it.tcp_port, it.mtu);
+        let outdated = cx.peers.outdated(cx.config, |peer| {
+            essentials(&old) != essentials(new)
+                || peer.is_set_up_over_tcp() && old.ports != new.ports
+        });
         outdated.iter().for_each(|&id| connector.forget_peer(cx, id));
         connector.set_credentials(cx, keys);
         for id in cx.peers.apply(cx.config, &outdated, now) {
@@ -114,8 +121,9 @@ impl Node {
     }
 
     /// The descriptors that become readable when a turn is due.
-    pub fn fds(&self) -> [BorrowedFd<'_>; 3] {
-        [self.events.as_fd(), self.devices.fabrics.rdma.fd(), self.devices.fabrics.tcp.fd()]
+    pub fn fds(&self) -> [BorrowedFd<'_>; 4] {
+        let Fabrics { rdma, tcp, manual } = &self.devices.fabrics;
+        [self.events.as_fd(), rdma.fd(), tcp.fd(), manual.fd()]
     }
 
     /// When a turn is due even if no descriptor becomes readable.
@@ -146,7 +154,7 @@ impl Node {
     fn lane_event(&mut self, event: Event, now: Instant) {
         let (connector, cx) = &mut self.connector(now);
         match event {
-            Event::Attached(key) => connector.advance(cx, key, Input::ReceivesPosted),
+            Event::Attached(key) => connector.receives_posted(cx, key),
             Event::Heard(key) => connector.advance(cx, key, Input::Heard),
             Event::Message(key, kind, body) => {
                 connector.advance(cx, key, Input::Message(kind, &body));
@@ -182,26 +190,35 @@ impl Node {
             E::Rejected { id, data } => connector.advance(cx, key(id), Input::Rejected(&data)),
             E::Failed { id, reason } => connector.broke(cx, key(id), &reason),
             E::DeviceRemoved { device, listeners } => {
-                for (key, reason) in cx.devices.remove(DeviceKey(via, device)) {
+                for (key, reason) in cx.devices.remove(via, device) {
                     connector.fail(cx, key, &reason);
                 }
                 listeners.into_iter().for_each(|address| self.listeners.lost(via, address));
             }
             E::ListenerLost { address } => self.listeners.lost(via, address),
+            E::PortChanged { device, port, change } => {
+                connector.port_changed(cx, via, &device, port, change)
+            }
+            E::SetupRequest(request) => connector.setup_requested(cx, request),
         }
     }
 
     /// Listens wherever the config and the host's addresses, `local`, allow, and nowhere else.
     /// A device can appear without any notice, so call this every second or so.
-    pub fn listen(&mut self, local: &[IpAddr], now: Instant) {
+    pub fn listen(&mut self, local: &[HostAddress], now: Instant) {
         let config = Some(&self.config).filter(|_| !self.connector.stopping);
-        if self.listeners.update(&mut self.devices.fabrics, config, local) {
+        let fabrics = &mut self.devices.fabrics;
+        let rails = config.filter(|it| it.uses_setup(Setup::Tcp)).map(|_| fabrics.manual.rails());
+        self.peers.set_rails(rails.as_ref().and_then(|it| it.as_ref().ok().copied()), now);
+        let warning = rails.and_then(Result::err).map(|error| error.to_string());
+        if self.listeners.update(fabrics, config, local, warning) {
             self.peers.redial_all(Dialer::start_afresh, now);
         }
     }
 
     /// Makes every missing connection's next call due, because a link or an address has changed.
-    pub fn reset_backoff(&mut self, now: Instant) {
+    pub fn underlay_changed(&mut self, now: Instant) {
+        self.devices.fabrics.rdma.underlay_changed();
         self.peers.redial_all(Dialer::reset_backoff, now);
     }
 
@@ -237,6 +254,11 @@ impl Node {
         let (connector, cx) = &mut self.connector(now);
         connector.stop(cx);
         self.listen(&[], now);
+    }
+
+    /// Whether it listens through rdma_cm on InfiniBand or RoCE, whose calls need a path.
+    pub fn asks_for_paths(&self) -> bool {
+        self.listeners.devices(Via::Rdma).any(|device| device.kind != "iWARP")
     }
 
     pub fn is_stopped(&self) -> bool {

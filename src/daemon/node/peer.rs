@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use log::Level;
 
@@ -12,8 +12,11 @@ use crate::daemon::status::PeerState;
 use crate::lane::counters::PeerCounters;
 use crate::lane::message::{ConnKey, Via};
 use crate::link::dial::{DialTarget, Dialer};
-use crate::link::handshake::{Identity, Terms};
+use crate::link::handshake::{Features, Identity, Terms};
 use crate::routing::{Claim, link_local};
+
+/// For how long after its last sign a second node with the peer's identity is reported.
+const CONFLICT_SHOWN: Duration = Duration::from_secs(30);
 
 /// One of the peer's numbered connections.
 pub(super) struct Slot {
@@ -21,6 +24,8 @@ pub(super) struct Slot {
     /// Calls in either direction that want to become the current connection.
     pub pending: Vec<ConnKey>,
     pub dialer: Dialer,
+    /// Whether the peer has accepted a call since the current connection stalled.
+    pub has_answered: bool,
 }
 
 /// What an endpoint's name or address stands for.
@@ -29,6 +34,10 @@ struct Addresses {
     list: Vec<IpAddr>,
     /// A name's addresses are tried in turn.
     next: usize,
+    /// Whether an odd number of calls to it has failed.
+    has_odd_failures: bool,
+    /// Says which other node answered there, until the peer itself does.
+    misdirected: Option<String>,
 }
 
 pub(super) struct Peer {
@@ -37,6 +46,12 @@ pub(super) struct Peer {
     pub counters: Vec<Arc<PeerCounters>>,
     /// By endpoint.
     addresses: Vec<Addresses>,
+    /// The local ports that its calls choose from.
+    rails: usize,
+    /// Though it is set up over TCP, a bit for each path whose next call is to go by rdma_cm.
+    by_rdma_cm: u32,
+    /// The latest sign of two nodes with one identity: the peer's, or ours.
+    pub conflict: Option<(String, Instant)>,
     pub slots: Vec<Slot>,
     /// What its latest handshake proved.
     pub known: Option<(Identity, Terms)>,
@@ -60,6 +75,9 @@ impl Peer {
             config,
             counters: (0..lanes).map(|_| Arc::default()).collect(),
             addresses: Vec::new(),
+            rails: 1,
+            by_rdma_cm: 0,
+            conflict: None,
             slots: Vec::new(),
             known: None,
             identity: None,
@@ -77,12 +95,12 @@ impl Peer {
 
     /// Forgets what was learnt through the endpoints. It must have no connection left.
     pub fn start_over(&mut self, now: Instant) {
-        let addresses = self.config.endpoints.iter().map(|endpoint| match endpoint.host {
-            Host::Address(address) => Addresses { list: vec![address], next: 0 },
-            Host::Name(_) => Addresses::default(),
+        let addresses = self.config.endpoints.iter().map(|endpoint| Addresses {
+            list: endpoint.host.ip().into_iter().collect(),
+            ..Addresses::default()
         });
         self.addresses = addresses.collect();
-        self.known = None;
+        (self.known, self.rails, self.by_rdma_cm) = (None, 1, 0);
         self.slots.clear();
         self.ensure_slot(0, now);
     }
@@ -107,9 +125,32 @@ impl Peer {
             .collect()
     }
 
-    /// The connections that this node wants: one per lane, or per endpoint if that is more.
+    /// The ways to reach it: one per endpoint, or per local port if that is more.
+    pub fn paths(&self) -> usize {
+        match self.config.endpoints.len() {
+            0 => 0,
+            endpoints => endpoints.max(self.rails),
+        }
+    }
+
+    /// Takes the number of local ports, which matters only for a set-up over TCP.
+    pub fn set_rails(&mut self, rails: usize, now: Instant) {
+        if self.config.is_set_up_over_tcp() && std::mem::replace(&mut self.rails, rails) != rails {
+            for number in 0..self.slots.len() {
+                self.slots[number].dialer = self.dialer(number, now);
+            }
+        }
+    }
+
+    /// Which of its paths a call from `address` came by, that we answered on `rail`.
+    pub fn path_of(&self, via: Via, address: IpAddr, rail: usize) -> Option<usize> {
+        let goes_by_rail = via == Via::Manual && self.rails > self.config.endpoints.len();
+        if goes_by_rail { Some(rail) } else { self.endpoint_of(address) }
+    }
+
+    /// The connections that this node wants: one per lane, or per path if that is more.
     pub fn our_connections(&self) -> usize {
-        self.counters.len().max(self.config.endpoints.len())
+        self.counters.len().max(self.paths())
     }
 
     /// The connections that the two nodes keep.
@@ -118,26 +159,40 @@ impl Peer {
     }
 
     pub fn ensure_slot(&mut self, number: usize, now: Instant) {
-        let with_fallback = self.config.transport == Transport::Auto;
         for number in self.slots.len()..=number {
-            let dialer = Dialer::new(number, self.config.endpoints.len(), with_fallback, now);
-            self.slots.push(Slot { current: None, pending: Vec::new(), dialer });
+            let dialer = self.dialer(number, now);
+            self.slots.push(Slot {
+                current: None,
+                pending: Vec::new(),
+                dialer,
+                has_answered: false,
+            });
         }
+    }
+
+    fn dialer(&self, number: usize, now: Instant) -> Dialer {
+        Dialer::new(number, self.paths(), self.config.transport == Transport::Auto, now)
     }
 
     /// Whether this node decides which path each connection takes: the one that knows more paths.
     pub fn steers(&self, us: &Identity) -> bool {
         self.known.is_some_and(|(them, terms)| {
-            let ours = self.config.endpoints.len();
+            let ours = self.paths();
             ours > terms.endpoints || (ours == terms.endpoints && !us.accepts(&them))
         })
     }
 
     pub fn allows(&self, via: Via) -> bool {
-        matches!(
-            (self.config.transport, via),
-            (Transport::Auto, _) | (Transport::Rdma, Via::Rdma) | (Transport::Tcp, Via::Tcp)
-        )
+        match via {
+            Via::Rdma => self.config.transport != Transport::Tcp,
+            Via::Tcp => self.config.transport != Transport::Rdma,
+            Via::Manual => self.config.is_set_up_over_tcp(),
+        }
+    }
+
+    /// Whether a call by `via` only covers the case that the peer lacks the set-up over TCP.
+    pub fn is_second_try(&self, via: Via) -> bool {
+        via == Via::Rdma && self.config.is_set_up_over_tcp()
     }
 
     pub fn is_fallback(&self, via: Via) -> bool {
@@ -148,28 +203,68 @@ impl Peer {
         self.addresses.iter().position(|addresses| addresses.list.contains(&address))
     }
 
-    /// Where to call for `target`. None while its name has no address.
-    pub fn address(&self, target: DialTarget, interface: &Interface) -> Option<(Via, SocketAddr)> {
-        let addresses = &self.addresses[target.endpoint];
-        let address = addresses.list[addresses.next.checked_rem(addresses.list.len())?];
-        let given = self.config.endpoints[target.endpoint].port;
-        let (via, port) = match (self.config.transport, target.fallback) {
-            (Transport::Tcp, _) => (Via::Tcp, given.unwrap_or(interface.tcp_port)),
-            (_, false) => (Via::Rdma, given.unwrap_or(interface.port)),
-            (_, true) => {
-                let distance = interface.tcp_port.wrapping_sub(interface.port);
-                (Via::Tcp, given.unwrap_or(interface.port).wrapping_add(distance))
-            }
-        };
-        Some((via, SocketAddr::new(address, port)))
+    /// The place of the endpoint that `target` leads to.
+    pub fn endpoint(&self, target: DialTarget) -> usize {
+        target.endpoint % self.addresses.len()
     }
 
-    /// Moves on from an address that a call failed at, if the endpoint's name has others.
-    pub fn skip_address(&mut self, target: DialTarget, failed: IpAddr) {
-        let addresses = &mut self.addresses[target.endpoint];
+    /// Where to call for `target`. None while its name has no address.
+    pub fn address(&self, target: DialTarget, interface: &Interface) -> Option<(Via, SocketAddr)> {
+        let addresses = &self.addresses[self.endpoint(target)];
+        let address = addresses.list[addresses.next.checked_rem(addresses.list.len())?];
+        let via = match self.config.transport {
+            Transport::Tcp => Via::Tcp,
+            _ if target.fallback => Via::Tcp,
+            _ if self.allows(Via::Manual) && self.by_rdma_cm >> target.endpoint & 1 == 0 => {
+                Via::Manual
+            }
+            _ => Via::Rdma,
+        };
+        let ours = |is_tcp| if is_tcp { interface.tcp_port } else { interface.port };
+        let (wanted, listed) = (ours(via != Via::Rdma), ours(self.config.has_tcp_endpoints()));
+        let given = self.config.endpoints[self.endpoint(target)].port.unwrap_or(listed);
+        Some((via, SocketAddr::new(address, given.wrapping_add(wanted.wrapping_sub(listed)))))
+    }
+
+    /// Whether the next call on `target` should leave from another address than the last.
+    pub fn has_odd_failures(&self, target: DialTarget) -> bool {
+        self.addresses[self.endpoint(target)].has_odd_failures
+    }
+
+    /// Makes the next call on `target` differ from the one that failed: in its address if the
+    /// endpoint's name has others, and in its set-up if the peer may lack ours.
+    pub fn call_failed(
+        &mut self,
+        target: DialTarget,
+        (via, failed): (Via, IpAddr),
+        has_rdma_cm: bool,
+    ) {
+        let has_setup = self.known.is_some_and(|(_, it)| it.features.contains(Features::SETUP_TCP));
+        match via {
+            Via::Manual if has_rdma_cm && !has_setup => {
+                return self.by_rdma_cm |= 1 << target.endpoint;
+            }
+            Via::Rdma => self.by_rdma_cm &= !(1 << target.endpoint),
+            _ => {}
+        }
+        let endpoint = self.endpoint(target);
+        let addresses = &mut self.addresses[endpoint];
+        addresses.has_odd_failures ^= true;
         if let Some(at) = addresses.list.iter().position(|&address| address == failed) {
             addresses.next = at + 1;
         }
+    }
+
+    pub fn set_misdirected(&mut self, target: DialTarget, text: Option<String>) {
+        let endpoint = self.endpoint(target);
+        self.addresses[endpoint].misdirected = text;
+    }
+
+    /// Mistakes in the cluster's set-up that its calls have shown, each with its fix.
+    pub fn problems(&self, now: Instant) -> Vec<String> {
+        let conflict = self.conflict.iter().filter(|(_, when)| now - *when < CONFLICT_SHOWN);
+        let misdirected = self.addresses.iter().filter_map(|it| it.misdirected.clone());
+        conflict.map(|(text, _)| text.clone()).chain(misdirected).collect()
     }
 
     /// Takes a name's addresses. Returns whether they changed.
@@ -189,7 +284,7 @@ impl Peer {
         self.config.endpoints.iter().zip(&self.addresses).filter_map(|(endpoint, addresses)| {
             match &endpoint.host {
                 Host::Name(name) => Some((name.as_str(), &addresses.list[..])),
-                Host::Address(_) => None,
+                _ => None,
             }
         })
     }

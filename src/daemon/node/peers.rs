@@ -22,6 +22,8 @@ pub(super) struct PeerTable {
     /// When the connector next has to poll each peer.
     pub due: Schedule<PeerId>,
     lanes: Lanes,
+    /// The local ports for connections that are set up over TCP, while any is usable.
+    rails: Option<usize>,
 }
 
 fn entries(config: &Config) -> FxHashMap<&str, &config::Peer> {
@@ -31,7 +33,7 @@ fn entries(config: &Config) -> FxHashMap<&str, &config::Peer> {
 impl PeerTable {
     pub fn new(lanes: Lanes) -> Self {
         let (peers, directory, due) = Default::default();
-        Self { peers, directory, due, lanes }
+        Self { peers, directory, due, lanes, rails: None }
     }
 
     pub fn all(&self) -> impl Iterator<Item = &Peer> {
@@ -42,18 +44,32 @@ impl PeerTable {
         self.peers.get_mut(id)
     }
 
-    /// The peers that `config` drops, or reaches in another way.
-    pub fn outdated(&self, config: &Config, all: bool) -> Vec<PeerId> {
+    pub fn set_rails(&mut self, rails: Option<usize>, now: Instant) {
+        if std::mem::replace(&mut self.rails, rails) != rails
+            && let Some(rails) = rails
+        {
+            self.peers.values_mut().for_each(|peer| peer.set_rails(rails, now));
+            self.redial_all(Dialer::start_afresh, now);
+        }
+    }
+
+    /// The peers that `config` drops or reaches in another way, and those that are `affected`.
+    pub fn outdated(
+        &self,
+        config: &Config,
+        affected: impl Fn(&config::Peer) -> bool,
+    ) -> Vec<PeerId> {
         let entries = entries(config);
         let is_current = |old: &config::Peer| {
             let new = entries.get(old.name.as_str());
             new.is_some_and(|new| {
-                (&new.endpoints, new.transport) == (&old.endpoints, old.transport)
+                (&new.endpoints, new.transport, new.setup)
+                    == (&old.endpoints, old.transport, old.setup)
             })
         };
         self.peers
             .iter()
-            .filter(|(_, it)| all || !is_current(&it.config))
+            .filter(|(_, it)| affected(&it.config) || !is_current(&it.config))
             .map(|(id, _)| id)
             .collect()
     }
@@ -82,7 +98,10 @@ impl PeerTable {
             }
             changed.push(id);
         }
-        changed.iter().chain(outdated).for_each(|&id| self.redial(id, Dialer::start_afresh, now));
+        for &id in changed.iter().chain(outdated) {
+            self.peers[id].set_rails(self.rails.unwrap_or(1), now);
+            self.redial(id, Dialer::start_afresh, now);
+        }
 
         let config::Interface { addresses, broadcast, .. } = &config.interface;
         self.publish(

@@ -9,7 +9,7 @@ use crate::buffer::{CAPACITY, Layout};
 use crate::daemon::status::{self, PeerState, Reasons, Status, Traffic};
 use crate::host::stderr;
 use crate::lane::counters::{PeerCounters, Reason};
-use crate::lane::message::ConnKey;
+use crate::lane::message::{ConnKey, Via};
 use crate::link::names;
 use crate::link::wire::OVERHEAD;
 
@@ -32,7 +32,7 @@ fn drops<'a>(counters: impl Iterator<Item = &'a PeerCounters> + Clone) -> Reason
 }
 
 impl Node {
-    /// All of the status but the kernel's drops and the warnings about the interface.
+    /// All of the status but what concerns the host and the files.
     pub fn status(&self, now: Instant) -> Status {
         let interface = &self.config.interface;
         let mut peers: Vec<_> = self.peers.all().map(|peer| self.peer_status(peer, now)).collect();
@@ -54,11 +54,24 @@ impl Node {
             lanes: self.lanes.iter().map(lane_status).collect(),
             peers,
             drops: drops(self.lanes.iter().map(|lane| &lane.counters.total)),
-            kernel_drops: 0,
+            last_drops: self.last_drops(),
+            fabric: self.config.fabric_settings(),
             log_drops: stderr::dropped_lines(),
             refusals: self.connector.refusals.counts(),
             last_refusal: self.connector.refusals.last.clone(),
+            ..Status::default()
         }
+    }
+
+    fn last_drops(&self) -> BTreeMap<String, status::DroppedPacket> {
+        let latest = |(reason, name): (usize, &str)| {
+            let examples =
+                self.lanes.iter().filter_map(|lane| lane.counters.examples[reason].get());
+            let (when, [source, destination]) = examples.max()?;
+            let age_seconds = when.elapsed().unwrap_or_default().as_secs_f64();
+            Some((name.into(), status::DroppedPacket { source, destination, age_seconds }))
+        };
+        Reason::NAMES.into_iter().enumerate().filter_map(latest).collect()
     }
 
     fn warnings(&self) -> impl Iterator<Item = &String> {
@@ -84,7 +97,8 @@ impl Node {
     fn device_status(&self) -> Vec<status::Device> {
         let mut devices = BTreeMap::new();
         for (&(key, _), queues) in &self.devices.queues {
-            let layout = queues.layout;
+            // A card that is used with both kinds of set-up has two ids.
+            let (layout, key) = (queues.layout, (key.0 == Via::Tcp, &queues.device.name));
             let device = devices.entry(key).or_insert_with(|| status::Device {
                 name: queues.device.name.clone(),
                 kind: queues.device.kind.into(),
@@ -134,6 +148,8 @@ impl Node {
             mtu: known.map(|(_, terms)| terms.mtu),
             offloads: known.map(|(_, terms)| names(terms.offloads)).unwrap_or_default(),
             fallback: peer.fallback,
+            round_trip_seconds: self.round_trip(peer).map(|it| it.as_secs_f64()),
+            problems: peer.problems(now),
             connections,
             connects: peer.connects,
             traffic: traffic(counters),
@@ -142,6 +158,13 @@ impl Node {
             last_error: peer.log.last.as_ref().map(|(text, _)| text.clone()),
             last_error_seconds: peer.log.last.as_ref().map(|&(_, when)| (now - when).as_secs_f64()),
         }
+    }
+
+    fn round_trip(&self, peer: &Peer) -> Option<Duration> {
+        let conns =
+            peer.slots.iter().filter_map(|slot| Some(&self.connector.conns[&slot.current?]));
+        let times = conns.filter(|it| !it.stalled).map(|it| it.counters.latest_round_trip.get());
+        times.filter(|time| !time.is_zero()).min()
     }
 
     fn queue_status(&self, peer: &Peer) -> status::Queue {
@@ -165,6 +188,14 @@ impl Node {
             lane: conn.lane as u64,
             transport: key.0.name().into(),
             device: path.device.name.clone(),
+            setup: match key.0 {
+                Via::Rdma => Some("rdma-cm".into()),
+                Via::Manual => Some("tcp".into()),
+                Via::Tcp => None,
+            },
+            port: path.port.number,
+            kind: path.port.kind.into(),
+            path_mtu: path.mtu,
             local: path.local,
             remote: path.remote,
             bulk: if conn.counters.writing.get() == 0 { "send" } else { "write" }.into(),

@@ -9,7 +9,7 @@ use socket2::Socket;
 
 use super::device;
 use super::greeting::{self, Decoded, Kind};
-use crate::fabric::{ConnId, Event, Path};
+use crate::fabric::{ConnId, Event, Path, Port};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum State {
@@ -29,12 +29,14 @@ pub(super) struct Connection {
     pub socket: Arc<Socket>,
     pub remote: SocketAddr,
     pub state: State,
+    /// Whether it only sets up an RDMA connection.
+    pub is_setup: bool,
     greeting: Vec<u8>,
 }
 
 impl Connection {
-    pub fn new(socket: Socket, remote: SocketAddr, state: State) -> Self {
-        Self { socket: Arc::new(socket), remote, state, greeting: Vec::new() }
+    pub fn new(socket: Socket, remote: SocketAddr, state: State, is_setup: bool) -> Self {
+        Self { socket: Arc::new(socket), remote, state, is_setup, greeting: Vec::new() }
     }
 
     /// What to wait for in the present state. Errors and hang-ups are always reported.
@@ -49,14 +51,19 @@ impl Connection {
 
     /// Sends a greeting, and enters the state that follows it. A new socket always has room for it.
     pub fn send_greeting(&mut self, kind: Kind, data: &[u8]) -> io::Result<()> {
+        let kind = match kind {
+            Kind::Request if self.is_setup => Kind::SetupRequest,
+            Kind::Accept if self.is_setup => Kind::SetupAccept,
+            kind => kind,
+        };
         let frame = greeting::encode(kind, data).ok_or(nix::Error::EMSGSIZE)?;
         let sent = self.socket.send_with_flags(&frame, libc::MSG_NOSIGNAL)?;
         if sent != frame.len() {
             return Err(nix::Error::ENOBUFS.into());
         }
         self.state = match kind {
-            Kind::Request => State::RequestSent,
-            Kind::Accept => State::Established,
+            Kind::Request | Kind::SetupRequest => State::RequestSent,
+            Kind::Accept | Kind::SetupAccept => State::Established,
             Kind::Reject => State::Ended,
         };
         Ok(())
@@ -67,15 +74,20 @@ impl Connection {
         if let Some(error) = self.socket.take_error()? {
             return Err(error);
         }
+        let accept = if self.is_setup { Kind::SetupAccept } else { Kind::Accept };
         let (state, event) = match self.state {
             State::Connecting => (State::Resolved, Event::Resolved { id, path: self.path()? }),
             State::RequestSent | State::Unidentified => match (self.state, self.read_greeting()?) {
                 (_, Decoded::Partial) => return Ok(None),
-                (State::Unidentified, Decoded::Whole(Kind::Request, data)) => {
+                (
+                    State::Unidentified,
+                    Decoded::Whole(kind @ (Kind::Request | Kind::SetupRequest), data),
+                ) => {
                     let data = data.into();
+                    self.is_setup = kind == Kind::SetupRequest;
                     (State::RequestReceived, Event::Request { id, path: self.path()?, data })
                 }
-                (State::RequestSent, Decoded::Whole(Kind::Accept, data)) => {
+                (State::RequestSent, Decoded::Whole(kind, data)) if kind == accept => {
                     (State::Established, Event::Accepted { id, data: data.into() })
                 }
                 (State::RequestSent, Decoded::Whole(Kind::Reject, data)) => {
@@ -92,6 +104,12 @@ impl Connection {
     fn read_greeting(&mut self) -> io::Result<Decoded<'_>> {
         let mut bytes = [0; greeting::READ_SIZE];
         match (&*self.socket).read(&mut bytes) {
+            Ok(0) if self.is_setup => {
+                return Err(io::Error::other(
+                    "the peer hung up without an answer, so it lacks the feature setup = \"tcp\"; \
+                     upgrade it",
+                ));
+            }
             Ok(0) => return Err(closed()),
             Ok(len) => self.greeting.extend(&bytes[..len]),
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
@@ -102,7 +120,8 @@ impl Connection {
 
     fn path(&self) -> io::Result<Path> {
         let local = self.socket.local_addr()?.as_socket().ok_or(io::ErrorKind::InvalidData)?;
-        Ok(Path { device: device(), local, remote: self.remote })
+        let port = Port { number: 1, kind: "TCP", mtu: None };
+        Ok(Path::new(device(), port, local, self.remote))
     }
 }
 

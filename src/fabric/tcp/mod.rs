@@ -1,6 +1,7 @@
 //! The fabric for hosts with no RDMA device: one TCP connection in place of each queue pair.
 //!
-//! docs/tcp.md describes the framing.
+//! docs/tcp.md describes the framing. The same listeners and greetings also serve to set up RDMA
+//! connections without rdma_cm.
 
 mod connection;
 mod greeting;
@@ -10,7 +11,7 @@ mod stream;
 
 use std::collections::BTreeMap;
 use std::io;
-use std::net::{Shutdown, SocketAddr};
+use std::net::{IpAddr, Shutdown, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -24,8 +25,8 @@ use socket2::Socket;
 use stream::Stream;
 
 use super::{
-    Access, Capacity, ConnId, Device, DeviceId, Error, Event, Fabric, QueuePair, Queues, QueuesId,
-    Registration,
+    Access, Call, Capacity, ConnId, Device, DeviceId, Error, Event, Fabric, Path, QueuePair,
+    Queues, QueuesId, Registration, Settings,
 };
 use crate::buffer::Region;
 
@@ -62,6 +63,35 @@ fn device() -> Device {
     }
 }
 
+/// A connection whose caller has asked to set up an RDMA connection. Dropping it hangs up.
+pub struct SetupRequest {
+    connection: Box<Connection>,
+    path: Box<Path>,
+    data: Vec<u8>,
+}
+
+impl SetupRequest {
+    pub fn caller(&self) -> IpAddr {
+        self.path.remote.ip()
+    }
+
+    /// The daemon's request, which follows the address of the caller's queue pair.
+    pub fn private_data(&self) -> &[u8] {
+        self.data.get(super::verbs::ADDRESS_LEN..).unwrap_or_default()
+    }
+
+    pub fn reject(mut self, data: &[u8]) {
+        // If the reason cannot be sent, the peer still sees the connection close.
+        let _ = self.connection.send_greeting(Kind::Reject, data);
+    }
+}
+
+impl std::fmt::Debug for SetupRequest {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "SetupRequest from {}", self.path.remote)
+    }
+}
+
 /// The control half. Every socket is watched one-shot, so it reports nothing until it is rearmed.
 pub struct Tcp {
     epoll: Epoll,
@@ -69,6 +99,9 @@ pub struct Tcp {
     timer: TimerFd,
     timer_running: bool,
     last_token: u64,
+    tos: Option<u8>,
+    /// Whether its own calls ask to set up RDMA connections.
+    calls_for_setup: bool,
     listeners: BTreeMap<u64, (SocketAddr, Socket)>,
     connections: BTreeMap<ConnId, Connection>,
     /// The deadlines of connections that have sent no whole request, oldest first.
@@ -87,10 +120,25 @@ impl Tcp {
             timer,
             timer_running: false,
             last_token: TIMER,
+            tos: None,
+            calls_for_setup: false,
             listeners: BTreeMap::new(),
             connections: BTreeMap::new(),
             unidentified: BTreeMap::new(),
         })
+    }
+
+    /// One that carries only the handshakes of RDMA connections.
+    pub(super) fn for_setup() -> Result<Self, Error> {
+        Ok(Self { calls_for_setup: true, ..Self::new()? })
+    }
+
+    /// Takes over the connection of a request, and returns what [`Event::Request`] would have.
+    pub(super) fn take_over(
+        &mut self,
+        request: SetupRequest,
+    ) -> io::Result<(ConnId, Path, Vec<u8>)> {
+        Ok((self.insert(*request.connection)?, *request.path, request.data))
     }
 
     fn watch(&mut self, socket: &Socket, interest: EpollFlags) -> io::Result<u64> {
@@ -100,7 +148,11 @@ impl Tcp {
     }
 
     fn add(&mut self, socket: Socket, remote: SocketAddr, state: State) -> io::Result<ConnId> {
-        let connection = Connection::new(socket, remote, state);
+        let is_setup = self.calls_for_setup && state == State::Connecting;
+        self.insert(Connection::new(socket, remote, state, is_setup))
+    }
+
+    fn insert(&mut self, connection: Connection) -> io::Result<ConnId> {
         let id = ConnId(self.watch(&connection.socket, connection.interest())?);
         self.connections.insert(id, connection);
         Ok(id)
@@ -161,6 +213,12 @@ impl Tcp {
     fn advance(&mut self, id: ConnId) -> Option<Event> {
         let outcome = self.connections.get_mut(&id)?.advance(id);
         match outcome.and_then(|event| self.rearm(id).map(|()| event)) {
+            Ok(Some(Event::Request { path, data, .. })) if self.connections[&id].is_setup => {
+                self.unidentified.remove(&id);
+                let (connection, path) = (Box::new(self.connections.remove(&id)?), Box::new(path));
+                self.epoll.delete(&connection.socket).ok()?;
+                Some(Event::SetupRequest(SetupRequest { connection, path, data }))
+            }
             Ok(event) => event.inspect(|_| _ = self.unidentified.remove(&id)),
             Err(_) if self.unidentified.contains_key(&id) => {
                 self.close(id);
@@ -216,9 +274,14 @@ unsafe impl Fabric for Tcp {
         self.listeners.retain(|_, (bound, _)| *bound != address);
     }
 
+    fn configure(&mut self, settings: &Settings) {
+        self.tos = settings.tos;
+    }
+
     /// Makes the TCP connection, since only that shows the local address.
-    fn resolve(&mut self, remote: SocketAddr, tos: Option<u8>) -> Result<ConnId, Error> {
-        socket::connect(remote, tos)
+    fn resolve(&mut self, call: Call) -> Result<ConnId, Error> {
+        let remote = call.remote;
+        socket::connect(call, self.tos)
             .and_then(|socket| self.add(socket, remote, State::Connecting))
             .map_err(|error| Error::call(format!("connect to {remote} by TCP"), error))
     }
@@ -267,7 +330,8 @@ unsafe impl Fabric for Tcp {
             .map_err(|error| Error::call("send a request by TCP", error))
     }
 
-    fn accept(&mut self, id: ConnId, data: &[u8], tos: Option<u8>) -> Result<(), Error> {
+    fn accept(&mut self, id: ConnId, data: &[u8]) -> Result<(), Error> {
+        let tos = self.tos;
         let mut accept = || {
             let connection = self.connection(id, &[State::RequestReceived])?;
             socket::set_tos(&connection.socket, connection.remote, tos)?;

@@ -3,7 +3,10 @@
 use std::io;
 use std::net::SocketAddr;
 
+use nix::sys::socket::{setsockopt, sockopt};
 use socket2::{Domain, Socket, Type};
+
+use crate::fabric::Call;
 
 /// The kernel lowers this to `net.core.somaxconn`.
 const BACKLOG: i32 = 4096;
@@ -31,9 +34,14 @@ pub(super) fn listen(address: SocketAddr) -> io::Result<Socket> {
 }
 
 /// Starts to connect. The socket becomes writable when that has worked or failed.
-pub(super) fn connect(remote: SocketAddr, tos: Option<u8>) -> io::Result<Socket> {
+pub(super) fn connect(Call { remote, source, .. }: Call, tos: Option<u8>) -> io::Result<Socket> {
     let socket = open(remote)?;
     set_tos(&socket, remote, tos)?;
+    if let Some(source) = source {
+        // Leaves the choice of port to `connect`, which can use one port for many peers.
+        setsockopt(&socket, sockopt::IpBindAddressNoPort, &true)?;
+        socket.bind(&source.into())?;
+    }
     match socket.connect(&remote.into()) {
         Err(error) if error.raw_os_error() != Some(libc::EINPROGRESS) => Err(error),
         _ => Ok(socket),

@@ -244,5 +244,5 @@ fn unfilled(entries: &mut VecDeque<Sge>, mut len: usize) -> impl Iterator<Item =
 }
 
 fn success(wr_id: u64, byte_len: u32) -> Completion {
-    Completion { wr_id, error: None, byte_len, immediate: None }
+    Completion { wr_id, vendor_code: 0, error: None, byte_len, immediate: None }
 }

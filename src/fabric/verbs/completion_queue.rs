@@ -7,7 +7,6 @@ use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::cm_id::context_of;
 use super::context::Context;
 use super::sys;
 
@@ -31,7 +30,7 @@ impl CompletionQueue {
         let (context, notify) = (context.as_ptr(), channel.raw.as_ptr());
         // SAFETY: the context and the channel are live, and the queue keeps both.
         let raw = sys::created(unsafe {
-            sys::ibv_create_cq(context, entries, context_of(key), notify, vector)
+            sys::ibv_create_cq(context, entries, sys::context_of(key), notify, vector)
         })?;
         Ok(Self { raw, channel, dead: false.into() })
     }

@@ -1,4 +1,4 @@
-//! `ibv_context`: an open device, borrowed from librdmacm.
+//! `ibv_context`: an open device, either our own or borrowed from librdmacm.
 
 use std::ffi::CStr;
 use std::fs::{self, File};
@@ -7,9 +7,9 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::cm_id::CmId;
+use super::cm::CmId;
 use super::sys;
-use crate::fabric::{Device, DeviceId};
+use crate::fabric::{Device, DeviceId, Port, PortChange};
 
 pub struct Context {
     raw: sys::Handle<sys::ibv_context>,
@@ -17,8 +17,8 @@ pub struct Context {
     node: (String, u64),
     removed: AtomicBool,
     /// An id bound to the device, since librdmacm may close a device that has none. It also receives
-    /// the event for the device's removal.
-    anchor: CmId,
+    /// the event for the device's removal. A context without one is ours to close.
+    anchor: Option<CmId>,
 }
 
 /// A copy of an asynchronous event, which is already acknowledged.
@@ -28,21 +28,38 @@ pub enum AsyncEvent {
     PairFailed(u64, &'static str),
     QueueFailed(u64),
     DeviceFailed,
+    Port(u8, PortChange),
     Other(&'static str),
 }
 
 impl Context {
     /// The device that `anchor` is bound to.
-    pub fn new(anchor: CmId) -> io::Result<Self> {
-        let raw =
-            anchor.verbs().map(sys::Handle).ok_or(io::Error::from_raw_os_error(libc::ENODEV))?;
-        // SAFETY: the anchor keeps the context open, and that keeps its device.
-        let device = unsafe { &*(*raw.as_ptr()).device };
-        let path = sys::text(&device.dev_path);
+    pub fn of(anchor: CmId) -> io::Result<Self> {
+        let raw = anchor.verbs().ok_or(io::Error::from_raw_os_error(libc::ENODEV))?;
+        Self::new(sys::Handle(raw), Some(anchor))
+    }
+
+    /// Opens the device with this name, without librdmacm.
+    pub fn open(name: &str) -> io::Result<Self> {
+        let mut opened = sys::with_devices(|device| {
+            // SAFETY: the device is in a list that is still live, and the context keeps it.
+            let open = || unsafe { sys::ibv_open_device(std::ptr::from_ref(device).cast_mut()) };
+            (sys::text(&device.name) == name).then(|| sys::created(open()))
+        });
+        Self::new(opened.pop().ok_or(io::Error::from_raw_os_error(libc::ENODEV))??, None)
+    }
+
+    fn new(raw: sys::Handle<sys::ibv_context>, anchor: Option<CmId>) -> io::Result<Self> {
+        let mut context = Self { raw, node: (String::new(), 0), removed: false.into(), anchor };
+        let path = sys::text(&context.device().dev_path);
         let inode = fs::metadata(&path)?.ino();
-        let context = Self { raw, node: (path, inode), removed: false.into(), anchor };
+        context.node = (path, inode);
         sys::set_nonblocking(context.as_fd())?;
         Ok(context)
+    }
+
+    pub fn anchor(&self) -> Option<&CmId> {
+        self.anchor.as_ref()
     }
 
     pub fn as_ptr(&self) -> *mut sys::ibv_context {
@@ -67,21 +84,34 @@ impl Context {
         count(unsafe { (*self.as_ptr()).num_comp_vectors }).max(1)
     }
 
-    /// Asks the device for its limits.
-    pub fn describe(&self, id: DeviceId) -> io::Result<Device> {
-        let mut limits = sys::ibv_device_attr::default();
+    pub fn query_port(&self, number: u8) -> io::Result<sys::ibv_port_attr> {
         let mut port = sys::ibv_port_attr::default();
         // SAFETY: the context is open. The exported `ibv_query_port` fills a prefix of the struct.
-        unsafe {
-            sys::returned(sys::ibv_query_device(self.as_ptr(), &mut limits))?;
-            let port = (&raw mut port).cast();
-            sys::returned(sys::ibv_query_port(self.as_ptr(), self.anchor.port(), port))?;
-        }
-        let kind = match u32::from(port.link_layer) {
-            _ if self.is_iwarp() => "iWARP",
-            sys::IBV_LINK_LAYER_ETHERNET => "RoCE",
-            _ => "InfiniBand",
-        };
+        sys::returned(unsafe {
+            sys::ibv_query_port(self.as_ptr(), number, (&raw mut port).cast())
+        })?;
+        Ok(port)
+    }
+
+    pub fn port(&self, number: u8) -> io::Result<Port> {
+        let port = self.query_port(number)?;
+        let mtu = sys::mtu_bytes(port.active_mtu);
+        Ok(match u32::from(port.link_layer) {
+            _ if self.is_iwarp() => Port { number, kind: "iWARP", mtu: None },
+            sys::IBV_LINK_LAYER_ETHERNET => Port { number, kind: "RoCE", mtu },
+            _ => Port { number, kind: "InfiniBand", mtu },
+        })
+    }
+
+    pub fn query_device(&self) -> io::Result<sys::ibv_device_attr> {
+        let mut limits = sys::ibv_device_attr::default();
+        // SAFETY: the context is open.
+        sys::returned(unsafe { sys::ibv_query_device(self.as_ptr(), &mut limits) })?;
+        Ok(limits)
+    }
+
+    pub fn describe(&self, id: DeviceId, port: u8) -> io::Result<Device> {
+        let (limits, kind) = (self.query_device()?, self.port(port)?.kind);
         let numa_node = format!("{}/device/numa_node", sys::text(&self.device().ibdev_path));
         Ok(Device {
             id,
@@ -107,6 +137,8 @@ impl Context {
             let text = CStr::from_ptr(sys::ibv_event_type_str(event.event_type));
             let text = text.to_str().unwrap_or("unknown");
             let pair = || (*event.element.qp).qp_context.addr() as u64;
+            let port =
+                |change| AsyncEvent::Port(event.element.port_num.try_into().unwrap_or(0), change);
             let copy = match event.event_type {
                 sys::IBV_EVENT_COMM_EST => AsyncEvent::FirstData(pair()),
                 sys::IBV_EVENT_QP_FATAL
@@ -116,6 +148,11 @@ impl Context {
                     AsyncEvent::QueueFailed((*event.element.cq).cq_context.addr() as u64)
                 }
                 sys::IBV_EVENT_DEVICE_FATAL => AsyncEvent::DeviceFailed,
+                sys::IBV_EVENT_PORT_ERR => port(PortChange::Down),
+                sys::IBV_EVENT_PORT_ACTIVE => port(PortChange::Active),
+                sys::IBV_EVENT_LID_CHANGE => port(PortChange::Lid),
+                sys::IBV_EVENT_GID_CHANGE => port(PortChange::Gids),
+                sys::IBV_EVENT_PKEY_CHANGE => port(PortChange::Partitions),
                 _ => AsyncEvent::Other(text),
             };
             sys::ibv_ack_async_event(&mut event);
@@ -166,6 +203,11 @@ impl AsFd for Context {
 
 impl Drop for Context {
     fn drop(&mut self) {
+        if self.anchor.is_none() {
+            // SAFETY: we opened it, and every object made on it holds it, so none is left.
+            unsafe { sys::ibv_close_device(self.as_ptr()) };
+            return;
+        }
         // A device that failed but is still there keeps its descriptors: it may recover, and
         // librdmacm would then hand out this context again.
         if self.is_removed()

@@ -5,7 +5,7 @@ use std::{fs, io};
 
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 
-use super::event_channel::CmEvent;
+use super::cm::CmEvent;
 use super::sys;
 use crate::fabric::Error;
 
@@ -16,12 +16,30 @@ const REJECT_STALE: i32 = 10;
 const REJECT_BY_CONSUMER: i32 = 28;
 
 const NO_LISTENER: &str = "nothing listens there; start rctun on the peer, and check its port";
-const NO_ANSWER: &str = "the peer does not answer; check its RDMA device, and any firewall between";
+const NO_ANSWER: &str = "the peer does not answer; check its RDMA device, and any firewall between \
+                         (an iWARP card needs UDP port 3935 and the TCP ports that iwpmd picks)";
+pub const ZERO_GUID_FIX: &str =
+    "give this virtual function a MAC address or a GUID from its host, then rebind its driver";
 const DEVICE_FIX: &str =
     "use an address of an interface that `rdma link` lists, or of IPoIB on InfiniBand";
 
 pub fn not_on_device(address: SocketAddr) -> Error {
     Error::NoDevice(format!("{} is not on an RDMA device; {DEVICE_FIX}", address.ip()))
+}
+
+pub fn not_routed_by_device() -> String {
+    format!("the route to the peer does not use an RDMA device; {DEVICE_FIX}")
+}
+
+/// Why an id has no device, although the kernel has bound it to `address`.
+pub fn no_device_attached(address: SocketAddr) -> Error {
+    match address.ip() {
+        ip if ip.is_loopback() || ip.is_unspecified() => not_on_device(address),
+        ip => Error::Other(format!(
+            "the RDMA device of {ip} has a node GUID of zero, so rdma_cm cannot use it; \
+             {ZERO_GUID_FIX}"
+        )),
+    }
 }
 
 /// Why binding to `address`, or listening there, failed.
@@ -94,9 +112,7 @@ pub fn ending(event: &CmEvent) -> Option<String> {
     let errno = event.status.saturating_neg();
     Some(match event.kind {
         sys::RDMA_CM_EVENT_ADDR_ERROR => match errno {
-            libc::ENODEV | libc::ENOENT | libc::EADDRNOTAVAIL => {
-                format!("the route to the peer does not use an RDMA device; {DEVICE_FIX}")
-            }
+            libc::ENODEV | libc::ENOENT | libc::EADDRNOTAVAIL => not_routed_by_device(),
             libc::ETIMEDOUT => "the peer does not answer ARP or neighbour discovery".into(),
             _ => format!("cannot resolve the peer's address: {error}"),
         },

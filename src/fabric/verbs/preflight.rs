@@ -6,14 +6,40 @@
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::path::Path;
-use std::slice;
+
+use nix::unistd::{AccessFlags, access};
 
 use super::sys;
 
 /// Checks that some device can be used. The error is the cause and its fix.
-pub fn check() -> Result<(), String> {
+pub fn devices() -> Result<(), String> {
     let devices = check_kernel(Path::new("/"))?;
-    check_transports(&devices, &transports())
+    check_transports(&devices, &sys::with_devices(|device| Some(device.transport_type)))
+}
+
+/// Checks that rdma_cm can be used, in the tree at `root`.
+pub fn rdma_cm(root: &Path) -> Result<(), String> {
+    if !root.join("sys/class/misc/rdma_cm").exists() {
+        return Err("the kernel module rdma_ucm is not loaded; run `modprobe rdma_ucm`".into());
+    }
+    open_node(root, "rdma_cm")
+}
+
+/// A warning, if librdmacm would find ibacm. It then asks that for each path, and waits for the
+/// answer with no timeout, which takes about 9 s for a peer that runs none.
+pub fn ibacm(root: &Path) -> Option<String> {
+    let is_open = |name, mode| access(&root.join("run").join(name), mode).is_ok();
+    (is_open("ibacm.sock", AccessFlags::W_OK) || is_open("ibacm.port", AccessFlags::R_OK)).then(|| {
+        "ibacm can be reached, and while librdmacm waits for it no call is made or answered; use \
+         the shipped unit, which hides it, or run `systemctl disable --now ibacm.socket ibacm`"
+            .into()
+    })
+}
+
+fn open_node(root: &Path, node: &str) -> Result<(), String> {
+    let opened =
+        File::options().read(true).write(true).open(root.join("dev/infiniband").join(node));
+    opened.map(drop).map_err(|error| explain_node(node, &error))
 }
 
 /// Returns the devices' names, as a list for a message.
@@ -26,20 +52,11 @@ fn check_kernel(root: &Path) -> Result<String, String> {
                 .into(),
         );
     }
-    if !root.join("sys/class/misc/rdma_cm").exists() {
-        return Err("the kernel module rdma_ucm is not loaded; run `modprobe rdma_ucm`".into());
-    }
-    let open = |node: &str| {
-        let path = root.join("dev/infiniband").join(node);
-        let opened = File::options().read(true).write(true).open(path);
-        opened.map(drop).map_err(|error| explain_node(node, &error))
-    };
-    open("rdma_cm")?;
     let mut nodes = entries(&root.join("sys/class/infiniband_verbs"));
     nodes.retain(|node| node.starts_with("uverbs"));
     let none =
         Err(format!("{devices} has no device node; if that lasts, run `modprobe ib_uverbs`"));
-    nodes.iter().fold(none, |found, node| found.or_else(|_| open(node)))?;
+    nodes.iter().fold(none, |found, node| found.or_else(|_| open_node(root, node)))?;
     Ok(devices)
 }
 
@@ -60,22 +77,6 @@ fn explain_node(node: &str, error: &io::Error) -> String {
         _ => "",
     };
     format!("cannot open /dev/infiniband/{node}: {error}{fix}")
-}
-
-/// The transport of each device that has a provider.
-fn transports() -> Vec<sys::ibv_transport_type> {
-    let mut count = 0;
-    // SAFETY: the list holds `count` devices, which are valid until it is freed.
-    unsafe {
-        let list = sys::ibv_get_device_list(&mut count);
-        if list.is_null() {
-            return Vec::new();
-        }
-        let devices = slice::from_raw_parts(list, count.try_into().unwrap_or(0));
-        let transports = devices.iter().map(|&device| (*device).transport_type).collect();
-        sys::ibv_free_device_list(list);
-        transports
-    }
 }
 
 fn check_transports(devices: &str, transports: &[sys::ibv_transport_type]) -> Result<(), String> {
@@ -104,12 +105,12 @@ mod tests {
         let root = tempfile::tempdir().unwrap();
         for (complaint, piece) in [
             ("no RDMA device", "sys/class/infiniband/mlx5_0"),
-            ("modprobe rdma_ucm", "sys/class/misc/rdma_cm"),
-            ("/dev/infiniband/rdma_cm: No such file", "dev/infiniband/rdma_cm"),
             ("modprobe ib_uverbs", "sys/class/infiniband_verbs/uverbs0"),
             ("/dev/infiniband/uverbs0: No such file", "dev/infiniband/uverbs0"),
+            ("modprobe rdma_ucm", "sys/class/misc/rdma_cm"),
+            ("/dev/infiniband/rdma_cm: No such file", "dev/infiniband/rdma_cm"),
         ] {
-            let error = check_kernel(root.path()).unwrap_err();
+            let error = check_kernel(root.path()).and_then(|_| rdma_cm(root.path())).unwrap_err();
             assert!(error.contains(complaint), "{error}");
             let path = root.path().join(piece);
             fs::create_dir_all(path.parent().unwrap()).unwrap();

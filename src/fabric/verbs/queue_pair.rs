@@ -4,7 +4,7 @@ use std::io;
 use std::ptr;
 use std::sync::Arc;
 
-use super::cm_id::{CmId, Side, context_of};
+use super::cm::{CmId, Side};
 use super::completion_queue::CompletionQueue;
 use super::protection_domain::ProtectionDomain;
 use super::sys;
@@ -18,15 +18,16 @@ pub struct Pair {
     pub max_inline: usize,
     /// Set by [`Self::destroy`], after which the pair is only dropped.
     destroyed: bool,
-    id: Arc<CmId>,
+    id: Option<Arc<CmId>>,
     queue: Arc<CompletionQueue>,
     _domain: Arc<ProtectionDomain>,
 }
 
 impl Pair {
-    /// The queue pair of `id`, ready for receives. Its asynchronous events carry `key`.
+    /// The queue pair of `id`, ready for receives; or without one, a pair in the state RESET. Its
+    /// asynchronous events carry `key`.
     pub fn new(
-        id: &Arc<CmId>,
+        id: Option<&Arc<CmId>>,
         domain: &Arc<ProtectionDomain>,
         queue: Arc<CompletionQueue>,
         capacity: Capacity,
@@ -42,12 +43,17 @@ impl Pair {
         };
         let create = |max_inline_data| {
             let mut attr = sys::ibv_qp_init_attr {
-                qp_context: context_of(key),
+                qp_context: sys::context_of(key),
                 send_cq: queue.as_ptr(),
                 recv_cq: queue.as_ptr(),
                 cap: sys::ibv_qp_cap { max_inline_data, ..wanted },
                 qp_type: sys::IBV_QPT_RC,
                 ..Default::default()
+            };
+            let Some(id) = id else {
+                // SAFETY: the domain and the queue are live, and kept by the pair.
+                let raw = unsafe { sys::ibv_create_qp(domain.as_ptr(), &mut attr) };
+                return Ok((sys::created(raw)?, attr.cap));
             };
             let _guard = id.channel().lock();
             // SAFETY: all three are live and kept by the pair. The call refuses an id that has a
@@ -63,7 +69,7 @@ impl Pair {
         }
         let (raw, granted) = made?;
         let max_inline = granted.max_inline_data as usize;
-        let (id, _domain) = (id.clone(), domain.clone());
+        let (id, _domain) = (id.cloned(), domain.clone());
         let pair = Self { raw, max_inline, destroyed: false, id, queue, _domain };
         let enough = granted.max_send_wr >= wanted.max_send_wr
             && granted.max_recv_wr >= wanted.max_recv_wr
@@ -79,17 +85,33 @@ impl Pair {
         Arc::ptr_eq(&self.queue, queue)
     }
 
-    pub fn handshake(&self, side: Side, data: &[u8]) -> io::Result<()> {
-        // SAFETY: this is the id's queue pair.
-        unsafe { self.id.handshake(side, data) }
+    pub fn number(&self) -> u32 {
+        // SAFETY: the pair is live, and its number never changes.
+        unsafe { (*self.as_ptr()).qp_num }
     }
 
-    /// Moves the pair to the error state, in which it touches no buffer.
-    fn set_error_state(&self) -> io::Result<()> {
-        let mut attr = sys::ibv_qp_attr { qp_state: sys::IBV_QPS_ERR, ..Default::default() };
-        let mask = sys::IBV_QP_STATE.cast_signed();
-        // SAFETY: the pair is live. The transition is valid from any state, unless the device is gone.
-        sys::ended(unsafe { sys::ibv_modify_qp(self.as_ptr(), &mut attr, mask) })
+    /// Connects or accepts through rdma_cm.
+    pub fn handshake(&self, side: Side, data: &[u8]) -> io::Result<()> {
+        let id = self.id.as_ref().ok_or(io::ErrorKind::Unsupported)?;
+        // SAFETY: this is the id's queue pair.
+        unsafe { id.handshake(side, data) }
+    }
+
+    /// Sets the attributes that `mask` names.
+    pub fn modify(&self, (mut attr, mask): (sys::ibv_qp_attr, u32)) -> io::Result<()> {
+        // SAFETY: the pair is live, and the attributes hold no pointer.
+        sys::returned(unsafe { sys::ibv_modify_qp(self.as_ptr(), &mut attr, mask.cast_signed()) })
+    }
+
+    /// Moves the pair to the error state, in which it touches no buffer and flushes its work. That
+    /// is valid from any state.
+    pub fn set_error_state(&self) -> io::Result<()> {
+        let attr = sys::ibv_qp_attr { qp_state: sys::IBV_QPS_ERR, ..Default::default() };
+        match self.modify((attr, sys::IBV_QP_STATE)) {
+            // The device is gone, and does no more work.
+            Err(error) if error.raw_os_error() == Some(libc::EIO) => Ok(()),
+            result => result,
+        }
     }
 
     fn destroy(&mut self) -> io::Result<()> {
@@ -98,10 +120,11 @@ impl Pair {
         }
         // These are the two steps of `rdma_destroy_qp`, kept apart because the second can take seconds
         // on iWARP and must not hold up events.
-        let guard = self.id.channel().lock();
-        // SAFETY: the id is live, and the lock keeps librdmacm from reading it.
-        unsafe { (*self.id.as_ptr()).qp = ptr::null_mut() };
-        drop(guard);
+        if let Some(id) = &self.id {
+            let _guard = id.channel().lock();
+            // SAFETY: the id is live, and the lock keeps librdmacm from reading it.
+            unsafe { (*id.as_ptr()).qp = ptr::null_mut() };
+        }
         // SAFETY: nothing refers to the pair any more. Events are acknowledged when fetched.
         sys::ended(unsafe { sys::ibv_destroy_qp(self.as_ptr()) })
     }
@@ -115,7 +138,7 @@ impl Drop for Pair {
     }
 }
 
-/// A lane's reference to a pair. The thread of an unfinished iWARP handshake may hold another.
+/// A lane's reference to a pair. The thread of an unfinished handshake may hold another.
 impl PairObject for Arc<Pair> {
     fn destroy(self: Box<Self>) -> io::Result<()> {
         match Arc::try_unwrap(*self) {

@@ -62,6 +62,11 @@ unsafe impl Queues for VerbsQueues {
         if self.iwarp { 4095 } else { usize::MAX }
     }
 
+    /// No verb tells which providers need it.
+    fn must_flush(&self) -> bool {
+        true
+    }
+
     fn adopt(&mut self, index: usize, pair: QueuePair) {
         let pair: Arc<Pair> = *pair.downcast();
         // In another completion queue, its `wr_id`s would free the buffers of another pair.
@@ -196,10 +201,11 @@ fn post<W>(
 #[inline]
 fn completion(wc: &sys::ibv_wc) -> Completion {
     let error = (wc.status != sys::IBV_WC_SUCCESS).then(|| sys::cause(wc.status));
-    let mut completion = Completion { wr_id: wc.wr_id, error, byte_len: 0, immediate: None };
+    let mut completion =
+        Completion { wr_id: wc.wr_id, error, vendor_code: 0, byte_len: 0, immediate: None };
     // The opcode decides, since mlx5 also flags the sender's completion as having immediate data.
     match wc.opcode {
-        _ if error.is_some() => {}
+        _ if error.is_some() => completion.vendor_code = wc.vendor_err,
         sys::IBV_WC_RECV => completion.byte_len = wc.byte_len,
         sys::IBV_WC_RECV_RDMA_WITH_IMM => {
             // SAFETY: both fields of the union are plain 32-bit integers.
@@ -213,6 +219,15 @@ fn completion(wc: &sys::ibv_wc) -> Completion {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_failure_is_shown_with_the_cards_own_code() {
+        let status = sys::IBV_WC_RETRY_EXC_ERR;
+        let found = completion(&sys::ibv_wc { status, vendor_err: 0x81, ..Default::default() });
+        let (cause, vendor_code) = (found.error.unwrap(), found.vendor_code);
+        let text = crate::fabric::Failed { cause, vendor_code }.to_string();
+        assert!(text.ends_with("retry limit (vendor error 0x81)"), "{text}");
+    }
 
     /// Posts a chain of three to a provider that returns `result` and blames request `blamed`.
     fn post_three(result: i32, blamed: Option<usize>) -> Result<(), PostError> {

@@ -1,7 +1,7 @@
 //! The generated bindings, the functions that the headers define inline, and the three ways in
 //! which the libraries report failure.
 
-use std::ffi::{CStr, c_char, c_int};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::io;
 use std::mem::offset_of;
 use std::os::fd::BorrowedFd;
@@ -53,6 +53,33 @@ pub fn returned(result: c_int) -> io::Result<()> {
 pub fn set_nonblocking(fd: BorrowedFd) -> io::Result<()> {
     fcntl(fd, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
     Ok(())
+}
+
+/// Encodes a key as an object's user context pointer.
+#[allow(clippy::cast_possible_truncation, reason = "keys count up from one")]
+pub fn context_of(key: u64) -> *mut c_void {
+    std::ptr::without_provenance_mut(key as usize)
+}
+
+/// The bytes that one of InfiniBand's codes for an MTU stands for.
+pub fn mtu_bytes(code: ibv_mtu) -> Option<u16> {
+    (IBV_MTU_256..=IBV_MTU_4096).contains(&code).then(|| 128 << code)
+}
+
+/// Shows `each` the devices that have a provider, and collects what it returns.
+pub fn with_devices<T>(mut each: impl FnMut(&ibv_device) -> Option<T>) -> Vec<T> {
+    let mut count = 0;
+    // SAFETY: the list holds `count` devices, which are valid until it is freed.
+    unsafe {
+        let list = ibv_get_device_list(&mut count);
+        if list.is_null() {
+            return Vec::new();
+        }
+        let devices = std::slice::from_raw_parts(list, count.try_into().unwrap_or(0));
+        let found = devices.iter().filter_map(|&device| each(&*device)).collect();
+        ibv_free_device_list(list);
+        found
+    }
 }
 
 /// The text in one of the fixed arrays of `ibv_device`.

@@ -317,8 +317,12 @@ fn local_addresses_are_those_that_can_be_bound() {
     ip("address add 203.0.113.1/24 dev idle");
     ip("link set lonely up");
     ip("address add 2001:db8:d::1/64 dev lonely");
-    let usable = parsed::<std::net::IpAddr>(&["127.0.0.1", "192.0.2.1", "::1", "2001:db8:f::1"]);
-    eventually(|| interface.local_addresses().unwrap() == usable);
+    let usable = parsed::<ipnet::IpNet>(&["192.0.2.1/25", "2001:db8:f::1/64"]);
+    eventually(|| {
+        let found =
+            interface.local_addresses().unwrap().into_iter().filter(|it| !it.is_link_local());
+        found.map(|it| it.net).eq(usable.iter().copied())
+    });
 }
 
 /// An address that never seemed to be in use would only make every start slow.

@@ -63,6 +63,7 @@ fn desired(prefixes: &[&str], endpoints: &[&str]) -> Desired {
         table: Some(254),
         prefixes: parsed(prefixes).into_iter().collect(),
         endpoints: parsed(endpoints),
+        is_isolated: false,
     }
 }
 

@@ -13,7 +13,9 @@ use crate::lane::ring::{LocalRing, RemoteRing};
 use crate::link::Violation;
 use crate::link::handshake::Features;
 use crate::link::wire::{self, Header, Kind, MAX_CONTROL_BODY, MAX_MESSAGE};
-use crate::packet::{Frame, HEADERS_LEN, Handling, OFFLOAD_LEN, Offloads, check_received};
+use crate::packet::{
+    Frame, HEADERS_LEN, Handling, OFFLOAD_LEN, Offloads, ask_for_pages, check_received,
+};
 use crate::routing::SourcePolicy;
 
 /// Room for private copies, which a peer cannot change once they have been checked.
@@ -54,6 +56,7 @@ impl<T: Tun> Delivery<'_, T> {
             sources: self.sources,
             offloads: terms.offloads,
             counters: &conn.peer_counters,
+            lane_counters: self.counters,
         };
 
         if let Some(len) = immediate {
@@ -100,7 +103,6 @@ impl<T: Tun> Delivery<'_, T> {
     ) -> Result<(), Violation> {
         self.copies.cutter.budget = CUTTING_BUDGET;
         let mut load = Load::default();
-        let dropped = |reason| self.counters.dropped(Some(from.counters), reason, 1);
         let mut more = Ok(true);
         while more == Ok(true) {
             let (mut frames, mut lens) = (ArrayVec::<Spans, BATCH>::new(), [0; BATCH]);
@@ -109,13 +111,15 @@ impl<T: Tun> Delivery<'_, T> {
             for copy in &mut self.copies.headers {
                 more = wire::frame_len(&mut message).map(|len| {
                     match from.take_frame(&mut message, len, copy) {
-                        Ok(_) if self.pool_is_empty => dropped(Reason::NoBuffer),
-                        Ok((spans, Handling::Whole)) => {
+                        Some((spans, _)) if self.pool_is_empty => {
+                            from.drop_spans(Reason::NoBuffer, &spans)
+                        }
+                        Some((spans, Handling::Whole)) => {
                             lens[frames.len()] = len;
                             frames.push(spans);
                         }
-                        Ok((spans, handling)) => last = Some((spans, handling, len)),
-                        Err(reason) => dropped(reason),
+                        Some((spans, handling)) => last = Some((spans, handling, len)),
+                        None => {}
                     }
                     message.remaining() > 0
                 });
@@ -123,21 +127,21 @@ impl<T: Tun> Delivery<'_, T> {
                     break;
                 }
             }
-            let mut count = |outcome, len| match outcome {
+            let mut count = |outcome, spans: &[Span], len| match outcome {
                 Ok(()) => {
                     load.packets += 1;
                     load.bytes += len - OFFLOAD_LEN;
                 }
-                Err(reason) => dropped(reason),
+                Err(reason) => from.drop_spans(reason, spans),
             };
             let frames: ArrayVec<_, BATCH> = frames.iter().map(Spans::as_slice).collect();
             let taken = &mut [false; BATCH][..frames.len()];
             self.tun.write_many(&frames, taken);
-            for (&taken, len) in taken.iter().zip(lens) {
-                count(if taken { Ok(()) } else { Err(Reason::TunRefused) }, len);
+            for ((&taken, spans), len) in taken.iter().zip(&frames).zip(lens) {
+                count(if taken { Ok(()) } else { Err(Reason::TunRefused) }, spans, len);
             }
             if let Some((spans, handling, len)) = &last {
-                count(self.copies.cutter.write(self.tun, spans, *handling), *len);
+                count(self.copies.cutter.write(self.tun, spans, *handling), spans, *len);
             }
         }
         self.counters.received(from.counters, load, written);
@@ -194,6 +198,7 @@ impl Cutter {
         while let Some(len) = pieces.next(&mut self.piece) {
             let left = self.budget.checked_sub(len.max(LEAST_PIECE_COST));
             self.budget = left.ok_or(Reason::Malformed)?;
+            ask_for_pages(&mut self.piece, len);
             tun.write(&[self.piece[..len].into()]).map_err(|_| Reason::TunRefused)?;
         }
         Ok(())
@@ -204,27 +209,44 @@ struct Sender<'a> {
     sources: SourcePolicy<'a>,
     offloads: Offloads,
     counters: &'a PeerCounters,
+    lane_counters: &'a LaneCounters,
 }
 
 impl Sender<'_> {
+    /// Counts the drop of a frame that [`Self::take_frame`] has passed.
+    #[cold]
+    fn drop_spans(&self, reason: Reason, spans: &[Span]) {
+        let mut start = [0; HEADERS_LEN];
+        spans[0].copy_to(&mut start);
+        self.lane_counters.dropped_frame(Some(self.counters), reason, &start);
+    }
+
     /// Takes a frame of `len` bytes, which `message` holds, and checks it. The spans start with
-    /// the checked copy of the headers, so a peer that writes its ring cannot change them.
+    /// the checked copy of the headers, so a peer that writes its ring cannot change them. A frame
+    /// that fails is counted as dropped.
     fn take_frame<'a, 'm: 'a>(
         &self,
         message: &mut Cursor<'m>,
         len: usize,
         copy: &'a mut [u8; HEADERS_LEN],
-    ) -> Result<(Spans<'a>, Handling), Reason> {
+    ) -> Option<(Spans<'a>, Handling)> {
         let copy = &mut copy[..len.min(HEADERS_LEN)];
         let mut whole = message.read(copy);
+        ask_for_pages(copy, len);
         let copy = &*copy;
         let mut spans = Spans::new();
         spans.push(copy.into());
         whole &= message.advance(len - copy.len(), |span| spans.push(span));
         debug_assert!(whole);
 
-        let (source, handling) =
-            check_received(copy, len, self.offloads).map_err(|_| Reason::Malformed)?;
-        self.sources.admits(source).then_some((spans, handling)).ok_or(Reason::ForeignSource)
+        let reason = match check_received(copy, len, self.offloads) {
+            Ok((source, handling)) if self.sources.admits(source) => {
+                return Some((spans, handling));
+            }
+            Ok(_) => Reason::ForeignSource,
+            Err(_) => Reason::Malformed,
+        };
+        self.lane_counters.dropped_frame(Some(self.counters), reason, copy);
+        None
     }
 }

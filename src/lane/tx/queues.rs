@@ -174,6 +174,7 @@ impl TxQueues {
             self.free_cells(1);
             Body::Own(own)
         } else {
+            self.counters.examples[Reason::QueueFull as usize].set(&buffer.bytes()[FIRST_FRAME..]);
             return self.count_drop(conn, Reason::QueueFull, load);
         };
         self.push(conn, key, Packet { body, len: len - HEADER_LEN, load, queued: now, next: 0 });
@@ -380,6 +381,10 @@ impl TxQueues {
     }
 
     fn discard(&mut self, conn: ConnIndex, packet: Packet, reason: Reason) {
+        self.counters.examples[reason as usize].set(match &packet.body {
+            Body::Copied(stored) => &self.cells.start_mut(stored)[LENGTH_LEN..],
+            Body::Own(buffer) | Body::Shared(buffer) => &buffer.bytes()[FIRST_FRAME..],
+        });
         match packet.body {
             Body::Copied(stored) => self.cells.remove(stored, |_| ()),
             Body::Own(buffer) | Body::Shared(buffer) => self.pool.release(buffer),

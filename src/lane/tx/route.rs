@@ -40,7 +40,9 @@ fn append(buffer: &mut TxBuffer, end: usize, len: usize) -> (usize, Load) {
 pub struct RouterState {
     pub forwarding: Forwarding,
     pub(super) lone_flow: LoneFlow,
-    icmp: icmp::Limiter,
+    /// Packets for a dead peer must not use up the messages that path MTU discovery depends on.
+    unreachable: icmp::Limiter,
+    too_big: icmp::Limiter,
     /// What a frame's pieces are built in.
     piece_buffer: TxBuffer,
 }
@@ -49,7 +51,8 @@ impl RouterState {
     pub fn new(pool: &mut TxPool, now: Instant) -> Self {
         let (forwarding, lone_flow) = Default::default();
         let piece_buffer = pool.take().expect("a pool has more than two buffers");
-        Self { forwarding, lone_flow, icmp: icmp::Limiter::new(now), piece_buffer }
+        let [unreachable, too_big] = [now; 2].map(icmp::Limiter::new);
+        Self { forwarding, lone_flow, unreachable, too_big, piece_buffer }
     }
 }
 
@@ -94,13 +97,16 @@ struct Router<'a, T> {
 
 impl<T: Tun> Router<'_, T> {
     fn route(&mut self, connections: &mut Connections, buffer: &mut TxBuffer, len: usize) {
-        let Ok(frame) = Frame::parse(frame_in(buffer, len)) else {
-            return self.counters.dropped(None, Reason::Malformed, 1);
+        let bytes = frame_in(buffer, len);
+        let Ok(frame) = Frame::parse(bytes) else {
+            return self.counters.dropped_frame(None, Reason::Malformed, bytes);
         };
         let id = match self.state.forwarding.target(frame.destination()) {
             Target::Peer(id) => id,
             Target::AllPeers => return self.flood(connections, buffer, len),
-            Target::BroadcastOff => return self.counters.dropped(None, Reason::BroadcastOff, 1),
+            Target::BroadcastOff => {
+                return self.counters.dropped_frame(None, Reason::BroadcastOff, bytes);
+            }
             Target::NoRoute => return self.refuse(None, &frame, Reason::NoRoute),
         };
         let (peer, flow) = (&connections.peers[id], FlowKey::new(frame.flow_hash()));
@@ -129,7 +135,9 @@ impl<T: Tun> Router<'_, T> {
             Fit::Whole => return true,
             Fit::Pieces(pieces) => self.enqueue_pieces(conn, flow, pieces),
             Fit::TooBig => self.refuse(Some(peer), frame, Reason::TooBig),
-            Fit::Malformed => self.counters.dropped(Some(&peer.counters), Reason::Malformed, 1),
+            Fit::Malformed => {
+                self.counters.dropped_frame(Some(&peer.counters), Reason::Malformed, frame.bytes())
+            }
         }
         false
     }
@@ -158,10 +166,18 @@ impl<T: Tun> Router<'_, T> {
     /// Gives every connected peer a handle to the same message.
     fn flood(&mut self, connections: &Connections, buffer: &mut TxBuffer, frame_len: usize) {
         if connections.peers.values().all(|peer| peer.active.is_empty()) {
-            return self.counters.dropped(None, Reason::PeerDown, 1);
+            return self.counters.dropped_frame(
+                None,
+                Reason::PeerDown,
+                frame_in(buffer, frame_len),
+            );
         }
         let Some(mut buffer) = self.tx.swap(buffer) else {
-            return self.counters.dropped(None, Reason::QueueFull, 1);
+            return self.counters.dropped_frame(
+                None,
+                Reason::QueueFull,
+                frame_in(buffer, frame_len),
+            );
         };
         let lacks_credit = |(index, conn): (ConnIndex, &Conn)| {
             !conn.stalled && !conn.credits.may_send(false) && self.tx.backlog(index).packets > 0
@@ -190,14 +206,16 @@ impl<T: Tun> Router<'_, T> {
 
     /// Drops a frame, and tells its sender why if ICMP and the rate limit allow.
     fn refuse(&mut self, peer: Option<&Peer>, frame: &Frame, reason: Reason) {
-        self.counters.dropped(peer.map(|peer| &*peer.counters), reason, 1);
-        let error = match peer {
-            Some(peer) if reason == Reason::TooBig => icmp::Error::TooBig(peer.mtu),
-            _ => icmp::Error::Unreachable,
+        self.counters.dropped_frame(peer.map(|peer| &*peer.counters), reason, frame.bytes());
+        let (error, limiter) = match peer {
+            Some(peer) if reason == Reason::TooBig => {
+                (icmp::Error::TooBig(peer.mtu), &mut self.state.too_big)
+            }
+            _ => (icmp::Error::Unreachable, &mut self.state.unreachable),
         };
         let mut reply = [0; icmp::MAX_LEN];
         if let Some(len) = icmp::reply(frame, error, &mut reply)
-            && self.state.icmp.allow(self.now)
+            && limiter.allow(self.now)
         {
             // The drop is counted whether or not the TUN takes the error.
             let _ = self.tun.write(&[reply[..len].into()]);

@@ -40,7 +40,7 @@ fn responder(request: &[u8], key_bytes: &[u8], nonce: u8) -> Result<Responder, R
 fn handshake(ours: &[u8], theirs: &[u8]) -> Result<Option<Key>, Refusal> {
     let initiator = initiator(ours, 1);
     let responder = responder(initiator.request(), theirs, 2)?;
-    let (first, confirm) = initiator.accepted(responder.accept(), ENDS, &terms())?;
+    let (first, confirm) = initiator.accepted(responder.accept(), ENDS, &[], &terms())?;
     let second = responder.confirmed(&confirm)?;
     assert_eq!((first.peer, second.peer, &first.key), (identity(2), identity(1), &second.key));
     Ok(first.key)
@@ -54,7 +54,7 @@ fn hex(bytes: &[u8]) -> String {
 fn golden_bytes() {
     let initiator = initiator(&[7, 8], 0xaa);
     let responder = responder(initiator.request(), &[8], 0xbb).unwrap();
-    let (_, confirm) = initiator.accepted(responder.accept(), ENDS, &terms()).unwrap();
+    let (_, confirm) = initiator.accepted(responder.accept(), ENDS, &[], &terms()).unwrap();
     let terms = concat!("07030000", "f0ff", "0400", "20030000", "02", "01", "0000");
     let request = [
         "7263746e01010302",
@@ -95,12 +95,12 @@ fn any_shared_key_will_do() {
 fn a_recording_fails_on_either_side() {
     let recorded = initiator(&[1], 1);
     let answer = responder(recorded.request(), &[1], 2).unwrap();
-    let (_, confirm) = recorded.accepted(answer.accept(), ENDS, &terms()).unwrap();
+    let (_, confirm) = recorded.accepted(answer.accept(), ENDS, &[], &terms()).unwrap();
 
     let later = responder(recorded.request(), &[1], 3).unwrap();
     assert_eq!(later.confirmed(&confirm).unwrap_err(), Refusal::WrongKey);
-    let later = initiator(&[1], 4).accepted(answer.accept(), ENDS, &terms());
-    assert_eq!(later.unwrap_err(), Refusal::WrongKey);
+    let later = initiator(&[1], 4).accepted(answer.accept(), ENDS, &[], &terms());
+    assert_eq!(later.unwrap_err(), Refusal::WrongProof(ENDS));
 }
 
 #[test]
@@ -115,8 +115,24 @@ fn a_relayed_handshake_fails() {
     let initiator = initiator(&[1], 1);
     let responder = responder(initiator.request(), &[1], 2).unwrap();
     let via_relay = Ends { accepting: [192, 0, 2, 3].into(), ..ENDS };
-    let outcome = initiator.accepted(responder.accept(), via_relay, &terms());
-    assert_eq!(outcome.unwrap_err(), Refusal::WrongKey);
+    let outcome = initiator.accepted(responder.accept(), via_relay, &[], &terms());
+    assert_eq!(outcome.unwrap_err(), Refusal::WrongProof(via_relay));
+    let explained = [responder.accept(), &responder.seen_addresses()].concat();
+    let outcome = initiator.accepted(&explained, via_relay, &[], &terms());
+    assert_eq!(outcome.unwrap_err(), Refusal::Translated { ours: via_relay, theirs: ENDS });
+}
+
+#[test]
+fn the_proofs_cover_the_addresses_of_the_queue_pairs() {
+    let initiator = initiator(&[1], 1);
+    let mut responder = responder(initiator.request(), &[1], 2).unwrap();
+    responder.cover(b"pairs");
+    let outcome = |exchanged| initiator.accepted(responder.accept(), ENDS, exchanged, &terms());
+    assert!(outcome(b"paths").is_err());
+    let (_, confirm) = outcome(b"pairs").unwrap();
+    assert!(responder.confirmed(&confirm).is_ok());
+    responder.cover(b"paths");
+    assert!(responder.confirmed(&confirm).is_err());
 }
 
 #[test]
@@ -126,7 +142,7 @@ fn no_bit_of_a_keyed_answer_can_change() {
     for bit in 0..responder.accept().len() * 8 {
         let mut accept = responder.accept().to_vec();
         accept[bit / 8] ^= 1 << (bit % 8);
-        assert!(initiator.accepted(&accept, ENDS, &terms()).is_err(), "bit {bit}");
+        assert!(initiator.accepted(&accept, ENDS, &[], &terms()).is_err(), "bit {bit}");
     }
 }
 

@@ -24,7 +24,8 @@ fn terms(features: Features) -> Terms {
 fn policy(host: u8) -> Policy<'static> {
     Policy {
         own_identity: identity(host),
-        is_expected: &|_| true,
+        admit: &|_| Ok(()),
+        superseded_by: Features::empty(),
         required: Features::empty(),
         rival_is_confirming: false,
     }
@@ -42,12 +43,12 @@ impl Call {
     fn new(answerer_offers: Features) -> Self {
         let (now, keys) = (Instant::now(), [Key([1; 32])]);
         let mut caller = Machine::call(Initiator::new(identity(1), 0, &keys, [1; 16]), now);
-        let actions = caller.handle(Input::ReceivesPosted, &policy(1), now).unwrap();
+        let actions = caller.handle(Input::ReceivesPosted(&[]), &policy(1), now).unwrap();
         let [Action::Connect(request)] = &actions[..] else { panic!("{actions:?}") };
         let matched = Matched::new(Request::parse(request).unwrap(), &keys).unwrap();
         let responder = matched.answer(identity(2), [2; 16], ENDS, terms(answerer_offers));
         let mut answerer = Machine::answer(responder, now);
-        let actions = answerer.handle(Input::ReceivesPosted, &policy(2), now).unwrap();
+        let actions = answerer.handle(Input::ReceivesPosted(&[]), &policy(2), now).unwrap();
         let [Action::Accept(acceptance)] = &actions[..] else { panic!("{actions:?}") };
         Self { caller, answerer, acceptance: acceptance.clone(), now }
     }
@@ -55,7 +56,11 @@ impl Call {
     /// Returns the caller's confirmation. The caller offers every feature.
     fn accept(&mut self, policy: &Policy) -> Result<Vec<u8>, End> {
         let (data, terms) = (&self.acceptance, terms(Features::all()));
-        match &self.caller.handle(Input::Accepted { data, ends: ENDS, terms }, policy, self.now)?[..]
+        match &self.caller.handle(
+            Input::Accepted { data, ends: ENDS, exchanged: &[], terms },
+            policy,
+            self.now,
+        )?[..]
         {
             [Action::Activate(..), Action::Send(Kind::Confirm, body)] => Ok(body.clone()),
             other => panic!("{other:?}"),

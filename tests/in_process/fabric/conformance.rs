@@ -30,7 +30,7 @@ fn private_data_arrives_whole_in_both_directions() {
         let (id, path, data) = bench.request();
         assert_eq!(data, question);
         let _listener = Endpoint::new(&mut *bench.listener, id, &path.device, 2 * DEPTH);
-        bench.listener.accept(id, &answer, None).unwrap();
+        bench.listener.accept(id, &answer).unwrap();
         bench.settle();
         assert!(readable(bench.caller.fd(), 30_000));
         assert!(matches!(bench.caller_event(), Event::Accepted { data, .. } if data == answer));
@@ -48,7 +48,7 @@ fn a_rejection_says_why() {
         bench.listener.reject(id, b"no");
         let Event::Rejected { data, .. } = bench.caller_event() else { panic!("not rejected") };
         assert!(data.starts_with(b"no") && data[2..].iter().all(|&byte| byte == 0));
-        assert!(bench.listener.accept(id, b"yes", None).is_err());
+        assert!(bench.listener.accept(id, b"yes").is_err());
         assert!(bench.caller.next_event().is_none());
     }
 }

@@ -65,7 +65,7 @@ impl Bench {
 
     /// Resolves the listener's address, and returns the caller's end, yet to connect.
     fn resolve(&mut self) -> Endpoint {
-        let resolving = self.caller.resolve(self.address, Some(0x68)).unwrap();
+        let resolving = self.caller.resolve(rctun::fabric::Call::to(self.address)).unwrap();
         let Event::Resolved { id, path } = self.caller_event() else { panic!("not resolved") };
         assert_eq!((id, path.remote), (resolving, self.address));
         Endpoint::new(&mut *self.caller, id, &path.device, self.completions)
@@ -81,7 +81,7 @@ impl Bench {
     fn accept(&mut self) -> Endpoint {
         let (id, path, _) = self.request();
         let end = Endpoint::new(&mut *self.listener, id, &path.device, self.completions);
-        self.listener.accept(id, b"yes", Some(0x68)).unwrap();
+        self.listener.accept(id, b"yes").unwrap();
         end
     }
 

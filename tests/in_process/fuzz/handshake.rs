@@ -30,7 +30,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
         let keys = &KEYS[..count.into()];
         let caller = initiator(0, 0, keys);
         let responder = respond(caller.request(), keys).unwrap();
-        let (_, confirm) = caller.accepted(responder.accept(), ends(), &TERMS).unwrap();
+        let (_, confirm) = caller.accepted(responder.accept(), ends(), &[], &TERMS).unwrap();
         let steps = [caller.request(), responder.accept(), confirm.as_bytes()];
         seeds.extend(steps.map(|step| [&[count], step].concat()));
     }
@@ -42,13 +42,14 @@ pub fn check(data: &[u8]) -> bool {
     let keys = &KEYS[..usize::from(count % 3)];
     let caller = initiator(0, 0, keys);
     let responder = respond(caller.request(), keys).unwrap();
-    let (_, confirm) = caller.accepted(responder.accept(), ends(), &TERMS).unwrap();
+    let (_, confirm) = caller.accepted(responder.accept(), ends(), &[], &TERMS).unwrap();
 
-    let answered = respond(data, keys).and_then(|it| caller.accepted(it.accept(), ends(), &TERMS));
+    let answered =
+        respond(data, keys).and_then(|it| caller.accepted(it.accept(), ends(), &[], &TERMS));
     let confirmed = Confirm::read_from_prefix(data).ok().map(|it| responder.confirmed(&it.0));
     let outcomes = [
         (answered.ok().map(|it| it.0), caller.request()),
-        (caller.accepted(data, ends(), &TERMS).ok().map(|it| it.0), responder.accept()),
+        (caller.accepted(data, ends(), &[], &TERMS).ok().map(|it| it.0), responder.accept()),
         (confirmed.and_then(Result::ok), confirm.as_bytes()),
     ];
     let mut valid = false;

@@ -96,7 +96,7 @@ impl Cluster {
         let rdma = Box::new(self.rdma.node(&devices(host.profile)));
         let tcp = Box::new(self.tcp.node(&devices(TCP)));
         let seed = std::array::from_fn(|_| self.rng.u8(..));
-        host.start(Fabrics { rdma, tcp }, seed, self.now);
+        host.start(Fabrics { rdma, tcp, manual: Box::new(self.tcp.node(&[])) }, seed, self.now);
     }
 
     /// Ends a daemon at once, and checks that nothing of it is left on its devices.

@@ -4,8 +4,9 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::time::Instant;
 
 use ipnet::IpNet;
-use rctun::config::{self, Config, Endpoint, Interface, Key, Transport, Tuning};
+use rctun::config::{self, Config, Endpoint, Interface, Key, Setup, Transport, Tuning};
 use rctun::daemon::node::{Fabrics, Node, Parts};
+use rctun::host::HostAddress;
 use rctun::lane::Lane;
 use rctun::mailbox::Mailbox;
 use rctun::packet::Offloads;
@@ -44,6 +45,7 @@ pub fn entry(host: usize, paths: usize) -> config::Peer {
         endpoints: (0..paths).map(endpoint).collect(),
         allowed_ips: vec![overlay(host).into(), overlay6(host).into()],
         transport: Transport::Rdma,
+        setup: Setup::RdmaCm,
     }
 }
 
@@ -128,7 +130,15 @@ impl Host {
 
     pub fn listen(&mut self, now: Instant) {
         if let Some(daemon) = self.daemon.as_mut().filter(|_| !self.frozen) {
-            daemon.node.listen(&self.addresses, now);
+            let on_own_interface = |(index, &ip): (u32, &IpAddr)| HostAddress {
+                net: IpNet::new(ip, if ip.is_ipv4() { 24 } else { 64 }).unwrap(),
+                interface: format!("eth{index}"),
+                index,
+                has_carrier: true,
+            };
+            daemon
+                .node
+                .listen(&Vec::from_iter((1..).zip(&self.addresses).map(on_own_interface)), now);
         }
     }
 

@@ -3,7 +3,7 @@
 use std::net::SocketAddr;
 
 use rctun::config::{Bulk, Key};
-use rctun::fabric::{ConnId, Event, Fabric, Path};
+use rctun::fabric::{Call, ConnId, Event, Fabric, Path};
 use rctun::link::handshake::{Ends, Features, Identity, Initiator, Terms};
 use rctun::link::refusal::Refusal;
 use rctun::link::wire::{self, HEADER_LEN, Header, Kind, MIN_WINDOW, RingOffer};
@@ -97,7 +97,7 @@ impl Puppet {
         cluster: &mut Cluster,
         request: &[u8],
     ) -> Result<(Endpoint, Vec<u8>), Refusal> {
-        self.fabric.resolve(Self::address(cluster, 0), None).unwrap();
+        self.fabric.resolve(Call::to(Self::address(cluster, 0))).unwrap();
         let resolved = self.event(cluster, |event| matches!(event, Event::Resolved { .. }));
         let Some(Event::Resolved { id, path }) = resolved else { panic!("no path") };
         let end = self.endpoint(id, &path);
@@ -117,7 +117,10 @@ impl Puppet {
     /// The message that confirms an acceptance.
     pub fn confirmation(&self, initiator: &Initiator, acceptance: &[u8]) -> Vec<u8> {
         let ends = Ends { connecting: underlay(self.host, 0), accepting: underlay(0, 0) };
-        message(Kind::Confirm, initiator.accepted(acceptance, ends, &TERMS).unwrap().1.as_bytes())
+        message(
+            Kind::Confirm,
+            initiator.accepted(acceptance, ends, &[], &TERMS).unwrap().1.as_bytes(),
+        )
     }
 
     /// Goes through a whole, honest handshake.
@@ -134,7 +137,7 @@ impl Puppet {
     pub fn await_call(&mut self, cluster: &mut Cluster) -> (Endpoint, Vec<u8>) {
         let (address, now) = (Self::address(cluster, self.host), cluster.now);
         self.fabric.listen(address).unwrap();
-        cluster.daemon(0).node.reset_backoff(now);
+        cluster.daemon(0).node.underlay_changed(now);
         let request = self.event(cluster, |event| matches!(event, Event::Request { .. }));
         let Some(Event::Request { id, path, data }) = request else { panic!("no call") };
         self.fabric.unlisten(address);
@@ -142,7 +145,7 @@ impl Puppet {
     }
 
     pub fn accept(&mut self, end: &Endpoint, acceptance: &[u8]) {
-        self.fabric.accept(end.id, acceptance, None).unwrap();
+        self.fabric.accept(end.id, acceptance).unwrap();
     }
 
     /// Whether host 0 has ended the connection.

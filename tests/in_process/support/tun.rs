@@ -31,10 +31,19 @@ impl Queue {
     pub fn take_written(&mut self) -> Vec<Vec<u8>> {
         let mut rest = &self.written[..];
         let frames = self.lengths.drain(..).map(|len| rest.split_off(..len).unwrap().to_vec());
-        let frames = frames.collect();
+        let frames = frames.map(without_allocation_hint).collect();
         self.written.clear();
         frames
     }
+}
+
+/// Checks that a large frame without offloads has a hint in `hdr_len`, and takes rctun's out again.
+fn without_allocation_hint(mut frame: Vec<u8>) -> Vec<u8> {
+    if frame.len() > 4096 && frame[0] & 1 == 0 {
+        assert_ne!(frame[2..4], [0, 0]);
+        frame[2] *= u8::from(frame[2..4] != [128, 0]);
+    }
+    frame
 }
 
 impl Tun for Queue {

@@ -3,8 +3,9 @@
 use std::net::IpAddr;
 
 use super::{Conn, Connector, Context, random};
-use crate::fabric::Cause;
-use crate::lane::message::{ConnKey, Failure};
+use crate::fabric::{Cause, Device, Failed, PortChange};
+use crate::lane::message::{Command, ConnKey, Failure, Via};
+use crate::link::dial::Dialer;
 use crate::link::machine::State;
 use crate::routing::PeerId;
 
@@ -21,19 +22,58 @@ impl Conn {
 impl Connector {
     pub fn set_stalled(&mut self, cx: &mut Context, key: ConnKey, stalled: bool) {
         let Some(conn) = self.conns.get_mut(&key) else { return };
-        conn.stalled = stalled;
-        cx.peers.poll_soon(conn.peer, cx.now);
-        if stalled {
-            cx.peers[conn.peer].slots[conn.number].dialer.start_afresh(cx.now);
-            let reason = format!("stalled{}", conn.mtu_hint());
+        let was_stalled = std::mem::replace(&mut conn.stalled, stalled);
+        let (id, number, reason) = (conn.peer, conn.number, format!("stalled{}", conn.mtu_hint()));
+        cx.peers.poll_soon(id, cx.now);
+        let slot = &mut cx.peers[id].slots[number];
+        if !stalled {
+            slot.has_answered = false;
+            self.repeats_of(&cx.peers[id], number).into_iter().for_each(|it| self.close(cx, it));
+        } else if !was_stalled {
+            slot.dialer.start_afresh(cx.now);
             self.record(cx, key, &reason);
+        }
+    }
+
+    pub fn port_changed(
+        &mut self,
+        cx: &mut Context,
+        via: Via,
+        device: &Device,
+        port: u8,
+        change: PortChange,
+    ) {
+        let reason = format!("port {port} of {} {change}", device.name);
+        let is_harmful = matches!(change, PortChange::Down | PortChange::Lid);
+        log::log!(if is_harmful { log::Level::Warn } else { log::Level::Info }, "{reason}");
+        let is_on_port = |(key, conn): &(&ConnKey, &Conn)| {
+            let path = conn.path.as_ref();
+            key.0 == via
+                && path.is_some_and(|it| (it.device.id, it.port.number) == (device.id, port))
+        };
+        let affected = self.conns.iter().filter(|_| is_harmful).filter(is_on_port);
+        for key in Vec::from_iter(affected.map(|(&key, _)| key)) {
+            if change == PortChange::Down
+                && matches!(self.conns[&key].machine.state(), State::Established(_))
+            {
+                self.set_stalled(cx, key, true);
+                self.tell_lane(cx, key, Command::Stall(key));
+                self.record(cx, key, &reason);
+            } else {
+                self.fail(cx, key, &reason);
+            }
+        }
+        if matches!(change, PortChange::Active | PortChange::Partitions) {
+            cx.peers.redial_all(Dialer::reset_backoff, cx.now);
         }
     }
 
     pub fn lane_failed(&mut self, cx: &mut Context, key: ConnKey, failure: &Failure) {
         let Some(conn) = self.conns.get(&key) else { return };
-        let was_lost =
-            matches!(failure, Failure::Silent(_) | Failure::Completion(Cause::Unacknowledged));
+        let was_lost = matches!(
+            failure,
+            Failure::Silent(_) | Failure::Completion(Failed { cause: Cause::Unacknowledged, .. })
+        );
         let reason = format!("{failure}{}", if was_lost { conn.mtu_hint() } else { "" });
         match failure {
             Failure::Completion(_) => self.broke(cx, key, &reason),
@@ -69,6 +109,10 @@ impl Connector {
 
     fn record(&mut self, cx: &mut Context, key: ConnKey, reason: &str) {
         let Conn { peer, remote, target, .. } = self.conns[&key];
+        let is_calling = matches!(self.conns[&key].machine.state(), State::Calling(_));
+        if is_calling && cx.peers[peer].is_second_try(key.0) {
+            return;
+        }
         let place = match target {
             Some(_) => format!("{} to {remote}", key.0.name()),
             // Omit the source port, so that repeated errors match and are logged once.
@@ -100,13 +144,14 @@ impl Connector {
     /// Closes a connection that failed, and makes the next call for it back off.
     pub(super) fn give_up(&mut self, cx: &mut Context, key: ConnKey) {
         let ([jitter], conn) = (random(&mut self.entropy), &self.conns[&key]);
+        let has_rdma_cm = cx.has_rdma_cm();
         let peer = &mut cx.peers[conn.peer];
         let dialer = &mut peer.slots[conn.number].dialer;
         if let State::Established(_) = conn.machine.state() {
             dialer.connection_lost(cx.now - conn.machine.since(), cx.now);
         } else if let Some(target) = conn.target {
             dialer.call_failed(target, jitter, cx.now);
-            peer.skip_address(target, conn.remote.ip());
+            peer.call_failed(target, (key.0, conn.remote.ip()), has_rdma_cm);
         }
         self.close(cx, key);
     }

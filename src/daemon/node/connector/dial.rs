@@ -1,20 +1,42 @@
 //! Our own calls: what each peer needs next, and making the call when the pacer allows it.
 
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Instant;
 
 use super::pacer::{Priority, Progress};
 use super::{Connector, Context, random};
 use crate::config::Host;
+use crate::daemon::node::listen::SourceChoice;
 use crate::daemon::node::peer::{Peer, Slot};
 use crate::daemon::status::PeerState;
-use crate::fabric::Path;
-use crate::lane::message::ConnKey;
+use crate::fabric::{Call, ConnId, Path};
+use crate::lane::message::{ConnKey, Via};
 use crate::link::dial::{Current, DialTarget, Dialer};
 use crate::link::handshake::Initiator;
-use crate::link::machine::{Input, Machine};
+use crate::link::machine::{Input, Machine, State};
 use crate::routing::PeerId;
+
+/// Has the fabric start a call to `remote`, from the right local address and port.
+fn resolve(
+    cx: &mut Context,
+    id: PeerId,
+    target: DialTarget,
+    via: Via,
+    remote: SocketAddr,
+) -> Result<ConnId, String> {
+    let peer = &cx.peers[id];
+    let (endpoints, place) = (&peer.config.endpoints, peer.endpoint(target));
+    let remote = cx.listeners.in_zone(remote, endpoints[place].host.zone())?;
+    let choice = SourceChoice {
+        is_named: !cx.config.interface.listen.is_empty(),
+        may_be_far: !peer.has_odd_failures(target),
+        has_several_endpoints: endpoints.len() > 1,
+    };
+    let source = cx.listeners.sources(via, remote, choice).into_iter().cycle().nth(place);
+    let call = Call { remote, source, rail: target.endpoint };
+    cx.devices.fabrics.get(via).resolve(call).map_err(|error| error.to_string())
+}
 
 impl Connector {
     /// Runs the timers of a peer's handshakes, updates its state, and queues its next call.
@@ -64,7 +86,7 @@ impl Connector {
             endpoint: conn
                 .target
                 .map(|it| it.endpoint)
-                .or_else(|| peer.endpoint_of(conn.remote.ip())),
+                .or_else(|| peer.path_of(key.0, conn.remote.ip(), conn.path.as_ref()?.rail)),
             fallback: peer.is_fallback(key.0),
             stalled: conn.stalled,
             steers: peer.steers(&self.identity),
@@ -81,7 +103,7 @@ impl Connector {
         let current = self.current(peer, number);
         let Some(target) = peer.slots[number].dialer.poll(current, cx.now) else { return };
         // The answer serves the next call. This one goes to the address already known, if any.
-        if let Host::Name(name) = &peer.config.endpoints[target.endpoint].host {
+        if let Host::Name(name) = &peer.config.endpoints[peer.endpoint(target)].host {
             self.lookups.request(name, id, !is_retry, cx.now);
         }
         self.call(cx, id, number, target);
@@ -91,10 +113,8 @@ impl Connector {
     }
 
     fn call(&mut self, cx: &mut Context, id: PeerId, number: usize, target: DialTarget) {
-        let peer = &mut cx.peers[id];
-        let address = peer.address(target, &cx.config.interface);
-        if let Some((via, remote)) = address {
-            match cx.devices.fabrics.get(via).resolve(remote, cx.config.tuning.tos) {
+        if let Some((via, remote)) = cx.peers[id].address(target, &cx.config.interface) {
+            match resolve(cx, id, target, via, remote) {
                 Ok(conn) => {
                     let (key, nonce) = (ConnKey(via, conn), random(&mut self.entropy));
                     let machine = Machine::call(
@@ -105,14 +125,22 @@ impl Connector {
                     return self.open(cx, key, (id, number), remote, Some(target), machine);
                 }
                 Err(error) => {
-                    let place = format!("{} to {remote}", via.name());
-                    self.errors.record(peer, &place, &error.to_string(), cx.now);
-                    peer.skip_address(target, remote.ip());
+                    let peer = &mut cx.peers[id];
+                    if !peer.is_second_try(via) {
+                        self.errors.record(
+                            peer,
+                            &format!("{} to {remote}", via.name()),
+                            &error,
+                            cx.now,
+                        );
+                    }
+                    // The fault is on this side, so it says nothing of the peer's set-up.
+                    peer.call_failed(target, (via, remote.ip()), false);
                 }
             }
         }
         let [jitter] = random(&mut self.entropy);
-        peer.slots[number].dialer.call_failed(target, jitter, cx.now);
+        cx.peers[id].slots[number].dialer.call_failed(target, jitter, cx.now);
     }
 
     pub fn finding_path(&mut self, key: ConnKey, now: Instant) {
@@ -146,6 +174,14 @@ impl Connector {
             let reset = if was_unresolved { Dialer::start_afresh } else { Dialer::reset_backoff };
             match &answer {
                 Ok(addresses) if peer.set_addresses(name, addresses) => {
+                    let is_misled = |key: &ConnKey| {
+                        let conn = &self.conns[key];
+                        matches!(conn.machine.state(), State::Calling(_))
+                            && peer.endpoint_of(conn.remote.ip()).is_none()
+                    };
+                    for key in Vec::from_iter(peer.conns().into_iter().filter(is_misled)) {
+                        self.close(cx, key);
+                    }
                     cx.peers.redial(id, reset, cx.now);
                     changed = true;
                 }

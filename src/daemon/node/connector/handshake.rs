@@ -3,12 +3,15 @@
 //! Nothing displaces a connection until it is proved. When two calls for the same connection get
 //! that far at once, both nodes keep the one that the smaller identity accepted.
 
+use std::net::IpAddr;
+
 use super::{Connector, Context, random};
 use crate::config::Bulk;
 use crate::daemon::node::MAX_UNPROVED;
 use crate::daemon::node::peer::Peer;
 use crate::fabric::Path;
-use crate::lane::message::{Command, ConnKey};
+use crate::fabric::tcp::SetupRequest;
+use crate::lane::message::{Command, ConnKey, Via};
 use crate::link::control::Record;
 use crate::link::dial::Dialer;
 use crate::link::handshake::{Ends, Features, Identity, Matched, Request, Terms};
@@ -28,6 +31,7 @@ impl Connector {
         let mut features = Features::RECEIPTS | Features::CONTROL;
         features.set(Features::WRITE, write);
         features.set(Features::WRITE_IMMEDIATE, write && path.device.write_immediate);
+        features.set(Features::SETUP_TCP, cx.peers[peer].config.is_set_up_over_tcp());
         Terms {
             mtu: cx.config.interface.mtu,
             offloads: self.offloads,
@@ -35,43 +39,89 @@ impl Connector {
             credits: MIN_WINDOW,
             keepalive: Timeouts::of(&cx.config.tuning).map(|timeouts| timeouts.keepalive()),
             connections: cx.peers[peer].our_connections(),
-            endpoints: cx.peers[peer].config.endpoints.len(),
+            endpoints: cx.peers[peer].paths(),
         }
     }
 
     /// A call comes in.
     pub fn requested(&mut self, cx: &mut Context, key: ConnKey, path: Path, data: &[u8]) {
-        let (request, from) = (Request::parse(data), path.remote.ip());
-        let claimed = request.ok().and_then(|it| cx.peers.directory.peer(it.identity().address()));
-        let Err(refusal) = request.and_then(|it| self.answer(cx, key, path, it, claimed)) else {
-            return;
-        };
-        cx.devices.fabrics.get(key.0).reject(key.1, &refusal.encode());
-        if refusal != Refusal::Crossed {
-            let place = format!("refused {} from {from}", key.0.name());
-            self.refusals.count(refusal, format!("{place}: {refusal}"));
-            self.record_unproved(cx, claimed, from, &place, &refusal.to_string());
+        let from = path.remote.ip();
+        if let Err(refusal) = self.answer(cx, key, path, data) {
+            cx.devices.fabrics.get(key.0).reject(key.1, &refusal.encode());
+            self.note_refused_call(cx, (key.0, from), data, refusal);
         }
     }
 
-    /// Checks a request that claims to come from the peer `claimed`, and prepares to accept it.
+    /// A call to set up RDMA over TCP comes in. Choosing its port reads sysfs and may open a
+    /// device, so a stranger is refused before that.
+    pub fn setup_requested(&mut self, cx: &mut Context, request: SetupRequest) {
+        let caller = (Via::Manual, request.caller());
+        match self.screen(cx, caller, request.private_data()) {
+            Ok(_) => cx.devices.fabrics.manual.adopt(request),
+            Err(refusal) => {
+                self.note_refused_call(cx, caller, request.private_data(), refusal);
+                request.reject(&refusal.encode());
+            }
+        }
+    }
+
+    fn note_refused_call(
+        &mut self,
+        cx: &mut Context,
+        (via, from): (Via, IpAddr),
+        data: &[u8],
+        refusal: Refusal,
+    ) {
+        if refusal == Refusal::Crossed {
+            return;
+        }
+        let identity = Request::parse(data).ok().map(|it| it.identity().address());
+        let claimed = identity.and_then(|it| cx.peers.directory.peer(it));
+        let as_whom =
+            identity.filter(|_| claimed.is_none()).map(|it| format!(", which claims to be {it}"));
+        let place = format!("refused {} from {from}{}", via.name(), as_whom.unwrap_or_default());
+        claimed.into_iter().for_each(|id| self.note_problem(cx, id, None, refusal));
+        self.refusals.count(refusal, format!("{place}: {refusal}"));
+        self.record_unproved(cx, claimed, from, &place, &refusal.to_string());
+    }
+
+    /// The checks of a request that change nothing. Returns the peer that it claims to come from.
+    fn screen(
+        &self,
+        cx: &Context,
+        (via, from): (Via, IpAddr),
+        data: &[u8],
+    ) -> Result<(PeerId, Request, Matched), Refusal> {
+        let request = Request::parse(data)?;
+        let matched = Matched::new(request, &self.keys)?;
+        let trusts = |peer: &Peer| !self.keys.is_empty() || peer.endpoint_of(from).is_some();
+        let Some(id) = cx.peers.directory.peer(request.identity().address()) else {
+            let trusted = !self.keys.is_empty() || cx.peers.all().any(trusts);
+            return Err(if trusted { Refusal::UnknownPeer } else { Refusal::UnknownEndpoint });
+        };
+        if !(trusts(&cx.peers[id]) && cx.peers[id].allows(via)) {
+            return Err(Refusal::UnknownEndpoint);
+        }
+        self.check_for_duplicate(cx, id, &request.identity(), from)?;
+        Ok((id, request, matched))
+    }
+
+    /// Checks a request, and prepares to accept it.
     fn answer(
         &mut self,
         cx: &mut Context,
         key: ConnKey,
         path: Path,
-        request: Request,
-        claimed: Option<PeerId>,
+        data: &[u8],
     ) -> Result<(), Refusal> {
-        let (number, from) = (request.index(), path.remote.ip());
-        let matched = Matched::new(request, &self.keys)?;
-        let trusts = |peer: &Peer| !self.keys.is_empty() || peer.endpoint_of(from).is_some();
-        let Some(id) = claimed else {
-            let trusted = !self.keys.is_empty() || cx.peers.all().any(trusts);
-            return Err(if trusted { Refusal::UnknownPeer } else { Refusal::UnknownEndpoint });
-        };
-        if !(trusts(&cx.peers[id]) && cx.peers[id].allows(key.0)) {
-            return Err(Refusal::UnknownEndpoint);
+        let from = path.remote.ip();
+        let (id, request, matched) = self.screen(cx, (key.0, from), data)?;
+        let number = request.index();
+        // On RoCE the caller goes by its own port alone. Large packets would all be lost.
+        if let (Some(path), Some(port)) = (path.mtu, path.port.mtu)
+            && path > port
+        {
+            return Err(Refusal::PathMtu { path, port });
         }
 
         cx.peers[id].ensure_slot(number, cx.now);
@@ -85,7 +135,11 @@ impl Connector {
         if !self.identity.accepts(&request.identity()) && ours.iter().any(is_recent) {
             return Err(Refusal::Crossed);
         }
-        theirs.into_iter().for_each(|earlier| self.close(cx, earlier));
+        for earlier in theirs {
+            if self.conns[&earlier].path.as_ref().is_none_or(|it| it.rail == path.rail) {
+                self.close(cx, earlier);
+            }
+        }
         if self.unproved.len() >= MAX_UNPROVED || self.stopping {
             return Err(Refusal::Busy);
         }
@@ -110,33 +164,59 @@ impl Connector {
         }
     }
 
+    /// The connection's path, with what its fabric has learnt since it was first reported.
+    fn updated_path(&mut self, cx: &mut Context, key: ConnKey) -> Option<Path> {
+        let path = self.conns.get_mut(&key)?.path.as_mut()?;
+        cx.devices.fabrics.get(key.0).path(key.1).into_iter().for_each(|new| *path = new);
+        Some(path.clone())
+    }
+
+    pub fn receives_posted(&mut self, cx: &mut Context, key: ConnKey) {
+        if let Some(path) = self.updated_path(cx, key) {
+            self.advance(cx, key, Input::ReceivesPosted(&path.exchanged));
+        }
+    }
+
     /// The peer accepted our call.
     pub fn accepted(&mut self, cx: &mut Context, key: ConnKey, data: &[u8]) {
-        let Some(conn) = self.conns.get(&key) else { return };
-        let Some(path) = &conn.path else { return };
-        let ends = Ends { connecting: path.local.ip(), accepting: path.remote.ip() };
-        let terms = self.terms(cx, conn.peer, path);
-        self.advance(cx, key, Input::Accepted { data, ends, terms });
+        let Some(path) = self.updated_path(cx, key) else { return };
+        if self.may_go_on(cx, key, data) {
+            let ends = Ends { connecting: path.local.ip(), accepting: path.remote.ip() };
+            let terms = self.terms(cx, self.conns[&key].peer, &path);
+            self.advance(
+                cx,
+                key,
+                Input::Accepted { data, ends, exchanged: &path.exchanged, terms },
+            );
+        }
     }
 
     /// Tells a connection's machine what happened, and does what it decides.
     pub fn advance(&mut self, cx: &mut Context, key: ConnKey, input: Input) {
-        let Some(conn) = self.conns.get(&key) else { return };
+        // The connection is taken out for the call, so that the policy can look at the others.
+        let Some(mut conn) = self.conns.remove(&key) else { return };
         let (id, slot) = (conn.peer, &cx.peers[conn.peer].slots[conn.number]);
-        let is_confirming =
-            |other| matches!(self.conns[other].machine.state(), State::Confirming { .. });
+        let is_confirming = |other| {
+            self.conns
+                .get(other)
+                .is_some_and(|it| matches!(it.machine.state(), State::Confirming { .. }))
+        };
+        let far_end = (conn.target.is_some(), conn.remote.ip());
         let policy = Policy {
             own_identity: self.identity,
-            is_expected: &|peer| cx.peers.directory.peer(peer.address()) == Some(id),
+            admit: &|who| self.admit(cx, id, far_end, who),
+            superseded_by: if key.0 == Via::Rdma { Features::SETUP_TCP } else { Features::empty() },
             required: REQUIRED,
             rival_is_confirming: slot.pending.iter().any(is_confirming),
         };
-        let machine = &mut self.conns.get_mut(&key).expect("it was just found").machine;
-        match machine.handle(input, &policy, cx.now) {
+        let outcome = conn.machine.handle(input, &policy, cx.now);
+        self.conns.insert(key, conn);
+        match outcome {
             Ok(actions) => actions.into_iter().for_each(|action| self.act(cx, key, id, action)),
             Err(End::Refused(_, Refusal::Crossed)) => self.give_up(cx, key),
             Err(end) => {
                 if let End::Refused(_, refusal) = end {
+                    self.note_problem(cx, id, Some(key), refusal);
                     self.refusals
                         .count(refusal, format!("peer {}: {end}", cx.peers[id].config.name));
                 }
@@ -149,7 +229,7 @@ impl Connector {
         let fabric = cx.devices.fabrics.get(key.0);
         let outcome = match action {
             Action::Connect(data) => fabric.connect(key.1, &data),
-            Action::Accept(data) => fabric.accept(key.1, &data, cx.config.tuning.tos),
+            Action::Accept(data) => fabric.accept(key.1, &data),
             Action::Activate(identity, terms) => return self.activate(cx, key, identity, terms),
             Action::Send(kind, body) => {
                 return self.tell_lane(cx, key, Command::Send(key, kind, body));
@@ -171,7 +251,7 @@ impl Connector {
         let previous = peer.known.replace((identity, terms));
         peer.ensure_slot(peer.connections() - 1, cx.now);
         if previous.is_none_or(|(previous, _)| previous != identity) {
-            peer.version = None;
+            (peer.version, peer.conflict) = (None, None);
             for other in peer.conns().into_iter().filter(|&other| other != key) {
                 if let State::Established(_) | State::Confirming { .. } =
                     self.conns[&other].machine.state()
@@ -191,6 +271,7 @@ impl Connector {
         let was_down = cx.peers[id].slots.iter().all(|slot| slot.current.is_none());
         let slot = &mut cx.peers[id].slots[number];
         target.into_iter().for_each(|target| slot.dialer.call_ended(target, cx.now));
+        slot.has_answered = false;
         slot.pending.retain(|&other| other != key);
         for other in
             Vec::from_iter(slot.current.replace(key).into_iter().chain(slot.pending.clone()))
@@ -202,6 +283,8 @@ impl Connector {
 
         let peer = &mut cx.peers[id];
         peer.connects += 1;
+        peer.conflict.take_if(|_| was_down);
+        target.into_iter().for_each(|target| peer.set_misdirected(target, None));
         if terms.features.contains(Features::WRITE)
             && let Err(error) = cx.devices.offer_ring(key)
         {

@@ -1,6 +1,7 @@
 //! Every open connection: making calls and answering them, carrying out what each one's
 //! [`Machine`] decides, and closing.
 
+mod admit;
 mod close;
 mod dial;
 mod handshake;
@@ -15,13 +16,14 @@ use std::time::Instant;
 use self::lookups::Lookups;
 use self::pacer::Pacer;
 use super::devices::Devices;
+use super::listen::Listeners;
 use super::log::{ErrorLog, Refusals};
 use super::peers::PeerTable;
 use crate::config::{Config, Key};
 use crate::fabric::Path;
 use crate::lane;
 use crate::lane::counters::ConnCounters;
-use crate::lane::message::{Command, ConnKey};
+use crate::lane::message::{Command, ConnKey, Via};
 use crate::link::dial::{DialTarget, Dialer};
 use crate::link::handshake::Identity;
 use crate::link::machine::{Machine, State};
@@ -32,9 +34,16 @@ use crate::routing::PeerId;
 pub(super) struct Context<'a> {
     pub config: &'a Config,
     pub lanes: &'a [lane::Handle],
+    pub listeners: &'a Listeners,
     pub peers: &'a mut PeerTable,
     pub devices: &'a mut Devices,
     pub now: Instant,
+}
+
+impl Context<'_> {
+    fn has_rdma_cm(&self) -> bool {
+        self.listeners.devices(Via::Rdma).next().is_some()
+    }
 }
 
 pub(super) struct Conn {

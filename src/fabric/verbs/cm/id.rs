@@ -1,6 +1,6 @@
 //! `rdma_cm_id`: a listener, or one end of a connection.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_int;
 use std::io;
 use std::net::SocketAddr;
 use std::ptr::{self, NonNull};
@@ -9,14 +9,12 @@ use std::sync::Arc;
 use nix::sys::socket::{SockaddrLike, SockaddrStorage};
 
 use super::event_channel::EventChannel;
-use super::sys;
-use crate::fabric::{MAX_ACCEPT_DATA, MAX_CONNECT_DATA, MAX_REJECT_DATA};
+use crate::fabric::verbs::RETRIES;
+use crate::fabric::verbs::sys::{self, context_of};
+use crate::fabric::{MAX_ACCEPT_DATA, MAX_CONNECT_DATA, MAX_REJECT_DATA, Settings};
 
 /// For each of the two steps of resolution.
 const RESOLVE_TIMEOUT_MS: c_int = 2000;
-/// 4.096 µs × 2^17 is 0.54 s. With [`RETRIES`], a dead path fails a send after 4 s or more.
-const ACK_TIMEOUT: u8 = 17;
-const RETRIES: u8 = 7;
 /// The kernel's default maximum. It drops the requests that do not fit.
 const BACKLOG: c_int = 1024;
 
@@ -73,6 +71,22 @@ impl CmId {
         unsafe { (*self.as_ptr()).port_num }
     }
 
+    /// The key that its events carry.
+    pub fn key(&self) -> u64 {
+        // SAFETY: the id is live.
+        unsafe { (*self.as_ptr()).context.addr() as u64 }
+    }
+
+    /// The MTU of its path, once it has one. On a request that is the caller's choice.
+    pub fn path_mtu(&self) -> Option<u16> {
+        // SAFETY: the id is live, and has at least one record where it counts any.
+        let record = unsafe {
+            let route = &(*self.as_ptr()).route;
+            route.path_rec.as_ref().filter(|_| route.num_paths > 0)?
+        };
+        sys::mtu_bytes(record.mtu.into())
+    }
+
     /// The local and the remote address, once both are known.
     pub fn addresses(&self) -> Option<(SocketAddr, SocketAddr)> {
         // SAFETY: the id is live, and each union is a `sockaddr_storage` that started as zeros.
@@ -102,9 +116,9 @@ impl CmId {
     }
 
     /// Sets the traffic class and the ACK timeout. Call it before resolving a route or accepting.
-    pub fn set_options(&self, tos: Option<u8>) -> io::Result<()> {
-        tos.map_or(Ok(()), |tos| self.set_option(sys::RDMA_OPTION_ID_TOS, tos))?;
-        match self.set_option(sys::RDMA_OPTION_ID_ACK_TIMEOUT, ACK_TIMEOUT) {
+    pub fn set_options(&self, settings: &Settings) -> io::Result<()> {
+        settings.tos.map_or(Ok(()), |tos| self.set_option(sys::RDMA_OPTION_ID_TOS, tos))?;
+        match self.set_option(sys::RDMA_OPTION_ID_ACK_TIMEOUT, settings.ack_timeout) {
             // A kernel without the option takes the timeout from the path.
             Err(error) if error.raw_os_error() == Some(libc::ENOSYS) => Ok(()),
             result => result,
@@ -119,7 +133,10 @@ impl CmId {
         })
     }
 
+    /// The id must be bound to a device. For one that finds none, a librdmacm from before 2025
+    /// follows a null pointer while it fetches the event.
     pub fn resolve_address(&self, remote: SocketAddr) -> io::Result<()> {
+        self.verbs().ok_or(io::ErrorKind::NotConnected)?;
         let remote = SockaddrStorage::from(remote);
         // SAFETY: the id is live, the address is only read, and the source is optional.
         sys::succeeded(unsafe {
@@ -186,12 +203,6 @@ impl Drop for CmId {
         // SAFETY: a queue pair holds its id, so it is gone. Events are acknowledged when fetched.
         unsafe { sys::rdma_destroy_id(self.as_ptr()) };
     }
-}
-
-/// Encodes a key as an object's user context pointer.
-#[allow(clippy::cast_possible_truncation, reason = "keys count up from one")]
-pub fn context_of(key: u64) -> *mut c_void {
-    ptr::without_provenance_mut(key as usize)
 }
 
 fn sockaddr(address: &SockaddrStorage) -> *mut sys::sockaddr {

@@ -1,15 +1,10 @@
 //! Turns the events of rdma_cm and of the devices into the fabric's own.
 
-use std::io::ErrorKind;
-
-use nix::sys::epoll::{EpollEvent, EpollTimeout};
-
-use super::cm_id::{CmId, Side};
 use super::connection::Connection;
-use super::context::AsyncEvent;
-use super::event_channel::CmEvent;
-use super::{CHANNEL, MAILBOX, TIMER, Verbs, explain, sys};
-use crate::fabric::{ConnId, DeviceId, Error, Event, Path, QueuesId};
+use super::{CHANNEL, CmEvent, CmId, DEVICES, Side, Verbs};
+use crate::fabric::verbs::devices::Notice;
+use crate::fabric::verbs::{explain, ready, sys};
+use crate::fabric::{ConnId, DeviceId, Error, Event, Path, PortChange};
 
 impl Verbs {
     /// The next event in the mailbox. Those of closed or ended connections are discarded.
@@ -32,21 +27,20 @@ impl Verbs {
 
     /// Handles one descriptor that is ready. Returns false if there was nothing to do.
     pub(super) fn poll_descriptors(&mut self) -> bool {
-        let mut ready = [EpollEvent::empty()];
-        if self.epoll.wait(&mut ready, EpollTimeout::ZERO) != Ok(1) {
-            return false;
-        }
-        match ready[0].data() {
-            MAILBOX => self.mailbox.acknowledge(),
-            TIMER => self.check_for_removals(),
-            CHANNEL => {
+        match ready(&self.epoll) {
+            None => return false,
+            Some(DEVICES) => self.devices.poll(),
+            Some(CHANNEL) => {
                 let key = self.new_key();
                 match self.channel.as_ref().map(|channel| channel.fetch(key)) {
                     Some(Ok(event)) => self.on_cm_event(event, ConnId(key)),
                     _ => return false,
                 }
             }
-            key => self.on_device_ready(key),
+            Some(_) => self.mailbox.acknowledge(),
+        }
+        while let Some(notice) = self.devices.take_notice() {
+            self.on_notice(notice);
         }
         true
     }
@@ -57,10 +51,9 @@ impl Verbs {
             return self.on_request(new, request, event.data);
         }
         if event.kind == sys::RDMA_CM_EVENT_DEVICE_REMOVAL
-            && let Some(device) = self.device_of_key(event.key).and_then(|id| self.devices.get(&id))
+            && let Some(device) = self.device_of_key(event.key)
         {
-            device.context().mark_removed();
-            return self.mark_lost(device.info.id, "was removed");
+            return self.devices.removed(device);
         }
         if event.kind == sys::RDMA_CM_EVENT_ADDR_CHANGE
             && let Some(listener) = self.listeners.remove(&event.key)
@@ -76,16 +69,19 @@ impl Verbs {
 
     /// The device of the connection, listener or anchor with this key.
     fn device_of_key(&self, key: u64) -> Option<DeviceId> {
-        let anchored = || self.devices.values().find(|d| d.key == key).map(|d| d.info.id);
+        let anchored = || {
+            let device = self.devices.find(|it| it.anchor().is_some_and(|id| id.key() == key));
+            Some(device?.ok()?.info.id)
+        };
         let listening = || self.listeners.get(&key).map(|listener| listener.device);
-        let connected = self.connections.get(&ConnId(key)).and_then(|c| c.device);
+        let connected = self.connections.get(&ConnId(key)).map(|c| c.device);
         connected.or_else(listening).or_else(anchored)
     }
 
     fn on_request(&mut self, id: ConnId, request: CmId, data: Vec<u8>) {
         match self.path_of(&request) {
             Ok(path) => {
-                let connection = Connection::new(request, Side::Accepting, Some(path.device.id));
+                let connection = Connection::new(request, Side::Accepting, path.device.id);
                 self.connections.insert(id, connection);
                 self.mailbox.send(Event::Request { id, path, data });
             }
@@ -99,8 +95,6 @@ impl Verbs {
         let cm_id = connection.id.clone();
         Ok(match event.kind {
             sys::RDMA_CM_EVENT_ADDR_RESOLVED => {
-                let device = self.path_of(&cm_id)?.device.id;
-                self.connections.entry(id).and_modify(|c| c.device = Some(device));
                 cm_id.resolve_route().map_err(|error| Error::call("find a path", error))?;
                 Some(Event::FindingPath { id })
             }
@@ -122,32 +116,48 @@ impl Verbs {
     fn path_of(&mut self, id: &CmId) -> Result<Path, Error> {
         let not_ip = || Error::Other("the connection has no IP addresses".into());
         let (local, remote) = id.addresses().ok_or_else(not_ip)?;
-        Ok(Path { device: self.device_of(id, local)?, local, remote })
+        let device = self.device_of(id, local)?;
+        let port = self.devices.get(device.id)?.context().port(id.port());
+        let port = port.map_err(|error| Error::call(format!("query {}", device.name), error))?;
+        Ok(Path { mtu: port.mtu.and(id.path_mtu()), ..Path::new(device, port, local, remote) })
     }
 
-    fn on_device_ready(&mut self, key: u64) {
-        let Some(device) = self.devices.values().find(|device| device.key == key) else { return };
-        match device.context().fetch() {
-            Ok(AsyncEvent::FirstData(key)) => {
-                if let Some(connection) = self.connections.get(&ConnId(key)) {
-                    connection.id.notify_established();
+    fn on_notice(&mut self, notice: Notice) {
+        match notice {
+            Notice::Event(event) => {
+                self.may_have_moved |=
+                    matches!(event, Event::PortChanged { change: PortChange::Gids, .. });
+                self.mailbox.send(event);
+            }
+            Notice::FirstData(id) => {
+                self.connections.get(&id).inspect(|it| it.id.notify_established());
+            }
+            Notice::Lost(device, reason) => {
+                for (&id, _) in self.connections.iter().filter(|(_, it)| it.device == device) {
+                    self.mailbox.send(Event::Failed { id, reason: reason.clone() });
                 }
+                let closed = self.listeners.extract_if(|_, listener| listener.device == device);
+                let listeners = closed.map(|(_, listener)| listener.address).collect();
+                self.mailbox.send(Event::DeviceRemoved { device, listeners });
             }
-            Ok(AsyncEvent::PairFailed(key, what)) => {
-                let reason = format!("{} reports: {what}", device.info.name);
-                self.mailbox.send(Event::Failed { id: ConnId(key), reason });
+            Notice::Tick if std::mem::take(&mut self.may_have_moved) => {
+                self.close_moved_listeners()
             }
-            Ok(AsyncEvent::QueueFailed(key)) => {
-                if let Some(queue) = self.queues.get(&QueuesId(key)).and_then(|q| q.upgrade()) {
-                    queue.mark_dead();
-                    // Its lane may be asleep, and no completion will wake it. Reporting the device
-                    // as removed makes the caller recreate everything on it.
-                    self.mark_lost(device.info.id, "lost a completion queue");
-                }
-            }
-            Ok(AsyncEvent::Other(what)) => log::debug!("{} reports: {what}", device.info.name),
-            Err(error) if error.kind() == ErrorKind::WouldBlock => {}
-            Ok(AsyncEvent::DeviceFailed) | Err(_) => self.mark_lost(device.info.id, "has failed"),
+            Notice::Tick => {}
+        }
+    }
+
+    /// A listener answers only on the port that it was bound to. An Ethernet bond that fails over
+    /// takes the address to another, and the kernel reports nothing to the listener.
+    fn close_moved_listeners(&mut self) {
+        let key = self.new_key();
+        let moved = self.listeners.extract_if(|_, listener| {
+            let Ok(spare) = CmId::new(listener.id.channel(), key) else { return false };
+            spare.bind(super::any_port(listener.address)).is_ok()
+                && (spare.verbs(), spare.port()) != (listener.id.verbs(), listener.id.port())
+        });
+        for (_, listener) in moved {
+            self.mailbox.send(Event::ListenerLost { address: listener.address });
         }
     }
 }

@@ -4,9 +4,9 @@ use std::convert::Infallible;
 use std::sync::{Arc, Weak, mpsc};
 use std::thread;
 
-use super::cm_id::{CmId, Side};
-use super::explain;
-use super::queue_pair::Pair;
+use super::{CmId, Side};
+use crate::fabric::verbs::explain;
+use crate::fabric::verbs::queue_pair::Pair;
 use crate::fabric::{ConnId, DeviceId, Error, Event};
 use crate::mailbox::Mailbox;
 
@@ -17,8 +17,7 @@ const HANDSHAKE_STACK: usize = 128 << 10;
 pub struct Connection {
     pub id: Arc<CmId>,
     pub side: Side,
-    /// Known once the address is resolved.
-    pub device: Option<DeviceId>,
+    pub device: DeviceId,
     pub pair: Weak<Pair>,
     /// Whether `Failed` or `Rejected` has been returned for it.
     pub ended: bool,
@@ -29,7 +28,7 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub fn new(id: CmId, side: Side, device: Option<DeviceId>) -> Self {
+    pub fn new(id: CmId, side: Side, device: DeviceId) -> Self {
         let (id, pair) = (Arc::new(id), Weak::new());
         Self { id, side, device, pair, ended: false, established: false, handshake: None }
     }

@@ -1,5 +1,7 @@
 //! The checks, on sysfs trees written to resemble real cards.
 
+mod first_day;
+
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
 
@@ -89,7 +91,10 @@ impl Tree {
             devices: sysfs::devices(self.0.path()),
             cpus: 16,
             addresses: vec![("net0".into(), "192.0.2.1/24".parse().unwrap())],
+            link_local: Vec::new(),
             verbs: Ok(()),
+            rdma_cm: Ok(()),
+            stored_descriptors: |_, _| None,
             route: |address| match address.to_string().as_str() {
                 "192.0.2.2" => Some("net0".into()),
                 "203.0.113.1" => Some("rct0".into()),
@@ -104,8 +109,7 @@ impl Tree {
     }
 
     fn findings_with(&self, endpoint: &str, more: &str) -> Vec<Finding> {
-        let config = config(endpoint, more);
-        examine(&self.machine(), &[Instance { name: "rct0".into(), config, status: None }])
+        examine(&self.machine(), &[instance(config(endpoint, more), None)])
     }
 
     /// The same, beside a daemon that runs with so many lanes.
@@ -114,8 +118,7 @@ impl Tree {
         self.set("proc/7", &[("limits", "Max locked memory  unlimited  unlimited  bytes")]);
         let lanes = vec![Default::default(); lanes];
         let status = Some(Status { pid: 7, lanes, ..Status::default() });
-        let config = config("192.0.2.2", more);
-        examine(&self.machine(), &[Instance { name: "rct0".into(), config, status }])
+        examine(&self.machine(), &[instance(config("192.0.2.2", more), status)])
     }
 
     /// The lanes that a daemon would start, with so many CPUs.
@@ -123,6 +126,10 @@ impl Tree {
         let machine = Machine { cpus, ..self.machine() };
         lane_count(&config("192.0.2.2", more).unwrap(), &machine.resources(None))
     }
+}
+
+fn instance(config: Result<Config, Error>, status: Option<Status>) -> Instance {
+    Instance { name: "rct0".into(), config, status, silence: None, clashes: Vec::new() }
 }
 
 /// It has one peer at `endpoint`, and `more` in `[interface]`.
@@ -300,7 +307,7 @@ fn lanes_beyond_four_need_cpus_and_locked_memory() {
     assert_eq!(tree.lanes(64, "[tuning]\ncpus = [1, 2]"), 4);
     assert_eq!(tree.lanes(64, "[tuning]\ncpus = [1, 2, 3, 4, 5, 6]"), 6);
     assert_eq!(tree.set(CARD, &[("local_cpulist", "4-7,12-15")]).lanes(64, ""), 8);
-    for (mebibytes, lanes) in [(8, 4), (128, 5)] {
+    for (mebibytes, lanes) in [(8, 4), (140, 5)] {
         let limits = format!("Max locked memory  0  {}  bytes", mebibytes << 20);
         assert_eq!(tree.set("proc/self", &[("limits", &limits)]).lanes(64, ""), lanes);
     }
@@ -349,8 +356,8 @@ fn too_few_lanes_are_named_with_what_holds_them_back() {
 #[test]
 fn the_estimate_of_locked_memory_counts_every_lane() {
     let tree = Tree::roce_at("100");
-    assert_finds(&tree.findings_with("192.0.2.2", ""), Level::Ok, "about 232 MiB", "");
-    assert_finds(&tree.findings_running(4, ""), Level::Ok, "about 103 MiB", "");
+    assert_finds(&tree.findings_with("192.0.2.2", ""), Level::Ok, "about 234 MiB", "");
+    assert_finds(&tree.findings_running(4, ""), Level::Ok, "about 104 MiB", "");
 }
 
 #[test]
@@ -361,8 +368,7 @@ fn a_neighbour_table_that_is_too_small_for_the_peers_is_named() {
     let peers: String = (3..102).map(peer).collect();
     let with_limit = |limit| {
         let text = format!("[interface]\naddress = '198.51.100.1/24'\n{peers}");
-        let instance =
-            Instance { name: "rct0".into(), config: Config::parse(&text, "rct0"), status: None };
+        let instance = instance(Config::parse(&text, "rct0"), None);
         tree.set("proc/sys/net/ipv4/neigh/default", &[("gc_thresh3", limit)]);
         let findings = examine(&tree.machine(), &[instance]).into_iter();
         findings

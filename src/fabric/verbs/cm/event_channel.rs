@@ -5,8 +5,8 @@ use std::ptr::{self, NonNull};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::{io, slice};
 
-use super::cm_id::CmId;
-use super::sys;
+use super::CmId;
+use crate::fabric::verbs::sys;
 
 pub struct EventChannel {
     raw: sys::Handle<sys::rdma_event_channel>,

@@ -1,0 +1,97 @@
+//! Checks of a configuration's running daemon.
+
+use std::collections::HashMap;
+
+use super::{Instance, Level, Machine, PEERS_SHOWN, Report};
+use crate::config::Config;
+use crate::daemon::status::{PeerState, Status};
+
+pub(super) fn examine(
+    report: &mut Report,
+    machine: &Machine,
+    instance: &Instance,
+    config: &Config,
+) {
+    let name = &instance.name;
+    let status = match (&instance.status, &instance.silence) {
+        (Some(status), _) => status,
+        (None, Some(silence)) => {
+            let fix = format!("continue it with SIGCONT, or run `systemctl restart rctun@{name}`");
+            return report.flag(Level::Problem, silence, fix);
+        }
+        (None, None) => {
+            let fix = format!("`systemctl enable --now rctun@{name}`");
+            return report.flag(Level::Note, "the daemon is not running", fix);
+        }
+    };
+    let not_up = status.peers.iter().filter(|peer| peer.state != PeerState::Up);
+    let (all, up) = (status.peers.len(), status.peers.len() - not_up.clone().count());
+    let level = if up == all { Level::Ok } else { Level::Note };
+    report.say(level, format!("the daemon runs, with {up} of {all} peers up"));
+    if status.version != env!("CARGO_PKG_VERSION") {
+        let text = format!("the daemon is version {}, unlike this command", status.version);
+        report.flag(Level::Note, text, "restart it");
+    }
+    pending(report, name, status);
+    if (machine.stored_descriptors)(name, status.pid) == Some(0) {
+        let text = "systemd does not hold the interface, so a restart will delete it";
+        let fix = "check FileDescriptorStoreMax= in the unit, and look for a denial with `ausearch -m avc`";
+        report.flag(Level::Warning, text, fix);
+    }
+    for warning in &status.warnings {
+        report.error(Level::Warning, warning);
+    }
+    let problems =
+        status.peers.iter().flat_map(|peer| peer.problems.iter().map(move |it| (peer, it)));
+    let problems = problems.map(|(peer, problem)| format!("peer {}: {problem}", peer.name));
+    for problem in problems.chain(callers_at_other_endpoints(config, status)).take(PEERS_SHOWN) {
+        report.error(Level::Problem, problem);
+    }
+    for peer in not_up.take(PEERS_SHOWN) {
+        let reason = peer.last_error.as_deref().unwrap_or("it has not called; start rctun there");
+        report.error(Level::Warning, format!("peer {} is not up: {reason}", peer.name));
+    }
+    if let Some(peer) = status.peers.iter().find(|peer| peer.fallback) {
+        let text = format!("peer {} has fallen back to TCP", peer.name);
+        report.flag(Level::Warning, text, "run `rctun doctor` there too");
+    }
+}
+
+fn pending(report: &mut Report, name: &str, status: &Status) {
+    if status.needs_reload {
+        let fix = format!("`rctun reload {}`", status.interface);
+        report.flag(Level::Warning, "the files have been edited since the daemon loaded them", fix);
+    }
+    if !status.needs_restart.is_empty() {
+        let text =
+            format!("these settings wait for a restart: {}", status.needs_restart.join(", "));
+        report.flag(Level::Warning, text, format!("`systemctl restart rctun@{name}`"));
+    }
+}
+
+/// With a key, peers whose endpoints are swapped still connect, by their own calls.
+fn callers_at_other_endpoints(config: &Config, status: &Status) -> Vec<String> {
+    let mut owners = HashMap::<_, Vec<_>>::new();
+    for peer in &config.peers {
+        let addresses = peer
+            .endpoints
+            .iter()
+            .filter(|it| it.host.zone().is_none())
+            .filter_map(|it| it.host.ip());
+        addresses.for_each(|address| owners.entry(address).or_default().push(&peer.name));
+    }
+    let misplaced = status.peers.iter().filter_map(|peer| {
+        peer.connections.iter().find_map(|connection| {
+            let (from, name) = (connection.remote.ip(), &peer.name);
+            let owner = owners.get(&from).filter(|owners| !owners.contains(&name))?[0];
+            // Two daemons may share a host, and the owner is then connected there too.
+            let at_same = |other: &crate::daemon::status::Peer| {
+                other.name == *owner && other.connections.iter().any(|it| it.remote.ip() == from)
+            };
+            (!status.peers.iter().any(at_same)).then(|| {
+                format!("peer {owner}: peer {name} is at its endpoint {from}; correct the endpoint or allowed-ips")
+            })
+        })
+    });
+    misplaced.take(PEERS_SHOWN).collect()
+}

@@ -1,0 +1,45 @@
+//! The addresses of the latest packet that a lane dropped for one reason.
+
+use std::net::{IpAddr, Ipv6Addr};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU64, fence};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use crate::packet;
+
+/// It has one writer, which never waits. A reader that meets a write tries again.
+#[derive(Debug, Default)]
+pub struct Example {
+    /// Nanoseconds since 1970. Zero before the first write, and during each.
+    when: AtomicU64,
+    addresses: [AtomicU64; 4],
+}
+
+impl Example {
+    /// Does nothing if the frame, which starts with `start`, has no addresses.
+    pub(super) fn set(&self, start: &[u8]) {
+        let Some(addresses) = packet::addresses(start) else { return };
+        let words: [u64; 4] = zerocopy::transmute!(addresses.map(|address| match address {
+            IpAddr::V4(v4) => v4.to_ipv6_mapped().octets(),
+            IpAddr::V6(v6) => v6.octets(),
+        }));
+        let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
+        self.when.store(0, Relaxed);
+        fence(Release);
+        self.addresses.iter().zip(words).for_each(|(cell, word)| cell.store(word, Relaxed));
+        self.when.store(now.try_into().unwrap_or(u64::MAX), Release);
+    }
+
+    /// When it was dropped, and its source and destination.
+    pub fn get(&self) -> Option<(SystemTime, [IpAddr; 2])> {
+        (0..64).find_map(|_| {
+            let when = self.when.load(Acquire);
+            let words = self.addresses.each_ref().map(|cell| cell.load(Relaxed));
+            fence(Acquire);
+            let both: [[u8; 16]; 2] = zerocopy::transmute!(words);
+            let addresses = both.map(|bytes| Ipv6Addr::from(bytes).to_canonical());
+            let is_whole = when != 0 && self.when.load(Relaxed) == when;
+            is_whole.then(|| (UNIX_EPOCH + Duration::from_nanos(when), addresses))
+        })
+    }
+}
