@@ -24,18 +24,20 @@ cp -a "%{tree}/." "%{buildroot}"
 %post
 systemd-sysusers rctun.conf
 if [ -d /run/systemd/system ]; then
+    modprobe -qa tun rdma_ucm || true
     systemctl daemon-reload
     systemctl try-restart 'rctun@*.service' || true
 fi
 
 %preun
 if [ "$1" = 0 ]; then
-    rm -f /etc/systemd/system/*.wants/rctun@*.service
+    rm -f /etc/systemd/system/*.wants/rctun@*.service /etc/systemd/system/*.wants/rctun-wait-online@*.service
     [ ! -d /run/systemd/system ] || systemctl stop 'rctun@*.service'
 fi
 
 %postun
 if [ "$1" = 0 ]; then
+    rm -f /run/rctun/*.addresses
     rmdir /run/rctun 2>/dev/null || true
     [ ! -d /run/systemd/system ] || systemctl daemon-reload
 fi
@@ -44,6 +46,8 @@ fi
 %dir /etc/rctun
 /usr/bin/rctun
 /usr/lib/systemd/system/rctun@.service
+/usr/lib/systemd/system/rctun-wait-online@.service
+/usr/lib/modules-load.d/rctun.conf
 /usr/lib/sysusers.d/rctun.conf
 /usr/share/bash-completion/completions/rctun
 /usr/share/fish/vendor_completions.d/rctun.fish
