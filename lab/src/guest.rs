@@ -37,6 +37,7 @@ impl Guest {
     /// Starts QEMU, and leaves the guest booting.
     pub fn start(plan: &Plan, plugs: Plugs) -> Result<Self> {
         let image = programs::image()?;
+        let boot = plan.kernel.map_or(Ok(image.clone()), |system| system.directory())?;
         let directory = tempfile::Builder::new().prefix("rctun-lab-").tempdir()?;
         make_program_disk(plan, directory.path())?;
         let log =
@@ -49,7 +50,7 @@ impl Guest {
             .arg(qemu.join("ld-linux-x86-64.so.2"))
             .arg("--library-path")
             .args([&qemu, &qemu.join("qemu-system-x86_64")])
-            .args(machine_options(plan, &image))
+            .args(machine_options(plan, &image, &boot))
             .args(plugs.options)
             .preserved_fds(plugs.sockets)
             .env("QEMU_MODULE_DIR", &qemu)
@@ -141,7 +142,8 @@ fn make_program_disk(plan: &Plan, directory: &Path) -> Result<()> {
     Ok(())
 }
 
-fn machine_options(plan: &Plan, image: &Path) -> Vec<String> {
+/// `boot` has the kernel and its initramfs.
+fn machine_options(plan: &Plan, image: &Path, boot: &Path) -> Vec<String> {
     // With a thread each, one emulated processor can go on running code that another has rewritten.
     // Linux rewrites itself whenever a static key flips, and then dies of a stale int3.
     // Emulated, the string instructions that the two flags advertise are slower than a loop.
@@ -162,13 +164,13 @@ fn machine_options(plan: &Plan, image: &Path) -> Vec<String> {
          -device virtconsole,chardev=terminal",
         plan.cpus
     );
-    let image = image.display();
+    let (image, boot) = (image.display(), boot.display());
     // With norandmaps a program is always at the same address, so QEMU translates it only once.
     // Asking ACPI for the cards' interrupts would take half a second each.
     let with_paths = [
         ("-L", format!("{image}/qemu")),
-        ("-kernel", format!("{image}/vmlinux")),
-        ("-initrd", format!("{image}/initramfs")),
+        ("-kernel", format!("{boot}/vmlinux")),
+        ("-initrd", format!("{boot}/initramfs")),
         ("-drive", format!("file={image}/root.ext4,format=raw,if=virtio,snapshot=on")),
         ("-drive", "file=programs,format=raw,if=virtio,readonly=on".into()),
         (

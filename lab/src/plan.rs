@@ -9,9 +9,9 @@ use clap::ValueEnum;
 
 use crate::guest::Guest;
 use crate::host::{Host, Machine};
-use crate::in_parallel;
 use crate::namespace::Namespace;
 use crate::wires::Plugs;
+use crate::{OldSystem, in_parallel};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum Fabric {
@@ -61,6 +61,9 @@ pub struct Plan {
     /// Boot the guests with systemd as PID 1
     #[arg(long)]
     pub systemd: bool,
+    /// Boot the guests with an older kernel, which has Soft-RoCE only
+    #[arg(long)]
+    pub kernel: Option<OldSystem>,
     /// A file to put on every host's PATH (in a guest, in /opt/lab)
     #[arg(long = "copy", value_name = "FILE")]
     pub files: Vec<PathBuf>,
@@ -75,7 +78,15 @@ pub struct Lab {
 impl Plan {
     /// Two hosts with one processor each, on one wire.
     pub fn new(fabric: Fabric) -> Self {
-        Self { fabric, hosts: 2, wires: 1, cpus: 1, systemd: false, files: Vec::new() }
+        Self {
+            fabric,
+            hosts: 2,
+            wires: 1,
+            cpus: 1,
+            systemd: false,
+            kernel: None,
+            files: Vec::new(),
+        }
     }
 
     /// Returns once every host has its addresses and devices.

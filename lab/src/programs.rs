@@ -27,7 +27,29 @@ pub fn exit_code(result: Result<()>) -> ExitCode {
 
 /// The directory of the guest image, which is built on first use.
 pub(crate) fn image() -> Result<PathBuf> {
-    Ok(run_script("image")?.trim_end().into())
+    Ok(run_script("image", &[])?.trim_end().into())
+}
+
+/// A release of Debian whose kernel is older than the guests' usual one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
+pub enum OldSystem {
+    #[value(name = "6.1")]
+    Bookworm,
+    #[value(name = "5.10")]
+    Bullseye,
+}
+
+impl OldSystem {
+    pub const ALL: [Self; 2] = [Self::Bookworm, Self::Bullseye];
+
+    pub fn kernel(self) -> &'static str {
+        if self == Self::Bookworm { "6.1" } else { "5.10" }
+    }
+
+    /// Where `scripts/lib/old-system` keeps its parts, which are fetched on first use.
+    pub fn directory(self) -> Result<PathBuf> {
+        Ok(run_script("old-system", &[&format!("{self:?}").to_lowercase()])?.trim_end().into())
+    }
 }
 
 /// A released version of rctun, built from the repository's history.
@@ -44,7 +66,7 @@ impl Release {
             let (_, name) = directory.rsplit_once('/').context("not a release's directory")?;
             Ok(Self { program: name.into(), directory: directory.into() })
         };
-        run_script("releases")?.lines().map(release).collect()
+        run_script("releases", &[])?.lines().map(release).collect()
     }
 
     /// Where its binary is, or a file of its `etc` or `tests/fixtures`.
@@ -54,9 +76,9 @@ impl Release {
 }
 
 /// Runs one of `scripts/lib`, and gives what it printed.
-fn run_script(name: &str) -> Result<String> {
+fn run_script(name: &str, arguments: &[&str]) -> Result<String> {
     let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("../scripts/lib").join(name);
-    output(Command::new(script).stderr(Stdio::inherit()))
+    output(Command::new(script).args(arguments).stderr(Stdio::inherit()))
 }
 
 /// Runs a command outside the lab to its end, and gives what it printed.

@@ -9,7 +9,8 @@ PATH=$PATH:/usr/sbin:/sbin
     build_packages=(gcc libc6-dev pkg-config libclang-dev libibverbs-dev librdmacm-dev)
     # What the lab's network namespaces need. Guests bring their own.
     namespace_packages=(iproute2 iputils-ping iperf3 nftables ethtool procps)
-    image_packages=(mmdebstrap debian-archive-keyring e2fsprogs xz-utils)
+    image_packages=(mmdebstrap debian-archive-keyring e2fsprogs kmod xz-utils)
+    boot_modules=(virtio_pci virtio_blk virtio_console virtio_net ext4)
 }
 
 say() {
@@ -57,6 +58,24 @@ need_packages() {
 need_build_packages() {
     command -v cargo >/dev/null || die "cargo is not on PATH: install Rust first"
     need_packages "${build_packages[@]}"
+}
+
+# bootstrap SUITE DIRECTORY OPTION...: runs mmdebstrap, with this machine's settings for apt.
+bootstrap() {
+    quietly mmdebstrap --mode=root --keyring=/usr/share/keyrings/debian-archive-keyring.gpg \
+        --aptopt="$(apt-config dump | grep -E '^Acquire::(Check-|https?::Proxy|Retries)' || echo //)" \
+        --dpkgopt=force-unsafe-io --dpkgopt='path-exclude=/usr/share/'{doc,locale,info}'/*' \
+        "${@:3}" "$1" "$2" ${RCTUN_LAB_MIRROR:+"$RCTUN_LAB_MIRROR"}
+}
+
+# Prints the compressed kernel inside a vmlinuz. The boot protocol's header says where it is, and its
+# last four bytes are its size.
+kernel_payload() {
+    local sectors offset length
+    sectors=$(od -An -j $((0x1f1)) -N1 -tu1 "$1")
+    read -r offset length < <(od -An -j $((0x248)) -N8 -tu4 "$1")
+    dd if="$1" iflag=skip_bytes,count_bytes bs=1M status=none \
+        skip=$(((sectors + 1) * 512 + offset)) count=$((length - 4))
 }
 
 # Builds the guest image unless it is cached.

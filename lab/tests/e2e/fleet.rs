@@ -6,7 +6,7 @@
 use std::sync::{Condvar, Mutex};
 
 use anyhow::Result;
-use rctun_lab::{Fabric, Lab, Plan, Release, built, in_parallel};
+use rctun_lab::{Fabric, Lab, OldSystem, Plan, Release, built, in_parallel};
 
 /// More heavy tests than this at once would make emulated guests miss their deadlines.
 pub const MOST_TURNS: usize = 2;
@@ -17,10 +17,11 @@ pub struct Shape {
     pub hosts: u8,
     pub cpus: u8,
     pub has_releases: bool,
+    pub kernel: Option<OldSystem>,
 }
 
 impl Shape {
-    pub const PAIR: Self = Self { hosts: 2, cpus: 1, has_releases: false };
+    pub const PAIR: Self = Self { hosts: 2, cpus: 1, has_releases: false, kernel: None };
 }
 
 static IDLE: Mutex<Vec<(Shape, Lab)>> = Mutex::new(Vec::new());
@@ -59,12 +60,12 @@ pub fn borrow(fabric: Fabric, shape: Shape) -> Result<Lab> {
         in_parallel(&mut lab.hosts, |host| host.change_devices(fabric))?;
         return Ok(lab);
     }
-    let Shape { hosts, cpus, has_releases } = shape;
-    let mut files = vec![built("rctun")?, built("probe")?];
+    let Shape { hosts, cpus, has_releases, kernel } = shape;
+    let mut files = vec![built("rctun")?, built("probe")?, built("libzero_guid.so")?];
     if has_releases {
         files.extend(Release::all()?.iter().map(|release| release.path(&release.program)));
     }
-    Plan { hosts, cpus, wires: 2, files, ..Plan::new(fabric) }.start()
+    Plan { hosts, cpus, wires: 2, kernel, files, ..Plan::new(fabric) }.start()
 }
 
 /// Keeps guests for the next scenario. Namespaces are quicker made anew.

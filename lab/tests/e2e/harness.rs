@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 use libtest_mimic::{Arguments, Trial};
-use rctun_lab::{Daemon, Fabric, Host, Release, eventually, in_parallel};
+use rctun_lab::{Daemon, Fabric, Host, OldSystem, Release, eventually, in_parallel};
 
 use crate::fleet::{self, Shape, Turn};
 
@@ -14,9 +14,12 @@ pub const EVERY: &[Fabric] = &[Fabric::Native, Fabric::Rxe, Fabric::Siw];
 pub const VERBS: &[Fabric] = &[Fabric::Rxe, Fabric::Siw];
 pub const ALL_BUT_SIW: &[Fabric] = &[Fabric::Native, Fabric::Rxe];
 pub const RXE: &[Fabric] = &[Fabric::Rxe];
+pub const SIW: &[Fabric] = &[Fabric::Siw];
 pub const NATIVE: &[Fabric] = &[Fabric::Native];
+/// For a scenario that runs on the older kernels alone.
+pub const OLD_KERNELS: &[Fabric] = &[];
 
-/// The mark of a scenario that runs on guests in the first tier too.
+/// The mark of a scenario that runs on guests in the first tier too, and on the older kernels.
 pub const CORE: bool = true;
 
 /// A scenario's function, whose signature says which hosts it needs.
@@ -77,8 +80,12 @@ impl Scenario {
         }
     }
 
-    fn run(&self, fabric: Fabric) -> Result<()> {
-        let lab = fleet::borrow(fabric, self.shape())?;
+    fn runs_on_old_kernels(&self) -> bool {
+        self.fabrics.is_empty() || self.is_core && self.fabrics.contains(&Fabric::Rxe)
+    }
+
+    fn run(&self, fabric: Fabric, shape: Shape) -> Result<()> {
+        let lab = fleet::borrow(fabric, shape)?;
         let hosts = &lab.hosts;
         let result = match self.body {
             Body::Pair(body) | Body::SmpPair(body) => body(&hosts[0], &hosts[1]),
@@ -93,7 +100,7 @@ impl Scenario {
             let evidence: String = hosts.iter().take(3).map(evidence).collect();
             anyhow::bail!("{error:#}\n{evidence}");
         }
-        fleet::give_back(self.shape(), lab);
+        fleet::give_back(shape, lab);
         Ok(())
     }
 }
@@ -106,12 +113,15 @@ pub fn run(standalone: &[Standalone], modules: &[&'static [Scenario]]) -> ExitCo
     let standalone = standalone.iter().map(|&(path, body)| {
         trial("", path, || Turn::take(None), body).with_ignored_flag(only_first_tier)
     });
-    let scenarios = in_order(modules).into_iter().map(|(scenario, fabric)| {
+    let scenarios = in_order(modules).into_iter().map(|(scenario, fabric, shape)| {
         // A few namespaces mostly wait.
         let is_heavy = fabric != Fabric::Native || matches!(scenario.body, Body::Crowd(_));
-        let turn = move || is_heavy.then(|| Turn::take(Some(scenario.shape())));
-        trial(&format!("{}::", fabric.name()), scenario.path, turn, move || scenario.run(fabric))
-            .with_ignored_flag(only_first_tier && !scenario.is_in_first_tier(fabric))
+        let turn = move || is_heavy.then(|| Turn::take(Some(shape)));
+        let prefix =
+            shape.kernel.map_or(fabric.name().into(), |it| format!("linux-{}", it.kernel()));
+        let is_in_first_tier = scenario.is_in_first_tier(fabric) && shape.kernel.is_none();
+        trial(&format!("{prefix}::"), scenario.path, turn, move || scenario.run(fabric, shape))
+            .with_ignored_flag(only_first_tier && !is_in_first_tier)
     });
     let mut trials: Vec<_> = standalone.chain(scenarios).collect();
     if let Some(filters) = arguments.filter.take_if(|filter| filter.contains(',')) {
@@ -124,12 +134,17 @@ pub fn run(standalone: &[Standalone], modules: &[&'static [Scenario]]) -> ExitCo
 
 /// Spreads each kind of host evenly over the run, so that scenarios seldom wait for the same ones.
 /// Guests change their devices once, half-way through.
-fn in_order(modules: &[&'static [Scenario]]) -> Vec<(&'static Scenario, Fabric)> {
+fn in_order(modules: &[&'static [Scenario]]) -> Vec<(&'static Scenario, Fabric, Shape)> {
     let mut kinds = BTreeMap::<_, Vec<_>>::new();
     for &fabric in EVERY {
         for it in modules.iter().copied().flatten().filter(|it| it.fabrics.contains(&fabric)) {
             let guests = (fabric != Fabric::Native).then(|| it.shape());
-            kinds.entry(guests).or_default().push((it, fabric));
+            kinds.entry(guests).or_default().push((it, fabric, it.shape()));
+        }
+    }
+    for it in modules.iter().copied().flatten().filter(|it| it.runs_on_old_kernels()) {
+        for shape in OldSystem::ALL.map(|system| Shape { kernel: Some(system), ..it.shape() }) {
+            kinds.entry(Some(shape)).or_default().push((it, Fabric::Rxe, shape));
         }
     }
     let mut placed = Vec::new();
@@ -166,6 +181,10 @@ fn check_and_tidy(host: &Host) -> Result<()> {
         host.run("test ! -e /sys/class/net/rct0")
     })?;
     host.check_kernel()?;
+    if host.plan().fabric != Fabric::Native {
+        // The socket of a killed sender would go on sending into the next scenario's tunnel.
+        host.run("ss -Kt dst 198.51.100.0/24 or dst '[2001:db8::/64]'")?;
+    }
     host.run("rm -rf ./*").map(drop)
 }
 

@@ -14,6 +14,7 @@
 mod admission;
 mod bench;
 mod buffers;
+mod cards;
 mod compatibility;
 mod connections;
 mod control;
@@ -24,21 +25,27 @@ mod guests;
 mod harness;
 mod healing;
 mod icmp;
+mod kernels;
 mod lanes;
 mod matrix;
 mod mesh;
+mod mishaps;
+mod networks;
 mod odd;
 mod operator;
+mod packages;
 mod paths;
 mod queues;
 mod reload;
+mod service;
+mod setup;
 mod startup;
 mod support;
 mod top;
 
 fn main() -> std::process::ExitCode {
     harness::run(
-        operator::TESTS,
+        &[operator::TESTS, service::TESTS, packages::TESTS].concat(),
         &[
             matrix::SCENARIOS,
             buffers::SCENARIOS,
@@ -50,6 +57,11 @@ fn main() -> std::process::ExitCode {
             icmp::SCENARIOS,
             admission::SCENARIOS,
             paths::SCENARIOS,
+            setup::SCENARIOS,
+            cards::SCENARIOS,
+            networks::SCENARIOS,
+            mishaps::SCENARIOS,
+            kernels::SCENARIOS,
             healing::SCENARIOS,
             reload::SCENARIOS,
             control::SCENARIOS,

@@ -6,7 +6,7 @@ use rctun_lab::{Config, Daemon, Fabric, Host};
 
 use crate::harness::scenarios;
 use crate::support::{
-    both_families, defaults, is_native, mesh, offloads_tunnels, wait_connections,
+    both_families, defaults, is_native, kernel, mesh, offloads_tunnels, wait_connections,
 };
 
 scenarios![
@@ -34,7 +34,7 @@ fn matrix(a: &Host, b: &Host, mebibytes: u32) -> Result<()> {
 }
 
 /// Runs the matrix, which must cost no connection and no packet.
-fn run<'a>(
+pub fn run<'a>(
     [a, b]: [&'a Host; 2],
     mebibytes: u32,
     adjust: impl Fn(&Host, Config) -> Config,
@@ -60,8 +60,12 @@ fn with_the_defaults(a: &Host, b: &Host) -> Result<()> {
     };
     status.expect("/devices/0/kind", kind)?;
     status.expect("/peers/0/connections/0/transport", transport)?;
+    status.expect("/peers/0/connections/0/kind", kind)?;
+    status.expect("/peers/0/connections/0/port", 1)?;
+    status.expect("/peers/0/connections/0/path_mtu", (kind == "RoCE").then_some(4096))?;
     status.expect("/peers/0/mtu", 65_520)?;
-    let mut offloads = vec!["checksum", "tso", "uso"];
+    let mut offloads = vec!["checksum", "tso"];
+    offloads.extend((kernel(a)? >= 602).then_some("uso"));
     offloads.extend(offloads_tunnels(a)?.then_some("udp-tunnel"));
     status.expect("/peers/0/offloads", offloads)?;
     status.expect("/peers/0/traffic/tx_writes", 0)?;

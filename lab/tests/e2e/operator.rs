@@ -12,16 +12,15 @@ use crate::support::{exits_with, mentions_all};
 
 pub const TESTS: &[Standalone] = standalone![
     from_the_package_to_its_removal,
-    both_packages_hold_the_same_working_files,
     each_thing_that_a_host_lacks_is_named_with_its_fix,
 ];
 
 const README: &str = include_str!("../../../README.md");
 const AS_NOBODY: &str = "setpriv --reuid nobody --regid nogroup --clear-groups";
-const UNIT: &str = "rctun@rct0";
+pub const UNIT: &str = "rctun@rct0";
 
 /// Runs a script on the machine itself, in `folder`.
-fn locally(folder: &Path, script: &str) -> Result<String> {
+pub fn locally(folder: &Path, script: &str) -> Result<String> {
     let output = Command::new("bash")
         .args(["-e", "-o", "pipefail", "-c", script])
         .current_dir(folder)
@@ -32,37 +31,17 @@ fn locally(folder: &Path, script: &str) -> Result<String> {
     Ok(String::from_utf8(output.stdout)?)
 }
 
-fn package(folder: &Path, format: &str) -> Result<PathBuf> {
+pub fn package(folder: &Path, format: &str) -> Result<PathBuf> {
     let script = format!(r#""$CHECKOUT/scripts/package" --binary "$BINARY" --output . {format}"#);
     Ok(locally(folder, &script)?.trim_end().into())
 }
 
-fn property(host: &Host, name: &str) -> Result<String> {
+pub fn property(host: &Host, name: &str) -> Result<String> {
     Ok(host.run(&format!("systemctl show --value -p {name} {UNIT}"))?.trim().to_owned())
 }
 
-fn reaches_b(a: &Host) -> Result<()> {
+pub fn reaches_b(a: &Host) -> Result<()> {
     eventually("a ping", || a.run("rctun wait rct0 && ping -c 1 -W 5 198.51.100.2")).map(drop)
-}
-
-fn both_packages_hold_the_same_working_files() -> Result<()> {
-    let folder = tempfile::tempdir()?;
-    let run = |script| locally(folder.path(), script);
-    package(folder.path(), "deb rpm")?;
-    run("dpkg-deb -x ./*.deb deb && mkdir rpm && rpm2archive - <./*.rpm | tar -xz -C rpm")?;
-    run("diff -r -x zsh deb rpm && diff deb/usr/share/zsh/*/_rctun rpm/usr/share/zsh/*/_rctun")?;
-    let libraries = ["libibverbs", "librdmacm", "rdma-core"];
-    mentions_all(&run("rpm -qpR ./*.rpm")?, &libraries)?;
-    let depends = run("dpkg-deb -f ./*.deb Depends")?;
-    mentions_all(&depends, &libraries)?;
-    mentions_all(&depends, &["ibverbs-providers"])?;
-
-    run("cd deb/usr/share; bash -n bash-completion/*/rctun; zsh -n zsh/*/_rctun")?;
-    let completed = run("fish -N -c 'source deb/usr/share/fish/*/*; complete -C \"rctun doc\"'")?;
-    mentions_all(&completed, &["doctor"])?;
-    run("find deb/usr/share/man -type f | xargs -n 1 mandoc -Tlint -Werror >&2")?;
-    mentions_all(&run("zcat deb/usr/share/man/man8/rctun.8.gz")?, &["EXIT STATUS", "doctor"])?;
-    mentions_all(&run("zcat deb/usr/share/man/man5/rctun.toml.5.gz")?, &["[tuning]", "keepalive"])
 }
 
 fn from_the_package_to_its_removal() -> Result<()> {
@@ -234,7 +213,7 @@ fn a_hung_lane_gets_the_daemon_restarted(a: &Host, _: &Host) -> Result<()> {
     a.run(&format!("systemctl stop {UNIT}; rm {drop_in}; systemctl daemon-reload")).map(drop)
 }
 
-fn await_successor(a: &Host, pid: &str) -> Result<()> {
+pub fn await_successor(a: &Host, pid: &str) -> Result<()> {
     let is_new = format!("rctun status rct0 --json | jq -e '.pid != {pid}'");
     eventually("a new daemon", || a.run(&is_new))?;
     reaches_b(a)

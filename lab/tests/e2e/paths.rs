@@ -1,13 +1,11 @@
 //! Several devices and endpoints, and the choice between them.
 
-use std::collections::BTreeSet;
-
 use anyhow::{Result, ensure};
 use rctun_lab::traffic::{Transfer, reach};
 use rctun_lab::{Config, Daemon, Fabric, Host, eventually};
 
 use crate::harness::scenarios;
-use crate::support::{Iperf, is_native, mentions, mesh, ping_both, wait_connections};
+use crate::support::{Iperf, is_native, mentions, mesh, ping_both, wait_connections, wait_spread};
 
 scenarios![
     EVERY Pair(lanes_spread_fail_over_and_go_back),
@@ -22,16 +20,8 @@ scenarios![
 
 /// Waits until the working connections to `peer` are on exactly these wires.
 fn wait_on_wires(daemon: &Daemon, peer: &Host, wires: &[u8]) -> Result<()> {
-    let wanted: BTreeSet<_> = wires.iter().map(|&wire| peer.address(wire).to_string()).collect();
-    daemon.wait_for(&format!("connections on {wanted:?}"), |status| {
-        let connections = status.peer(peer.name())?.list("/connections")?;
-        let working = connections.iter().filter(|it| it["stalled"] == false);
-        let found: BTreeSet<_> = working
-            .filter_map(|it| Some(it["remote"].as_str()?.split(':').next()?.to_owned()))
-            .collect();
-        ensure!(found == wanted, "they are on {found:?}");
-        Ok(())
-    })
+    let wanted = Vec::from_iter(wires.iter().map(|&wire| peer.address(wire).to_string()));
+    wait_spread(daemon, peer, "remote", &Vec::from_iter(wanted.iter().map(String::as_str)))
 }
 
 fn lanes_spread_fail_over_and_go_back(a: &Host, b: &Host) -> Result<()> {

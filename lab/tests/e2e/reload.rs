@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use anyhow::{Result, ensure};
 use rctun_lab::traffic::{ping, reach};
-use rctun_lab::{Config, Daemon, Host, Signal, eventually};
+use rctun_lab::{Config, Daemon, Host, PATIENCE, Signal, eventually};
 
 use crate::harness::scenarios;
 use crate::support::{Iperf, connects, defaults, mentions, mesh, ping_both, refused, wait_lost};
@@ -97,5 +97,10 @@ fn settings_that_need_a_restart_are_named(a: &Host, b: &Host) -> Result<()> {
     mentions(&output.stderr, "restart")?;
     mentions(&output.stderr, "lanes")?;
     ensure!(on_a.status()?.list("/lanes")?.len() == 1, "the lanes changed");
+    mentions(&a.run("rctun status")?, "waiting for a restart: tuning.lanes")?;
+    let doctor = a.try_run(&format!("rctun doctor {}", Daemon::FILE), PATIENCE)?;
+    mentions(&doctor.stdout, "wait for a restart: tuning.lanes")?;
+    on_a.reload(on_a.config().tuning("lanes", 1))?;
+    ensure!(on_a.status()?.list("/needs_restart")?.is_empty());
     ping(a, b.tunnel(), "")
 }

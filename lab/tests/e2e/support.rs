@@ -1,5 +1,6 @@
 //! Steps that many scenarios share.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use anyhow::{Result, ensure};
@@ -39,9 +40,43 @@ pub fn is_native(host: &Host) -> bool {
     host.plan().fabric == Fabric::Native
 }
 
-/// Whether the host's TUN driver offloads UDP tunnels, as it does since Linux 6.17.
+/// The host's version of Linux, as 612 for 6.12.
+pub fn kernel(host: &Host) -> Result<u32> {
+    host.read("uname -r | awk -F '[.-]' '{ print $1 * 100 + $2 }'")
+}
+
+/// Whether the host's TUN driver offloads UDP tunnels.
 pub fn offloads_tunnels(host: &Host) -> Result<bool> {
-    Ok(host.read::<u32>("uname -r | awk -F '[.-]' '{ print $1 * 100 + $2 }'")? >= 617)
+    Ok(kernel(host)? >= 617)
+}
+
+/// Gives all of `hosts` the same new key.
+pub fn share_a_key(hosts: &[&Host]) -> Result<()> {
+    let key = hosts[0].run("rctun genkey")?;
+    hosts.iter().try_for_each(|host| give_keys(host, &[&key]))
+}
+
+/// Waits until the working connections to `peer` have exactly these values of `field`.
+pub fn wait_spread(daemon: &Daemon, peer: &Host, field: &str, values: &[&str]) -> Result<()> {
+    daemon.wait_for(&format!("connections with {values:?}"), |status| {
+        let connections = status.peer(peer.name())?.list("/connections")?;
+        let working = connections.iter().filter(|it| it["stalled"] == false);
+        let found =
+            BTreeSet::from_iter(working.filter_map(|it| it[field].as_str()?.split(':').next()));
+        ensure!(found == values.iter().copied().collect(), "they have {found:?}");
+        Ok(())
+    })
+}
+
+/// Drops the packets that come in and match `rule`, until [`unblock`].
+pub fn block(host: &Host, rule: &str) -> Result<()> {
+    let chain = "add chain inet lab in { type filter hook prerouting priority 0; }";
+    host.run(&format!("nft 'add table inet lab; {chain}; add rule inet lab in {rule} drop'"))
+        .map(drop)
+}
+
+pub fn unblock(host: &Host) -> Result<()> {
+    host.run("nft delete table inet lab").map(drop)
 }
 
 pub fn both_families(host: &Host) -> [IpAddr; 2] {

@@ -1,0 +1,165 @@
+//! What real cards and the hosts around them do, as far as a software device can be made to.
+
+use anyhow::{Result, ensure};
+use rctun_lab::traffic::{Transfer, reach};
+use rctun_lab::{Config, Daemon, Host, eventually, in_parallel};
+
+use crate::harness::scenarios;
+use crate::support::{
+    block, flood, keyed, mentions, mesh, ping_both, share_a_key, unblock, wait_connections,
+    wait_spread,
+};
+
+scenarios![
+    VERBS Pair(a_zero_guid_is_named_and_crashes_nothing),
+    RXE Pair(a_call_with_too_large_a_path_mtu_is_refused),
+    VERBS Pair(a_listener_follows_its_address_to_another_device),
+    VERBS Pair(a_port_that_goes_down_is_left_at_once),
+    RXE Pair(the_ack_timeout_decides_when_a_send_is_repeated),
+    RXE Pair(reserved_huge_pages_are_left_alone),
+    RXE Pair(raw_rdma_is_measured_in_the_tunnels_traffic_class),
+];
+
+fn a_zero_guid_is_named_and_crashes_nothing(a: &Host, b: &Host) -> Result<()> {
+    const PROGRAM: &str = "env LD_PRELOAD=/opt/lab/libzero_guid.so rctun";
+    let mut on_a = Daemon::start_program(a, PROGRAM, Config::mesh(a, [b]))?;
+    on_a.wait_for("the cause", |status| {
+        status.expect_words("/warnings", "node GUID of zero")?;
+        status.expect_words("/peers/0/last_error", "rebind its driver")
+    })?;
+    on_a.stop()?;
+    on_a = Daemon::start_program(a, PROGRAM, Config::mesh(a, [b]).interface("transport", "auto"))?;
+    let _on_b = Daemon::start(b, Config::mesh(b, [a]).interface("transport", "auto"))?;
+    wait_spread(&on_a, b, "transport", &["tcp"])?;
+    ping_both(a, b)
+}
+
+/// At first only the node with the larger MTU can call.
+fn a_call_with_too_large_a_path_mtu_is_refused(a: &Host, b: &Host) -> Result<()> {
+    share_a_key(&[a, b])?;
+    for (large, small) in [(a, b), (b, a)] {
+        small.run("ip link set eth0 mtu 1500")?;
+        let config = |host| keyed(host, Config::mesh(host, [a, b]));
+        let mut on_small = Daemon::start(small, config(small).peer(large, "endpoint", ()))?;
+        let on_large = Daemon::start(large, config(large))?;
+        for daemon in [&on_small, &on_large] {
+            let both = "have 4096 bytes, and the other port takes 1024";
+            daemon.wait_for("a refusal", |status| status.expect_words("/last_refusal", both))?;
+        }
+        on_small.reload(config(small))?;
+        wait_connections(&on_large, small, 1, |it| it.expect("/path_mtu", 1024))?;
+        Transfer::run(large, small, small.tunnel(), 1)?;
+        small.run("ip link set eth0 mtu 9000")?;
+    }
+    Ok(())
+}
+
+/// As when a bond fails over, the address is never absent. Only a can call.
+fn a_listener_follows_its_address_to_another_device(a: &Host, b: &Host) -> Result<()> {
+    share_a_key(&[a, b])?;
+    let address = |host: &Host| format!("203.0.113.{}", 200 + host.number());
+    let on_wire = |verb, wire| {
+        in_parallel([a, b], |host| {
+            host.run(&format!("ip address {verb} {}/26 dev eth{wire}", address(host)))
+        })
+    };
+    on_wire("add", 0)?;
+    let config =
+        keyed(b, Config::mesh(b, [a])).peer(a, "endpoint", ()).interface("listen", address(b));
+    let on_b = Daemon::start(b, config)?;
+    let listens_on = |wire| {
+        let device = format!("{}{wire}", a.plan().fabric.name());
+        on_b.wait_for("the listener", |status| status.expect("/listeners/0/device", &*device))
+    };
+    listens_on(0)?;
+    on_wire("add", 1)?;
+    on_wire("del", 0)?;
+    listens_on(1)?;
+    let _on_a = Daemon::start(a, keyed(a, Config::mesh(a, [b])).peer(b, "endpoint", address(b)))?;
+    reach(a, b.tunnel())?;
+    on_wire("del", 1).map(drop)
+}
+
+/// No timeout is short enough to have done it.
+fn a_port_that_goes_down_is_left_at_once(a: &Host, b: &Host) -> Result<()> {
+    let [on_a, _on_b] = mesh([a, b], |_, config| {
+        let both = |host: &Host| [0, 1].map(|wire| host.address(wire).to_string());
+        let config = config
+            .tuning("stall-timeout", 600)
+            .tuning("dead-timeout", 900)
+            .tuning("ack-timeout", 24);
+        config.peer(a, "endpoint", both(a)).peer(b, "endpoint", both(b))
+    })?;
+    let [first, second] = [0, 1].map(|wire| format!("{}{wire}", a.plan().fabric.name()));
+    wait_spread(&on_a, b, "device", &[&first, &second])?;
+    a.run("ip link set eth0 down")?;
+    wait_connections(&on_a, b, 2, |it| it.expect("/device", &*second))?;
+    mentions(&on_a.log()?, &format!("port 1 of {first} went down"))?;
+    reach(a, b.tunnel())?;
+    a.run("ip link set eth0 up")?;
+    eventually("the log", || mentions(&on_a.log()?, &format!("port 1 of {first} is active")))?;
+    reach(a, b.address(0))
+}
+
+/// b has the first send outstanding, and a gives up first all the same.
+/// Soft-RoCE takes a retry count of 7 for no limit, so its retries are counted, and not its end.
+fn the_ack_timeout_decides_when_a_send_is_repeated(a: &Host, b: &Host) -> Result<()> {
+    let _daemons = mesh([a, b], |host, config| {
+        config
+            .tuning("keepalive", false)
+            .tuning("ack-timeout", if host.name() == "a" { 16 } else { 26 })
+    })?;
+    ping_both(a, b)?;
+    let retries = |host: &Host| {
+        host.read::<u64>("cat /sys/class/infiniband/rxe0/ports/1/hw_counters/completer_retry_err")
+    };
+    [a, b].into_iter().try_for_each(|host| block(host, "udp dport 4791"))?;
+    let before = [retries(a)?, retries(b)?];
+    let _floods = [flood(b, a)?, flood(a, b)?];
+    eventually("a to repeat its sends", || {
+        ensure!(retries(a)? >= before[0] + 10, "it has not");
+        Ok(())
+    })?;
+    ensure!(retries(b)? == before[1], "b has repeated its sends too");
+    [a, b].into_iter().try_for_each(unblock)
+}
+
+/// The cgroup forbids them, as a container's does, and a first touch would raise SIGBUS.
+fn reserved_huge_pages_are_left_alone(a: &Host, b: &Host) -> Result<()> {
+    a.run(
+        "sysctl -q vm.nr_hugepages=32; mount -t cgroup2 none /sys/fs/cgroup; cd /sys/fs/cgroup
+         echo +hugetlb >cgroup.subtree_control; mkdir box; echo 0 >box/hugetlb.2MB.max",
+    )?;
+    let in_box = "bash -c 'echo $$ >/sys/fs/cgroup/box/cgroup.procs; exec rctun \"$@\"' -";
+    let mut on_a = Daemon::start_program(a, in_box, Config::mesh(a, [b]))?;
+    let _on_b = Daemon::start(b, Config::mesh(b, [a]))?;
+    on_a.wait_up()?;
+    Transfer::run(b, a, a.tunnel(), 2)?;
+    ensure!(
+        a.read::<u32>(
+            "awk '/HugePages_(Free|Rsvd)/ { n = $2 - n } END { print -n }' /proc/meminfo"
+        )? == 32
+    );
+    on_a.stop()?;
+    a.run("rmdir /sys/fs/cgroup/box; umount /sys/fs/cgroup; sysctl -q vm.nr_hugepages=0").map(drop)
+}
+
+/// The idle tunnel sends no packet as long as those that are counted.
+fn raw_rdma_is_measured_in_the_tunnels_traffic_class(a: &Host, b: &Host) -> Result<()> {
+    let _daemons = mesh([a, b], |_, config| config.tuning("tos", 0x68))?;
+    let server = b.spawn("exec rctun bench --server")?;
+    eventually("the server", || mentions(&server.peek()?.stdout, "Listening"))?;
+    for (flag, dscp) in [("", 26), ("--tos 40", 10)] {
+        in_parallel([a, b], |host| {
+            host.run(&format!(
+                "nft 'add table ip lab; add chain ip lab in {{ type filter hook input priority 0; }};
+                      add rule ip lab in udp dport 4791 ip length > 4000 ip dscp {dscp} counter'"
+            ))
+        })?;
+        a.run(&format!("rctun bench b --only rdma --seconds 0.2 {flag}"))?;
+        in_parallel([a, b], |host| {
+            host.run("nft list table ip lab | grep 'packets [1-9]'; nft delete table ip lab")
+        })?;
+    }
+    Ok(())
+}
