@@ -12,13 +12,12 @@ pub struct Mailbox<T> {
     sender: Sender<T>,
 }
 
-pub struct Sender<T>(Arc<(mpsc::Sender<T>, EventFd)>);
+pub struct Sender<T>(Arc<(mpsc::Sender<T>, Bell)>);
 
 impl<T> Mailbox<T> {
     pub fn new() -> io::Result<Self> {
-        let signal = EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC)?;
         let (sender, receiver) = mpsc::channel();
-        Ok(Self { receiver, sender: Sender(Arc::new((sender, signal))) })
+        Ok(Self { receiver, sender: Sender(Arc::new((sender, Bell::new()?))) })
     }
 
     pub fn sender(&self) -> Sender<T> {
@@ -41,7 +40,7 @@ impl<T> Mailbox<T> {
 
     /// Makes the descriptor unreadable until the next send. Take all messages after this.
     pub fn acknowledge(&self) {
-        let _ = self.sender.0.1.read();
+        self.sender.0.1.acknowledge();
     }
 }
 
@@ -54,10 +53,35 @@ impl<T> AsFd for Mailbox<T> {
 impl<T> Sender<T> {
     /// Drops the message if the mailbox is gone, which happens only while the daemon stops.
     pub fn send(&self, message: T) {
-        let (sender, signal) = &*self.0;
+        let (sender, bell) = &*self.0;
         if sender.send(message).is_ok() {
-            // This fails only when the counter is full, and then it is readable already.
-            let _ = signal.write(1);
+            bell.ring();
         }
+    }
+}
+
+/// Wakes a thread that sleeps in `poll`, without a message. Ringing allocates nothing.
+#[derive(Clone)]
+pub struct Bell(Arc<EventFd>);
+
+impl Bell {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self(Arc::new(EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC)?)))
+    }
+
+    pub fn ring(&self) {
+        // This fails only when the counter is full, and then it is readable already.
+        let _ = self.0.write(1);
+    }
+
+    /// Makes the descriptor unreadable until the next ring.
+    pub fn acknowledge(&self) {
+        let _ = self.0.read();
+    }
+}
+
+impl AsFd for Bell {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
     }
 }

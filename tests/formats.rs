@@ -38,6 +38,9 @@ fn a_config_with_every_key_keeps_its_meaning() {
         key_file: Some("/etc/rctun/cluster.key".into()),
         table: Some(100),
         broadcast: false,
+        next_hops: false,
+        source_check: false,
+        floating: all(&["198.51.100.200/29", "2001:db8::f/128"]),
     };
     let peer = Peer {
         name: "B.example".into(),

@@ -102,6 +102,9 @@ fn interface(page: &mut Page, status: &Status) {
     s.add("needs_restart", status.needs_restart.len(), "Settings that wait for a restart.");
     s.add("pool_bytes", status.pool_bytes, "The size of all buffer pools and rings.");
     s.add("queue_pairs", status.queue_pairs, "Queue pairs in existence.");
+    s.add("next_hop_routes", status.next_hop_routes, "Prefixes routed through a gateway.");
+    s.add("route_dumps_total", status.route_dumps, "Times that all routes were read anew.");
+    s.add("floating_addresses", status.floating.len(), "Floating addresses that this node claims.");
     s.add("kernel_drops_total", status.kernel_drops, "Packets that a full TUN queue dropped.");
     s.add("log_drops_total", status.log_drops, "Log lines dropped because the reader was slow.");
     for (reason, count) in &status.drops {
@@ -157,6 +160,10 @@ fn peer(mut s: Scope<'_>, peer: &Peer) {
         s.add("peer_round_trip_seconds", seconds, "The latest round trip, from lane to lane.");
     }
     s.add("peer_problems", peer.problems.len(), "Mistakes in the set-up that calls have shown.");
+    s.add("peer_floating_addresses", peer.floating.len(), "Floating addresses that go to it.");
+    if let Some(groups) = &peer.groups {
+        s.add("peer_groups", groups.len(), "Multicast groups that it has joined.");
+    }
     let queue = &peer.queue;
     s.add("peer_queue_bytes", queue.bytes, "Bytes in the flow queues.");
     s.add("peer_queue_delay_seconds", queue.delay_seconds, "The mean wait there of late.");

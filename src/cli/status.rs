@@ -164,6 +164,11 @@ fn render(status: &Status) -> String {
     let mut page = Page::default();
     page.heading(BOLD, "interface", &status.interface);
     page.field("addresses", join(&status.addresses));
+    page.field("floating", join(&status.floating));
+    page.field("groups", join(status.groups.iter().flatten()));
+    if status.next_hop_routes > 0 {
+        page.field("routes via peers", status.next_hop_routes.to_string());
+    }
     page.field("mtu", mtu(status.mtu, &status.offloads));
     let uptime = duration(status.uptime_seconds);
     page.field("daemon", format!("version {}, pid {}, up {uptime}", status.version, status.pid));
@@ -265,6 +270,8 @@ fn peer(page: &mut Page, peer: &Peer) {
     }
     page.styled("waiting for the address of", WARN, &join(&peer.unresolved));
     page.field("allowed ips", join(&peer.allowed_ips));
+    page.field("floating", join(&peer.floating));
+    page.field("groups", join(peer.groups.iter().flatten()));
     let mut paths = BTreeMap::<_, Vec<_>>::new();
     for each in &peer.connections {
         let path = (&each.transport, &each.device, each.port, each.local.ip(), each.remote.ip());

@@ -50,6 +50,8 @@ fn check_ipv6_mtu(prefixes: &[IpNet], mtu: u16) -> Result<(), String> {
 fn interface(interface: &Interface, table: &Table<'_>) -> Result<(), Error> {
     let addresses = &interface.addresses;
     check_ipv6_mtu(addresses, interface.mtu).map_err(|problem| table.error("address", problem))?;
+    check_ipv6_mtu(&interface.floating, interface.mtu)
+        .map_err(|problem| table.error("floating", problem))?;
     for (index, address) in addresses.iter().map(IpNet::addr).enumerate() {
         if addresses[..index].iter().any(|earlier| earlier.addr() == address) {
             return Err(table.error("address", format!("{address} is listed twice")));

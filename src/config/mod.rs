@@ -120,8 +120,14 @@ pub struct Interface {
     pub key_file: Option<PathBuf>,
     /// `table`: the routing table for the peers' prefixes. `"main"` is 254, and `"off"` is none.
     pub table: Option<u32>,
-    /// `broadcast`: whether broadcast and multicast packets are copied to every peer.
+    /// `broadcast`: whether broadcast and multicast packets are sent to peers.
     pub broadcast: bool,
+    /// `next-hops`: whether the gateways of the kernel's routes choose peers.
+    pub next_hops: bool,
+    /// `source-check`: whether a packet's source must route back to its sender.
+    pub source_check: bool,
+    /// `floating`: the addresses that may move between nodes. Without host bits.
+    pub floating: Vec<IpNet>,
     /// `netns`: the file of the network namespace that gets the interface.
     pub netns: Option<PathBuf>,
 }
@@ -146,6 +152,9 @@ impl Interface {
             key_file: None,
             table: Some(254),
             broadcast: true,
+            next_hops: true,
+            source_check: true,
+            floating: Vec::new(),
         }
     }
 

@@ -28,6 +28,9 @@ pub const INTERFACE_KEYS: &[&str] = &[
     "key-file",
     "table",
     "broadcast",
+    "next-hops",
+    "source-check",
+    "floating",
     "netns",
 ];
 pub const PEER_KEYS: &[&str] = &["endpoint", "allowed-ips", "transport", "setup"];
@@ -50,7 +53,7 @@ pub const TUNING_KEYS: &[&str] = &[
     "dead-timeout",
 ];
 
-/// The most entries of `address`, and of `listen`.
+/// The most entries of `address`, of `listen` and of `floating`.
 const MAX_ADDRESSES: usize = 256;
 const MAX_ALLOWED_IPS: usize = 65_536;
 /// What fits a `cpu_set_t`.
@@ -100,6 +103,9 @@ fn interface(table: &Table<'_>, path: &Path) -> Result<Interface, Error> {
         key_file: table.get("key-file", text(|name| key_file(name, table.file_of("key-file"))))?,
         table: table.get("table", routing_table)?.unwrap_or(default.table),
         broadcast: table.get("broadcast", boolean)?.unwrap_or(default.broadcast),
+        next_hops: table.get("next-hops", boolean)?.unwrap_or(default.next_hops),
+        source_check: table.get("source-check", boolean)?.unwrap_or(default.source_check),
+        floating: table.get("floating", set(MAX_ADDRESSES, value::network))?.unwrap_or_default(),
         ..default
     })
 }

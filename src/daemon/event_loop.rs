@@ -8,12 +8,15 @@ use nix::poll::{PollFd, PollFlags, poll};
 
 use super::Daemon;
 use super::socket::{Request, Response};
-use crate::host::{Signal, resolver, systemd};
+use crate::host::{Changes, Signal, resolver, systemd};
 use crate::lane::thread::timeout;
 use crate::link::timers::FIRST_RETRY;
 
 /// How long connections get to close when the daemon stops. The kernel closes what is left.
 const STOP_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// The least time between two readings of the multicast groups, each of which may go to every peer.
+const GROUPS_PAUSE: Duration = Duration::from_millis(20);
 
 /// A source of work whose cost grows with the peers. After serving it, the loop ignores it for a
 /// multiple of the time that took, so that it cannot crowd out the connections.
@@ -52,8 +55,9 @@ fn wait<const N: usize>(fds: [Option<BorrowedFd>; N], deadline: Instant) -> [boo
 impl Daemon {
     pub(super) fn serve(mut self) {
         // A change of the host makes calls due, which must not happen more often than retries do.
-        let [mut host, mut names, mut clients] = [FIRST_RETRY, Duration::ZERO, Duration::ZERO]
-            .map(|shortest_pause| Throttle { pause_ends: Instant::now(), shortest_pause });
+        let [mut host, mut names, mut clients, mut groups] =
+            [FIRST_RETRY, Duration::ZERO, Duration::ZERO, GROUPS_PAUSE]
+                .map(|shortest_pause| Throttle { pause_ends: Instant::now(), shortest_pause });
         loop {
             let now = Instant::now();
             let busy = self.node.turn(now);
@@ -62,9 +66,9 @@ impl Daemon {
             }
             self.reconcile(now);
 
-            let pauses = [&host, &names, &clients].map(|source| source.paused_until(now));
+            let pauses = [&host, &names, &clients, &groups].map(|source| source.paused_until(now));
             let due = pauses.into_iter().flatten().chain(self.node.deadline());
-            let due = due.fold(self.reconciler.due, Ord::min);
+            let due = due.chain(self.follower.deadline()).fold(self.reconciler.due, Ord::min);
             let [lanes, rdma, tcp, manual] = self.node.fds().map(Some);
             let fds = [
                 Some(self.signals.as_fd()),
@@ -72,12 +76,14 @@ impl Daemon {
                 self.interface.outside_fd().filter(|_| pauses[0].is_none()),
                 pauses[1].is_none().then(|| self.names.as_fd()),
                 pauses[2].is_none().then(|| self.server.fd()),
+                pauses[3].is_none().then(|| self.follower.groups_changed.as_fd()),
+                self.follower.fd(),
                 lanes,
                 rdma,
                 tcp,
                 manual,
             ];
-            let [signalled, changed, changed_outside, resolved, asked, ..] =
+            let [signalled, changed, changed_outside, resolved, asked, joined, notified, ..] =
                 wait(fds, if busy { now } else { due });
 
             if signalled {
@@ -88,8 +94,16 @@ impl Daemon {
                     }
                 }
             }
+            self.follow_interface(notified, Instant::now());
             if changed || changed_outside {
-                host.run(|now| self.host_changed(now));
+                // Most notifications on a router change nothing here, and earn no pause.
+                let changes = self.interface.changes();
+                if changes != Changes::default() {
+                    host.run(|now| self.host_changed(changes, now));
+                }
+            }
+            if joined {
+                groups.run(|_| self.follower.announce_groups(&mut self.node));
             }
             if resolved {
                 names.run(|now| self.names_resolved(now));
@@ -117,6 +131,7 @@ impl Daemon {
             status
                 .warnings
                 .extend(self.reconciler.warnings().chain(&self.interface.warnings).cloned());
+            self.follower.report(&mut status);
             status.config = Some(self.source.origin(self.node.config()));
             status.needs_restart.clone_from(&self.needs_restart);
             self.server.reply(&want_status, &Response::Status(Box::new(status)));

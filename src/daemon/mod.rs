@@ -2,6 +2,7 @@
 //! control socket, and starts the lanes.
 
 mod event_loop;
+mod follow;
 pub mod node;
 mod reconcile;
 mod reload;
@@ -13,6 +14,7 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::Instant;
 
+use self::follow::Follower;
 use self::node::{Fabrics, Node, Parts};
 use self::reconcile::Reconciler;
 use self::socket::Server;
@@ -60,6 +62,7 @@ struct Daemon {
     signals: Signals,
     names: Mailbox<Answer>,
     reconciler: Reconciler,
+    follower: Follower,
     /// The settings that the last reload changed in vain.
     needs_restart: Vec<String>,
 }
@@ -84,11 +87,13 @@ impl Daemon {
 
         let now = Instant::now();
         let events = Mailbox::new().map_err(system("create a mailbox"))?;
+        let mut follower = Follower::new(now).map_err(system("create a mailbox"))?;
         let (mut lanes, mut handles) = (Vec::new(), Vec::new());
         for index in 0..sizing::lane_count_here(&config) {
-            let (lane, handle) =
+            let (mut lane, handle) =
                 Lane::new(index, &config.tuning, interface.queue()?, events.sender(), now)
                     .map_err(system("map the send buffers"))?;
+            lane.ring_when_groups_change(follower.groups_changed.clone());
             lanes.push(lane);
             handles.push(handle);
         }
@@ -109,7 +114,8 @@ impl Daemon {
             page_size: page_size(),
             seed,
         };
-        let node = Node::new(parts, now);
+        let mut node = Node::new(parts, now);
+        follower.start(&interface, &mut node);
         // Only now, with the routes in their mailboxes, may the lanes read their first packets.
         let lanes = lanes.into_iter().map(Thread::spawn).collect::<Result<_, _>>();
         let mut daemon = Self {
@@ -121,6 +127,7 @@ impl Daemon {
             signals,
             names: Mailbox::new().map_err(system("create a mailbox"))?,
             reconciler: Reconciler::new(now),
+            follower,
             needs_restart: Vec::new(),
         };
         daemon.follow_underlay(now);

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::Daemon;
 use crate::config::Config;
 use crate::fabric::verbs::preflight;
-use crate::host::{self, Desired, HostAddress, systemd};
+use crate::host::{self, Changes, Desired, HostAddress, systemd};
 
 /// How often to retry what nothing announces, such as a new RDMA device or a failed repair.
 const INTERVAL: Duration = Duration::from_secs(1);
@@ -60,6 +60,7 @@ impl Daemon {
             self.repair();
         }
         self.node.listen(&self.reconciler.local, now);
+        self.follower.reconcile(&mut self.node);
         let ibacm = self.node.asks_for_paths().then(|| preflight::ibacm(Path::new("/"))).flatten();
         if ibacm != self.reconciler.ibacm {
             ibacm.iter().for_each(|warning| log::warn!("{warning}"));
@@ -88,8 +89,7 @@ impl Daemon {
         }
     }
 
-    pub(super) fn host_changed(&mut self, now: Instant) {
-        let changes = self.interface.changes();
+    pub(super) fn host_changed(&mut self, changes: Changes, now: Instant) {
         self.reconciler.needs_queues |= changes.deleted;
         if changes.drifted {
             self.repair();
@@ -152,6 +152,7 @@ impl Daemon {
         if self.reconciler.needs_queues {
             if self.interface.is_deleted() {
                 self.interface.recreate()?;
+                self.follower.interface_replaced();
                 systemd::store(self.interface.keeper());
             }
             for lane in &self.lanes {

@@ -88,6 +88,7 @@ impl Daemon {
         if raises_mtu {
             self.repair();
         }
+        self.follower.reconfigure(&mut self.node);
         self.follow_underlay(now);
         Ok(needs_restart)
     }

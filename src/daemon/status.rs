@@ -22,6 +22,14 @@ pub struct Status {
     pub uptime_seconds: f64,
     /// The first one is this node's identity.
     pub addresses: Vec<IpNet>,
+    /// The floating addresses that this node claims.
+    pub floating: Vec<IpAddr>,
+    /// The multicast groups that it asks its peers for, or null if it asks for all.
+    pub groups: Option<Vec<IpAddr>>,
+    /// The prefixes that the kernel routes through a gateway on the interface.
+    pub next_hop_routes: u64,
+    /// How often all of the interface's routes were read, rather than one change.
+    pub route_dumps: u64,
     pub mtu: u16,
     /// Of `checksum`, `tso`, `uso` and `udp-tunnel`, those that the TUN device hands over.
     pub offloads: Vec<String>,
@@ -47,7 +55,7 @@ pub struct Status {
     pub peers: Vec<Peer>,
     /// Dropped packets, with every reason present: `no_route`, `peer_down`, `queue_full`,
     /// `too_big`, `malformed`, `broadcast_off`, `connection_lost`, `foreign_source`, `no_buffer`,
-    /// `tun_refused`, `codel`.
+    /// `tun_refused`, `codel`, `no_listener`.
     pub drops: Reasons,
     /// For each reason that has occurred, the latest packet whose addresses could be read.
     pub last_drops: BTreeMap<String, DroppedPacket>,
@@ -170,6 +178,10 @@ pub struct Peer {
     /// The host names among those that have no address yet.
     pub unresolved: Vec<String>,
     pub allowed_ips: Vec<IpNet>,
+    /// The floating addresses whose packets go to it.
+    pub floating: Vec<IpAddr>,
+    /// The multicast groups that it has joined, or null if it gets them all.
+    pub groups: Option<Vec<IpAddr>>,
     /// Its identity, while it is connected.
     pub identity: Option<IpAddr>,
     /// Its version of rctun, while it is connected. Versions without control messages do not say.

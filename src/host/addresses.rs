@@ -31,13 +31,13 @@ pub(super) struct Address {
 
 impl Address {
     pub fn all(netlink: &Netlink) -> io::Result<Vec<Self>> {
-        netlink.dump(&Message::GetAddress(AddressMessage::default()), Self::read)
+        netlink.dump(&Message::GetAddress(AddressMessage::default()), |answer| match answer {
+            Message::NewAddress(it) => Self::read(it),
+            _ => None,
+        })
     }
 
-    fn read(message: Message) -> Option<Self> {
-        let Message::NewAddress(AddressMessage { header, attributes, .. }) = message else {
-            return None;
-        };
+    pub fn read(AddressMessage { header, attributes, .. }: AddressMessage) -> Option<Self> {
         let (mut local, mut automatic) = (None::<IpAddr>, false);
         for attribute in attributes {
             match attribute {

@@ -19,7 +19,7 @@ pub struct Desired {
     pub addresses: Vec<IpNet>,
     /// Where routes go. With `None` there are none.
     pub table: Option<u32>,
-    /// Every peer's `allowed-ips`.
+    /// Every peer's `allowed-ips`, and `floating`.
     pub prefixes: BTreeSet<IpNet>,
     /// The peers' addresses on the underlay, which must stay out of the tunnel.
     pub endpoints: Vec<IpAddr>,
@@ -33,11 +33,12 @@ impl Desired {
         let endpoints = config.peers.iter().flat_map(|peer| &peer.endpoints);
         let endpoints =
             endpoints.filter(|it| it.host.zone().is_none()).filter_map(|it| it.host.ip());
+        let allowed = config.peers.iter().flat_map(|peer| &peer.allowed_ips);
         Self {
             mtu: config.interface.mtu,
             addresses: config.interface.addresses.clone(),
             table: config.interface.table,
-            prefixes: config.peers.iter().flat_map(|peer| &peer.allowed_ips).copied().collect(),
+            prefixes: allowed.chain(&config.interface.floating).copied().collect(),
             endpoints: endpoints.collect(),
             is_isolated: config.interface.netns.is_some(),
         }

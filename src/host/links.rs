@@ -25,6 +25,8 @@ pub(super) struct Link {
     pub has_ipv6: bool,
     pub generates_link_local: bool,
     pub accepts_router_advertisements: bool,
+    /// Set by `allmulticast on`, and by a multicast router, which Linux shows since 6.1.
+    pub takes_all_multicast: bool,
     /// For a multi-queue TUN, how many descriptors it has, attached or not.
     pub descriptors: Option<u32>,
     pub dropped: u64,
@@ -51,10 +53,12 @@ impl Link {
         let up = answer.header.flags.contains(LinkFlags::Up);
         let has_carrier = answer.header.flags.contains(LinkFlags::LowerUp);
         let mut link = Self { index: answer.header.index, up, has_carrier, ..Self::default() };
+        link.takes_all_multicast = answer.header.flags.contains(LinkFlags::Allmulti);
         for attribute in answer.attributes {
             match attribute {
                 LinkAttribute::IfName(name) => link.name = name,
                 LinkAttribute::Mtu(mtu) => link.mtu = mtu,
+                LinkAttribute::AllMulticast(users) => link.takes_all_multicast |= users > 0,
                 LinkAttribute::Stats64(stats) => link.dropped = stats.tx_dropped,
                 LinkAttribute::AfSpecUnspec(families) => link.read_ipv6(&families),
                 // A TAP is of the same kind, but has Ethernet headers.
@@ -103,6 +107,13 @@ impl Link {
         request.attributes.push(attribute);
         netlink.change(Message::SetLink(request), 0)
     }
+}
+
+/// Returns once any change of a link or an address that is under way has finished. The kernel
+/// announces one before it removes the routes that depend on it, and a dump takes no lock. A request
+/// that sets nothing does.
+pub(super) fn await_changes(netlink: &Netlink, index: u32) -> io::Result<()> {
+    netlink.change(Message::SetLink(message(index)), 0)
 }
 
 fn message(index: u32) -> LinkMessage {

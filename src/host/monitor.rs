@@ -1,16 +1,18 @@
 //! Netlink notifications of other processes' changes to links, addresses and routes.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::net::IpAddr;
 
+use ipnet::IpNet;
 use netlink_packet_route::RouteNetlinkMessage as Message;
 use netlink_packet_route::link::{LinkAttribute, LinkFlags};
 
+use super::addresses::Address;
 use super::desired::Owner;
 use super::netlink::{Netlink, decode};
 use super::routes::Route;
 
-/// The most notifications read in one call: more than the socket usually holds.
+/// The most notifications read in one call.
 const BATCH: usize = 1024;
 
 /// What has changed since notifications were last read.
@@ -26,6 +28,30 @@ pub struct Changes {
     pub drifted: bool,
     /// Another interface, one of its addresses, or a route that matters to this one has changed.
     pub underlay: bool,
+}
+
+/// What the last `apply` put on the interface. Others may add and remove anything else without
+/// causing another, whose cost grows with the routes.
+#[derive(Debug, Default)]
+pub(super) struct Applied {
+    /// The addresses that this process has asked for, since older kernels keep no mark on them.
+    pub addresses: HashSet<IpNet>,
+    /// The prefixes of its routes, and its subnets.
+    pub prefixes: HashSet<IpNet>,
+    /// The prefixes that others have routed through the interface, to be named if they are lost.
+    pub foreign_routes: BTreeSet<IpNet>,
+}
+
+impl Applied {
+    /// Notes a change of somebody else's route into the interface, and returns whether it matters.
+    fn route_changed(&mut self, route: &Route, exists: bool) -> bool {
+        if !exists {
+            self.foreign_routes.remove(&route.prefix);
+        } else if route.protocol != libc::RTPROT_KERNEL {
+            self.foreign_routes.insert(route.prefix);
+        }
+        self.prefixes.contains(&route.prefix)
+    }
 }
 
 /// The multicast groups that [`read`] needs.
@@ -44,6 +70,7 @@ pub(super) fn read(
     monitor: &Netlink,
     owner: Owner,
     watched: &BTreeSet<IpAddr>,
+    applied: &mut Applied,
     own_port: u32,
 ) -> Changes {
     let mut changes = Changes::default();
@@ -51,6 +78,7 @@ pub(super) fn read(
         if message.port_number() == own_port {
             return Ok(());
         }
+        let is_new_route = message.message_type() == libc::RTM_NEWROUTE;
         let ours = match decode(message)? {
             Some(Message::NewLink(it) | Message::DelLink(it)) if it.header.index == owner.index => {
                 changes.moved |=
@@ -62,11 +90,19 @@ pub(super) fn read(
                 true
             }
             Some(Message::NewLink(_) | Message::DelLink(_)) => false,
-            Some(Message::NewAddress(it) | Message::DelAddress(it)) => {
-                it.header.index == owner.index
-            }
+            Some(Message::NewAddress(it) | Message::DelAddress(it)) => match Address::read(it) {
+                Some(it) if it.index != owner.index => false,
+                Some(it) if it.automatic || applied.addresses.contains(&it.net) => true,
+                _ => return Ok(()),
+            },
             Some(Message::NewRoute(it) | Message::DelRoute(it)) => match Route::read(it) {
-                Some(route) if route.leads_to(owner.index) || owner.owns(&route) => true,
+                Some(route) if owner.owns(&route) => true,
+                Some(route) if route.leads_to(owner.index) => {
+                    // The routes that go down with the link are the ones to name.
+                    changes.drifted |=
+                        changes.was_down || applied.route_changed(&route, is_new_route);
+                    return Ok(());
+                }
                 Some(route) if route.covers_any(watched) => false,
                 _ => return Ok(()),
             },

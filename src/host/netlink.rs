@@ -6,12 +6,13 @@ use std::io;
 use std::net::IpAddr;
 
 use netlink_packet_core::{
-    NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NetlinkBuffer, NetlinkHeader,
-    NetlinkMessage, NetlinkPayload,
+    NLM_F_ACK, NLM_F_DUMP, NLM_F_DUMP_INTR, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, NetlinkBuffer,
+    NetlinkHeader, NetlinkMessage, NetlinkPayload,
 };
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Message};
 use netlink_sys::Socket;
 use netlink_sys::protocols::NETLINK_ROUTE;
+use nix::sys::socket::{setsockopt, sockopt};
 
 /// Marks the routes and addresses that rctun made, as `proto 82`. iproute2 lists no owner for it.
 pub(super) const PROTOCOL: u8 = 82;
@@ -21,6 +22,9 @@ const BATCH: usize = 64;
 /// The kernel fills no datagram beyond 32 KiB.
 const DATAGRAM: usize = 32 << 10;
 const DUMP_ATTEMPTS: usize = 8;
+/// Room for some ten thousand notifications. The kernel takes memory only for those that wait.
+const NOTIFICATION_BUFFER: usize = 4 << 20;
+const HEADER_LEN: usize = 16;
 
 #[derive(Debug)]
 pub(super) struct Netlink {
@@ -38,6 +42,10 @@ impl Netlink {
         // Makes the kernel apply dump filters. Before Linux 4.20 this fails, and it ignores them.
         let _ = socket.set_netlink_get_strict_chk(true);
         groups.iter().try_for_each(|&group| socket.add_membership(group))?;
+        if !groups.is_empty() {
+            // This is refused in a user namespace. Bursts then cause more dumps.
+            let _ = setsockopt(&socket, sockopt::RcvBufForce, &NOTIFICATION_BUFFER);
+        }
         Ok(Self { socket, port })
     }
 
@@ -86,6 +94,29 @@ impl Netlink {
             }
         }
         Ok(self.ask(request.clone(), NLM_F_DUMP, pick)?.0)
+    }
+
+    /// Asks for every object of a kind that [`Message`] lacks, and gives `each` their payloads. The
+    /// request is `len` zeros.
+    pub fn dump_undecoded(
+        &self,
+        kind: u16,
+        len: usize,
+        mut each: impl FnMut(&[u8]),
+    ) -> io::Result<()> {
+        let mut bytes = vec![0; HEADER_LEN + len];
+        let mut request = NetlinkBuffer::new(&mut bytes);
+        request.set_length((HEADER_LEN + len).try_into().expect("a short request"));
+        request.set_message_type(kind);
+        request.set_flags(NLM_F_REQUEST | NLM_F_DUMP);
+        self.socket.send(&bytes, 0)?;
+        self.drain(usize::MAX, |message| {
+            match message.message_type() {
+                NLMSG_ERROR | NLMSG_DONE => drop(decode(message)?),
+                _ => each(message.payload()),
+            }
+            Ok(())
+        })
     }
 
     /// The answers, and whether a concurrent change interrupted the dump.

@@ -10,6 +10,7 @@ use super::deadlines::{Deadlines, Timer};
 use super::message::{ConnKey, Event, Failure};
 use super::peer::Peer;
 use super::tx::TxQueues;
+use crate::link::control;
 use crate::link::flight::Receipts;
 use crate::link::handshake::{Features, Terms};
 use crate::link::timers::{GRACE, Timeouts, Timers};
@@ -69,9 +70,14 @@ impl Connections {
         conn
     }
 
-    /// Queues a message without packets.
+    /// Queues a message without packets. A peer that gives no credit cannot make announcements
+    /// pile up, since each replaces the last.
     pub fn send(&mut self, key: ConnKey, kind: Kind, body: Vec<u8>) {
-        self.service(self.index(key)).outbox.push_back((kind, body));
+        let outbox = &mut self.service(self.index(key)).outbox;
+        if kind == Kind::Control {
+            outbox.retain(|old| !(old.0 == kind && control::is_outdated(&old.1, &body)));
+        }
+        outbox.push_back((kind, body));
     }
 
     /// Takes a proved peer's terms. Returns whether the connection is ready for [`Self::start`].

@@ -58,11 +58,13 @@ pub enum Reason {
     TunRefused,
     /// Its flow has kept a long queue, and it could not be marked instead.
     Codel,
+    /// No peer has joined its multicast group.
+    NoListener,
 }
 
 impl Reason {
     /// The names in `status`, in the order of the variants.
-    pub const NAMES: [&str; 11] = [
+    pub const NAMES: [&str; 12] = [
         "no_route",
         "peer_down",
         "queue_full",
@@ -74,6 +76,7 @@ impl Reason {
         "no_buffer",
         "tun_refused",
         "codel",
+        "no_listener",
     ];
 }
 

@@ -4,23 +4,39 @@ use zerocopy::little_endian::U16;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::Violation;
+use super::announce::{Claims, Memberships};
 
 const VERSION: u16 = 1;
+const CLAIMS: u16 = 2;
+const MEMBERSHIPS: u16 = 3;
 const LONGEST_VERSION: usize = 32;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Record {
     /// The sender's version of rctun.
     Version(String),
+    /// All floating addresses that it has.
+    Claims(Claims),
+    /// All multicast groups that it has joined.
+    Memberships(Memberships),
+}
+
+/// Whether a message that has yet to be sent is outdated by a `newer` one. That is so if both are
+/// the same kind of set, each of which is sent as a message of its own.
+pub fn is_outdated(queued: &[u8], newer: &[u8]) -> bool {
+    let kind = |body: &[u8]| body.first_chunk().copied().map(u16::from_le_bytes);
+    matches!(kind(newer), Some(CLAIMS | MEMBERSHIPS)) && kind(queued) == kind(newer)
 }
 
 impl Record {
     pub fn encode(&self) -> Vec<u8> {
         let (kind, value) = match self {
-            Self::Version(version) => (VERSION, version.as_bytes()),
+            Self::Version(version) => (VERSION, version.as_bytes().to_vec()),
+            Self::Claims(claims) => (CLAIMS, claims.encode()),
+            Self::Memberships(memberships) => (MEMBERSHIPS, memberships.encode()),
         };
         let len = u16::try_from(value.len()).expect("a record is shorter than a message");
-        [[kind, len].map(U16::new).as_bytes(), value].concat()
+        [[kind, len].map(U16::new).as_bytes(), &value].concat()
     }
 
     /// Reads a message's records. One of an unknown type, or with an invalid value, is skipped.
@@ -42,6 +58,8 @@ impl Record {
             VERSION if value.len() <= LONGEST_VERSION && value.iter().all(u8::is_ascii_graphic) => {
                 String::from_utf8(value.to_vec()).ok().map(Self::Version)
             }
+            CLAIMS => Claims::parse(value).map(Self::Claims),
+            MEMBERSHIPS => Memberships::parse(value).map(Self::Memberships),
             _ => None,
         }
     }
@@ -49,7 +67,60 @@ impl Record {
 
 #[cfg(test)]
 mod tests {
+    use std::net::IpAddr;
+
+    use super::super::announce::{MAX_CLAIMS, MAX_GROUPS};
     use super::*;
+    use crate::routing::FloatingClaim;
+
+    fn claims(addresses: impl IntoIterator<Item = IpAddr>) -> Record {
+        let claims = addresses.into_iter().map(|address| FloatingClaim { address, stamp: 0x0403 });
+        Record::Claims(Claims { serial: 0x0201, claims: claims.collect() })
+    }
+
+    fn groups(groups: Option<Vec<IpAddr>>) -> Record {
+        Record::Memberships(Memberships { serial: 0x0201, groups })
+    }
+
+    #[test]
+    fn golden_bytes_of_announcements() {
+        let (serial, mapped) = (b"\x01\x02\0\0\0\0\0\0", b"\0\0\0\0\0\0\0\0\0\0\xff\xff");
+        let v6 = b"\xff\x05\0\0\0\0\0\0\0\0\0\0\0\0\0\x09";
+        let cases: [(_, &[&[u8]]); 3] = [
+            (
+                claims([[198, 51, 100, 200].into()]),
+                &[&[2, 0, 32, 0], serial, mapped, &[198, 51, 100, 200], &[3, 4, 0, 0, 0, 0, 0, 0]],
+            ),
+            (
+                groups(Some(vec![[233, 252, 0, 1].into(), (*v6).into()])),
+                &[&[3, 0, 41, 0], serial, &[0], mapped, &[233, 252, 0, 1], v6],
+            ),
+            (groups(None), &[&[3, 0, 9, 0], serial, &[1]]),
+        ];
+        for (record, bytes) in cases {
+            assert_eq!(record.encode(), bytes.concat());
+            assert_eq!(Record::parse_all(&bytes.concat()), Ok(vec![record]));
+        }
+    }
+
+    #[test]
+    fn a_set_that_is_too_long_or_out_of_order_is_skipped() {
+        let many = |count| Vec::from_iter((0..=255).take(count).map(|n| [233, 252, 0, n].into()));
+        let is_read = |record: Record| Record::parse_all(&record.encode()).unwrap() == [record];
+        assert!(is_read(claims(many(MAX_CLAIMS))) && !is_read(claims(many(MAX_CLAIMS + 1))));
+        assert!(is_read(groups(Some(many(MAX_GROUPS)))));
+        for list in [many(MAX_GROUPS + 1), many(1).repeat(2), vec![[192, 0, 2, 1].into()]] {
+            assert!(!is_read(groups(Some(list))));
+        }
+        assert!(!is_read(claims(many(1).repeat(2))));
+    }
+
+    #[test]
+    fn only_a_set_of_the_same_kind_outdates_a_message() {
+        let all = [Record::Version("1".into()), claims([]), groups(None)].map(|it| it.encode());
+        let outdated = all.each_ref().map(|new| all.each_ref().map(|old| is_outdated(old, new)));
+        assert_eq!(outdated, [[false; 3], [false, true, false], [false, false, true]]);
+    }
 
     #[test]
     fn golden_bytes() {

@@ -3,6 +3,7 @@
 //!
 //! Nothing here does I/O or reads a clock. `docs/protocol.md` describes the same in prose.
 
+pub mod announce;
 pub mod control;
 pub mod credits;
 pub mod dial;

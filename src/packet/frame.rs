@@ -58,6 +58,11 @@ impl<'a> Frame<'a> {
         self.ip.destination()
     }
 
+    /// Whether a multicast packet may be IGMP or MLD, which has a hop-by-hop header.
+    pub fn may_report_membership(&self) -> bool {
+        matches!(self.ip.protocol(), IpNumber::IGMP | IpNumber::IPV6_HEADER_HOP_BY_HOP)
+    }
+
     /// Looks only at the first [`HEADERS_LEN`] bytes, so that sender and receiver agree.
     #[inline]
     pub(super) fn handling(&self) -> Handling {

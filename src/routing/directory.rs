@@ -17,6 +17,16 @@ impl Directory {
     pub fn peer(&self, identity: IpAddr) -> Option<PeerId> {
         self.0.peer(identity)
     }
+
+    /// The peer whose identity or link-local address this is.
+    pub fn owner(&self, address: IpAddr) -> Option<PeerId> {
+        self.0.owner(address)
+    }
+
+    /// Whether this is one of this node's configured addresses, or its link-local one.
+    pub fn is_own(&self, address: IpAddr) -> bool {
+        self.0.is_own(address)
+    }
 }
 
 /// The link-local address of the node with this identity. Peers work it out for each other, so the

@@ -2,9 +2,11 @@
 
 use std::net::IpAddr;
 
+use super::forwarding::Path;
 use super::{Forwarding, PeerId};
 
-/// The check for one peer: a packet enters only if its source routes back to that peer.
+/// The check for one peer: a packet enters only if its source routes back to that peer. With
+/// `source-check` off, only the addresses that are another node's own are refused.
 #[derive(Clone, Copy)]
 pub struct SourcePolicy<'a> {
     pub forwarding: &'a Forwarding,
@@ -14,6 +16,15 @@ pub struct SourcePolicy<'a> {
 impl SourcePolicy<'_> {
     #[inline]
     pub fn admits(&self, source: IpAddr) -> bool {
-        self.forwarding.peer(source) == Some(self.sender)
+        let Self { forwarding, sender } = *self;
+        if forwarding.admits_any_source {
+            return !forwarding.is_reserved(source, sender);
+        }
+        match forwarding.path(source) {
+            Path::Direct(peer) => peer == Some(sender),
+            Path::Via(gateways) => {
+                gateways.iter().any(|it| forwarding.neighbour(it.address) == Some(sender))
+            }
+        }
     }
 }

@@ -1,6 +1,6 @@
-//! Longest-prefix matching over the peers' prefixes.
+//! Longest-prefix matching over the peers' prefixes, and the addresses that are each node's own.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv6Addr};
 
 use ipnet::IpNet;
 use prefix_trie::joint::JointPrefixMap;
@@ -13,6 +13,8 @@ pub struct Table {
     /// Single addresses. They come from the config, so the hash need not withstand chosen keys.
     hosts: FxHashMap<IpAddr, PeerId>,
     networks: JointPrefixMap<IpNet, PeerId>,
+    link_local: FxHashMap<Ipv6Addr, PeerId>,
+    identities: FxHashMap<IpAddr, PeerId>,
     /// This node's addresses, which belong to no peer.
     own: Vec<IpAddr>,
 }
@@ -32,6 +34,22 @@ impl Table {
                     self.networks.remove(&net.trunc());
                 }
             }
+            Change::Add(peer, Claim::LinkLocal(address)) => {
+                _ = self.link_local.insert(address, peer)
+            }
+            Change::Remove(peer, Claim::LinkLocal(address))
+                if self.link_local.get(&address) == Some(&peer) =>
+            {
+                self.link_local.remove(&address);
+            }
+            Change::Add(peer, Claim::Identity(address)) => {
+                _ = self.identities.insert(address, peer)
+            }
+            Change::Remove(peer, Claim::Identity(address))
+                if self.identities.get(&address) == Some(&peer) =>
+            {
+                self.identities.remove(&address);
+            }
             Change::Local { ref addresses, .. } => {
                 let derived = addresses.first().map(|identity| link_local(identity.addr()).into());
                 self.own = addresses.iter().map(IpNet::addr).chain(derived).collect();
@@ -40,15 +58,41 @@ impl Table {
         }
     }
 
+    /// The peer whose link-local address this is.
+    #[inline]
+    pub fn by_link_local(&self, address: IpAddr) -> Option<PeerId> {
+        match address {
+            IpAddr::V6(v6) if v6.is_unicast_link_local() => self.link_local.get(&v6).copied(),
+            _ => None,
+        }
+    }
+
     /// The peer with the longest prefix that holds `address`, unless it is this node's own.
     #[inline]
     pub fn peer(&self, address: IpAddr) -> Option<PeerId> {
-        let by_network = || self.networks.get_lpm(&address.into()).map(|(_, peer)| peer);
-        self.hosts
-            .get(&address)
-            .or_else(by_network)
-            .copied()
-            .filter(|_| !self.own.contains(&address))
+        self.longest(address).map(|(_, peer)| peer)
+    }
+
+    /// The same, with the length of that prefix.
+    #[inline]
+    pub fn longest(&self, address: IpAddr) -> Option<(u8, PeerId)> {
+        let host = IpNet::from(address);
+        let found = match self.hosts.get(&address) {
+            Some(&peer) => Some((host.prefix_len(), peer)),
+            None => self.networks.get_lpm(&host).map(|(net, &peer)| (net.prefix_len(), peer)),
+        };
+        found.filter(|_| !self.is_own(address))
+    }
+
+    /// The peer whose identity or link-local address this is.
+    #[inline]
+    pub fn owner(&self, address: IpAddr) -> Option<PeerId> {
+        self.by_link_local(address).or_else(|| self.identities.get(&address).copied())
+    }
+
+    #[inline]
+    pub fn is_own(&self, address: IpAddr) -> bool {
+        self.own.contains(&address)
     }
 }
 

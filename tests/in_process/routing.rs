@@ -10,12 +10,8 @@ use rctun::routing::link_local;
 
 use crate::support::cluster::{Cluster, Plan, SECOND};
 use crate::support::host::{overlay, overlay6};
-use crate::support::pattern;
 use crate::support::tun::{Packet, icmp};
-
-fn ip(text: &str) -> IpAddr {
-    text.parse().unwrap()
-}
+use crate::support::{ip, pattern};
 
 /// Offers a packet at host 0, and returns its frame.
 fn offer(cluster: &mut Cluster, from: IpAddr, to: IpAddr, len: usize) -> Vec<u8> {

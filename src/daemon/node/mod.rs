@@ -4,6 +4,7 @@
 //! time. The daemon drives it from `poll`, and the simulation from a virtual clock. It passes each
 //! event to the part that owns the records: [`PeerTable`], [`Connector`] or [`Devices`].
 
+mod announce;
 mod connector;
 mod devices;
 mod listen;

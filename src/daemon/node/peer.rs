@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use log::Level;
 
 use super::log::PeerLog;
+use super::peers::Announced;
 use crate::config::{self, Host, Interface, Transport};
 use crate::daemon::status::PeerState;
 use crate::lane::counters::PeerCounters;
@@ -67,6 +68,9 @@ pub(super) struct Peer {
     pub fallback: bool,
     pub connects: u64,
     pub log: PeerLog,
+    pub announced: Announced,
+    /// Apart from `log`, so that moving addresses cannot silence its changes of state.
+    pub claim_log: PeerLog,
 }
 
 impl Peer {
@@ -88,6 +92,8 @@ impl Peer {
             fallback: false,
             connects: 0,
             log: PeerLog::default(),
+            announced: Announced::default(),
+            claim_log: PeerLog::default(),
         };
         peer.start_over(now);
         peer
@@ -106,13 +112,17 @@ impl Peer {
     }
 
     /// Its prefixes, and the link-local address of every identity that it is known to be allowed.
+    /// Until it has proved its identity, any of its single addresses may be that.
     pub fn claims(&self) -> Vec<Claim> {
         let prefixes = self.config.allowed_ips.iter().copied();
         let hosts = prefixes.clone().filter(|net| net.prefix_len() == net.max_prefix_len());
-        let identities = hosts.map(|net| net.addr()).chain(self.identity);
+        let hosts = hosts.map(|net| net.addr());
+        let possible = hosts.clone().filter(|_| self.identity.is_none()).chain(self.identity);
+        let identities = hosts.chain(self.identity);
         prefixes
             .map(Claim::Prefix)
             .chain(identities.map(link_local).map(Claim::LinkLocal))
+            .chain(possible.map(Claim::Identity))
             .collect()
     }
 

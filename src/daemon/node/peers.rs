@@ -1,24 +1,31 @@
 //! The configured peers. Each lane is told of a peer and its addresses as they come and go.
 
+mod announced;
+
 use std::net::IpAddr;
 use std::ops::{Index, IndexMut};
 use std::sync::Arc;
 use std::time::Instant;
 
+use ipnet::IpNet;
 use rustc_hash::FxHashMap;
 use slotmap::SlotMap;
 
+pub(super) use self::announced::Announced;
 use super::Lanes;
 use super::peer::Peer;
 use crate::config::{self, Config};
 use crate::lane::message::Command;
 use crate::link::dial::Dialer;
-use crate::routing::{Change, Directory, PeerId};
+use crate::routing::{Change, Claim, Directory, Floating, PeerId};
 use crate::schedule::Schedule;
 
 pub(super) struct PeerTable {
     peers: SlotMap<PeerId, Peer>,
     pub directory: Directory,
+    /// The claims that lie in `floating_ranges`.
+    pub floating: Floating,
+    floating_ranges: Vec<IpNet>,
     /// When the connector next has to poll each peer.
     pub due: Schedule<PeerId>,
     lanes: Lanes,
@@ -32,12 +39,16 @@ fn entries(config: &Config) -> FxHashMap<&str, &config::Peer> {
 
 impl PeerTable {
     pub fn new(lanes: Lanes) -> Self {
-        let (peers, directory, due) = Default::default();
-        Self { peers, directory, due, lanes, rails: None }
+        let (peers, directory, floating, floating_ranges, due) = Default::default();
+        Self { peers, directory, floating, floating_ranges, due, lanes, rails: None }
     }
 
     pub fn all(&self) -> impl Iterator<Item = &Peer> {
         self.peers.values()
+    }
+
+    pub fn ids(&self) -> impl Iterator<Item = PeerId> {
+        self.peers.keys()
     }
 
     pub fn get_mut(&mut self, id: PeerId) -> Option<&mut Peer> {
@@ -103,12 +114,12 @@ impl PeerTable {
             self.redial(id, Dialer::start_afresh, now);
         }
 
-        let config::Interface { addresses, broadcast, .. } = &config.interface;
-        self.publish(
-            &changed,
-            vec![Change::Local { addresses: addresses.clone(), broadcast: *broadcast }],
-        );
+        let config::Interface { addresses, broadcast, source_check, .. } = &config.interface;
+        let local = Change::Local { addresses: addresses.clone(), broadcast: *broadcast };
+        self.publish(&changed, vec![local, Change::SourceCheck(*source_check)]);
+        self.set_floating_ranges(&config.interface.floating);
         for id in removed {
+            self.end_announcements(id);
             self.peers.remove(id);
             self.due.remove(id);
             self.lanes.iter().for_each(|lane| lane.commands.send(Command::RemovePeer(id)));
@@ -135,13 +146,22 @@ impl PeerTable {
         for &id in ids {
             let peer = &mut self.peers[id];
             let old = std::mem::take(&mut peer.published);
+            // A new peer has announced nothing yet.
+            changes.extend(old.is_empty().then_some(Change::Add(id, Claim::EveryGroup)));
             peer.published = peer.claims();
             changes.extend(old.into_iter().map(|claim| Change::Remove(id, claim)));
             changes.extend(peer.published.iter().map(|&claim| Change::Add(id, claim)));
         }
         changes.iter().for_each(|change| self.directory.apply(change));
-        let changes = Arc::<[_]>::from(changes);
-        self.lanes.iter().for_each(|lane| lane.commands.send(Command::Route(changes.clone())));
+        self.route(&changes);
+    }
+
+    /// Has each lane apply `changes` in one step.
+    pub fn route(&self, changes: &[Change]) {
+        if !changes.is_empty() {
+            let changes = Arc::<[_]>::from(changes);
+            self.lanes.iter().for_each(|lane| lane.commands.send(Command::Route(changes.clone())));
+        }
     }
 
     /// Has the peer polled in this turn.

@@ -12,6 +12,7 @@ use crate::lane::counters::{PeerCounters, Reason};
 use crate::lane::message::{ConnKey, Via};
 use crate::link::names;
 use crate::link::wire::OVERHEAD;
+use crate::routing::PeerId;
 
 fn traffic<'a>(counters: impl Iterator<Item = &'a PeerCounters>) -> Traffic {
     counters.fold(Traffic::default(), |sum, PeerCounters { tx, rx, .. }| Traffic {
@@ -35,9 +36,9 @@ impl Node {
     /// All of the status but what concerns the host and the files.
     pub fn status(&self, now: Instant) -> Status {
         let interface = &self.config.interface;
-        let mut peers: Vec<_> = self.peers.all().map(|peer| self.peer_status(peer, now)).collect();
+        let mut peers: Vec<_> = self.peers.ids().map(|id| self.peer_status(id, now)).collect();
         peers.sort_by(|a, b| a.name.cmp(&b.name));
-        Status {
+        let mut status = Status {
             interface: interface.name.clone(),
             version: env!("CARGO_PKG_VERSION").into(),
             pid: std::process::id(),
@@ -60,7 +61,9 @@ impl Node {
             refusals: self.connector.refusals.counts(),
             last_refusal: self.connector.refusals.last.clone(),
             ..Status::default()
-        }
+        };
+        self.report_announcements(&mut status);
+        status
     }
 
     fn last_drops(&self) -> BTreeMap<String, status::DroppedPacket> {
@@ -125,7 +128,8 @@ impl Node {
         devices.into_values().collect()
     }
 
-    fn peer_status(&self, peer: &Peer, now: Instant) -> status::Peer {
+    fn peer_status(&self, id: PeerId, now: Instant) -> status::Peer {
+        let peer = &self.peers[id];
         let current = peer.slots.iter().filter_map(|slot| slot.current);
         let connections: Vec<_> = current.filter_map(|key| self.conn_status(key, now)).collect();
         let known = peer.known.filter(|_| !connections.is_empty());
@@ -149,7 +153,9 @@ impl Node {
             offloads: known.map(|(_, terms)| names(terms.offloads)).unwrap_or_default(),
             fallback: peer.fallback,
             round_trip_seconds: self.round_trip(peer).map(|it| it.as_secs_f64()),
-            problems: peer.problems(now),
+            floating: self.peers.floating_addresses(id),
+            groups: peer.announced.memberships.groups.clone(),
+            problems: peer.problems(now).into_iter().chain(self.peers.refused_claims(id)).collect(),
             connections,
             connects: peer.connects,
             traffic: traffic(counters),

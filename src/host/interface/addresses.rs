@@ -16,7 +16,9 @@ impl Interface {
     pub fn record_addresses_in(&mut self, record: PathBuf) {
         if self.is_inherited {
             let text = fs::read_to_string(&record).unwrap_or_default();
-            self.addresses.extend(text.lines().filter_map(|line| line.parse::<IpNet>().ok()));
+            self.applied
+                .addresses
+                .extend(text.lines().filter_map(|line| line.parse::<IpNet>().ok()));
         }
         self.record = Some(record);
     }
@@ -25,7 +27,7 @@ impl Interface {
         let Some(record) = &self.record else { return Ok(()) };
         let present = self.present_addresses()?;
         let unmarked =
-            present.iter().filter(|it| !it.automatic && self.addresses.contains(&it.net));
+            present.iter().filter(|it| !it.automatic && self.applied.addresses.contains(&it.net));
         let text: String = unmarked.map(|address| format!("{}\n", address.net)).collect();
         if text.is_empty() {
             // Usually there is none.
@@ -43,16 +45,16 @@ impl Interface {
     ) -> Result<(), Error> {
         let possible = |net: &IpNet| has_ipv6 || net.addr().is_ipv4();
         let wanted: Vec<_> = desired.all_addresses().filter(possible).collect();
-        self.addresses.extend(&wanted);
+        self.applied.addresses.extend(&wanted);
 
         // Remove first: removing a primary address also removes its wanted secondaries.
         for Address { index, net, automatic, .. } in self.present_addresses()? {
-            if !wanted.contains(&net) && (automatic || self.addresses.contains(&net)) {
+            if !wanted.contains(&net) && (automatic || self.applied.addresses.contains(&net)) {
                 addresses::remove(&self.netlink, index, net)
                     .map_err(self.failed(&format!("remove {net} from")))?;
             }
         }
-        self.addresses.retain(|net| wanted.contains(net));
+        self.applied.addresses.retain(|net| wanted.contains(net));
         let mut present: HashSet<_> = self.present_addresses()?.iter().map(|it| it.net).collect();
         let missing: Vec<_> = wanted.into_iter().filter(|&net| present.insert(net)).collect();
         for &net in &missing {

@@ -4,7 +4,7 @@ mod addresses;
 mod routes;
 
 use std::borrow::Cow;
-use std::collections::{BTreeSet, HashSet};
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
@@ -16,11 +16,12 @@ use netlink_packet_route::link::LinkAttribute::Mtu;
 
 use super::desired::Owner;
 use super::links::Link;
+use super::monitor::Applied;
 use super::namespace::{Namespace, within};
 use super::netlink::Netlink;
 use super::routes::Route;
 use super::tun::Descriptor;
-use super::{Changes, Desired, Error, HostAddress, TunQueue, monitor, underlay};
+use super::{Changes, Desired, Error, HostAddress, TunQueue, Watcher, monitor, underlay};
 use crate::packet::Offloads;
 
 /// The most prefixes that a message lists, and the most overlaps that get a warning.
@@ -47,13 +48,10 @@ pub struct Interface {
     is_inherited: bool,
     /// See [`Self::record_addresses_in`].
     record: Option<PathBuf>,
-    /// As of the last [`apply`](Self::apply): the MTU, the other interfaces' addresses, and the
-    /// routes that others have made through this one.
+    /// As of the last [`apply`](Self::apply): the MTU, and the other interfaces' addresses.
     mtu: Option<u32>,
     attached: Vec<HostAddress>,
-    foreign_routes: Vec<IpNet>,
-    /// The addresses that this process has asked for, since older kernels keep no mark on them.
-    addresses: HashSet<IpNet>,
+    applied: Applied,
     /// The endpoints, and any prefix that conflicts with a foreign route. Only routes to these
     /// matter.
     watched: BTreeSet<IpAddr>,
@@ -98,14 +96,13 @@ impl Interface {
             record: None,
             mtu: None,
             attached: Vec::new(),
-            foreign_routes: Vec::new(),
+            applied: Applied::default(),
             name: name.to_owned(),
             owner,
             keeper,
             offloads: if offload { Offloads::ALL } else { Offloads::NONE },
             netlink,
             monitor,
-            addresses: HashSet::new(),
             watched: BTreeSet::new(),
             depends_on_underlay: false,
             warnings: Vec::new(),
@@ -134,6 +131,13 @@ impl Interface {
         let queue = within(self.namespace.as_ref(), || TunQueue::open(&self.name, self.offloads))?;
         self.set_offloads()?;
         Ok(queue)
+    }
+
+    /// Follows the device's addresses and groups, and its routes if `has_routes`. A device that is
+    /// made anew needs another.
+    pub fn watcher(&self, has_routes: bool) -> Result<Watcher, Error> {
+        let (index, failed) = (self.owner.index, self.failed("watch"));
+        within(self.namespace.as_ref(), || Watcher::open(index, has_routes).map_err(failed))
     }
 
     /// A descriptor that keeps the device from being deleted, and receives no packets.
@@ -171,15 +175,22 @@ impl Interface {
 
     /// What others have changed since the last call.
     pub fn changes(&mut self) -> Changes {
-        let mut changes =
-            monitor::read(&self.monitor, self.owner, &self.watched, self.netlink.port);
+        let mut changes = monitor::read(
+            &self.monitor,
+            self.owner,
+            &self.watched,
+            &mut self.applied,
+            self.netlink.port,
+        );
         changes.drifted |= changes.underlay
             && (self.depends_on_underlay
                 || self.neighbouring_addresses().is_ok_and(|now| now != self.attached));
         changes.deleted = changes.drifted && self.is_deleted();
         if let Some([netlink, monitor]) = &self.outside {
             let nobody = Owner::new(&self.name, 0);
-            changes.underlay = monitor::read(monitor, nobody, &self.watched, netlink.port).underlay;
+            let nothing = &mut Applied::default();
+            changes.underlay =
+                monitor::read(monitor, nobody, &self.watched, nothing, netlink.port).underlay;
         }
         self.log_damage(changes);
         changes
@@ -195,7 +206,7 @@ impl Interface {
             _ => return,
         };
         log::warn!("{} {what}", self.name);
-        let lost = std::mem::take(&mut self.foreign_routes);
+        let lost = std::mem::take(&mut self.applied.foreign_routes);
         if !lost.is_empty() {
             let named =
                 Vec::from_iter(lost.iter().take(MOST_NAMED).map(IpNet::to_string)).join(", ");

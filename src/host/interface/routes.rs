@@ -3,6 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::io;
 
+use ipnet::IpNet;
 use netlink_packet_core::{NLM_F_APPEND, NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE};
 use netlink_packet_route::RouteNetlinkMessage as Message;
 
@@ -29,7 +30,9 @@ impl Interface {
 
         let into = foreign.iter().filter(|it| it.leads_to(self.owner.index));
         let added = into.filter(|route| route.protocol != libc::RTPROT_KERNEL);
-        self.foreign_routes = added.map(|route| route.prefix).collect();
+        self.applied.foreign_routes = added.map(|route| route.prefix).collect();
+        let subnets = desired.addresses.iter().map(IpNet::trunc);
+        self.applied.prefixes = wanted.iter().map(|route| route.prefix).chain(subnets).collect();
 
         let key = |route: &Route| (route.table, route.prefix, route.metric);
         let mut stale: HashMap<_, _> = ours.iter().map(|route| (key(route), route)).collect();

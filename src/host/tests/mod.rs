@@ -3,6 +3,7 @@
 
 mod frames;
 mod interface;
+mod watcher;
 
 use std::net::UdpSocket;
 use std::os::fd::AsFd;

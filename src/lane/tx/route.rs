@@ -10,13 +10,14 @@ use super::{FlowKey, Message, TxQueues};
 use crate::buffer::{TxBuffer, TxPool};
 use crate::host::Tun;
 use crate::lane::Lane;
-use crate::lane::conn::{Conn, ConnIndex};
+use crate::lane::conn::ConnIndex;
 use crate::lane::connections::Connections;
 use crate::lane::counters::{LaneCounters, Load, Reason};
 use crate::lane::deadlines::Timer;
 use crate::lane::peer::Peer;
 use crate::lane::ring::PLACED_AT;
 use crate::link::wire::{self, FIRST_FRAME, HEADER_LEN, Header, Kind, LENGTH_LEN};
+use crate::mailbox::Bell;
 use crate::packet::{Fit, Frame, OFFLOAD_LEN, Pieces, icmp};
 use crate::routing::{Forwarding, PeerId, Target};
 
@@ -40,6 +41,12 @@ fn append(buffer: &mut TxBuffer, end: usize, len: usize) -> (usize, Load) {
 pub struct RouterState {
     pub forwarding: Forwarding,
     pub(super) lone_flow: LoneFlow,
+    groups_changed: Option<Bell>,
+    refit: Refit,
+}
+
+/// What it takes to cut or refuse a frame.
+struct Refit {
     /// Packets for a dead peer must not use up the messages that path MTU discovery depends on.
     unreachable: icmp::Limiter,
     too_big: icmp::Limiter,
@@ -52,14 +59,25 @@ impl RouterState {
         let (forwarding, lone_flow) = Default::default();
         let piece_buffer = pool.take().expect("a pool has more than two buffers");
         let [unreachable, too_big] = [now; 2].map(icmp::Limiter::new);
-        Self { forwarding, lone_flow, unreachable, too_big, piece_buffer }
+        let refit = Refit { unreachable, too_big, piece_buffer };
+        Self { forwarding, lone_flow, groups_changed: None, refit }
     }
 }
 
 impl<T: Tun> Lane<T> {
     fn router(&mut self, now: Instant) -> (Router<'_, T>, &mut Connections) {
-        let Self { router: state, tun, tx, counters, connections, .. } = self;
-        (Router { state, tun, tx, counters, now }, connections)
+        let Self { router, tun, tx, counters, connections, .. } = self;
+        let RouterState { forwarding, lone_flow, groups_changed, refit } = router;
+        let groups_changed = groups_changed.as_ref();
+        (
+            Router { forwarding, lone_flow, groups_changed, refit, tun, tx, counters, now },
+            connections,
+        )
+    }
+
+    /// Has `bell` rung whenever the kernel sends a report of its multicast groups.
+    pub fn ring_when_groups_change(&mut self, bell: Bell) {
+        self.router.groups_changed = Some(bell);
     }
 
     /// Queues the frame in `buffer`. If the buffer itself is kept, a free one takes its place.
@@ -88,7 +106,10 @@ impl<T: Tun> Lane<T> {
 }
 
 struct Router<'a, T> {
-    state: &'a mut RouterState,
+    forwarding: &'a Forwarding,
+    lone_flow: &'a mut LoneFlow,
+    groups_changed: Option<&'a Bell>,
+    refit: &'a mut Refit,
     tun: &'a mut T,
     tx: &'a mut TxQueues,
     counters: &'a LaneCounters,
@@ -101,22 +122,38 @@ impl<T: Tun> Router<'_, T> {
         let Ok(frame) = Frame::parse(bytes) else {
             return self.counters.dropped_frame(None, Reason::Malformed, bytes);
         };
-        let id = match self.state.forwarding.target(frame.destination()) {
+        let hash = frame.flow_hash();
+        let target = self.forwarding.target(frame.destination(), hash);
+        if !matches!(target, Target::Peer(_)) && frame.may_report_membership() {
+            self.groups_changed.into_iter().for_each(Bell::ring);
+        }
+        let id = match target {
             Target::Peer(id) => id,
-            Target::AllPeers => return self.flood(connections, buffer, len),
+            Target::Broadcast | Target::ControlGroup => {
+                return self.flood(connections, || connections.peers.values(), buffer, len);
+            }
+            Target::Group(group) => {
+                let forwarding = self.forwarding;
+                let listeners =
+                    || forwarding.listeners(group).filter_map(|id| connections.peers.get(id));
+                if listeners().next().is_none() {
+                    return self.counters.dropped_frame(None, Reason::NoListener, bytes);
+                }
+                return self.flood(connections, listeners, buffer, len);
+            }
             Target::BroadcastOff => {
                 return self.counters.dropped_frame(None, Reason::BroadcastOff, bytes);
             }
             Target::NoRoute => return self.refuse(None, &frame, Reason::NoRoute),
         };
-        let (peer, flow) = (&connections.peers[id], FlowKey::new(frame.flow_hash()));
+        let (peer, flow) = (&connections.peers[id], FlowKey::new(hash));
         let Some(index) = peer.conn_for(flow) else {
             if self.now < peer.wait_until && self.tx.keep_waiting(id, buffer, len) {
                 return connections.deadlines.set(Timer::Peer(id), peer.wait_until);
             }
             return self.refuse_for_down_peer(peer, buffer, len);
         };
-        self.state.lone_flow.packet_queued(index, flow, self.now);
+        self.lone_flow.packet_queued(index, flow, self.now);
         let conn = &mut connections.conns[index];
         if len > SMALL_FRAME {
             conn.bulk_flow = Some(flow);
@@ -144,7 +181,7 @@ impl<T: Tun> Router<'_, T> {
 
     /// Queues the pieces of a frame, as many to a message as fit.
     fn enqueue_pieces(&mut self, conn: ConnIndex, flow: FlowKey, mut pieces: Pieces) {
-        let buffer = &mut self.state.piece_buffer;
+        let buffer = &mut self.refit.piece_buffer;
         let (mut end, mut load) = (HEADER_LEN, Load::default());
         loop {
             // A message's first piece may be as long as any frame. Further ones stop at 64 KiB.
@@ -163,9 +200,15 @@ impl<T: Tun> Router<'_, T> {
         }
     }
 
-    /// Gives every connected peer a handle to the same message.
-    fn flood(&mut self, connections: &Connections, buffer: &mut TxBuffer, frame_len: usize) {
-        if connections.peers.values().all(|peer| peer.active.is_empty()) {
+    /// Gives each of `peers` that is connected a handle to the same message.
+    fn flood<'p, I: Iterator<Item = &'p Peer>>(
+        &mut self,
+        connections: &Connections,
+        peers: impl Fn() -> I,
+        buffer: &mut TxBuffer,
+        frame_len: usize,
+    ) {
+        if peers().all(|peer| peer.active.is_empty()) {
             return self.counters.dropped_frame(
                 None,
                 Reason::PeerDown,
@@ -179,17 +222,19 @@ impl<T: Tun> Router<'_, T> {
                 frame_in(buffer, frame_len),
             );
         };
-        let lacks_credit = |(index, conn): (ConnIndex, &Conn)| {
+        let lacks_credit = |&index: &ConnIndex| {
+            let conn = &connections.conns[index];
             !conn.stalled && !conn.credits.may_send(false) && self.tx.backlog(index).packets > 0
         };
-        let header = Header::new(Kind::Data, None, connections.conns.iter().any(lacks_credit));
+        let wants_credit = peers().flat_map(|peer| &peer.conns).any(lacks_credit);
+        let header = Header::new(Kind::Data, None, wants_credit);
         buffer.bytes_mut()[..HEADER_LEN].copy_from_slice(header.as_bytes());
         let (len, load) = append(&mut buffer, HEADER_LEN, frame_len);
         let message = Message { buffer, len, load, shared: true };
         let frame = Frame::parse(frame_in(&message.buffer, frame_len)).expect("it parsed before");
         let flow = FlowKey::new(frame.flow_hash());
 
-        for peer in connections.peers.values() {
+        for peer in peers() {
             if let Some(conn) = peer.conn_for(flow)
                 && self.fit(peer, conn, flow, &frame)
             {
@@ -209,9 +254,9 @@ impl<T: Tun> Router<'_, T> {
         self.counters.dropped_frame(peer.map(|peer| &*peer.counters), reason, frame.bytes());
         let (error, limiter) = match peer {
             Some(peer) if reason == Reason::TooBig => {
-                (icmp::Error::TooBig(peer.mtu), &mut self.state.too_big)
+                (icmp::Error::TooBig(peer.mtu), &mut self.refit.too_big)
             }
-            _ => (icmp::Error::Unreachable, &mut self.state.unreachable),
+            _ => (icmp::Error::Unreachable, &mut self.refit.unreachable),
         };
         let mut reply = [0; icmp::MAX_LEN];
         if let Some(len) = icmp::reply(frame, error, &mut reply)

@@ -8,6 +8,7 @@ pub mod control;
 pub mod frames;
 pub mod handshake;
 pub mod messages;
+pub mod records;
 
 pub struct Target {
     pub name: &'static str,
@@ -15,12 +16,13 @@ pub struct Target {
     pub seeds: fn() -> Vec<Vec<u8>>,
 }
 
-pub const TARGETS: [Target; 5] = [
+pub const TARGETS: [Target; 6] = [
     Target { name: "config", check: config::check, seeds: config::seeds },
     Target { name: "control", check: control::check, seeds: control::seeds },
     Target { name: "frames", check: frames::check, seeds: frames::seeds },
     Target { name: "handshake", check: handshake::check, seeds: handshake::seeds },
     Target { name: "messages", check: messages::check, seeds: messages::seeds },
+    Target { name: "records", check: records::check, seeds: records::seeds },
 ];
 
 #[test]

@@ -1,5 +1,6 @@
 //! Real nodes and lanes on the memory fabric, with a virtual clock and no threads.
 
+use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use rctun::daemon::node::Fabrics;
@@ -7,7 +8,7 @@ use rctun::daemon::status::{self, PeerState, Status};
 use rctun::packet::Frame;
 use rctun_testkit::{Census, Network, Options, Profile, Rule};
 
-use super::host::{self, Daemon, Host, overlay};
+use super::host::{self, Daemon, Host, overlay, overlay6};
 use super::tun::{Packet, Queue};
 
 pub const SECOND: Duration = Duration::from_secs(1);
@@ -292,6 +293,28 @@ impl Cluster {
     pub fn pass(&mut self, from: usize, to: usize, lengths: &[usize]) {
         let frames = self.offer_all(from, to, lengths);
         self.expect(to, &frames);
+    }
+
+    /// The other hosts that get a packet which host `from` sends to `address`.
+    pub fn receivers(&mut self, from: usize, address: IpAddr) -> Vec<usize> {
+        let own = if address.is_ipv4() { overlay(from) } else { overlay6(from) };
+        let packet = Packet { from: own, to: address, ..self.packet(from, from, 100) };
+        let frame = self.offer(from, packet);
+        self.settle();
+        (0..self.hosts.len()).filter(|&host| self.delivered(host).contains(&frame)).collect()
+    }
+
+    /// The other hosts from which host `to` takes a packet whose source is `address`.
+    pub fn senders(&mut self, to: usize, address: IpAddr) -> Vec<usize> {
+        let own = if address.is_ipv4() { overlay(to) } else { overlay6(to) };
+        let others = (0..self.hosts.len()).filter(|&host| host != to);
+        let is_admitted = |&host: &usize| {
+            let packet = Packet { from: address, to: own, ..self.packet(to, to, 100) };
+            let frame = self.offer(host, packet);
+            self.settle();
+            self.delivered(to).contains(&frame)
+        };
+        others.filter(is_admitted).collect()
     }
 
     /// Checks that a packet from each lane of either host reaches the other.

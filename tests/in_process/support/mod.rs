@@ -9,10 +9,15 @@ pub mod host;
 pub mod puppet;
 pub mod tun;
 
+use std::net::IpAddr;
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+
+pub fn ip(text: &str) -> IpAddr {
+    text.parse().unwrap()
+}
 
 /// Tries until `attempt` gives something, and fails the test if that takes very long.
 #[track_caller]

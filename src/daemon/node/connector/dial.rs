@@ -48,6 +48,9 @@ impl Connector {
             }
         }
         self.update_state(&mut cx.peers[id], cx.now);
+        if cx.peers[id].state == PeerState::Down {
+            cx.peers.forget_announcements(id);
+        }
         match cx.peers[id].conns().into_iter().filter_map(|key| deadline(self, key)).min() {
             Some(deadline) => cx.peers.due.set(id, deadline),
             None => _ = cx.peers.due.remove(id),

@@ -238,6 +238,8 @@ impl Connector {
             Action::Receive(Record::Version(version)) => {
                 return cx.peers[id].version = Some(version);
             }
+            Action::Receive(Record::Claims(it)) => return cx.peers.set_claims(id, it, cx.now),
+            Action::Receive(Record::Memberships(it)) => return cx.peers.set_groups(id, it),
         };
         if let Err(error) = outcome {
             self.broke(cx, key, &error.to_string());
@@ -260,6 +262,9 @@ impl Connector {
                 }
             }
         }
+        if previous.is_some_and(|(previous, _)| previous != identity) {
+            cx.peers.forget_announcements(id);
+        }
         cx.peers.set_identity(id, Some(identity.address()));
         cx.peers.poll_soon(id, cx.now);
         self.tell_lane(cx, key, Command::Activate(key, terms));
@@ -280,6 +285,7 @@ impl Connector {
         }
         self.unproved.remove(&key);
         self.pacer.ended(key);
+        self.own.send_all(cx.lanes, key, &self.conns[&key]);
 
         let peer = &mut cx.peers[id];
         peer.connects += 1;

@@ -15,6 +15,7 @@ use std::time::Instant;
 
 use self::lookups::Lookups;
 use self::pacer::Pacer;
+use super::announce::Own;
 use super::devices::Devices;
 use super::listen::Listeners;
 use super::log::{ErrorLog, Refusals};
@@ -73,6 +74,8 @@ pub(super) struct Connector {
     errors: ErrorLog,
     pub refusals: Refusals,
     pub stopping: bool,
+    /// What each new connection is told.
+    pub own: Own,
 }
 
 impl Connector {
@@ -93,6 +96,7 @@ impl Connector {
             errors,
             refusals,
             stopping,
+            own: Own::default(),
         }
     }
 
