@@ -38,7 +38,7 @@ pub enum Error {
     #[error(
         "the endpoint {endpoint} lies in {prefix}, which leads into the tunnel itself; an endpoint \
          is the peer's address on the underlying network, so change it, or that entry of \
-         interface.address or allowed-ips"
+         interface.address, interface.floating or allowed-ips"
     )]
     Loop { endpoint: IpAddr, prefix: IpNet },
     #[error(
