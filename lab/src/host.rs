@@ -16,7 +16,7 @@ use crate::agent::{Reply, Request};
 use crate::guest::Guest;
 use crate::namespace::Namespace;
 use crate::plan::{Fabric, Plan, host_name, wire_address, wire_address6};
-use crate::{PATIENCE, console};
+use crate::{PATIENCE, console, programs};
 
 pub(crate) enum Machine {
     Guest(Guest),
@@ -110,6 +110,14 @@ impl Host {
             .call(&request)
             .with_context(|| format!("cannot write {path} on {}", self.name))?;
         Ok(())
+    }
+
+    /// The command for `bird` or `keepalived`, which only guests have installed.
+    pub fn server(&self, name: &str) -> Result<String> {
+        match &self.machine {
+            Machine::Guest(_) => Ok(name.into()),
+            Machine::Namespace(_) => Ok(format!("'{}/{name}'", programs::servers()?)),
+        }
     }
 
     /// Pulls out, or plugs in, this host's end of a wire.

@@ -30,6 +30,11 @@ pub(crate) fn image() -> Result<PathBuf> {
     Ok(run_script("image", &[])?.trim_end().into())
 }
 
+/// The directory of the servers that namespaces run, which are fetched on first use.
+pub(crate) fn servers() -> Result<String> {
+    Ok(run_script("servers", &[])?.trim_end().into())
+}
+
 /// A release of Debian whose kernel is older than the guests' usual one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
 pub enum OldSystem {

@@ -118,9 +118,13 @@ impl<'a> Sink<'a> {
     }
 
     fn new(host: &'a Host, address: impl Into<IpAddr>, count: u32, options: &str) -> Result<Self> {
-        let port = fresh_port();
-        let process = listen(host, &format!("probe udp-receive {port} --count {count} {options}"))?;
-        Ok(Self { address: SocketAddr::new(address.into(), port), process, count })
+        let (address, port) = (address.into(), fresh_port());
+        let mut script = format!("probe udp-receive {port} --count {count} {options}");
+        if address.is_multicast() {
+            script += &format!(" --group {address}");
+        }
+        let process = listen(host, &script)?;
+        Ok(Self { address: SocketAddr::new(address, port), process, count })
     }
 
     /// Sends all the datagrams at once, ECN-capable so that a slow host drops none for waiting.

@@ -3,10 +3,12 @@
 use rctun::buffer::Layout;
 use rctun::config::Bulk;
 use rctun::link::wire::OVERHEAD;
+use rctun::routing::{Change, Gateway, NextHop};
 use rctun_testkit::{Options, Profile};
 
 use crate::support::allocations;
 use crate::support::cluster::{Plan, SECOND};
+use crate::support::host::overlay;
 use crate::support::tun::Packet;
 
 const MTU: usize = 65_520;
@@ -95,6 +97,13 @@ fn the_data_path_does_not_allocate() {
             // Fragments for the peer's smaller MTU are part of the data path too.
             host.config.interface.mtu = 65_000 - 100 * u16::try_from(host.index).unwrap();
         });
+        for (from, to) in [(0, 1), (1, 0)] {
+            let gateways = [7, to].map(|host| Gateway { address: overlay(host), weight: 1 });
+            let next_hop = Some(NextHop::Gateways(gateways.into()));
+            let node = &mut cluster.daemon(from).node;
+            node.route(&[Change::Route("203.0.113.128/25".parse().unwrap(), next_hop)]);
+            node.set_own_groups(Some(vec![[233, 252, 0, 1].into()]));
+        }
         // Windows and pools grow first, as far as they may.
         (0..2).for_each(|from| cluster.pass(from, 1 - from, &[5000; 60]));
         let mut counts = Vec::new();
@@ -104,15 +113,15 @@ fn the_data_path_does_not_allocate() {
                     let packet = Packet { may_fragment: true, ..cluster.packet(from, to, len) };
                     cluster.offer(from, packet);
                 }
-                for to in ["198.51.100.255", "203.0.113.1"] {
+                for to in ["198.51.100.255", "233.252.0.1", "203.0.113.129", "203.0.113.1"] {
                     let packet = Packet { to: to.parse().unwrap(), ..cluster.packet(from, 0, 300) };
                     cluster.offer(from, packet);
                 }
             }
             cluster.now += SECOND / 2;
             counts.push(allocations::during(|| cluster.settle()));
-            // Each large packet comes in two pieces; then there is a broadcast and an ICMP error.
-            assert_eq!([0, 1].map(|host| cluster.delivered(host).len()), [mix.len() + 42; 2]);
+            // Each large packet comes in two pieces; then there are three more and an ICMP error.
+            assert_eq!([0, 1].map(|host| cluster.delivered(host).len()), [mix.len() + 44; 2]);
         }
         // The first round grows the test's own TUN.
         assert_eq!(counts[1..], [0; 3], "on {} with {bulk:?}", profile.name);

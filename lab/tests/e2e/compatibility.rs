@@ -9,8 +9,8 @@ use serde_json::Value;
 
 use crate::harness::scenarios;
 use crate::support::{
-    defaults, give_keys, is_native, keyed, mentions, ping_both, quiet, under_traffic,
-    wait_connections,
+    connects, defaults, give_keys, is_native, join_groups, keyed, mentions, ping_both, quiet,
+    under_traffic, wait_connections, with_addresses,
 };
 
 scenarios![
@@ -20,6 +20,7 @@ scenarios![
     EVERY Released(bulk_tcp_crosses_the_smallest_windows),
     EVERY Released(bulk_tcp_crosses_with_rdma_write),
     EVERY Released(small_packets_and_broadcasts_cross_both_ways),
+    EVERY Released(a_release_gets_every_group_and_serves_as_a_gateway),
     EVERY Released(vxlan_crosses_both_ways),
     EVERY Released(transfers_survive_an_upgrade_and_its_undoing),
 ];
@@ -128,6 +129,34 @@ fn bulk_tcp_crosses_with_rdma_write(a: &Host, b: &Host, release: &Release) -> Re
             true => daemon.status()?.expect("/peers/0/traffic/rx_writes", 0),
             false => daemon.status()?.expect_at_least("/peers/0/traffic/rx_writes", 32),
         })
+    })
+}
+
+fn a_release_gets_every_group_and_serves_as_a_gateway(
+    a: &Host,
+    b: &Host,
+    release: &Release,
+) -> Result<()> {
+    let (group, behind) = ("233.252.0.1", "203.0.113.129");
+    let adjust = |host: &Host, config: Config| match host.name() {
+        "b" => config.interface("floating", "198.51.100.200"),
+        _ => config,
+    };
+    mixed([a, b], release, adjust, |[_, present]| {
+        let before = connects(present, a)?;
+        b.run("ip address add 198.51.100.200 dev rct0")?;
+        let _joined = [join_groups(a, &[group])?, join_groups(b, &[group])?];
+        present.wait_for("the group", |status| status.expect_words("/groups", group))?;
+        for (from, to) in [(a, b), (b, a)] {
+            from.run(&format!("ip route add {group} dev rct0"))?;
+            let sink = Sink::start(to, group.parse::<IpAddr>()?, 5)?;
+            sink.fill(from, "")?;
+            sink.check()?;
+        }
+        b.run(&format!("ip route add {behind} via {}", a.tunnel()))?;
+        with_addresses(a, behind, || Transfer::run(b, a, behind.parse::<IpAddr>()?, 1))?;
+        ensure!(connects(present, a)? == before, "a connection was replaced");
+        Ok(())
     })
 }
 

@@ -37,6 +37,8 @@ mod packages;
 mod paths;
 mod queues;
 mod reload;
+mod routers;
+mod routes;
 mod service;
 mod setup;
 mod startup;
@@ -54,6 +56,8 @@ fn main() -> std::process::ExitCode {
             lanes::SCENARIOS,
             queues::SCENARIOS,
             mesh::SCENARIOS,
+            routes::SCENARIOS,
+            routers::SCENARIOS,
             icmp::SCENARIOS,
             admission::SCENARIOS,
             paths::SCENARIOS,

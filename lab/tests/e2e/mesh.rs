@@ -7,7 +7,9 @@ use rctun_lab::traffic::{Sink, Transfer, exchange, fresh_port, listen, ping};
 use rctun_lab::{Daemon, Host, Signal, eventually, in_parallel};
 
 use crate::harness::scenarios;
-use crate::support::{defaults, flood, mentions, mesh, ping_both, quiet, refused};
+use crate::support::{
+    defaults, flood, link_local, mentions, mesh, ping_both, quiet, refused, with_addresses,
+};
 
 scenarios![
     EVERY Trio(a_frozen_and_flooded_peer_costs_the_others_no_ping),
@@ -34,14 +36,6 @@ fn a_frozen_and_flooded_peer_costs_the_others_no_ping(a: &Host, b: &Host, c: &Ho
     on_c.signal(Signal::SIGCONT)?;
     on_a.wait_up()?;
     rctun_lab::traffic::reach(a, c.tunnel())
-}
-
-/// Gives `host` more addresses for the time of `body`.
-fn with_addresses(host: &Host, addresses: &str, body: impl FnOnce() -> Result<()>) -> Result<()> {
-    let each = |verb| format!("for it in {addresses}; do ip address {verb} $it dev lo; done");
-    host.run(&each("add"))?;
-    body()?;
-    host.run(&each("del")).map(drop)
 }
 
 fn the_longest_prefix_wins(a: &Host, b: &Host, c: &Host) -> Result<()> {
@@ -77,9 +71,7 @@ fn broadcast_and_multicast_reach_every_peer(a: &Host, b: &Host, c: &Host) -> Res
         })?;
         in_parallel([b, c], |host| host.run(&ignore(1)))?;
     }
-    let link_local: IpAddr =
-        c.read("ip -6 -o address show dev rct0 scope link | grep -oP 'fe80[^/]*'")?;
-    ping(a, link_local, "-I rct0")
+    ping(a, link_local(c)?, "-I rct0")
 }
 
 fn broadcast_can_be_turned_off(a: &Host, b: &Host) -> Result<()> {

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use anyhow::{Result, ensure};
-use rctun_lab::traffic::{Transfer, ping, reach};
+use rctun_lab::traffic::{Transfer, listen, ping, reach};
 use rctun_lab::{Config, Daemon, Fabric, Host, PATIENCE, Process, Report, eventually};
 
 /// Connected daemons on all of `hosts`.
@@ -81,6 +81,27 @@ pub fn unblock(host: &Host) -> Result<()> {
 
 pub fn both_families(host: &Host) -> [IpAddr; 2] {
     [host.tunnel().into(), host.tunnel6().into()]
+}
+
+/// Gives `host` more addresses for the time of `body`.
+pub fn with_addresses(
+    host: &Host,
+    addresses: &str,
+    body: impl FnOnce() -> Result<()>,
+) -> Result<()> {
+    let each = |verb| format!("for it in {addresses}; do ip address {verb} $it dev lo; done");
+    host.run(&each("add"))?;
+    body()?;
+    host.run(&each("del")).map(drop)
+}
+
+pub fn link_local(host: &Host) -> Result<IpAddr> {
+    host.read("ip -6 -o address show dev rct0 scope link | grep -oP 'fe80[^/]*'")
+}
+
+/// Keeps the interface in multicast groups until dropped.
+pub fn join_groups<'a>(host: &'a Host, groups: &[&str]) -> Result<Process<'a>> {
+    listen(host, &format!("probe join rct0 {} {}", host.tunnel(), groups.join(" ")))
 }
 
 /// Pings `to` once over each IP version.

@@ -1,7 +1,7 @@
 //! Numbered UDP datagrams. Each says what it should hold, so any receiver can check it.
 
 use std::io::ErrorKind;
-use std::net::{Ipv6Addr, SocketAddr, UdpSocket};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -34,8 +34,8 @@ fn body(number: u32, length: usize) -> &'static [u8] {
     &PATTERN[number as usize % 251..][..length - HEADER]
 }
 
-fn bind(port: u16) -> Result<UdpSocket> {
-    let socket = UdpSocket::bind((Ipv6Addr::UNSPECIFIED, port))?;
+fn bind(address: Option<IpAddr>, port: u16) -> Result<UdpSocket> {
+    let socket = UdpSocket::bind((address.unwrap_or(Ipv6Addr::UNSPECIFIED.into()), port))?;
     setsockopt(&socket, sockopt::RcvBufForce, &(32 << 20))?;
     Ok(socket)
 }
@@ -61,7 +61,7 @@ struct Flows {
 impl Flows {
     fn sockets(&self) -> Result<Vec<UdpSocket>> {
         let open = |_| {
-            let socket = bind(0)?;
+            let socket = bind(None, 0)?;
             if self.ecn {
                 setsockopt(&socket, sockopt::Ipv4Tos, &ECN_CAPABLE)?;
                 setsockopt(&socket, sockopt::Ipv6TClass, &ECN_CAPABLE)?;
@@ -209,13 +209,16 @@ pub struct Receive {
     /// Send each datagram back
     #[arg(long)]
     echo: bool,
+    /// Take only the datagrams to this multicast group, which the host must have joined
+    #[arg(long)]
+    group: Option<IpAddr>,
 }
 
 impl Receive {
     pub fn run(&self) -> Result<()> {
         let stop = Arc::new(AtomicBool::new(false));
         signal_hook::flag::register(signal_hook::consts::SIGTERM, Arc::clone(&stop))?;
-        let socket = bind(self.port)?;
+        let socket = bind(self.group, self.port)?;
         // For a signal that comes just before the call, and so does not interrupt it.
         socket.set_read_timeout(Some(Duration::from_secs(1)))?;
         eprintln!("ready");

@@ -5,8 +5,10 @@
 
 mod call;
 mod datagrams;
+mod groups;
 mod raw;
 mod stream;
+mod switch;
 
 use std::process::ExitCode;
 
@@ -24,6 +26,10 @@ enum Command {
     UdpExchange(datagrams::Exchange),
     /// Count and check numbered UDP datagrams, until SIGTERM or --count
     UdpReceive(datagrams::Receive),
+    /// Stay in multicast groups until killed
+    Join(groups::Join),
+    /// Time how soon a command of `ip` opens the way to `udp-receive --echo`
+    Switch(switch::Switch),
     /// Send the IP packets of a file as they are
     RawSend(raw::Packets),
     /// Wait until each IP packet of a file has arrived, byte for byte
@@ -39,6 +45,8 @@ fn main() -> ExitCode {
         Command::UdpSend(options) => options.run(),
         Command::UdpExchange(options) => options.run(),
         Command::UdpReceive(options) => options.run(),
+        Command::Join(options) => options.run(),
+        Command::Switch(options) => options.run(),
         Command::RawSend(packets) => packets.send(),
         Command::RawExpect(packets) => packets.expect(),
         Command::RdmaCall(options) => options.run(),
