@@ -16,7 +16,7 @@ pub enum Congestion {
 }
 
 impl Congestion {
-    fn kernel_name(self) -> &'static str {
+    pub(crate) fn kernel_name(self) -> &'static str {
         match self {
             Self::Cubic => "cubic",
             Self::Bbr => "bbr",

@@ -2,6 +2,7 @@
 
 mod cluster;
 mod queues;
+mod routes;
 mod scale;
 mod speed;
 mod techniques;
@@ -89,6 +90,10 @@ pub const SECTIONS: &[Section] = &[
             "Memory fabric: receive buffers, WRITE and the window",
             techniques::buffers,
         )
+    },
+    Section {
+        rounds: 9,
+        ..native("routes", "Memory fabric: next hops and floating addresses", routes::next_hops)
     },
     Section { rounds: 9, ..native("tcp", "TCP fabric: against OpenVPN", speed::tcp) },
     Section {
