@@ -8,6 +8,7 @@ pub mod bench;
 #[allow(unsafe_code)]
 pub mod buffer;
 pub mod cli;
+pub mod cluster;
 pub mod config;
 pub mod daemon;
 pub mod doctor;

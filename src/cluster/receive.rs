@@ -1,0 +1,229 @@
+//! What a datagram does: first the checks, then what it asks for and what it tells.
+
+use std::net::SocketAddr;
+
+use foca::Header;
+
+use super::counters::Refusal;
+use super::limits::{DOUBT_SPREAD, FORGET, MAX_ENTRIES, MAX_MEMBERS};
+use super::seal::Envelope;
+use super::wire::{Body, Entry, Id, Presence, Update};
+use super::{Membership, fields};
+
+impl Membership {
+    pub(super) fn handle(&mut self, from: SocketAddr, datagram: &[u8]) -> Result<(), Refusal> {
+        let (envelope, body) = self.seal.open(datagram)?;
+        let (body, sender) = (Body::parse(body)?, envelope.sender);
+        match &body {
+            Body::Hello(to) => return self.answer_hello(from, envelope, *to),
+            Body::Swim { header, .. } if header.src.run != sender => {
+                return Err(Refusal::Malformed);
+            }
+            _ => self.accept(from, envelope)?,
+        }
+        match body {
+            Body::Hello(_) | Body::Welcome => self.welcomed(sender, from),
+            Body::Swim { header, updates, entries } => {
+                self.handle_swim(from, header, updates, &entries)?;
+            }
+            Body::Pull { start, digests } => {
+                self.page(start, &digests).iter().for_each(|body| self.send(from, sender, body));
+            }
+            Body::Entries { next, entries } => {
+                let had_news = self.learn_all(&entries);
+                self.pulled(sender, from, next, had_news);
+                return Ok(());
+            }
+        }
+        if envelope.digest != self.roster.digest() {
+            self.pull(sender, from);
+        }
+        Ok(())
+    }
+
+    /// Nothing shows that a hello is fresh, so it changes nothing, and its answer is no more than
+    /// this node's run and clock.
+    fn answer_hello(
+        &mut self,
+        from: SocketAddr,
+        hello: Envelope,
+        to: SocketAddr,
+    ) -> Result<(), Refusal> {
+        // A seed can be this node, under an address that is none of its endpoints.
+        if hello.sender == self.me.run {
+            return Ok(());
+        }
+        self.seen.accept_hello(hello)?;
+        if !self.is_own(to) && self.roster.runs(true).any(|run| self.sockets(run).contains(&to)) {
+            return Err(Refusal::Misaddressed);
+        }
+        // The sender would take the answer for stale if its clock were far ahead.
+        let stamp = self.clock.stamp(self.now).max(hello.stamp);
+        self.send_stamped(from, hello.sender, stamp, &Body::Welcome.encode());
+        Ok(())
+    }
+
+    /// Passes a datagram that is for this run and is new, and notes that its sender lives.
+    fn accept(&mut self, from: SocketAddr, envelope: Envelope) -> Result<(), Refusal> {
+        if envelope.receiver != self.me.run || envelope.sender == self.me.run {
+            return Err(Refusal::Misaddressed);
+        }
+        self.seen.accept(envelope, self.clock.read(self.now))?;
+        self.clock.advance_to(envelope.stamp, self.now);
+        if self.since.is_none() {
+            self.since = Some(self.clock.at_start());
+            self.publish(Presence::Live);
+        }
+        self.roster.set_route(envelope.sender, Some(from));
+        if self.roster.get(envelope.sender).is_some_and(|known| known.is_live()) {
+            self.doubts.end(envelope.sender);
+        }
+        Ok(())
+    }
+
+    fn welcomed(&mut self, run: u64, from: SocketAddr) {
+        match self.roster.get(run).map(|known| (known.presence, known.generation)) {
+            Some((Presence::Silent, generation)) if self.roster.live() < MAX_MEMBERS => {
+                // To SWIM death is final, so the member has to be a new one.
+                self.swim.forget(Id { run, generation });
+                self.swim.apply(Update::alive(Id { run, generation }));
+                self.follow_swim();
+            }
+            Some(_) => return,
+            None => {}
+        }
+        self.send_entry(from, run, self.me.run);
+    }
+
+    fn handle_swim(
+        &mut self,
+        from: SocketAddr,
+        header: Header<Id>,
+        updates: Vec<Update>,
+        entries: &[Entry],
+    ) -> Result<(), Refusal> {
+        let sender = header.src;
+        match self.roster.get(sender.run) {
+            // Its probe is answered though its entry is still on the way.
+            None => {
+                self.admit(sender)?;
+                self.roster.set_route(sender.run, Some(from));
+            }
+            Some(known) if known.is_live() => {}
+            Some(_) if self.may_return(sender) => {}
+            // Told of its death, it comes back as the next generation.
+            Some(_) => {
+                self.send_entry(from, sender.run, sender.run);
+                return Ok(());
+            }
+        }
+        self.swim.receive(header);
+        self.follow_swim();
+        self.learn_all(entries);
+        for update in updates {
+            let id = *update.id();
+            let wanted = if id.run == self.me.run {
+                id == self.swim.id()
+            } else {
+                self.roster.get(id.run).is_some_and(|known| known.is_live()) || self.may_return(id)
+            };
+            if wanted {
+                self.swim.relay(update);
+                self.follow_swim();
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether `id` is a later generation of a silent member, and there is room for it.
+    fn may_return(&self, id: Id) -> bool {
+        let silent = self.roster.get(id.run).filter(|known| known.presence == Presence::Silent);
+        silent.is_some_and(|known| id.generation > known.generation)
+            && self.roster.live() < MAX_MEMBERS
+    }
+
+    fn admit(&mut self, id: Id) -> Result<(), Refusal> {
+        if self.roster.live() >= MAX_MEMBERS {
+            return Err(Refusal::Full);
+        }
+        if self.roster.count() >= MAX_ENTRIES
+            && let Some(oldest) = self.absent.pop_due(self.now + FORGET)
+        {
+            self.forget(oldest);
+        }
+        self.roster.insert(id);
+        self.swim.apply(Update::alive(id));
+        self.follow_swim();
+        Ok(())
+    }
+
+    /// Passes on the entries that are news, and returns whether there was one.
+    fn learn_all(&mut self, entries: &[Entry]) -> bool {
+        let mut had_news = false;
+        for entry in entries {
+            match self.learn(entry) {
+                Ok(false) => {}
+                Ok(true) => {
+                    had_news = true;
+                    self.spread(entry.id.run);
+                }
+                Err(reason) => self.counters.refuse(reason),
+            }
+        }
+        had_news
+    }
+
+    /// Returns whether the entry was news.
+    fn learn(&mut self, entry: &Entry) -> Result<bool, Refusal> {
+        let run = entry.id.run;
+        if run == self.me.run {
+            if entry.presence == Presence::Silent && entry.id == self.swim.id() {
+                self.swim.apply(Update::down(entry.id));
+                self.follow_swim();
+            }
+            return Ok(false);
+        }
+        let newer = match self.roster.get(run) {
+            // Taking in the absent would pass them back and forth, and none would be forgotten.
+            None if entry.presence != Presence::Live => return Ok(false),
+            Some(known) if known.presence == Presence::Left => return Ok(false),
+            known => known.is_none_or(|known| entry.version > known.version),
+        };
+        if newer {
+            fields::parse(run, entry.fields)?;
+            if self.roster.get(run).is_none() {
+                self.admit(entry.id)?;
+            }
+            self.edit(run, |known| {
+                (known.version, known.since) = (entry.version, entry.since);
+                known.fields = entry.fields.into();
+                if entry.presence == Presence::Left {
+                    known.presence = Presence::Left;
+                }
+            });
+        }
+        Ok(self.learn_presence(entry) || newer)
+    }
+
+    /// Returns whether the entry brought a new generation.
+    fn learn_presence(&mut self, entry: &Entry) -> bool {
+        let Some(known) = self.roster.get(entry.id.run) else { return false };
+        let ours = Id { generation: known.generation, ..entry.id };
+        let renewed = entry.id.generation > ours.generation;
+        match (known.presence, entry.presence) {
+            (Presence::Left, _) => self.swim.apply(Update::down(ours)),
+            (_, Presence::Live) if renewed && (known.is_live() || self.may_return(entry.id)) => {
+                self.swim.apply(Update::alive(entry.id));
+                self.follow_swim();
+                return true;
+            }
+            (held, told) if held != told && entry.id.generation >= ours.generation => {
+                let when = self.now + DOUBT_SPREAD.mul_f32(self.rng.f32());
+                self.doubts.start(ours.run, when, None);
+            }
+            _ => return false,
+        }
+        self.follow_swim();
+        false
+    }
+}
