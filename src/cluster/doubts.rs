@@ -1,7 +1,8 @@
 //! Members that may or may not be alive, and are being asked directly.
 //!
-//! A doubt starts when a probe fails, or when another node's roster disagrees with ours. Taking
-//! that node's word would let one that was cut off declare the whole cluster dead on its return.
+//! A doubt starts when a probe fails, when another node's roster disagrees with ours, or when a
+//! death is told that no suspicion came before. Taking that node's word would let one that was cut
+//! off declare the whole cluster dead on its return.
 
 use std::time::Instant;
 

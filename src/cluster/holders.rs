@@ -4,7 +4,7 @@
 //! are worked out when they are asked for: changes that the caller has not seen yet merge.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -52,6 +52,8 @@ pub struct Holders {
     me: u64,
     /// Each address of each live run.
     claims: BTreeSet<(IpAddr, u64)>,
+    /// Each socket of each live run.
+    sockets: BTreeSet<(SocketAddr, u64)>,
     /// Live runs whose daemon has restarted. SWIM has yet to find them dead.
     replaced: FxHashSet<u64>,
     /// For an address and a run that lost it, the run that keeps it.
@@ -70,12 +72,14 @@ impl Holders {
     pub fn update(&mut self, roster: &Roster, before: Option<&Member>, after: Option<&Member>) {
         if let Some(member) = before {
             self.replaced.remove(&member.run);
+            member.sockets().for_each(|socket| _ = self.sockets.remove(&(socket, member.run)));
             for &address in &member.addresses {
                 self.claims.remove(&(address, member.run));
             }
         }
         if let Some(member) = after {
             self.claims.extend(member.addresses.iter().map(|&address| (address, member.run)));
+            self.sockets.extend(member.sockets().map(|socket| (socket, member.run)));
             self.review_replaced(roster, member);
         }
         for member in before.into_iter().chain(after) {
@@ -98,6 +102,11 @@ impl Holders {
 
     pub fn is_claimed(&self, address: IpAddr) -> bool {
         self.claimants(address).next().is_some()
+    }
+
+    /// Whether a live member receives gossip at `socket`.
+    pub fn is_listening(&self, socket: SocketAddr) -> bool {
+        self.sockets.range((socket, 0)..=(socket, u64::MAX)).next().is_some()
     }
 
     fn claimants(&self, address: IpAddr) -> impl Iterator<Item = u64> {

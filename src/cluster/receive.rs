@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use foca::Header;
+use foca::{Header, State};
 
 use super::counters::Refusal;
 use super::limits::{DOUBT_SPREAD, FORGET, MAX_ENTRIES, MAX_MEMBERS};
@@ -54,7 +54,7 @@ impl Membership {
             return Ok(());
         }
         self.seen.accept_hello(hello)?;
-        if !self.is_own(to) && self.roster.runs(true).any(|run| self.sockets(run).contains(&to)) {
+        if !self.is_own(to) && self.holders.is_listening(to) {
             return Err(Refusal::Misaddressed);
         }
         // The sender would take the answer for stale if its clock were far ahead.
@@ -127,12 +127,24 @@ impl Membership {
             } else {
                 self.roster.get(id.run).is_some_and(|known| known.is_live()) || self.may_return(id)
             };
-            if wanted {
+            if wanted && self.is_sudden_death(&update) {
+                self.doubts.start(id.run, self.now, None);
+            } else if wanted {
                 self.swim.relay(update);
                 self.follow_swim();
             }
         }
         Ok(())
+    }
+
+    /// Whether an update tells of the death of a live member that nobody was known to suspect. A
+    /// node that has been cut off brings such news of members that never left.
+    fn is_sudden_death(&self, update: &Update) -> bool {
+        let id = *update.id();
+        update.state() == State::Down
+            && id.run != self.me.run
+            && self.roster.get(id.run).is_some_and(|known| known.is_live())
+            && !self.swim.suspects(id)
     }
 
     /// Whether `id` is a later generation of a silent member, and there is room for it.

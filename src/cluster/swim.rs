@@ -5,7 +5,7 @@ use std::num::{NonZeroU8, NonZeroUsize};
 use std::time::Instant;
 
 use bytes::{Buf, BufMut};
-use foca::{Foca, Header, Notification, Timer};
+use foca::{Foca, Header, Notification, State, Timer};
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
 
@@ -66,6 +66,11 @@ impl Swim {
 
     pub fn id(&self) -> Id {
         *self.foca.identity()
+    }
+
+    /// Whether the member has been suspected by any node, and has not refuted that.
+    pub fn suspects(&self, id: Id) -> bool {
+        self.foca.iter_members().any(|it| *it.id() == id && it.state() == State::Suspect)
     }
 
     /// Timers that later calls set count from `now`.
