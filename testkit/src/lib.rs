@@ -9,6 +9,7 @@ mod audit;
 mod bell;
 mod card;
 mod cq;
+pub mod gossip;
 mod node;
 mod pair;
 mod profile;

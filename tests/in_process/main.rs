@@ -10,6 +10,7 @@ mod flow;
 mod fuzz;
 mod hostile;
 mod keys;
+mod membership;
 mod mishaps;
 mod multicast;
 mod next_hops;

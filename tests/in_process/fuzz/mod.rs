@@ -6,6 +6,7 @@
 pub mod config;
 pub mod control;
 pub mod frames;
+pub mod gossip;
 pub mod handshake;
 pub mod messages;
 pub mod records;
@@ -20,6 +21,7 @@ pub const TARGETS: [Target; 6] = [
     Target { name: "config", check: config::check, seeds: config::seeds },
     Target { name: "control", check: control::check, seeds: control::seeds },
     Target { name: "frames", check: frames::check, seeds: frames::seeds },
+    Target { name: "gossip", check: gossip::check, seeds: gossip::seeds },
     Target { name: "handshake", check: handshake::check, seeds: handshake::seeds },
     Target { name: "messages", check: messages::check, seeds: messages::seeds },
     Target { name: "records", check: records::check, seeds: records::seeds },
