@@ -43,10 +43,11 @@ impl Report {
     /// Fails unless a status shows no queue pair, and every buffer free. Counts the buffers.
     pub fn whole_pools(&self) -> Result<u64> {
         self.expect("/queue_pairs", 0)?;
+        self.expect_at_least("/lanes/0/send_buffers", 1)?;
         let whole = |list, buffers| {
             let (all, free) =
                 (self.sum(list, buffers)?, self.sum(list, &format!("{buffers}_free"))?);
-            ensure!(all > 0 && free == all, "{free} of {all} {buffers} are free");
+            ensure!(free == all, "{free} of {all} {buffers} are free");
             Ok(all)
         };
         Ok(whole("/lanes", "/send_buffers")? + whole("/devices", "/receive_buffers")?)

@@ -1,4 +1,4 @@
-//! Memory that a device reads and writes: mapped once, registered once, and lent out by pools.
+//! Memory that a device reads and writes: mapped and registered in large pieces, and lent out by pools.
 //!
 //! Every buffer has one owner at a time. The handles here cannot be cloned, and the bytes behind
 //! a handle are reached only through the pool that issued it.
@@ -11,7 +11,7 @@ mod span;
 mod tx_pool;
 
 pub use layout::{Layout, Trim};
-pub use region::{Region, page_size};
+pub use region::{Pinned, Region, page_size};
 pub use ring::Ring;
 pub use rx_pool::{Chain, RxPool};
 pub use span::{Cursor, Span, Spans};

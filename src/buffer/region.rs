@@ -2,7 +2,9 @@
 
 use std::io;
 use std::num::NonZeroUsize;
+use std::ops::Range;
 use std::ptr::NonNull;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use nix::sys::mman::{MapFlags, MmapAdvise, ProtFlags, madvise, mmap_anonymous, munmap};
 use nix::unistd::{SysconfVar, sysconf};
@@ -21,11 +23,30 @@ pub struct Region {
     mapped: usize,
     start: usize,
     len: usize,
+    /// How many [`Pinned`] there are.
+    pins: Mutex<usize>,
+}
+
+/// Keeps a region on the pages that it has, as a device that knows those pages requires.
+#[derive(Debug)]
+pub struct Pinned(Arc<Region>);
+
+impl Pinned {
+    pub fn new(region: Arc<Region>) -> Self {
+        *region.pins() += 1;
+        Self(region)
+    }
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        *self.0.pins() -= 1;
+    }
 }
 
 // SAFETY: a region never reads or writes its memory, and any thread may unmap it.
 unsafe impl Send for Region {}
-// SAFETY: shared references only yield the address and the length.
+// SAFETY: shared references only yield the address and the length, and `pins` has a lock.
 unsafe impl Sync for Region {}
 
 impl Region {
@@ -49,7 +70,7 @@ impl Region {
         // SAFETY: the kernel picks the address, so no existing mapping is replaced.
         let mapping = unsafe { mmap_anonymous(None, size, access, MapFlags::MAP_PRIVATE) }?;
         let start = mapping.as_ptr().expose_provenance().next_multiple_of(align);
-        Ok(Self { mapping, mapped, start, len })
+        Ok(Self { mapping, mapped, start, len, pins: Mutex::new(0) })
     }
 
     pub fn addr(&self) -> u64 {
@@ -63,6 +84,26 @@ impl Region {
     /// The usable length in bytes.
     pub fn size(&self) -> usize {
         self.len
+    }
+
+    fn pins(&self) -> MutexGuard<'_, usize> {
+        self.pins.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Gives the whole pages within `range` back to the system, unless the region is [`Pinned`].
+    /// They read as zeros afterwards.
+    ///
+    /// # Safety
+    /// Nothing may refer to the bytes of `range`.
+    pub(super) unsafe fn discard(&self, range: Range<usize>) {
+        let (page, pins) = (page_size(), self.pins());
+        let (start, end) = (range.start.next_multiple_of(page), range.end.min(self.len));
+        let len = end.saturating_sub(start) / page * page;
+        if let (0, Some(first)) = (*pins, NonNull::new(self.as_ptr().wrapping_add(start))) {
+            // SAFETY: the pages are this region's, and the caller vouches that they are unused. No
+            // device knows them, and the lock keeps it so. If the call fails, they stay.
+            let _ = unsafe { madvise(first.cast(), len, MmapAdvise::MADV_DONTNEED) };
+        }
     }
 }
 

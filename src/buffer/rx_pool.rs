@@ -1,5 +1,7 @@
 //! The pool of heads and fragments that receives are built from.
 
+mod shrink;
+
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -29,6 +31,14 @@ impl Chain {
     }
 }
 
+/// A region of a pool.
+#[derive(Debug)]
+struct Part {
+    region: Arc<Region>,
+    receives: usize,
+    leaving: bool,
+}
+
 /// Two stacks of free entries. The most recently freed memory is lent first, while it is cached.
 #[derive(Debug)]
 pub struct RxPool {
@@ -38,7 +48,11 @@ pub struct RxPool {
     fragments: Vec<Sge>,
     /// How many whole receives the regions hold.
     receives: usize,
-    regions: Vec<Arc<Region>>,
+    /// In the order of their addresses.
+    parts: Vec<Part>,
+    /// How far up each stack [`Self::trade_leaving`] has looked for memory that stays.
+    heads_searched: usize,
+    fragments_searched: usize,
 }
 
 impl RxPool {
@@ -50,7 +64,9 @@ impl RxPool {
             heads: Vec::new(),
             fragments: Vec::new(),
             receives: 0,
-            regions: Vec::new(),
+            parts: Vec::new(),
+            heads_searched: 0,
+            fragments_searched: 0,
         }
     }
 
@@ -75,7 +91,8 @@ impl RxPool {
         };
         self.fragments.extend((0..added * layout.fragments()).map(|_| cut(layout.fragment())));
         self.heads.extend((0..added).map(|_| cut(layout.head())));
-        self.regions.push(region);
+        let at = self.parts.partition_point(|part| part.region.addr() < region.addr());
+        self.parts.insert(at, Part { region, receives: added, leaving: false });
     }
 
     /// No other pool of this process has the same id.

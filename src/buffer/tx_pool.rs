@@ -109,6 +109,16 @@ impl TxPool {
             self.free.push(buffer);
         }
     }
+
+    /// Gives the pages of the free buffers back to the system, unless a device has the pool.
+    pub fn discard_free(&mut self) {
+        let mut free = Vec::from_iter(self.free.iter().map(|buffer| buffer.0.index));
+        free.sort_unstable();
+        for run in free.chunk_by(|a, b| a + 1 == *b) {
+            // SAFETY: the only handles of these buffers are in `free`, which is borrowed exclusively.
+            unsafe { self.region.discard(run[0] * CAPACITY..(run[0] + run.len()) * CAPACITY) };
+        }
+    }
 }
 
 #[cfg(test)]
@@ -136,6 +146,23 @@ mod tests {
         handles.iter().for_each(|handle| pool.count_send(handle));
         let posted = handles.map(|handle| (pool.posted(), pool.release_sent(handle)).0);
         assert_eq!((posted, pool.posted(), pool.available()), ([1, 1], 0, 2));
+    }
+
+    #[test]
+    fn only_free_buffers_of_a_pool_that_no_device_has_are_discarded() {
+        let mut pool = TxPool::new(5).unwrap();
+        let mut buffers = Vec::from_iter(std::iter::from_fn(|| pool.take()));
+        buffers.iter_mut().for_each(|buffer| buffer.bytes_mut().fill(9));
+        let kept = buffers.remove(2);
+        buffers.into_iter().for_each(|buffer| pool.release(buffer));
+        let is_whole = |buffer: &TxBuffer| buffer.bytes() == [9; CAPACITY];
+
+        let pinned = crate::buffer::Pinned::new(pool.region().clone());
+        pool.discard_free();
+        assert!(pool.free.iter().all(is_whole));
+        drop(pinned);
+        pool.discard_free();
+        assert!(is_whole(&kept) && !pool.free.iter().any(is_whole));
     }
 
     #[test]

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{Access, DeviceId, Error, Fabric, Registration};
-use crate::buffer::{Region, Ring, RxPool};
+use crate::buffer::{Pinned, Region, Ring, RxPool};
 
 impl Registration {
     /// Registers memory that no peer can write, such as a transmit pool.
@@ -12,8 +12,10 @@ impl Registration {
         device: DeviceId,
         region: Arc<Region>,
     ) -> Result<Self, Error> {
+        let pinned = Some(Pinned::new(region.clone()));
         // SAFETY: `register` has requirements only for remote access.
-        unsafe { fabric.register(device, region, Access::Local) }
+        let registration = unsafe { fabric.register(device, region, Access::Local) }?;
+        Ok(Self { _pinned: pinned, ..registration })
     }
 }
 

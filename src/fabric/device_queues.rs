@@ -1,5 +1,7 @@
 //! The safe interface to [`Queues`]: posting moves a buffer into a queue, and completion gives it back.
 
+mod shrink;
+
 use std::collections::VecDeque;
 use std::io;
 use std::os::fd::BorrowedFd;
@@ -83,6 +85,8 @@ struct Pair {
     /// Memory for control messages, so that they never wait for a transmit buffer.
     control_buffer: Option<Chain>,
     control_busy: bool,
+    /// Whether its receives had memory that is leaving the pool, when that was last checked.
+    is_vacating: bool,
 }
 
 /// What one lane has on one device: a completion queue, a receive pool and the queue pairs.
@@ -95,6 +99,7 @@ pub struct DeviceQueues {
     /// The pool whose memory `chunks` keeps mapped. Callers could replace `pool` with another.
     pool_id: u64,
     chunks: Vec<Registration>,
+    has_lost_buffers: bool,
     tx: Registration,
     /// The completion queue's size, and the work that could complete into it. Flushed sends
     /// complete whether they were signalled or not, so all count.
@@ -121,6 +126,7 @@ impl DeviceQueues {
             pool_id: pool.id(),
             pool,
             chunks: Vec::new(),
+            has_lost_buffers: false,
             tx,
             entries,
             outstanding: 0,
@@ -164,6 +170,7 @@ impl DeviceQueues {
             awaited: 0,
             control_buffer: None,
             control_busy: false,
+            is_vacating: false,
         });
         self.queues.adopt(index, pair);
     }
@@ -192,6 +199,7 @@ impl DeviceQueues {
         let Some(proof) = proof else {
             // Dropping the handle of a shared buffer would let its other handle write or free it.
             buffers.for_each(std::mem::forget);
+            self.has_lost_buffers = true;
             return packets;
         };
         assert_eq!(proof.0, (self.pool_id, pair.id), "the proof is for another pair");
@@ -223,14 +231,19 @@ impl DeviceQueues {
     pub fn post_receives(&mut self, index: usize) -> io::Result<()> {
         let pair = attached(&mut self.pairs, index);
         while pair.unposted > 0 {
-            let chains = pair.receives.range(pair.receives.len() - pair.unposted..).take(MAX_CHAIN);
+            let first = pair.receives.len() - pair.unposted;
+            if pair.is_vacating {
+                pair.receives.range_mut(first..).for_each(|chain| self.pool.trade_leaving(chain));
+            }
+            let chains = pair.receives.range(first..).take(MAX_CHAIN);
             let requests: ArrayVec<_, MAX_CHAIN> = chains
                 .map(|chain| ReceiveRequest { wr_id: pair.id, entries: chain.entries() })
                 .collect();
             pair.unposted -= requests.len();
             pair.awaited += requests.len();
-            // SAFETY: the chains come from `pool`, whose chunks stay registered as long as
-            // `self`. Their handles stay in `receives` until they complete or the pair is destroyed.
+            // SAFETY: the chains come from `pool`, whose chunks stay registered while any chain has
+            // a part of them. Their handles stay in `receives`, unchanged, until they complete or
+            // the pair is destroyed.
             unsafe { self.queues.post_receive(index, &requests) }.map_err(|error| error.source)?;
         }
         Ok(())
@@ -331,8 +344,8 @@ impl DeviceQueues {
             pair.awaited += usize::from(request.signalled);
             request.wr_id |= if request.signalled { 0 } else { UNSIGNALLED_BIT };
         }
-        // SAFETY: each entry lies in `tx` or in a head of `pool`, both registered as long as
-        // `self`. Its handle stays in `sends`, or the control buffer stays busy, until a completion
+        // SAFETY: each entry lies in `tx` or in a head of `pool`, both registered while it is
+        // lent. Its handle stays in `sends`, or the control buffer stays busy, until a completion
         // covers it or the pair is destroyed. An inline message is not changed during the call.
         let posted = unsafe { self.queues.post_send(self.staged_for, &self.staged) };
         self.staged.clear();

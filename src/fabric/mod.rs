@@ -25,7 +25,7 @@ pub use queues::{
 
 pub use settings::{PortName, PortSettings, Settings};
 
-use crate::buffer::Region;
+use crate::buffer::{Pinned, Region};
 
 /// The most private data that a connection request can carry on every RDMA transport.
 pub const MAX_CONNECT_DATA: usize = 56;
@@ -220,6 +220,8 @@ pub struct Registration {
     // Declared before the region, so that the memory is deregistered before it is unmapped.
     _object: Box<dyn Any + Send>,
     region: Arc<Region>,
+    /// For memory whose pages may be discarded once no device has it.
+    _pinned: Option<Pinned>,
 }
 
 impl Registration {
@@ -232,7 +234,7 @@ impl Registration {
         rkey: u32,
         object: Box<dyn Any + Send>,
     ) -> Self {
-        Self { lkey, rkey, _object: object, region }
+        Self { lkey, rkey, _object: object, region, _pinned: None }
     }
 
     pub fn region(&self) -> &Arc<Region> {

@@ -52,7 +52,9 @@ impl<T: Tun> Lane<T> {
             }
             Command::AddDevice(new) => {
                 self.numa_node = self.numa_node.or(new.numa_node);
-                self.devices.insert(LaneDevice::new(new, self.tuning.receive_buffers, now));
+                let device = LaneDevice::new(new, self.tuning.receive_buffers, now);
+                let review = device.demand.period_end();
+                connections.deadlines.set(Timer::Pool(self.devices.insert(device)), review);
             }
             Command::Grow(device, chunk) => self.grow(self.device_index(device), chunk, now),
             Command::RemoveDevice(device) => {
@@ -63,6 +65,7 @@ impl<T: Tun> Lane<T> {
                     queues,
                 });
             }
+            Command::DiscardSendBuffers => self.tx.pool_mut().discard_free(),
             Command::Attach(key, new) => self.attach(key, new, now),
             Command::Activate(key, terms) => {
                 let index = connections.index(key);
@@ -125,6 +128,7 @@ impl<T: Tun> Lane<T> {
         let index =
             self.connections.insert(Conn::new(key, &new, [at, pair], counters.clone(), now));
         device.conns.insert(index);
+        device.note_demand();
         device.claimants.reserve(device.conns.len());
         device.queues.attach(pair, new.pair, new.capacity);
         self.post_first_receives(index, now);

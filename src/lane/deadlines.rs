@@ -1,4 +1,4 @@
-//! The lane's timers: keepalives, stalls, shrinking windows, and packets that waited too long.
+//! The lane's timers: keepalives, stalls, shrinking windows and pools, and packets that waited too long.
 
 use std::time::{Duration, Instant};
 
@@ -23,6 +23,8 @@ pub(super) enum Timer {
     Peer(PeerId),
     /// The device's allowance of receives has to be divided anew.
     Device(usize),
+    /// The device's receive pool may be larger than it needs to be.
+    Pool(usize),
     /// The wait for a flush ends. It only has to cause a turn.
     Flush(ConnIndex),
 }
@@ -85,6 +87,9 @@ impl<T: Tun> Lane<T> {
                             connections.deadlines.set(Timer::Conn(index), now);
                         }
                     }
+                }
+                Some(Timer::Pool(index)) if self.devices.contains(index) => {
+                    self.review_pool(index, now);
                 }
                 Some(_) => {}
             }

@@ -9,18 +9,19 @@ use slotmap::SlotMap;
 
 use super::conn::{Conn, ConnIndex, Use};
 use super::counters::DeviceCounters;
+use super::demand::Demand;
 use super::message::{DeviceKey, Event, Failure, NewDevice};
 use crate::fabric::{Chunk, DeviceQueues};
 use crate::link::wire::MIN_WINDOW;
 
 /// The receives' worth of memory that a connection starts with: its window, and one more whose head
 /// it sends control messages from.
-const PER_CONNECTION: usize = MIN_WINDOW as usize + 1;
+pub(super) const PER_CONNECTION: usize = MIN_WINDOW as usize + 1;
 /// Kept back to replace a filled receive. Delivery is synchronous, so one is enough.
-const SPARE: usize = 1;
+pub(super) const SPARE: usize = 1;
 /// The fewest and the most receives that the pool grows by. The most fill two 2 MiB pages.
 const SMALLEST_CHUNK: usize = PER_CONNECTION + SPARE;
-const LARGEST_CHUNK: usize = 60;
+pub(super) const LARGEST_CHUNK: usize = 60;
 /// How long to wait before asking again for memory that was refused.
 const GROWTH_RETRY: Duration = Duration::from_secs(1);
 
@@ -50,6 +51,10 @@ pub(super) struct LaneDevice {
     pub claimants: Vec<ConnIndex>,
     /// When it may next ask for memory. None while a request is unanswered.
     may_grow_from: Option<Instant>,
+    /// The demand on the pool in the present period.
+    pub demand: Demand,
+    /// The receives that the last period called for.
+    pub keep: usize,
     /// Whether the completion queue has failed.
     pub dead: bool,
     /// Whether a notification has been asked for and not yet taken.
@@ -79,6 +84,8 @@ impl LaneDevice {
             conns: Slab::new(),
             claimants: Vec::new(),
             may_grow_from: Some(now),
+            demand: Demand::new(now),
+            keep: 0,
             dead: false,
             armed: false,
             receive_buffers,
@@ -97,6 +104,11 @@ impl LaneDevice {
 
     fn budget(&self) -> usize {
         self.conns.len() * PER_CONNECTION + self.allowance()
+    }
+
+    pub fn note_demand(&mut self) {
+        let pool = &self.queues.pool;
+        self.demand.note(self.conns.len(), pool.total() - pool.available());
     }
 
     /// Posts a new connection's receives. Returns false if the pool has to grow first.
@@ -133,6 +145,7 @@ impl LaneDevice {
             let chain = self.queues.pool.take().expect("the pool has enough");
             self.queues.stage_receive(conn.pair, chain);
             conn.credits.receive_posted();
+            self.note_demand();
         }
         Ok(())
     }
@@ -163,7 +176,13 @@ impl LaneDevice {
         Some(Event::PoolLow { lane, device: self.key, receives })
     }
 
-    /// Takes the answer to [`Self::ask_for_memory`].
+    /// The same for a chunk of a given size.
+    pub fn ask_for(&mut self, receives: usize, lane: usize, now: Instant) -> Option<Event> {
+        self.may_grow_from.take_if(|from| now >= *from)?;
+        Some(Event::PoolLow { lane, device: self.key, receives: receives.max(SMALLEST_CHUNK) })
+    }
+
+    /// Takes the answer to a request for memory.
     pub fn grow(&mut self, chunk: Result<Chunk, String>, now: Instant) -> Result<(), String> {
         self.may_grow_from = Some(if chunk.is_ok() { now } else { now + GROWTH_RETRY });
         chunk.map(|chunk| self.queues.grow(chunk))

@@ -56,6 +56,8 @@ pub enum Command {
     Grow(DeviceKey, Result<Chunk, String>),
     /// Comes once every connection on the device has been reclaimed.
     RemoveDevice(DeviceKey),
+    /// No device has the transmit pool any more, so its free pages can go back to the system.
+    DiscardSendBuffers,
     /// Take a queue pair, and post its first receives.
     Attach(ConnKey, NewConn),
     /// The peer is proved. Take its packets, and send it ours once it has sent anything.
@@ -107,6 +109,13 @@ pub enum Event {
         lane: usize,
         device: DeviceKey,
         receives: usize,
+    },
+    /// Chunks that have left a receive pool. No receive or send refers to them.
+    PoolShrank(Vec<Registration>),
+    /// The queues have had no connection for some time.
+    DeviceIdle {
+        lane: usize,
+        device: DeviceKey,
     },
     /// The completion queue is dead, and every connection on it has failed.
     DeviceFailed {

@@ -11,6 +11,7 @@ mod fuzz;
 mod hostile;
 mod keys;
 mod membership;
+mod memory;
 mod mishaps;
 mod multicast;
 mod next_hops;

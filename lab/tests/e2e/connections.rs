@@ -140,7 +140,7 @@ fn joint_restarts_leak_nothing(a: &Host, b: &Host, c: &Host) -> Result<()> {
     on_a.stop()?;
     on_b.stop()?;
     on_c.wait_for("whole pools", Report::whole_pools)?;
-    // A connection overlaps the one that it replaces, and pools keep their greatest size.
+    // A connection overlaps the one that it replaces, and pools shrink only later.
     ensure!(on_c.status()?.count("/pool_bytes")? <= 2 * pool_bytes, "the pools have kept growing");
     if !is_native(c) {
         let script = "test $(rdma resource show qp | grep -c 'type RC') = 0";

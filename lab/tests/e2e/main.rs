@@ -28,6 +28,7 @@ mod icmp;
 mod kernels;
 mod lanes;
 mod matrix;
+mod memory;
 mod mesh;
 mod mishaps;
 mod networks;
@@ -55,6 +56,7 @@ fn main() -> std::process::ExitCode {
             startup::SCENARIOS,
             lanes::SCENARIOS,
             queues::SCENARIOS,
+            memory::SCENARIOS,
             mesh::SCENARIOS,
             routes::SCENARIOS,
             routers::SCENARIOS,

@@ -32,6 +32,30 @@ pub fn footprint(run: &mut Run) -> Result<()> {
     Ok(())
 }
 
+/// The far daemon receives, and keeps its connections throughout.
+pub fn memory_after_senders(run: &mut Run) -> Result<()> {
+    let hosts = run.hosts;
+    let [[before, loaded, kept]] =
+        run.race([("rctun", TWO_LANES)], [Unit::Mebibytes; 3], |link| {
+            let receiver = &link.daemons[1];
+            let memory = || receiver.memory_kib("VmRSS").map(|kib| kib as f64 / 1024.0);
+            let senders =
+                Vec::from_iter(hosts.iter().filter(|host| host.name() != link.far.name()));
+            let before = memory()?;
+            // With several flows from each sender, every connection of both lanes gets some.
+            let flows = link.flows(&senders, 8)?;
+            thread::sleep(Duration::from_secs(5));
+            let loaded = memory()?;
+            drop(flows);
+            thread::sleep(Duration::from_secs(60));
+            Ok([before, loaded, (memory()? - before).max(0.0)])
+        })?;
+    run.state("Memory before seven senders, 2 lanes", &before);
+    run.state("Memory under them", &loaded);
+    run.state("Memory a minute after they stop, above that before", &kept).at_most(8.0);
+    Ok(())
+}
+
 pub fn peers(run: &mut Run) -> Result<()> {
     use Unit::{Gigabits, Mebibytes, Milliseconds, PercentOfCore};
     let (none, few, many) = (("no idle peer", 0), ("16 idle peers", 16), ("64 idle peers", 64));

@@ -125,6 +125,15 @@ pub const SECTIONS: &[Section] = &[
         ..native("senders", "TCP fabric: seven senders to one receiver", queues::senders)
     },
     Section {
+        hosts: 8,
+        rounds: 2,
+        ..native(
+            "senders-memory",
+            "TCP fabric: memory after seven senders",
+            cluster::memory_after_senders,
+        )
+    },
+    Section {
         rounds: 3,
         ..native("footprint", "TCP fabric: idle CPU and memory", cluster::footprint)
     },

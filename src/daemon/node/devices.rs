@@ -53,6 +53,8 @@ pub(super) struct QueuesRecord {
     most_pairs: usize,
     /// Whether its connections are being closed. It is destroyed after the last.
     is_retired: bool,
+    /// Whether a pair could not be destroyed, and so may still use their memory.
+    has_lost_pair: bool,
     /// Whether the device itself is gone.
     is_removed: bool,
 }
@@ -188,6 +190,7 @@ impl Devices {
             // A device that refused the size would refuse a larger one too.
             most_pairs: if completions == wanted { room } else { usize::MAX },
             is_retired: false,
+            has_lost_pair: false,
             is_removed: false,
         })
     }
@@ -242,8 +245,10 @@ impl Devices {
         drop(ring);
         self.fabrics.get(key.0).close(key.1);
         let PairRecord { device, lane, .. } = self.pairs.remove(&key).expect("it had a record");
+        let queues = self.queues.get_mut(&(device, lane)).expect("queues outlive their pairs");
+        queues.pairs -= 1;
+        queues.has_lost_pair |= proof.is_err();
         self.lanes[lane].commands.send(Command::Reclaim(key, proof.ok()));
-        self.queues.get_mut(&(device, lane)).expect("queues outlive their pairs").pairs -= 1;
         self.recall_if_unused(device, lane);
     }
 
@@ -273,6 +278,18 @@ impl Devices {
         pairs.map(|(&key, _)| (key, reason.clone())).collect()
     }
 
+    /// Takes back a lane's queues with all their memory, unless a connection has come meanwhile.
+    pub fn retire_if_idle(&mut self, device: DeviceKey, lane: usize) {
+        if let Some(
+            queues @ QueuesRecord { pairs: 0, is_retired: false, has_lost_pair: false, .. },
+        ) = self.queues.get_mut(&(device, lane))
+        {
+            // They count as full, so a connection that comes before they are gone gets new ones.
+            (queues.is_retired, queues.most_pairs) = (true, 0);
+            self.recall_if_unused(device, lane);
+        }
+    }
+
     fn recall_if_unused(&self, device: DeviceKey, lane: usize) {
         if let QueuesRecord { is_retired: true, pairs: 0, .. } = self.queues[&(device, lane)] {
             self.lanes[lane].commands.send(Command::RemoveDevice(device));
@@ -284,6 +301,9 @@ impl Devices {
         drop(queues);
         if self.queues.remove(&(device, lane)).is_some_and(|record| record.is_removed) {
             self.forget_if_unused(device.0, device.1);
+        }
+        if self.queues.keys().all(|&(_, other)| other != lane) {
+            self.lanes[lane].commands.send(Command::DiscardSendBuffers);
         }
     }
 

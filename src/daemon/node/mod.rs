@@ -168,6 +168,8 @@ impl Node {
             Event::PoolLow { lane, device, receives } => {
                 cx.devices.grow_pool(device, lane, receives)
             }
+            Event::PoolShrank(chunks) => drop(chunks),
+            Event::DeviceIdle { lane, device } => cx.devices.retire_if_idle(device, lane),
             Event::DeviceFailed { lane, device } => {
                 for (key, reason) in cx.devices.retire(device, lane) {
                     connector.fail(cx, key, &reason);
