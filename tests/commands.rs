@@ -182,6 +182,25 @@ fn init_writes_two_nodes_that_fit_and_overwrites_nothing() {
 }
 
 #[test]
+fn init_joins_a_cluster_and_prints_the_command_for_the_other_nodes() {
+    for (flags, others) in [
+        ("--address 198.51.100.1/24", "--address ITS-ADDRESS/24"),
+        (
+            "--address 198.51.100.0/24 --host-from absent0",
+            "--address 198.51.100.0/24 --host-from absent0",
+        ),
+    ] {
+        let node = Node::new();
+        let steps = node.run(&format!("init {flags} --join 192.0.2.1,b.example")).ok();
+        let expected =
+            format!("rctun init rct0 {others} --join 192.0.2.1 --join b.example --key-file /");
+        assert!(steps.contains(&expected), "{steps}");
+        assert!(node.run("check rct0").ok().contains("0 peers and a cluster, 1 key"));
+        assert_eq!(Config::load(&node.path("rct0.toml")).unwrap().cluster.unwrap().join.len(), 2);
+    }
+}
+
+#[test]
 fn init_with_bad_flags_writes_nothing() {
     let node = Node::new();
     let with = |peer| node.run(&format!("init --address 198.51.100.1/24 --peer {peer}"));

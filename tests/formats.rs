@@ -8,7 +8,8 @@ use rctun::fabric::{PortName, PortSettings};
 use serde_json::Value;
 
 const EVERY_KEY: &str = include_str!("fixtures/every-key.toml");
-const EXAMPLE: &str = include_str!("../etc/rct0.toml");
+const CLUSTER: &str = include_str!("fixtures/cluster.toml");
+const EXAMPLES: [&str; 2] = [include_str!("../etc/rct0.toml"), include_str!("../etc/cluster.toml")];
 
 fn all<T: std::str::FromStr<Err: std::fmt::Debug>>(texts: &[&str]) -> Vec<T> {
     texts.iter().map(|text| text.parse().unwrap()).collect()
@@ -19,6 +20,7 @@ fn a_config_with_every_key_keeps_its_meaning() {
     let interface = Interface {
         name: "storage0".into(),
         addresses: all(&["198.51.100.1/24", "2001:db8::1/128"]),
+        host_from: None,
         mtu: 9000,
         port: 5000,
         tcp_port: 5002,
@@ -67,8 +69,24 @@ fn a_config_with_every_key_keeps_its_meaning() {
         stall_timeout: Duration::from_millis(750),
         dead_timeout: Duration::from_secs(60),
     };
-    let expected = Config { interface, peers: vec![peer], tuning };
+    let expected = Config { interface, peers: vec![peer], cluster: None, tuning };
     assert_eq!(Config::parse(EVERY_KEY, "other"), Ok(expected));
+}
+
+#[test]
+fn a_config_of_a_cluster_keeps_its_meaning() {
+    let config = Config::parse(CLUSTER, "other").unwrap();
+    let cluster = Cluster {
+        join: all(&["192.0.2.1", "b.example:5000"]),
+        name: Some("node 7".into()),
+        advertise: all(&["203.0.113.0/25"]),
+        accept: all(&["203.0.113.0/24", "2001:db8:b::/48"]),
+        idle_timeout: Some(Duration::from_secs(60)),
+    };
+    assert_eq!(
+        (config.interface.host_from.as_deref(), config.cluster),
+        (Some("ib0"), Some(cluster))
+    );
 }
 
 #[test]
@@ -101,31 +119,39 @@ fn status_json_keeps_every_field() {
 #[test]
 fn every_key_is_in_the_manual_the_example_and_the_fixture() {
     let manual = include_str!("../docs/configuration.md");
-    for (table, keys) in
-        [("interface", INTERFACE_KEYS), ("peer.NAME", PEER_KEYS), ("tuning", TUNING_KEYS)]
-    {
+    for (table, keys) in [
+        ("interface", INTERFACE_KEYS),
+        ("peer.NAME", PEER_KEYS),
+        ("cluster", CLUSTER_KEYS),
+        ("tuning", TUNING_KEYS),
+    ] {
         let title = format!("`[{table}]`");
         let section = manual.split("\n## ").find(|text| text.starts_with(&title)).unwrap();
         let headings = section.lines().filter_map(|line| line.strip_prefix("### "));
         assert_eq!(headings.collect::<Vec<_>>(), keys, "docs/configuration.md, {title}");
         for key in keys {
             let sets = |line: &str| line.trim_start_matches('#').starts_with(&format!("{key} = "));
-            assert!(EXAMPLE.lines().any(sets), "{key} is not in the example");
-            assert!(EVERY_KEY.lines().any(sets), "{key} is not in the fixture");
+            assert!(EXAMPLES.concat().lines().any(sets), "{key} is not in an example");
+            assert!([EVERY_KEY, CLUSTER].concat().lines().any(sets), "{key} is not in a fixture");
         }
     }
 }
 
 #[test]
-fn the_example_shows_the_true_defaults() {
-    let has_no_default = ["#key-file", "#lanes", "#tos", "#pkey", "#path-mtu", "#netns"];
-    let uncommented = EXAMPLE.lines().map(|line| match line.strip_prefix('#') {
+fn the_examples_show_the_true_defaults() {
+    EXAMPLES.into_iter().for_each(assert_shows_the_true_defaults);
+}
+
+fn assert_shows_the_true_defaults(example: &str) {
+    let has_no_default =
+        ["#key-file", "#lanes", "#tos", "#pkey", "#path-mtu", "#netns", "#name = \"node"];
+    let uncommented = example.lines().map(|line| match line.strip_prefix('#') {
         Some(setting) if setting.starts_with(char::is_alphabetic) => {
             if has_no_default.iter().any(|key| line.starts_with(key)) { "" } else { setting }
         }
         _ => line,
     });
     let uncommented = uncommented.collect::<Vec<_>>().join("\n");
-    let example = Config::parse(EXAMPLE, "rct0").unwrap();
+    let example = Config::parse(example, "rct0").unwrap();
     assert_eq!(Config::parse(&uncommented, "rct0"), Ok(example));
 }

@@ -54,12 +54,15 @@ pub fn run(args: &Args) -> Outcome {
     for path in &files.skipped {
         log::warn!("{} is not read: its name does not end in .toml", path.display());
     }
+    let host_part =
+        interface.host_from.as_ref().map(|it| format!(", host part from {}", plain(it)));
     let mut out = format!(
         "{} is {GOOD}valid{GOOD:#}: interface {} ({}), {}, {keys}\n",
         plain(&files.path().to_string_lossy()),
         interface.name,
-        join(&interface.addresses),
-        count(config.peers.len(), "peer"),
+        join(&interface.addresses) + &host_part.unwrap_or_default(),
+        count(config.peers.len(), "peer")
+            + if config.cluster.is_some() { " and a cluster" } else { "" },
     );
     for file in &files.drop_ins {
         let _ = writeln!(out, "  with {}", plain(&file.path.to_string_lossy()));

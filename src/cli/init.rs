@@ -12,17 +12,18 @@ use ipnet::IpNet;
 use super::genkey::{create, new_key_line};
 use super::text::{BOLD, join, plain, print};
 use super::{Exit, Failure, Outcome, check, doctor, status};
-use crate::bench;
 use crate::config::{self, Config, Endpoint, Host, Interface, parse_interface_name, parse_prefix};
 use crate::fabric::PortName;
 use crate::host::Desired;
+use crate::{bench, daemon};
 
 /// Write a configuration and a key, and print what to run on the other nodes
 ///
 /// It finds this node's RDMA address itself, and overwrites nothing.
 #[derive(clap::Args)]
 #[command(
-    after_help = "Example:\n  rctun init --address 198.51.100.1/24 --peer b=198.51.100.2@192.0.2.2"
+    after_help = "Examples:\n  rctun init --address 198.51.100.0/24 --host-from ib0 --join 192.0.2.1\n  \
+                  rctun init --address 198.51.100.1/24 --peer b=198.51.100.2@192.0.2.2"
 )]
 pub struct Args {
     /// The name of the interface, and of /etc/rctun/NAME.toml
@@ -32,6 +33,12 @@ pub struct Args {
     #[arg(long, required = true, value_name = "ADDRESS/LENGTH", value_parser = parse_prefix)]
     #[arg(value_delimiter = ',')]
     address: Vec<IpNet>,
+    /// Take the host part of each address from this interface's, so that every node runs the same command
+    #[arg(long, value_name = "IFACE", conflicts_with = "peer")]
+    host_from: Option<String>,
+    /// Join the cluster of this member, by its underlay address or host name; may be repeated, and may be this node
+    #[arg(long, value_name = "MEMBER", value_delimiter = ',')]
+    join: Vec<Endpoint>,
     /// A peer's tunnel addresses, and its address or host name on the RDMA network; may be repeated
     #[arg(long, value_name = "[NAME=]ADDRESS[,ADDRESS]@ENDPOINT")]
     peer: Vec<Node>,
@@ -129,7 +136,13 @@ pub fn run(args: &Args) -> Outcome {
     if path.symlink_metadata().is_ok() {
         return Err(Failure::cannot_create(&path, &ErrorKind::AlreadyExists.into()));
     }
-    let this = this_node(args)?;
+    let mut completed = config.clone();
+    if let Err(error) = daemon::complete(&mut completed) {
+        log::warn!("{error}");
+    }
+    let this = (args.join.is_empty() || !args.peer.is_empty())
+        .then(|| this_node(args, &completed))
+        .transpose()?;
 
     fs::create_dir_all(&folder).map_err(|error| Failure::cannot_create(&folder, &error))?;
     let new_key = args.key_file.is_none() && key_file.symlink_metadata().is_err();
@@ -145,6 +158,11 @@ pub fn run(args: &Args) -> Outcome {
     let mut out = format!("Wrote {}, {with} {}.\n", plain(&path), plain(&key));
     let start = format!("systemctl enable --now rctun@{}", args.name);
     let _ = write!(out, "\n{BOLD}Start it here:{BOLD:#}\n  {start}\n");
+    if !args.join.is_empty() && args.key_file.is_none() {
+        let _ = write!(out, "\n{BOLD}On each other node, with the key copied there:{BOLD:#}\n");
+        let _ = write!(out, "  {}\n  {start}\n", plain(&command_for_members(args, &key, port)));
+    }
+    let Some(this) = this else { return print(&out) };
     if args.peer.is_empty() {
         let _ = write!(out, "\n{BOLD}Give the other nodes the key, and this table:{BOLD:#}\n");
         out += &this.table();
@@ -177,6 +195,9 @@ fn free_port(name: &str) -> u16 {
 fn config_text(args: &Args, key_file: &Path, port: u16) -> String {
     let mut text = "# rctun.toml(5) explains every key.\n\n[interface]\n".to_owned();
     let _ = writeln!(text, "address = [{}]", join(args.address.iter().map(string)));
+    if let Some(interface) = &args.host_from {
+        let _ = writeln!(text, "host-from = {}", string(interface));
+    }
     let _ = writeln!(text, "key-file = {}", string(key_file.display()));
     if args.transport != "rdma" {
         let _ = writeln!(text, "transport = {}", string(&args.transport));
@@ -190,11 +211,14 @@ fn config_text(args: &Args, key_file: &Path, port: u16) -> String {
     if port != Interface::PORT {
         let _ = writeln!(text, "port = {port}\ntcp-port = {}", port + 1);
     }
+    if !args.join.is_empty() {
+        let _ = writeln!(text, "\n[cluster]\njoin = [{}]", join(args.join.iter().map(string)));
+    }
     args.peer.iter().fold(text, |text, peer| text + "\n" + &peer.table())
 }
 
-fn this_node(args: &Args) -> Result<Node, Failure> {
-    let addresses: Vec<_> = args.address.iter().map(IpNet::addr).collect();
+fn this_node(args: &Args, config: &Config) -> Result<Node, Failure> {
+    let addresses: Vec<_> = config.interface.addresses.iter().map(IpNet::addr).collect();
     if let Some(peer) = args.peer.iter().find(|peer| peer.addresses.contains(&addresses[0])) {
         let message = format!("peer {} has this node's own address, {}", peer.name, addresses[0]);
         return Err(Failure::new(Exit::Usage, message));
@@ -250,6 +274,27 @@ fn command_for(peer: &Node, this: &Node, args: &Args, key_file: &str, port: u16)
     for other in [this].into_iter().chain(&args.peer).filter(|other| other.name != peer.name) {
         flag("--peer", other);
     }
+    with_shared_flags(words, args, key_file, port)
+}
+
+/// The same for any further member of the cluster.
+fn command_for_members(args: &Args, key_file: &str, port: u16) -> String {
+    let mut words = vec!["rctun".to_owned(), "init".to_owned(), args.name.clone()];
+    for address in &args.address {
+        let own = if args.host_from.is_some() {
+            address.addr().to_string()
+        } else {
+            "ITS-ADDRESS".into()
+        };
+        words.extend(["--address".into(), format!("{own}/{}", address.prefix_len())]);
+    }
+    words.extend(args.host_from.iter().flat_map(|it| ["--host-from".into(), shell_word(it)]));
+    with_shared_flags(words, args, key_file, port)
+}
+
+fn with_shared_flags(mut words: Vec<String>, args: &Args, key_file: &str, port: u16) -> String {
+    let mut flag = |name: &str, value: &dyn Display| words.extend([name.into(), shell_word(value)]);
+    args.join.iter().for_each(|member| flag("--join", member));
     if args.transport != "rdma" {
         flag("--transport", &args.transport);
     }

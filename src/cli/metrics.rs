@@ -113,6 +113,22 @@ fn interface(page: &mut Page, status: &Status) {
     for (reason, count) in &status.refusals {
         s.with("reason", reason).add("refusals_total", count, "Handshakes refused.");
     }
+    if let Some(cluster) = &status.cluster {
+        s.add("cluster_members", cluster.members, "The other members that are alive.");
+        s.add("cluster_searching", u8::from(cluster.searching), "Whether it has yet to join.");
+        s.add("gossip_unsent_total", cluster.unsent, "Datagrams that could not be sent.");
+        for (direction, datagrams, bytes) in [
+            ("rx", cluster.rx_datagrams, cluster.rx_bytes),
+            ("tx", cluster.tx_datagrams, cluster.tx_bytes),
+        ] {
+            let mut s = s.with("direction", direction);
+            s.add("gossip_datagrams_total", datagrams, "Datagrams of gossip.");
+            s.add("gossip_bytes_total", bytes, "Their UDP payloads.");
+        }
+        for (reason, count) in &cluster.refused {
+            s.with("reason", reason).add("gossip_refused_total", count, "Datagrams refused.");
+        }
+    }
     for each in &status.devices {
         device(s.with("device", &each.name), each);
     }
@@ -146,7 +162,10 @@ fn peer(mut s: Scope<'_>, peer: &Peer) {
     let stalled = peer.connections.iter().filter(|each| each.stalled).count();
     let credits: u64 = peer.connections.iter().map(|each| each.credits).sum();
     let window: u64 = peer.connections.iter().map(|each| each.window).sum();
-    s.add("peer_up", u8::from(peer.state == PeerState::Up), "Whether every lane reaches the peer.");
+    s.add("peer_up", u8::from(peer.state.counts_as_up()), "Whether every lane reaches the peer.");
+    if peer.member {
+        s.add("peer_idle", u8::from(peer.state == PeerState::Idle), "Whether it is unconnected.");
+    }
     s.add("peer_state_seconds", peer.state_seconds, "Time since the peer's state changed.");
     s.add("peer_fallback", u8::from(peer.fallback), "Whether TCP stands in for RDMA.");
     s.add("peer_connections", peer.connections.len(), "Established connections.");

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use super::{Exit, Failure, Outcome};
 use crate::config::Source;
 use crate::daemon::node::Fabrics;
-use crate::daemon::{self, Error};
+use crate::daemon::{self, Error, Incomplete};
 use crate::fabric::tcp::Tcp;
 use crate::fabric::verbs::{Manual, Verbs};
 use crate::host::{self, systemd};
@@ -33,7 +33,8 @@ impl From<Error> for Failure {
         use host::Error as Host;
         let exit = match error {
             Error::Socket(error) => return error.into(),
-            Error::Host(Host::NoDevice(_) | Host::InUse(_)) => Exit::Unavailable,
+            Error::Host(Host::NoDevice(_) | Host::InUse(_))
+            | Error::Incomplete(Incomplete::NoAddress(_)) => Exit::Unavailable,
             Error::Host(Host::NotPermitted(_) | Host::MayNotEnter(_))
             | Error::Fabric(crate::fabric::Error::LockedMemory(_)) => Exit::NoPermission,
             Error::Host(
@@ -42,8 +43,10 @@ impl From<Error> for Failure {
                 | Host::NoNamespace { .. }
                 | Host::Loop { .. }
                 | Host::RouteTaken { .. },
-            ) => Exit::Config,
+            )
+            | Error::Incomplete(Incomplete::NoHost(_)) => Exit::Config,
             Error::Host(Host::Deleted(_) | Host::System { .. })
+            | Error::Incomplete(Incomplete::System(_))
             | Error::Fabric(_)
             | Error::System(..) => Exit::Os,
         };

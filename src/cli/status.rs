@@ -30,7 +30,7 @@ pub struct Args {
     #[arg(long, value_name = "NAME")]
     peer: Vec<String>,
     /// Show only the peers in these states
-    #[arg(long, value_delimiter = ',', value_parser = ["up", "connecting", "stalled", "down"])]
+    #[arg(long, value_delimiter = ',', value_parser = ["up", "connecting", "stalled", "down", "idle"])]
     state: Vec<String>,
 }
 
@@ -106,6 +106,7 @@ pub fn gather(interface: Option<&str>) -> (Vec<Status>, Outcome) {
 pub fn state(state: PeerState) -> (&'static str, Style) {
     match state {
         PeerState::Up => ("up", GOOD),
+        PeerState::Idle => ("idle", GOOD),
         PeerState::Connecting => ("connecting", WARN),
         PeerState::Stalled => ("stalled", WARN),
         PeerState::Down => ("down", BAD),
@@ -179,6 +180,12 @@ fn render(status: &Status) -> String {
     match status.authenticated {
         true => page.field("key", "peers must prove it"),
         false => page.styled("key", WARN, "none, so peers are unauthenticated"),
+    }
+    if let Some(cluster) = &status.cluster {
+        let others = count(cluster.members, "other member");
+        let text = format!("{} at {}, with {others}", cluster.name, join(&cluster.endpoints));
+        page.styled("cluster", if cluster.searching { WARN } else { Style::new() }, &text);
+        page.field("  refused gossip", reasons(&cluster.refused));
     }
     let buffers = bytes(status.pool_bytes);
     page.field("lanes", format!("{}, with {buffers} of buffers", status.lanes.len()));
@@ -258,7 +265,7 @@ fn device(page: &mut Page, device: &Device) {
 
 fn peer(page: &mut Page, peer: &Peer) {
     let (word, style) = state(peer.state);
-    page.heading(style, "peer", &peer.name);
+    page.heading(style, if peer.member { "member" } else { "peer" }, &peer.name);
     page.styled("state", style, &format!("{word} for {}", duration(peer.state_seconds)));
     peer.problems.iter().for_each(|problem| page.styled("problem", BAD, problem));
     if peer.fallback {

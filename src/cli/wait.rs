@@ -7,7 +7,7 @@ use super::text::{count, join};
 use super::{Exit, Failure, Outcome, status};
 use crate::config::parse_interface_name;
 use crate::daemon::socket;
-use crate::daemon::status::{PeerState, Status};
+use crate::daemon::status::Status;
 
 const INTERVAL: Duration = Duration::from_millis(50);
 /// The minimum time allowed for one status request, even if `--timeout` is shorter.
@@ -15,8 +15,8 @@ const MIN_REQUEST_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Wait until every peer is up, or some of them
 ///
-/// It also waits for the daemon to start. When the time runs out it says what is still missing,
-/// and exits with 75.
+/// It also waits for the daemon to start, and to find its cluster. An idle member counts as up. When
+/// the time runs out it says what is still missing, and exits with 75.
 #[derive(clap::Args)]
 pub struct Args {
     /// The interface
@@ -71,7 +71,24 @@ fn missing(
     enough: Option<usize>,
 ) -> Result<Option<String>, Failure> {
     let (all, up) =
-        (status.peers.len(), status.peers.iter().filter(|it| it.state == PeerState::Up).count());
+        (status.peers.len(), status.peers.iter().filter(|it| it.state.counts_as_up()).count());
+    // Members may still come, so a cluster's lack of them is a reason to wait and not an error.
+    if let Some(cluster) = &status.cluster {
+        let lack = match (enough, only) {
+            (Some(enough), _) if enough > all => {
+                Some(format!("it knows only {}", count(all, "peer")))
+            }
+            (_, Some(name)) if status.peers.iter().all(|it| it.name != name) => {
+                Some(format!("no member is named {name:?}"))
+            }
+            (None, None) if cluster.searching => Some("it has found no member".into()),
+            _ => None,
+        };
+        if let Some(lack) = lack {
+            let reason = status.warnings.first().map(|it| format!(" ({it})"));
+            return Ok(Some(lack + &reason.unwrap_or_default()));
+        }
+    }
     match enough {
         Some(enough) if enough > all => {
             let message = format!("{} has only {}", status.interface, count(all, "peer"));
@@ -86,7 +103,7 @@ fn missing(
         let message = format!("{} has no peer {name:?}; its peers are [{names}]", status.interface);
         return Err(Failure::new(Exit::Usage, message));
     }
-    let mut waiting = wanted.filter(|peer| peer.state != PeerState::Up);
+    let mut waiting = wanted.filter(|peer| !peer.state.counts_as_up());
     let Some(first) = waiting.next() else { return Ok(None) };
     let mut text = format!("peer {} is {}", first.name, status::state(first.state).0);
     if let Some(reason) = first.last_error.as_ref().or(status.warnings.first()) {

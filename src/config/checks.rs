@@ -6,7 +6,8 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 
 use super::document::{Document, Table};
-use super::{Config, Error, Host, Interface, MAX_PEERS, Peer, Setup, Transport, Tuning};
+use super::{Cluster, Config, Error, Host, Interface, MAX_PEERS, Peer, Setup, Transport, Tuning};
+use crate::cluster::MAX_ADDRESSES;
 
 pub const IPV6_MIN_MTU: u16 = 1280;
 
@@ -17,8 +18,10 @@ pub(super) fn finish(mut config: Config, document: &Document<'_>) -> Result<Conf
     // Before this node's entry is removed, so that all nodes reject a shared list alike.
     distinct_prefixes(&config.peers, document)?;
 
-    let identity = IpNet::from(config.interface.identity());
-    config.peers.retain(|peer| !peer.allowed_ips.contains(&identity));
+    config.remove_own_entry();
+    if let Some((settings, table)) = config.cluster.as_ref().zip(document.cluster.as_ref()) {
+        cluster(settings, table, &config.interface, &document.interface)?;
+    }
     if let Some(extra) = config.peers.get(MAX_PEERS) {
         let count = config.peers.len();
         let problem =
@@ -57,6 +60,18 @@ fn interface(interface: &Interface, table: &Table<'_>) -> Result<(), Error> {
             return Err(table.error("address", format!("{address} is listed twice")));
         }
     }
+    if let Some(from) = &interface.host_from {
+        if *from == interface.name && interface.netns.is_none() {
+            return Err(
+                table.error("host-from", "that is the tunnel; name the underlay's interface")
+            );
+        }
+        if let Some(own) = addresses.iter().find(|it| **it != it.trunc() || is_single(it)) {
+            let problem =
+                format!("{own} is no network; with host-from, write it like \"198.51.100.0/24\"");
+            return Err(table.error("address", problem));
+        }
+    }
     if interface.port == interface.tcp_port {
         let key = if table.has("tcp-port") { "tcp-port" } else { "port" };
         let problem = format!("port and tcp-port are both {}", interface.port);
@@ -64,6 +79,59 @@ fn interface(interface: &Interface, table: &Table<'_>) -> Result<(), Error> {
     }
     match interface.listen.iter().filter_map(Host::ip).find(|&it| is_own(interface, it)) {
         Some(address) => Err(table.error("listen", inside_the_tunnel(address))),
+        None => Ok(()),
+    }
+}
+
+fn is_single(prefix: &IpNet) -> bool {
+    prefix.prefix_len() == prefix.max_prefix_len()
+}
+
+fn cluster(
+    cluster: &Cluster,
+    table: &Table<'_>,
+    interface: &Interface,
+    interface_table: &Table<'_>,
+) -> Result<(), Error> {
+    if interface.key_file.is_none() {
+        let problem =
+            "missing, and [cluster] needs it; `rctun genkey FILE` makes one for all nodes";
+        return Err(interface_table.error("key-file", problem));
+    }
+    let own = interface.addresses[0];
+    let is_bare_network = interface.host_from.is_none()
+        && own == own.trunc()
+        && own.prefix_len() + 1 < own.max_prefix_len();
+    let problem = match interface.addresses.len() {
+        count if count > MAX_ADDRESSES => {
+            Some(format!("has {count} entries; with [cluster] the most is {MAX_ADDRESSES}"))
+        }
+        _ if is_single(&own) => {
+            Some(format!("{own} leaves no room for members; give the cluster's prefix length"))
+        }
+        _ if is_bare_network => {
+            Some(format!("{own} is a network; give this node's address in it, or set host-from"))
+        }
+        _ => None,
+    };
+    if let Some(problem) = problem {
+        return Err(interface_table.error("address", problem));
+    }
+    for (key, prefixes) in [("advertise", &cluster.advertise), ("accept", &cluster.accept)] {
+        check_ipv6_mtu(prefixes, interface.mtu).map_err(|why| table.error(key, why))?;
+    }
+    if let Some(prefix) =
+        cluster.advertise.iter().find(|it| interface.addresses.iter().any(|own| own.contains(*it)))
+    {
+        let problem =
+            format!("{prefix} lies in the interface's own subnet; use interface.floating for that");
+        return Err(table.error("advertise", problem));
+    }
+    let is_inside = |seed: &IpAddr| {
+        interface.netns.is_none() && interface.addresses.iter().any(|own| own.contains(seed))
+    };
+    match cluster.join.iter().filter_map(|it| it.host.ip()).find(is_inside) {
+        Some(seed) => Err(table.error("join", inside_the_tunnel(seed))),
         None => Ok(()),
     }
 }
@@ -109,8 +177,8 @@ fn tuning(tuning: &Tuning, table: &Table<'_>) -> Result<(), Error> {
 fn peer(peer: &Peer, interface: &Interface, table: &Table<'_>) -> Result<(), Error> {
     check_ipv6_mtu(&peer.allowed_ips, interface.mtu)
         .map_err(|why| table.error("allowed-ips", why))?;
-    let is_host = |prefix: &IpNet| prefix.prefix_len() == prefix.max_prefix_len();
-    if let Some(own) = peer.allowed_ips.iter().find(|p| is_host(p) && is_own(interface, p.addr())) {
+    if let Some(own) = peer.allowed_ips.iter().find(|p| is_single(p) && is_own(interface, p.addr()))
+    {
         let (own, identity) = (own.addr(), interface.identity());
         let problem = format!(
             "{own} is this node's own address; remove it, or add {identity} if this entry stands \

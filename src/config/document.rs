@@ -8,12 +8,16 @@ use toml::de::{DeTable, DeValue};
 
 use super::error::{nearest, quoted};
 use super::files::{Text, line_of};
-use super::{Error, INTERFACE_KEYS, PEER_KEYS, TUNING_KEYS};
+use super::{CLUSTER_KEYS, Error, INTERFACE_KEYS, PEER_KEYS, TUNING_KEYS};
 
 /// The TOML parser's own limit, which it reports without the number.
 const MAX_DEPTH: usize = 80;
-const TABLES: [(&str, &[&str]); 3] =
-    [("interface", INTERFACE_KEYS), ("peer.NAME", PEER_KEYS), ("tuning", TUNING_KEYS)];
+const TABLES: [(&str, &[&str]); 4] = [
+    ("interface", INTERFACE_KEYS),
+    ("peer.NAME", PEER_KEYS),
+    ("cluster", CLUSTER_KEYS),
+    ("tuning", TUNING_KEYS),
+];
 
 #[derive(Clone, Copy)]
 struct Location<'a> {
@@ -32,7 +36,7 @@ impl Location<'_> {
     }
 }
 
-/// One of `[interface]`, `[tuning]` and `[peer.NAME]`.
+/// One of `[interface]`, `[cluster]`, `[tuning]` and `[peer.NAME]`.
 pub(super) struct Table<'a> {
     title: String,
     keys: &'static [&'static str],
@@ -107,6 +111,7 @@ fn advice(key: &str, keys: &[&str]) -> String {
 
 pub(super) struct Document<'a> {
     pub interface: Table<'a>,
+    pub cluster: Option<Table<'a>>,
     pub tuning: Table<'a>,
     pub peers: BTreeMap<String, Table<'a>>,
 }
@@ -117,6 +122,7 @@ impl<'a> Document<'a> {
         let top = Location { file, offset: 0 };
         Self {
             interface: Table::new("interface".into(), INTERFACE_KEYS, top),
+            cluster: None,
             tuning: Table::new("tuning".into(), TUNING_KEYS, top),
             peers: BTreeMap::new(),
         }
@@ -129,6 +135,10 @@ impl<'a> Document<'a> {
             let (table, content) = match (title.as_str(), value) {
                 ("interface", DeValue::Table(content)) => (&mut self.interface, content),
                 ("tuning", DeValue::Table(content)) => (&mut self.tuning, content),
+                ("cluster", DeValue::Table(content)) => {
+                    let new = || Table::new("cluster".into(), CLUSTER_KEYS, location);
+                    (self.cluster.get_or_insert_with(new), content)
+                }
                 ("peer", DeValue::Table(content)) => {
                     for (name, location, value) in entries(file, content) {
                         self.merge_peer(&name, location, value)?;
@@ -136,11 +146,11 @@ impl<'a> Document<'a> {
                     continue;
                 }
                 ("peer", _) => return Err(location.error("write each peer as [peer.NAME]")),
-                ("interface" | "tuning", _) => {
+                ("interface" | "cluster" | "tuning", _) => {
                     return Err(location.error(format!("write {title} as one table, [{title}]")));
                 }
                 _ => {
-                    let advice = advice(&title, &["interface", "peer", "tuning"]);
+                    let advice = advice(&title, &["interface", "peer", "cluster", "tuning"]);
                     return Err(location.error(format!("unexpected {}; {advice}", quoted(&title))));
                 }
             };

@@ -4,6 +4,7 @@ mod checks;
 mod document;
 mod error;
 mod files;
+mod host_from;
 mod keys;
 mod schema;
 mod source;
@@ -22,7 +23,7 @@ pub use self::error::Error;
 use self::files::Text;
 pub use self::files::{Files, directory, locate, names, replace_file};
 pub use self::keys::{Key, parse_keys, read_keys};
-pub use self::schema::{INTERFACE_KEYS, PEER_KEYS, TUNING_KEYS};
+pub use self::schema::{CLUSTER_KEYS, INTERFACE_KEYS, PEER_KEYS, TUNING_KEYS};
 pub use self::source::{Handover, Loaded, Origin, Snapshot, Source};
 pub use self::value::{parse_interface_name, parse_prefix};
 use crate::fabric::{PortSettings, Settings};
@@ -40,6 +41,7 @@ pub struct Config {
     pub interface: Interface,
     /// Sorted by name, and without the entry for this node.
     pub peers: Vec<Peer>,
+    pub cluster: Option<Cluster>,
     pub tuning: Tuning,
 }
 
@@ -55,7 +57,14 @@ impl Config {
         Files { main, drop_ins: Vec::new(), skipped: Vec::new() }.parse()
     }
 
-    /// Whether any peer, or with no peer the interface, has one of `transports`.
+    /// One list of peers may serve every node.
+    fn remove_own_entry(&mut self) {
+        let identity = IpNet::from(self.interface.identity());
+        self.peers.retain(|peer| !peer.allowed_ips.contains(&identity));
+    }
+
+    /// Whether any peer has one of `transports`. The interface stands for members, and for the
+    /// peers to come if there is none.
     pub fn uses(&self, transports: &[Transport]) -> bool {
         self.any_peer(|transport, _| transports.contains(&transport))
     }
@@ -66,10 +75,9 @@ impl Config {
     }
 
     fn any_peer(&self, has: impl Fn(Transport, Setup) -> bool) -> bool {
-        match &self.peers[..] {
-            [] => has(self.interface.transport, self.interface.setup),
-            peers => peers.iter().any(|peer| has(peer.transport, peer.setup)),
-        }
+        let counts_interface = self.peers.is_empty() || self.cluster.is_some();
+        counts_interface && has(self.interface.transport, self.interface.setup)
+            || self.peers.iter().any(|peer| has(peer.transport, peer.setup))
     }
 
     pub fn listens_for_rdma(&self) -> bool {
@@ -103,8 +111,10 @@ impl Config {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Interface {
     pub name: String,
-    /// `address`. Never empty.
+    /// `address`. Never empty. With `host-from` these are networks until [`Config::take_host_part`].
     pub addresses: Vec<IpNet>,
+    /// `host-from`: the name of an interface.
+    pub host_from: Option<String>,
     /// `mtu`: 576 to 65,520.
     pub mtu: u16,
     pub port: u16,
@@ -141,6 +151,7 @@ impl Interface {
         Self {
             name,
             addresses,
+            host_from: None,
             mtu: 65_520,
             port: Self::PORT,
             tcp_port: Self::PORT + 1,
@@ -161,6 +172,32 @@ impl Interface {
     /// The address by which peers know this node.
     pub fn identity(&self) -> IpAddr {
         self.addresses[0].addr()
+    }
+
+    /// [`Peer::has_tcp_endpoints`] of a peer that keeps the defaults.
+    pub fn has_tcp_endpoints(&self) -> bool {
+        self.setup == Setup::Tcp || self.transport == Transport::Tcp
+    }
+}
+
+/// The `[cluster]` table.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Cluster {
+    /// `join`. A port is that member's `port`.
+    pub join: Vec<Endpoint>,
+    /// `name`. The daemon fills in the host's.
+    pub name: Option<String>,
+    /// `advertise` and `accept`, without host bits.
+    pub advertise: Vec<IpNet>,
+    pub accept: Vec<IpNet>,
+    /// `idle-timeout`. None if that is 0.
+    pub idle_timeout: Option<Duration>,
+}
+
+impl Default for Cluster {
+    fn default() -> Self {
+        let (join, name, advertise, accept) = Default::default();
+        Self { join, name, advertise, accept, idle_timeout: Some(Duration::from_secs(300)) }
     }
 }
 

@@ -7,13 +7,15 @@ use toml::de::DeValue;
 use super::document::{Document, Table};
 use super::value::{self, boolean, choice, expected, integer, list, seconds, set, text};
 use super::{
-    Bulk, BusyPoll, Config, Error, Interface, Key, MAX_LANES, Peer, Setup, Transport, Tuning,
-    checks,
+    Bulk, BusyPoll, Cluster, Config, Endpoint, Error, Interface, Key, MAX_LANES, Peer, Setup,
+    Transport, Tuning, checks,
 };
+use crate::cluster::{MAX_ADVERTISED, MAX_NAME};
 use crate::fabric::PortSettings;
 
 pub const INTERFACE_KEYS: &[&str] = &[
     "address",
+    "host-from",
     "name",
     "mtu",
     "port",
@@ -34,6 +36,7 @@ pub const INTERFACE_KEYS: &[&str] = &[
     "netns",
 ];
 pub const PEER_KEYS: &[&str] = &["endpoint", "allowed-ips", "transport", "setup"];
+pub const CLUSTER_KEYS: &[&str] = &["join", "name", "advertise", "accept", "idle-timeout"];
 pub const TUNING_KEYS: &[&str] = &[
     "lanes",
     "cpus",
@@ -53,7 +56,7 @@ pub const TUNING_KEYS: &[&str] = &[
     "dead-timeout",
 ];
 
-/// The most entries of `address`, of `listen` and of `floating`.
+/// The most entries of `address`, `listen`, `floating`, `join` and `accept`.
 const MAX_ADDRESSES: usize = 256;
 const MAX_ALLOWED_IPS: usize = 65_536;
 /// What fits a `cpu_set_t`.
@@ -70,7 +73,11 @@ pub(super) fn read(document: &Document<'_>, path: &Path) -> Result<Config, Error
     let interface = interface(&document.interface, path)?;
     let peers = document.peers.iter().map(|(name, table)| peer(name, table, &interface));
     let peers = peers.collect::<Result<_, _>>()?;
-    checks::finish(Config { interface, peers, tuning: tuning(&document.tuning)? }, document)
+    let cluster = document.cluster.as_ref().map(cluster).transpose()?;
+    checks::finish(
+        Config { interface, peers, cluster, tuning: tuning(&document.tuning)? },
+        document,
+    )
 }
 
 fn interface(table: &Table<'_>, path: &Path) -> Result<Interface, Error> {
@@ -87,6 +94,7 @@ fn interface(table: &Table<'_>, path: &Path) -> Result<Interface, Error> {
     };
     let default = Interface::new(name, addresses);
     Ok(Interface {
+        host_from: table.get("host-from", text(value::other_interface))?,
         mtu: table.get("mtu", integer(576..=65_520))?.unwrap_or(default.mtu),
         port: table.get("port", integer(1..=u16::MAX))?.unwrap_or(default.port),
         tcp_port: table.get("tcp-port", integer(1..=u16::MAX))?.unwrap_or(default.tcp_port),
@@ -163,6 +171,41 @@ fn peer(name: &str, table: &Table<'_>, interface: &Interface) -> Result<Peer, Er
         transport: table.get("transport", choice(TRANSPORTS))?.unwrap_or(interface.transport),
         setup: table.get("setup", choice(SETUPS))?.unwrap_or(interface.setup),
     })
+}
+
+fn cluster(table: &Table<'_>) -> Result<Cluster, Error> {
+    let missing =
+        "missing; name any members, like [\"192.0.2.1\"], or give [] to wait to be joined";
+    let idle_timeout = table.get("idle-timeout", seconds(0.0..=86_400.0))?;
+    if idle_timeout.is_some_and(|it| !it.is_zero() && it.as_secs() == 0) {
+        return Err(table.error("idle-timeout", "give at least 1 second, or 0 to stay connected"));
+    }
+    Ok(Cluster {
+        join: table
+            .get("join", set(MAX_ADDRESSES, seed))?
+            .ok_or_else(|| table.error("join", missing))?,
+        name: table.get("name", text(member_name))?,
+        advertise: table.get("advertise", set(MAX_ADVERTISED, value::network))?.unwrap_or_default(),
+        accept: table.get("accept", set(MAX_ADDRESSES, value::network))?.unwrap_or_default(),
+        idle_timeout: idle_timeout.or(Cluster::default().idle_timeout).filter(|it| !it.is_zero()),
+    })
+}
+
+fn seed(text: &str) -> Result<Endpoint, String> {
+    let endpoint: Endpoint = text.parse()?;
+    match endpoint.host.zone() {
+        Some(_) => {
+            Err(format!("{endpoint} is link-local, which members cannot pass on; use [peer.NAME]"))
+        }
+        None => Ok(endpoint),
+    }
+}
+
+fn member_name(name: &str) -> Result<String, String> {
+    let is_valid = (1..=MAX_NAME).contains(&name.len()) && !name.contains(char::is_control);
+    is_valid
+        .then(|| name.into())
+        .ok_or(format!("use 1 to {MAX_NAME} bytes and no control characters"))
 }
 
 fn tuning(table: &Table<'_>) -> Result<Tuning, Error> {

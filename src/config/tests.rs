@@ -110,7 +110,7 @@ fn a_mistake_names_its_place_and_its_fix() {
         ("mut = 1500", &["rct0.toml:3", "did you mean \"mtu\""]),
         ("KeyFile = 'a'", &["did you mean \"key-file\""]),
         ("lanes = 2", &["belongs under [tuning]"]),
-        ("zzz = 2", &["use one of address, name"]),
+        ("zzz = 2", &["use one of address, host-from"]),
         ("[peers.b]", &["did you mean \"peer\""]),
         ("[[peer]]", &["[peer.NAME]"]),
         ("[peer]\nendpoint = 'b'", &["[peer.NAME]"]),
@@ -312,4 +312,30 @@ fn too_many_peers_are_counted() {
     let text = String::from_iter((0..5000).map(peer)) + "[interface]\naddress = '198.51.100.1/24'";
     let error = Config::parse(&text, "rct0").unwrap_err().to_string();
     assert!(error.contains("there are 5000 peers, and an interface takes at most 4096"), "{error}");
+}
+
+#[test]
+fn each_mistake_in_a_cluster_is_named_with_its_fix() {
+    let own = "address = '198.51.100.1/24'\nkey-file = 'k'";
+    let nine = Vec::from_iter((1..10).map(|n| format!("198.51.100.{n}/24")));
+    for (interface, cluster, parts) in [
+        ("address = '198.51.100.1/24'", "join = []", &["key-file", "genkey"][..]),
+        (own, "", &[":4: cluster.join", "missing"]),
+        (own, "join = '198.51.100.2'", &["cluster.join", "the tunnel itself"]),
+        (own, "join = 'fe80::1%ib0'", &["link-local", "[peer.NAME]"]),
+        (own, "join = []\nname = \"a\\nb\"", &["cluster.name", "control characters"]),
+        (own, "join = []\nidle-timeout = 0.5", &["at least 1 second"]),
+        (own, "join = []\nadvertise = '198.51.100.8/29'", &["interface.floating"]),
+        (own, "join = []\nhost-from = 'ib0'", &["belongs under [interface]"]),
+        (own, "join = []\nacept = []", &["did you mean \"accept\""]),
+        ("address = '198.51.100.1'\nkey-file = 'k'", "join = []", &["no room for members"]),
+        ("address = '198.51.100.0/24'\nkey-file = 'k'", "join = []", &["set host-from"]),
+        (&format!("address = {nine:?}\nkey-file = 'k'"), "join = []", &["the most is 8"]),
+        (&format!("{own}\nhost-from = 'ib0'"), "join = []", &["198.51.100.1/24 is no network"]),
+        (&format!("{own}\nhost-from = '192.0.2.1'"), "join = []", &["name of an interface"]),
+        (&format!("{own}\nhost-from = 'rct0'"), "join = []", &["that is the tunnel"]),
+    ] {
+        let text = format!("[interface]\n{interface}\n[cluster]\n{cluster}");
+        assert_says(Config::parse(&text, "rct0").unwrap_err(), parts);
+    }
 }

@@ -134,6 +134,17 @@ pub fn parse_interface_name(name: &str) -> Read<String> {
     })
 }
 
+/// The name of an interface that is not ours, which may be any that the kernel accepts.
+pub(super) fn other_interface(name: &str) -> Read<String> {
+    let is_odd = |c: char| c.is_whitespace() || c.is_control() || "/:".contains(c);
+    let is_valid = (1..libc::IFNAMSIZ).contains(&name.len())
+        && !name.contains(is_odd)
+        && name.parse::<IpAddr>().is_err();
+    is_valid
+        .then(|| name.into())
+        .ok_or_else(|| format!("{} is not the name of an interface, like \"ib0\"", quoted(name)))
+}
+
 /// An address with a prefix length, or without one for that address alone.
 pub fn parse_prefix(text: &str) -> Read<IpNet> {
     let (address, length) = text.split_once('/').map_or((text, None), |(a, l)| (a, Some(l)));

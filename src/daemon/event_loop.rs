@@ -18,6 +18,9 @@ const STOP_TIMEOUT: Duration = Duration::from_secs(1);
 /// The least time between two readings of the multicast groups, each of which may go to every peer.
 const GROUPS_PAUSE: Duration = Duration::from_millis(20);
 
+/// The least time between two updates of the kernel's routes for members.
+const ROUTES_PAUSE: Duration = Duration::from_millis(20);
+
 /// A source of work whose cost grows with the peers. After serving it, the loop ignores it for a
 /// multiple of the time that took, so that it cannot crowd out the connections.
 struct Throttle {
@@ -55,18 +58,22 @@ fn wait<const N: usize>(fds: [Option<BorrowedFd>; N], deadline: Instant) -> [boo
 impl Daemon {
     pub(super) fn serve(mut self) {
         // A change of the host makes calls due, which must not happen more often than retries do.
-        let [mut host, mut names, mut clients, mut groups] =
-            [FIRST_RETRY, Duration::ZERO, Duration::ZERO, GROUPS_PAUSE]
+        let [mut host, mut names, mut clients, mut groups, mut routes] =
+            [FIRST_RETRY, Duration::ZERO, Duration::ZERO, GROUPS_PAUSE, ROUTES_PAUSE]
                 .map(|shortest_pause| Throttle { pause_ends: Instant::now(), shortest_pause });
         loop {
             let now = Instant::now();
             let busy = self.node.turn(now);
-            while let Some(name) = self.node.next_lookup() {
+            while let Some(name) = self.node.next_lookup(now) {
                 resolver::resolve(name, &self.names);
             }
+            if routes.paused_until(now).is_none() && self.node.take_route_change() {
+                routes.run(|_| self.repair());
+            }
             self.reconcile(now);
+            self.gossip.send(&mut self.node);
 
-            let pauses = [&host, &names, &clients, &groups].map(|source| source.paused_until(now));
+            let pauses = [&host, &names, &clients, &groups, &routes].map(|it| it.paused_until(now));
             let due = pauses.into_iter().flatten().chain(self.node.deadline());
             let due = due.chain(self.follower.deadline()).fold(self.reconciler.due, Ord::min);
             let [lanes, rdma, tcp, manual] = self.node.fds().map(Some);
@@ -78,13 +85,23 @@ impl Daemon {
                 pauses[2].is_none().then(|| self.server.fd()),
                 pauses[3].is_none().then(|| self.follower.groups_changed.as_fd()),
                 self.follower.fd(),
+                Some(self.gossip.fd()),
                 lanes,
                 rdma,
                 tcp,
                 manual,
             ];
-            let [signalled, changed, changed_outside, resolved, asked, joined, notified, ..] =
-                wait(fds, if busy { now } else { due });
+            let [
+                signalled,
+                changed,
+                changed_outside,
+                resolved,
+                asked,
+                joined,
+                notified,
+                gossiped,
+                ..,
+            ] = wait(fds, if busy { now } else { due });
 
             if signalled {
                 for signal in self.signals.pending() {
@@ -101,6 +118,9 @@ impl Daemon {
                 if changes != Changes::default() {
                     host.run(|now| self.host_changed(changes, now));
                 }
+            }
+            if gossiped {
+                self.gossip.receive(&mut self.node, Instant::now());
             }
             if joined {
                 groups.run(|_| self.follower.announce_groups(&mut self.node));
@@ -132,6 +152,7 @@ impl Daemon {
                 .warnings
                 .extend(self.reconciler.warnings().chain(&self.interface.warnings).cloned());
             self.follower.report(&mut status);
+            self.gossip.report(&mut status);
             status.config = Some(self.source.origin(self.node.config()));
             status.needs_restart.clone_from(&self.needs_restart);
             self.server.reply(&want_status, &Response::Status(Box::new(status)));
@@ -142,6 +163,7 @@ impl Daemon {
         systemd::stopping();
         log::info!("stopping");
         self.node.stop(now);
+        self.gossip.send(&mut self.node);
         let deadline = now + STOP_TIMEOUT;
         while Instant::now() < deadline {
             let busy = self.node.turn(Instant::now());

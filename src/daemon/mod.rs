@@ -1,8 +1,10 @@
 //! The control thread: it owns the interface, the fabrics' connection managers, signals and the
 //! control socket, and starts the lanes.
 
+mod complete;
 mod event_loop;
 mod follow;
+mod gossip;
 pub mod node;
 mod reconcile;
 mod reload;
@@ -14,7 +16,9 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::Instant;
 
+pub use self::complete::{Incomplete, complete};
 use self::follow::Follower;
+use self::gossip::Gossip;
 use self::node::{Fabrics, Node, Parts};
 use self::reconcile::Reconciler;
 use self::socket::Server;
@@ -36,6 +40,8 @@ pub enum Error {
     Fabric(#[from] fabric::Error),
     #[error(transparent)]
     Socket(#[from] socket::Error),
+    #[error(transparent)]
+    Incomplete(#[from] Incomplete),
     #[error("cannot {0}: {1}")]
     System(&'static str, io::Error),
 }
@@ -63,6 +69,7 @@ struct Daemon {
     names: Mailbox<Answer>,
     reconciler: Reconciler,
     follower: Follower,
+    gossip: Gossip,
     /// The settings that the last reload changed in vain.
     needs_restart: Vec<String>,
 }
@@ -74,7 +81,8 @@ impl Daemon {
         fabrics: Fabrics,
         inherited: Option<OwnedFd>,
     ) -> Result<Self, Error> {
-        let Loaded { config, keys } = loaded;
+        let Loaded { mut config, keys } = loaded;
+        complete::complete_at_start(&mut config)?;
         let system = |action| move |error| Error::System(action, error);
         let signals = Signals::new().map_err(system("catch signals"))?;
         limits::raise();
@@ -128,6 +136,7 @@ impl Daemon {
             names: Mailbox::new().map_err(system("create a mailbox"))?,
             reconciler: Reconciler::new(now),
             follower,
+            gossip: Gossip::new().map_err(system("create an epoll instance"))?,
             needs_restart: Vec::new(),
         };
         daemon.follow_underlay(now);

@@ -59,7 +59,7 @@ impl Daemon {
         if self.reconciler.fault.is_some() || self.reconciler.needs_queues {
             self.repair();
         }
-        self.node.listen(&self.reconciler.local, now);
+        self.listen(now);
         self.follower.reconcile(&mut self.node);
         let ibacm = self.node.asks_for_paths().then(|| preflight::ibacm(Path::new("/"))).flatten();
         if ibacm != self.reconciler.ibacm {
@@ -105,6 +105,11 @@ impl Daemon {
             Ok(local) => self.reconciler.local = local,
             Err(error) => log::warn!("cannot list the host's addresses: {error}"),
         }
+        self.listen(now);
+    }
+
+    fn listen(&mut self, now: Instant) {
+        self.gossip.listen(self.node.config());
         self.node.listen(&self.reconciler.local, now);
     }
 
@@ -130,12 +135,13 @@ impl Daemon {
         }
     }
 
-    /// What the interface should be like under `config`, given the names resolved so far.
+    /// What the interface should be like under `config`, given the members and the names
+    /// resolved so far.
     pub(super) fn desired(&self, config: &Config) -> Desired {
         let mut desired = Desired::new(config);
-        let resolved: Vec<_> =
-            self.node.resolved_addresses().filter(|&address| !desired.loops(address)).collect();
-        desired.endpoints.extend(resolved);
+        desired.prefixes.extend(self.node.member_entries().flat_map(|it| &it.allowed_ips));
+        let learnt = Vec::from_iter(self.node.learnt_endpoints().filter(|&it| !desired.loops(it)));
+        desired.endpoints.extend(learnt);
         desired
     }
 

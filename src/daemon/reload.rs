@@ -2,8 +2,8 @@
 
 use std::time::Instant;
 
-use super::Daemon;
 use super::socket::Response;
+use super::{Daemon, complete};
 use crate::config::{Config, IPV6_MIN_MTU, Loaded, Snapshot, Tuning};
 use crate::host::systemd;
 
@@ -72,6 +72,7 @@ impl Daemon {
     fn try_reload(&mut self, sent: Option<Snapshot>, now: Instant) -> Result<Vec<String>, String> {
         let (source, Loaded { mut config, keys }) =
             self.source.reload(sent).map_err(|error| error.to_string())?;
+        complete(&mut config).map_err(|error| error.to_string())?;
         let needs_restart = keep_fixed_settings(self.node.config(), &mut config);
         // The kernel's part is the only one that can fail, so it goes first.
         let mut desired = self.desired(&config);
@@ -102,7 +103,8 @@ mod tests {
     #[test]
     fn fixed_settings_are_named_and_kept_while_the_rest_changes() {
         let interface = Interface::new("rct0".into(), vec!["198.51.100.1/24".parse().unwrap()]);
-        let running = Config { interface, peers: Vec::new(), tuning: Tuning::default() };
+        let running =
+            Config { interface, peers: Vec::new(), cluster: None, tuning: Tuning::default() };
         let mut new = running.clone();
         (new.interface.mtu, new.tuning.busy_poll) = (9000, BusyPoll::Never);
         new.interface.netns = Some("/run/netns/blue".into());

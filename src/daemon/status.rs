@@ -52,7 +52,10 @@ pub struct Status {
     pub queue_pairs: u64,
     pub devices: Vec<Device>,
     pub lanes: Vec<Lane>,
+    /// The listed peers, and the cluster's other members.
     pub peers: Vec<Peer>,
+    /// Null without `[cluster]`.
+    pub cluster: Option<Cluster>,
     /// Dropped packets, with every reason present: `no_route`, `peer_down`, `queue_full`,
     /// `too_big`, `malformed`, `broadcast_off`, `connection_lost`, `foreign_source`, `no_buffer`,
     /// `tun_refused`, `codel`, `no_listener`.
@@ -69,6 +72,28 @@ pub struct Status {
     pub refusals: Reasons,
     /// The latest refusal, in words.
     pub last_refusal: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Cluster {
+    /// The name and the underlay addresses that this node gives out.
+    pub name: String,
+    pub endpoints: Vec<IpAddr>,
+    /// The other members that are alive.
+    pub members: u64,
+    /// Whether `join` names another node, and no member has been found.
+    pub searching: bool,
+    /// Gossip, with the bytes of its UDP payloads. What is received includes what is refused.
+    pub tx_datagrams: u64,
+    pub tx_bytes: u64,
+    pub rx_datagrams: u64,
+    pub rx_bytes: u64,
+    /// Datagrams that could not be sent.
+    pub unsent: u64,
+    /// With every reason present: `stranger`, `version`, `truncated`, `oversized`, `wrong_key`,
+    /// `misaddressed`, `stale`, `replayed`, `malformed`, `full`.
+    pub refused: Reasons,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -164,12 +189,23 @@ pub enum PeerState {
     Up,
     /// One of its connections has been silent for longer than `stall-timeout`.
     Stalled,
+    /// A member that is alive, and is connected when a packet needs it.
+    Idle,
+}
+
+impl PeerState {
+    /// Whether all is well with the peer.
+    pub fn counts_as_up(self) -> bool {
+        matches!(self, Self::Up | Self::Idle)
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Peer {
     pub name: String,
+    /// Whether it is known through `[cluster]`, and not listed.
+    pub member: bool,
     pub state: PeerState,
     /// For how long it has been in that state.
     pub state_seconds: f64,

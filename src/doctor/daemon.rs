@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::{Instance, Level, Machine, PEERS_SHOWN, Report};
 use crate::config::Config;
-use crate::daemon::status::{PeerState, Status};
+use crate::daemon::status::Status;
 
 pub(super) fn examine(
     report: &mut Report,
@@ -24,7 +24,7 @@ pub(super) fn examine(
             return report.flag(Level::Note, "the daemon is not running", fix);
         }
     };
-    let not_up = status.peers.iter().filter(|peer| peer.state != PeerState::Up);
+    let not_up = status.peers.iter().filter(|peer| !peer.state.counts_as_up());
     let (all, up) = (status.peers.len(), status.peers.len() - not_up.clone().count());
     let level = if up == all { Level::Ok } else { Level::Note };
     report.say(level, format!("the daemon runs, with {up} of {all} peers up"));
@@ -48,8 +48,19 @@ pub(super) fn examine(
         report.error(Level::Problem, problem);
     }
     for peer in not_up.take(PEERS_SHOWN) {
-        let reason = peer.last_error.as_deref().unwrap_or("it has not called; start rctun there");
+        let silence = match peer.member {
+            true => "it has fallen silent; start rctun there, and check that UDP reaches its port",
+            false => "it has not called; start rctun there",
+        };
+        let reason = peer.last_error.as_deref().unwrap_or(silence);
         report.error(Level::Warning, format!("peer {} is not up: {reason}", peer.name));
+    }
+    let unreachable =
+        status.peers.iter().filter(|it| it.member && it.state.counts_as_up() && it.connects == 0);
+    for (name, error) in
+        unreachable.filter_map(|it| Some((&it.name, it.last_error.as_ref()?))).take(PEERS_SHOWN)
+    {
+        report.error(Level::Warning, format!("member {name} answers gossip, but no call: {error}"));
     }
     if let Some(peer) = status.peers.iter().find(|peer| peer.fallback) {
         let text = format!("peer {} has fallen back to TCP", peer.name);

@@ -4,14 +4,22 @@ use std::collections::HashSet;
 use std::net::{IpAddr, ToSocketAddrs};
 
 use super::{Level, Machine, PEERS_SHOWN, Report};
-use crate::config::{Config, Host, Peer, Transport};
+use crate::config::{Config, Endpoint, Host, Peer, Transport};
+use crate::daemon::status::Status;
 use crate::host::sysfs;
 
 /// Each endpoint on the same link takes an entry in the kernel's neighbour table, which all
 /// interfaces share. Host names are counted as IPv4 addresses on the link.
-pub(super) fn neighbour_table(report: &mut Report, machine: &Machine, config: &Config) {
-    let hosts: HashSet<_> =
-        config.peers.iter().flat_map(|it| &it.endpoints).map(|it| &it.host).collect();
+pub(super) fn neighbour_table(
+    report: &mut Report,
+    machine: &Machine,
+    config: &Config,
+    daemon: Option<&Status>,
+) {
+    let members = daemon.iter().flat_map(|it| &it.peers).filter(|it| it.member);
+    let members = members.flat_map(|it| &it.endpoints).filter_map(|it| it.parse::<Endpoint>().ok());
+    let listed = config.peers.iter().flat_map(|it| &it.endpoints).cloned();
+    let hosts: HashSet<_> = listed.chain(members).map(|it| it.host).collect();
     for (family, is_ipv4) in [("ipv4", true), ("ipv6", false)] {
         let needed = hosts.iter().filter(|host| match host {
             Host::Address(ip) => {

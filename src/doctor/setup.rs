@@ -2,6 +2,7 @@
 
 use super::{Instance, Level, Machine, Report, daemon, endpoints, lanes};
 use crate::config::{Config, Host, Setup, Transport, read_keys};
+use crate::daemon::Incomplete;
 use crate::daemon::sizing::{lane_count, most_locked_by_lane};
 use crate::daemon::status::Status;
 use crate::fabric::verbs::{partition, usable_ports};
@@ -28,6 +29,7 @@ pub(super) fn examine(report: &mut Report, machine: &Machine, instance: &Instanc
         numa(report, machine, config);
     }
     listen(report, machine, config);
+    host_from(report, machine, config);
     for (other, port) in &instance.clashes {
         let level = if instance.status.is_some() { Level::Problem } else { Level::Warning };
         let text =
@@ -35,7 +37,7 @@ pub(super) fn examine(report: &mut Report, machine: &Machine, instance: &Instanc
         report.flag(level, text, "give one of them another port and tcp-port, on every node");
     }
     networks(report, machine, instance, config);
-    endpoints::neighbour_table(report, machine, config);
+    endpoints::neighbour_table(report, machine, config, instance.status.as_ref());
     if let Err(error) = Desired::new(config).check() {
         return report.error(Level::Problem, error);
     }
@@ -131,6 +133,21 @@ fn numa(report: &mut Report, machine: &Machine, config: &Config) {
             format!("choose tuning.cpus from {local}, or remove it to have the lanes placed there"),
         ),
         None => report.say(Level::Ok, format!("lanes run near {name}, on NUMA node {node}")),
+    }
+}
+
+fn host_from(report: &mut Report, machine: &Machine, config: &Config) {
+    let Some(name) = &config.interface.host_from else { return };
+    let own = machine.addresses.iter().filter(|(on, _)| on == name);
+    let (sources, mut config) = (Vec::from_iter(own.map(|(_, net)| net.addr())), config.clone());
+    if sources.is_empty() {
+        return report.error(Level::Problem, Incomplete::NoAddress(name.clone()));
+    }
+    match config.take_host_part(&sources) {
+        Ok(()) => {
+            report.say(Level::Ok, format!("{name} makes this node {}", config.interface.identity()))
+        }
+        Err(why) => report.error(Level::Problem, Incomplete::NoHost(why)),
     }
 }
 

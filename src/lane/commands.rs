@@ -46,7 +46,9 @@ impl<T: Tun> Lane<T> {
             Command::RemovePeer(id) => {
                 self.drop_waiting(id, now);
                 self.connections.peers.remove(id);
+                self.connections.members.remove(&id);
             }
+            Command::OnDemand(id, is_on) => connections.set_on_demand(id, is_on, now),
             Command::Route(changes) => {
                 changes.iter().for_each(|it| self.router.forwarding.apply(it))
             }
@@ -81,6 +83,7 @@ impl<T: Tun> Lane<T> {
                 connections.send(key, Kind::Ring, offer.as_bytes().into());
             }
             Command::Stall(key) => connections.stall(connections.index(key), &mut self.tx, now),
+            Command::Part(key) => connections.part(connections.index(key), &mut self.tx, now),
             Command::Detach(key) => {
                 let index = connections.index(key);
                 connections.close(index, &mut self.tx, now);

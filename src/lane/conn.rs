@@ -87,6 +87,8 @@ pub(super) struct Conn {
     pub receipts: Option<Receipts>,
     /// Whether it must wait to send, because other connections are still delivering its flows.
     pub held: bool,
+    /// Whether it only finishes sending what it has queued.
+    pub is_parting: bool,
     /// The kinds and bodies of messages without packets that wait to be sent.
     pub outbox: VecDeque<(Kind, Vec<u8>)>,
     pub keepalive_due: bool,
@@ -125,6 +127,7 @@ impl Conn {
             bulk_flow: None,
             receipts: None,
             held: false,
+            is_parting: false,
             outbox: VecDeque::new(),
             keepalive_due: false,
             local_ring: None,

@@ -2,18 +2,18 @@
 
 use std::time::Instant;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use slotmap::{SecondaryMap, SlotMap};
 
 use super::conn::{Conn, ConnIndex, Session, Use};
 use super::deadlines::{Deadlines, Timer};
 use super::message::{ConnKey, Event, Failure};
-use super::peer::Peer;
+use super::peer::{Demand, Peer};
 use super::tx::TxQueues;
 use crate::link::control;
 use crate::link::flight::Receipts;
 use crate::link::handshake::{Features, Terms};
-use crate::link::timers::{GRACE, Timeouts, Timers};
+use crate::link::timers::{Timeouts, Timers};
 use crate::link::wire::Kind;
 use crate::mailbox::Sender;
 use crate::routing::PeerId;
@@ -22,6 +22,8 @@ pub(super) struct Connections {
     pub conns: SlotMap<ConnIndex, Conn>,
     by_key: FxHashMap<ConnKey, ConnIndex>,
     pub peers: SecondaryMap<PeerId, Peer>,
+    /// Those that are connected on demand.
+    pub members: FxHashSet<PeerId>,
     /// The connections that may have receives to post or a control message to send in this turn.
     pub needs_service: Vec<ConnIndex>,
     /// The closed connections whose devices still hold work, and until when each is waited for.
@@ -32,15 +34,28 @@ pub(super) struct Connections {
 
 impl Connections {
     pub fn new(events: Sender<Event>, now: Instant) -> Self {
-        let (conns, by_key, peers, needs_service, flushing) = Default::default();
+        let (conns, by_key, peers, members, needs_service, flushing) = Default::default();
         Self {
             conns,
             by_key,
             peers,
+            members,
             needs_service,
             flushing,
             deadlines: Deadlines::new(now),
             events,
+        }
+    }
+
+    pub fn set_on_demand(&mut self, id: PeerId, is_on: bool, now: Instant) {
+        let peer = &mut self.peers[id];
+        if is_on {
+            peer.demand = Demand::Unasked;
+            self.members.insert(id);
+        } else {
+            (peer.demand, peer.wait_until) = (Demand::Off, now);
+            self.members.remove(&id);
+            self.deadlines.set(Timer::Peer(id), now);
         }
     }
 
@@ -155,14 +170,31 @@ impl Connections {
         if conn.is_claimant {
             self.deadlines.set_soon(Timer::Device(conn.device), now);
         }
-        let (id, peer) = (conn.peer, &mut self.peers[conn.peer]);
-        peer.conns.retain(|&other| other != index);
-        if peer.conns.is_empty() {
-            peer.wait_until = now + GRACE;
+        if !conn.is_parting {
+            self.take_out_of_use(index, tx, now);
         }
-        self.choose_active(id, tx, now);
         // Packets that no other connection took over are dropped. They were cut to fit this
         // connection's terms, and the next one may have others.
         tx.close(index);
+    }
+
+    /// Lets a connection finish what it has queued, and gives it no more.
+    pub fn part(&mut self, index: ConnIndex, tx: &mut TxQueues, now: Instant) {
+        let conn = &mut self.conns[index];
+        if conn.usage == Use::Packets {
+            (conn.is_parting, conn.held) = (true, false);
+            self.take_out_of_use(index, tx, now);
+            tx.wake(index);
+        }
+    }
+
+    fn take_out_of_use(&mut self, index: ConnIndex, tx: &mut TxQueues, now: Instant) {
+        let id = self.conns[index].peer;
+        let peer = &mut self.peers[id];
+        peer.conns.retain(|&other| other != index);
+        if peer.conns.is_empty() {
+            peer.disconnected(now);
+        }
+        self.choose_active(id, tx, now);
     }
 }

@@ -49,6 +49,8 @@ pub enum Command {
     AddPeer(PeerId, Arc<PeerCounters>),
     /// Comes after the peer's routes have been removed and its connections detached.
     RemovePeer(PeerId),
+    /// Whether packets wait for the peer whenever it has no connection, and cause [`Event::Wanted`].
+    OnDemand(PeerId, bool),
     /// Applied together, with no packet in between.
     Route(Arc<[Change]>),
     AddDevice(NewDevice),
@@ -70,6 +72,8 @@ pub enum Command {
     OfferRing(ConnKey, WritableChunk),
     /// Its port is down, so do not wait for its silence to tell.
     Stall(ConnKey),
+    /// Queue no more packets on it. Later messages of [`Command::Send`] follow the last one.
+    Part(ConnKey),
     Detach(ConnKey),
     /// There is no proof if the queue pair could not be destroyed.
     Reclaim(ConnKey, Option<Destroyed>),
@@ -94,6 +98,8 @@ pub struct NewConn {
 
 /// Destroying a verbs object is slow, so each comes back in an event for the control thread to do it.
 pub enum Event {
+    /// A packet waits for this peer. It is repeated only after that wait or a connection has ended.
+    Wanted(PeerId),
     Attached(ConnKey),
     /// A message that the lane does not handle itself, without its header.
     Message(ConnKey, Kind, Vec<u8>),

@@ -8,6 +8,7 @@ use arrayvec::ArrayVec;
 use super::conn::ConnIndex;
 use super::counters::PeerCounters;
 use super::tx::FlowKey;
+use crate::link::timers::GRACE;
 use crate::link::wire::MAX_CONNECTIONS;
 use crate::packet::Offloads;
 
@@ -17,6 +18,16 @@ pub(super) struct Active {
     pub index: ConnIndex,
     /// Its number among the peer's.
     pub number: usize,
+}
+
+/// Who sees to it that a peer without a connection is called.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Demand {
+    /// The control thread, unasked or not at all.
+    Off,
+    /// The lane asks for that when it has a packet.
+    Unasked,
+    Asked,
 }
 
 pub(super) struct Peer {
@@ -31,6 +42,7 @@ pub(super) struct Peer {
     pub offloads: Offloads,
     /// Until this time, frames wait for it to connect. Later ones are dropped.
     pub wait_until: Instant,
+    pub demand: Demand,
 }
 
 impl Peer {
@@ -43,7 +55,25 @@ impl Peer {
             mtu: 0,
             offloads: Offloads::NONE,
             wait_until,
+            demand: Demand::Off,
         }
+    }
+
+    /// Starts the wait for a new connection, after its last one has stopped taking packets.
+    pub fn disconnected(&mut self, now: Instant) {
+        self.wait_until = now + GRACE;
+        if self.demand == Demand::Asked {
+            self.demand = Demand::Unasked;
+        }
+    }
+
+    /// For a peer that is called on demand: starts a wait unless one is on, and says whether it did.
+    pub fn ask(&mut self, now: Instant) -> bool {
+        let is_new = self.demand == Demand::Unasked || now >= self.wait_until;
+        if is_new {
+            (self.demand, self.wait_until) = (Demand::Asked, now + GRACE);
+        }
+        is_new
     }
 
     /// The connection that a flow takes, if there is any.

@@ -9,6 +9,8 @@ use super::announce::{Claims, Memberships};
 const VERSION: u16 = 1;
 const CLAIMS: u16 = 2;
 const MEMBERSHIPS: u16 = 3;
+const GOODBYE: u16 = 4;
+const GOODBYE_HEARD: u16 = 5;
 const LONGEST_VERSION: usize = 32;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -19,6 +21,10 @@ pub enum Record {
     Claims(Claims),
     /// All multicast groups that it has joined.
     Memberships(Memberships),
+    /// It sends no more packets on this connection.
+    Goodbye,
+    /// The answer to that. It follows the sender's own goodbye.
+    GoodbyeHeard,
 }
 
 /// Whether a message that has yet to be sent is outdated by a `newer` one. That is so if both are
@@ -34,6 +40,8 @@ impl Record {
             Self::Version(version) => (VERSION, version.as_bytes().to_vec()),
             Self::Claims(claims) => (CLAIMS, claims.encode()),
             Self::Memberships(memberships) => (MEMBERSHIPS, memberships.encode()),
+            Self::Goodbye => (GOODBYE, Vec::new()),
+            Self::GoodbyeHeard => (GOODBYE_HEARD, Vec::new()),
         };
         let len = u16::try_from(value.len()).expect("a record is shorter than a message");
         [[kind, len].map(U16::new).as_bytes(), &value].concat()
@@ -60,6 +68,8 @@ impl Record {
             }
             CLAIMS => Claims::parse(value).map(Self::Claims),
             MEMBERSHIPS => Memberships::parse(value).map(Self::Memberships),
+            GOODBYE => Some(Self::Goodbye),
+            GOODBYE_HEARD => Some(Self::GoodbyeHeard),
             _ => None,
         }
     }

@@ -33,6 +33,8 @@ bitflags::bitflags! {
         const CONTROL = 1 << 11;
         /// It wants its RDMA connections with this peer to be set up over TCP.
         const SETUP_TCP = 1 << 12;
+        /// It knows the peer as a cluster member, and agrees to part from it when idle.
+        const GOODBYE = 1 << 13;
     }
 }
 
@@ -57,6 +59,10 @@ impl Identity {
 
     pub fn address(&self) -> IpAddr {
         Ipv6Addr::from(self.address).to_canonical()
+    }
+
+    pub fn instance(&self) -> u64 {
+        self.instance.get()
     }
 
     /// Whether this node accepts when its request and `other`'s cross.

@@ -18,6 +18,8 @@ pub const HEAD_START: Duration = Duration::from_millis(500);
 pub const SETTLED: Duration = Duration::from_secs(2);
 /// How long packets wait for a peer that is new or has just lost its connections.
 pub const GRACE: Duration = Duration::from_secs(3);
+/// The longest wait for the answer to a goodbye. It leaves a waiting packet time for a new call.
+pub const PARTING: Duration = Duration::from_secs(2);
 /// The longest that flows which move to a new connection wait for their earlier packets to arrive.
 pub const HANDOVER: Duration = Duration::from_secs(2);
 /// How long the device may take to give back the work of a closed connection. Cards do so at once,

@@ -263,7 +263,7 @@ fn a_host_name_is_looked_up_again_when_its_address_fails() {
         assert_eq!(cluster.peer(0, 1).state, PeerState::Down);
         let now = cluster.now;
         let node = &mut cluster.daemon(0).node;
-        assert_eq!(Vec::from_iter(std::iter::from_fn(|| node.next_lookup())), ["b.example"]);
+        assert_eq!(Vec::from_iter(std::iter::from_fn(|| node.next_lookup(now))), ["b.example"]);
         node.name_resolved("b.example", answer, now);
         cluster.run(5 * SECOND);
     }

@@ -10,6 +10,7 @@ mod flow;
 mod fuzz;
 mod hostile;
 mod keys;
+mod members;
 mod membership;
 mod memory;
 mod mishaps;

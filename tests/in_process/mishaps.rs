@@ -33,7 +33,7 @@ fn a_name_that_leads_to_a_replacement_is_followed_within_eight_seconds() {
     let resolve_to = |cluster: &mut Cluster, host| {
         for _ in 0..80 {
             let now = cluster.now;
-            while let Some(name) = cluster.daemon(0).node.next_lookup() {
+            while let Some(name) = cluster.daemon(0).node.next_lookup(now) {
                 cluster.daemon(0).node.name_resolved(&name, Ok(vec![underlay(host, 0)]), now);
             }
             cluster.run(SECOND / 10);

@@ -90,7 +90,8 @@ fn start_with_names(cluster: &mut Cluster) {
 }
 
 fn lookups(cluster: &mut Cluster) -> Vec<String> {
-    Vec::from_iter(std::iter::from_fn(|| cluster.daemon(0).node.next_lookup()))
+    let now = cluster.now;
+    Vec::from_iter(std::iter::from_fn(|| cluster.daemon(0).node.next_lookup(now)))
 }
 
 #[test]

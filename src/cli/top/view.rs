@@ -44,7 +44,7 @@ pub fn draw(frame: &mut Frame<'_>, history: &History, peers: &mut TableState, by
 }
 
 fn headline(status: &Status) -> Line<'static> {
-    let up = status.peers.iter().filter(|peer| peer.state == PeerState::Up).count();
+    let up = status.peers.iter().filter(|peer| peer.state.counts_as_up()).count();
     let devices =
         status.devices.iter().map(|device| format!("{} ({})  ", device.name, device.kind));
     let drops = drops(status);
@@ -133,7 +133,7 @@ fn table<'a, const N: usize>(
 fn peer_table(history: &History, by_rate: bool, width: u16) -> Table<'_> {
     let row = |peer: &Peer| {
         let colour = match peer.state {
-            PeerState::Up => Color::Green,
+            PeerState::Up | PeerState::Idle => Color::Green,
             PeerState::Down => Color::Red,
             PeerState::Connecting | PeerState::Stalled => Color::Yellow,
         };

@@ -23,6 +23,8 @@ pub(super) struct Own {
     pub memberships: Memberships,
     /// The floating addresses on the interface beyond [`MAX_CLAIMS`].
     unclaimed: usize,
+    /// Whether gossip has yet to be told of a change.
+    pub has_changed: bool,
 }
 
 impl Own {
@@ -110,12 +112,13 @@ impl Node {
     }
 
     /// Every connection carries it, since any of them may be stalled.
-    fn tell_peers(&self, record: &Record) {
+    fn tell_peers(&mut self, record: &Record) {
+        self.connector.own.has_changed = true;
         self.connector.conns.iter().for_each(|(&key, conn)| send(&self.lanes, key, conn, record));
     }
 
     pub(super) fn report_announcements(&self, status: &mut Status) {
-        let Own { claims, memberships, unclaimed } = &self.connector.own;
+        let Own { claims, memberships, unclaimed, .. } = &self.connector.own;
         status.floating = claims.claims.iter().map(|it| it.address).collect();
         status.groups.clone_from(&memberships.groups);
         status.warnings.extend(self.peers.rival_claims(claims));

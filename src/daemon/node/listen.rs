@@ -49,6 +49,15 @@ impl Listeners {
         self.open.iter().filter(move |((other, _), _)| *other == via).map(|(_, device)| device)
     }
 
+    pub fn addresses(&self, via: Via) -> impl Iterator<Item = IpAddr> {
+        self.open.keys().filter(move |(other, _)| *other == via).map(|(_, address)| address.ip())
+    }
+
+    /// All of the host's addresses, outside the tunnel.
+    pub fn local(&self) -> &[HostAddress] {
+        &self.local
+    }
+
     pub fn report(&self) -> Vec<status::Listener> {
         let listener = |(&(via, address), device): (&(Via, SocketAddr), &Device)| {
             status::Listener { transport: via.name().into(), address, device: device.name.clone() }

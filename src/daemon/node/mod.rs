@@ -2,13 +2,14 @@
 //!
 //! A [`Node`] reaches the world only through its fabrics and the lanes' mailboxes, and is told the
 //! time. The daemon drives it from `poll`, and the simulation from a virtual clock. It passes each
-//! event to the part that owns the records: [`PeerTable`], [`Connector`] or [`Devices`].
+//! event to the part that owns the records: [`PeerTable`], [`Members`], [`Connector`] or [`Devices`].
 
 mod announce;
 mod connector;
 mod devices;
 mod listen;
 mod log;
+mod members;
 mod peer;
 mod peers;
 mod report;
@@ -23,6 +24,7 @@ use self::connector::{Connector, Context};
 use self::devices::Devices;
 pub use self::devices::Fabrics;
 use self::listen::Listeners;
+use self::members::Members;
 use self::peers::PeerTable;
 use crate::config::{self, Config, Key, Setup};
 use crate::fabric;
@@ -65,6 +67,7 @@ pub struct Node {
     events: Mailbox<Event>,
     listeners: Listeners,
     peers: PeerTable,
+    members: Members,
     connector: Connector,
     devices: Devices,
 }
@@ -80,6 +83,7 @@ impl Node {
             events,
             listeners: Listeners::default(),
             peers: PeerTable::new(lanes.clone()),
+            members: Members::default(),
             connector: Connector::new(config.interface.identity(), offloads, seed, now),
             devices: Devices::new(fabrics, lanes.clone(), config.tuning.clone(), page_size),
             lanes,
@@ -94,31 +98,43 @@ impl Node {
 
     /// The connector, and all that it works on.
     fn connector(&mut self, now: Instant) -> (&mut Connector, Context<'_>) {
-        let Self { config, lanes, listeners, peers, devices, connector, .. } = self;
-        (connector, Context { config, lanes, listeners, peers, devices, now })
+        let (_, connector, cx) = self.parts(now);
+        (connector, cx)
+    }
+
+    fn parts(&mut self, now: Instant) -> (&mut Members, &mut Connector, Context<'_>) {
+        let Self { config, lanes, listeners, peers, devices, members, connector, .. } = self;
+        (members, connector, Context { config, lanes, listeners, peers, devices, now })
     }
 
     /// Applies all of `config`, whose name and tuning must be those that the node has. A
     /// connection ends only if the new config would not have made it. Listeners follow at the next
     /// [`Self::listen`].
     pub fn reconfigure(&mut self, config: Config, keys: Vec<Key>, now: Instant) {
+        let member_terms = |it: &Config| {
+            let has_timeout = it.cluster.as_ref().map(|cluster| cluster.idle_timeout.is_some());
+            (it.interface.transport, it.interface.setup, has_timeout)
+        };
+        let affects_members = member_terms(&self.config) != member_terms(&config);
         let old = std::mem::replace(&mut self.config, config).interface;
         let settings = self.config.fabric_settings();
         Via::ALL.into_iter().for_each(|via| self.devices.fabrics.get(via).configure(&settings));
         self.listeners.configure(&self.config);
-        let (connector, cx) = &mut self.connector(now);
+        let (members, connector, cx) = &mut self.parts(now);
         let new = &cx.config.interface;
         // The MTU is among the terms that a connection is made with.
         let essentials = |it: &config::Interface| (it.identity(), it.port, it.tcp_port, it.mtu);
         let outdated = cx.peers.outdated(cx.config, |peer| {
             essentials(&old) != essentials(new)
-                || peer.is_set_up_over_tcp() && old.ports != new.ports
+                || peer.config.is_set_up_over_tcp() && old.ports != new.ports
+                || peer.member.is_some() && affects_members
         });
         outdated.iter().for_each(|&id| connector.forget_peer(cx, id));
         connector.set_credentials(cx, keys);
         for id in cx.peers.apply(cx.config, &outdated, now) {
             connector.forget_peer(cx, id);
         }
+        members.reconfigure(connector, cx);
     }
 
     /// The descriptors that become readable when a turn is due.
@@ -129,7 +145,8 @@ impl Node {
 
     /// When a turn is due even if no descriptor becomes readable.
     pub fn deadline(&self) -> Option<Instant> {
-        self.peers.due.next_time().into_iter().chain(self.connector.deadline()).min()
+        let all = [self.peers.due.next_time(), self.connector.deadline(), self.members.deadline()];
+        all.into_iter().flatten().min()
     }
 
     /// Handles what is waiting, up to a bound. Call it again before sleeping if it returns true.
@@ -148,13 +165,17 @@ impl Node {
                 busy = true;
             }
         }
-        let (connector, cx) = &mut self.connector(now);
-        busy | connector.poll(cx, EVENT_BUDGET)
+        if std::mem::take(&mut self.connector.own.has_changed) {
+            self.announce_membership(now);
+        }
+        let (members, connector, cx) = &mut self.parts(now);
+        busy | members.poll(connector, cx, EVENT_BUDGET) | connector.poll(cx, EVENT_BUDGET)
     }
 
     fn lane_event(&mut self, event: Event, now: Instant) {
         let (connector, cx) = &mut self.connector(now);
         match event {
+            Event::Wanted(id) => connector.wanted(cx, id),
             Event::Attached(key) => connector.receives_posted(cx, key),
             Event::Heard(key) => connector.advance(cx, key, Input::Heard),
             Event::Message(key, kind, body) => {
@@ -217,6 +238,7 @@ impl Node {
         if self.listeners.update(fabrics, config, local, warning) {
             self.peers.redial_all(Dialer::start_afresh, now);
         }
+        self.announce_membership(now);
     }
 
     /// Makes every missing connection's next call due, because a link or an address has changed.
@@ -226,8 +248,8 @@ impl Node {
     }
 
     /// A host name to look up now. Its answer must go to [`Self::name_resolved`].
-    pub fn next_lookup(&mut self) -> Option<String> {
-        self.connector.lookups.start_next()
+    pub fn next_lookup(&mut self, now: Instant) -> Option<String> {
+        self.connector.lookups.start_next().or_else(|| self.members.next_lookup(now))
     }
 
     /// Takes a name's addresses, and says whether they changed. A failure keeps the old ones.
@@ -237,13 +259,22 @@ impl Node {
         answer: io::Result<Vec<IpAddr>>,
         now: Instant,
     ) -> bool {
-        let (connector, cx) = &mut self.connector(now);
-        connector.name_resolved(cx, name, answer)
+        let (members, connector, cx) = &mut self.parts(now);
+        let has_new_seeds = members.name_resolved(name, &answer, now);
+        if has_new_seeds {
+            members.announce(connector, cx);
+        }
+        has_new_seeds | connector.name_resolved(cx, name, answer)
     }
 
-    /// The addresses that the endpoints' host names stand for.
-    pub fn resolved_addresses(&self) -> impl Iterator<Item = IpAddr> {
-        self.peers.all().flat_map(peer::Peer::names).flat_map(|(_, addresses)| addresses).copied()
+    /// The underlay addresses that it uses beyond the listed peers' literal ones: those of host
+    /// names, of `join` and of members.
+    pub fn learnt_endpoints(&self) -> impl Iterator<Item = IpAddr> {
+        let named =
+            self.peers.all().flat_map(peer::Peer::names).flat_map(|(_, addresses)| addresses);
+        let members =
+            self.member_entries().flat_map(|it| &it.endpoints).filter_map(|it| it.host.ip());
+        named.copied().chain(self.members.seed_addresses()).chain(members)
     }
 
     /// Finds out now whether `len` bytes can be registered, if there is a device to try it on.
@@ -254,8 +285,9 @@ impl Node {
 
     /// Closes every connection, and makes no more. Turn it and its lanes until [`Self::is_stopped`].
     pub fn stop(&mut self, now: Instant) {
-        let (connector, cx) = &mut self.connector(now);
+        let (members, connector, cx) = &mut self.parts(now);
         connector.stop(cx);
+        members.leave(connector, cx);
         self.listen(&[], now);
     }
 

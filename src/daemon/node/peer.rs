@@ -1,5 +1,6 @@
 //! The control thread's record of one peer.
 
+use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -8,13 +9,14 @@ use log::Level;
 
 use super::log::PeerLog;
 use super::peers::Announced;
-use crate::config::{self, Host, Interface, Transport};
+use crate::cluster::{Groups, Member};
+use crate::config::{self, Endpoint, Host, Interface, Transport};
 use crate::daemon::status::PeerState;
 use crate::lane::counters::PeerCounters;
 use crate::lane::message::{ConnKey, Via};
 use crate::link::dial::{DialTarget, Dialer};
 use crate::link::handshake::{Features, Identity, Terms};
-use crate::routing::{Claim, link_local};
+use crate::routing::{Claim, FloatingClaim, link_local};
 
 /// For how long after its last sign a second node with the peer's identity is reported.
 const CONFLICT_SHOWN: Duration = Duration::from_secs(30);
@@ -41,8 +43,51 @@ struct Addresses {
     misdirected: Option<String>,
 }
 
+/// What a peer has if it stands for a member of the cluster.
+pub(super) struct MemberState {
+    pub is_alive: bool,
+    /// Its run and all of its underlay addresses, which tell it from another node with its identity.
+    pub run: u64,
+    pub endpoints: Vec<IpAddr>,
+    /// What gossip says. It counts while there is no connection to bring quicker word.
+    pub floating: Vec<FloatingClaim>,
+    pub groups: Option<Vec<IpAddr>>,
+    /// Its claims that were refused.
+    pub problems: Vec<String>,
+    /// The endpoints to take once no connection works.
+    pub next_endpoints: Option<Vec<Endpoint>>,
+    /// Until when a packet waits for it.
+    pub wanted_until: Option<Instant>,
+    /// Since when the count of its packets has stood at this number.
+    pub quiet: Option<(Instant, u64)>,
+}
+
+impl MemberState {
+    pub fn new(member: &Member, is_alive: bool, problems: Vec<String>) -> Self {
+        let floating = BTreeMap::from_iter(member.floating.iter().copied());
+        Self {
+            is_alive,
+            run: member.run,
+            endpoints: member.endpoints.clone(),
+            floating: floating
+                .into_iter()
+                .map(|(address, stamp)| FloatingClaim { address, stamp })
+                .collect(),
+            groups: match &member.groups {
+                Groups::Only(groups) => Some(groups.clone()),
+                Groups::All => None,
+            },
+            problems,
+            next_endpoints: None,
+            wanted_until: None,
+            quiet: None,
+        }
+    }
+}
+
 pub(super) struct Peer {
     pub config: config::Peer,
+    pub member: Option<MemberState>,
     /// By lane.
     pub counters: Vec<Arc<PeerCounters>>,
     /// By endpoint.
@@ -77,6 +122,7 @@ impl Peer {
     pub fn new(config: config::Peer, lanes: usize, now: Instant) -> Self {
         let mut peer = Self {
             config,
+            member: None,
             counters: (0..lanes).map(|_| Arc::default()).collect(),
             addresses: Vec::new(),
             rails: 1,
@@ -107,8 +153,18 @@ impl Peer {
         });
         self.addresses = addresses.collect();
         (self.known, self.rails, self.by_rdma_cm) = (None, 1, 0);
+        self.forget_failures(now);
+    }
+
+    /// Lets its next call go at once, and back off anew. It must have no connection left.
+    pub fn forget_failures(&mut self, now: Instant) {
         self.slots.clear();
         self.ensure_slot(0, now);
+    }
+
+    /// Its established connections.
+    pub fn current(&self) -> impl Iterator<Item = ConnKey> + Clone {
+        self.slots.iter().filter_map(|slot| slot.current)
     }
 
     /// Its prefixes, and the link-local address of every identity that it is known to be allowed.
@@ -274,7 +330,8 @@ impl Peer {
     pub fn problems(&self, now: Instant) -> Vec<String> {
         let conflict = self.conflict.iter().filter(|(_, when)| now - *when < CONFLICT_SHOWN);
         let misdirected = self.addresses.iter().filter_map(|it| it.misdirected.clone());
-        conflict.map(|(text, _)| text.clone()).chain(misdirected).collect()
+        let refused = self.member.iter().flat_map(|it| it.problems.iter().cloned());
+        conflict.map(|(text, _)| text.clone()).chain(misdirected).chain(refused).collect()
     }
 
     /// Takes a name's addresses. Returns whether they changed.
@@ -303,13 +360,18 @@ impl Peer {
     pub fn log_change(&mut self, state: PeerState, fallback: bool, now: Instant) {
         let of_state = match state {
             _ if state == self.state => None,
-            PeerState::Up => Some((Level::Info, " is up")),
+            PeerState::Up if self.member.is_none() => Some((Level::Info, " is up")),
+            _ if self.member.is_some() && self.state == PeerState::Down => {
+                Some((Level::Info, " is back"))
+            }
             PeerState::Down => Some((Level::Info, " is down")),
-            PeerState::Connecting | PeerState::Stalled => None,
+            _ => None,
         };
         let of_transport = match (self.fallback, fallback) {
             (false, true) => Some((Level::Warn, ": falling back to TCP until RDMA works")),
-            (true, false) if state != PeerState::Down => Some((Level::Info, " is back on RDMA")),
+            (true, false) if !matches!(state, PeerState::Down | PeerState::Idle) => {
+                Some((Level::Info, " is back on RDMA"))
+            }
             _ => None,
         };
         for (level, change) in of_state.into_iter().chain(of_transport) {

@@ -1,6 +1,7 @@
-//! The configured peers. Each lane is told of a peer and its addresses as they come and go.
+//! The peers, listed or members. Each lane is told of a peer and its addresses as they come and go.
 
 mod announced;
+mod members;
 
 use std::net::IpAddr;
 use std::ops::{Index, IndexMut};
@@ -65,11 +66,7 @@ impl PeerTable {
     }
 
     /// The peers that `config` drops or reaches in another way, and those that are `affected`.
-    pub fn outdated(
-        &self,
-        config: &Config,
-        affected: impl Fn(&config::Peer) -> bool,
-    ) -> Vec<PeerId> {
+    pub fn outdated(&self, config: &Config, affected: impl Fn(&Peer) -> bool) -> Vec<PeerId> {
         let entries = entries(config);
         let is_current = |old: &config::Peer| {
             let new = entries.get(old.name.as_str());
@@ -80,7 +77,7 @@ impl PeerTable {
         };
         self.peers
             .iter()
-            .filter(|(_, it)| affected(&it.config) || !is_current(&it.config))
+            .filter(|(_, it)| affected(it) || it.member.is_none() && !is_current(&it.config))
             .map(|(id, _)| id)
             .collect()
     }
@@ -90,7 +87,7 @@ impl PeerTable {
     pub fn apply(&mut self, config: &Config, outdated: &[PeerId], now: Instant) -> Vec<PeerId> {
         let mut entries = entries(config);
         let (mut changed, mut removed) = (Vec::new(), Vec::new());
-        for (id, peer) in &mut self.peers {
+        for (id, peer) in self.peers.iter_mut().filter(|(_, peer)| peer.member.is_none()) {
             match entries.remove(peer.config.name.as_str()) {
                 Some(entry) if *entry == peer.config => continue,
                 Some(entry) => peer.config = entry.clone(),
@@ -103,11 +100,7 @@ impl PeerTable {
         }
         outdated.iter().for_each(|&id| self.peers[id].start_over(now));
         for entry in config.peers.iter().filter(|entry| entries.contains_key(entry.name.as_str())) {
-            let id = self.peers.insert(Peer::new(entry.clone(), self.lanes.len(), now));
-            for (lane, counters) in self.lanes.iter().zip(&self.peers[id].counters) {
-                lane.commands.send(Command::AddPeer(id, counters.clone()));
-            }
-            changed.push(id);
+            changed.push(self.insert(entry.clone(), now));
         }
         for &id in changed.iter().chain(outdated) {
             self.peers[id].set_rails(self.rails.unwrap_or(1), now);
@@ -118,20 +111,31 @@ impl PeerTable {
         let local = Change::Local { addresses: addresses.clone(), broadcast: *broadcast };
         self.publish(&changed, vec![local, Change::SourceCheck(*source_check)]);
         self.set_floating_ranges(&config.interface.floating);
-        for id in removed {
-            self.end_announcements(id);
-            self.peers.remove(id);
-            self.due.remove(id);
-            self.lanes.iter().for_each(|lane| lane.commands.send(Command::RemovePeer(id)));
-        }
+        removed.into_iter().for_each(|id| self.remove_unrouted(id));
         let is_disowned = |id, identity| self.directory.peer(identity) != Some(id);
-        let disowned = self
-            .peers
-            .iter()
-            .filter(|(id, peer)| peer.identity.is_some_and(|it| is_disowned(*id, it)));
+        let disowned = self.peers.iter().filter(|(id, peer)| {
+            peer.member.is_none() && peer.identity.is_some_and(|it| is_disowned(*id, it))
+        });
         let disowned = Vec::from_iter(disowned.map(|(id, _)| id));
         disowned.iter().for_each(|&id| self.set_identity(id, None));
         disowned
+    }
+
+    /// Adds a peer that has no routes yet.
+    fn insert(&mut self, entry: config::Peer, now: Instant) -> PeerId {
+        let id = self.peers.insert(Peer::new(entry, self.lanes.len(), now));
+        self.peers[id].set_rails(self.rails.unwrap_or(1), now);
+        for (lane, counters) in self.lanes.iter().zip(&self.peers[id].counters) {
+            lane.commands.send(Command::AddPeer(id, counters.clone()));
+        }
+        id
+    }
+
+    fn remove_unrouted(&mut self, id: PeerId) {
+        self.end_announcements(id);
+        self.peers.remove(id);
+        self.due.remove(id);
+        self.lanes.iter().for_each(|lane| lane.commands.send(Command::RemovePeer(id)));
     }
 
     /// Gives the peer the link-local address that goes with the identity which it has proved.

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::Node;
 use super::peer::Peer;
 use crate::buffer::{CAPACITY, Layout};
-use crate::daemon::status::{self, PeerState, Reasons, Status, Traffic};
+use crate::daemon::status::{self, Reasons, Status, Traffic};
 use crate::host::stderr;
 use crate::lane::counters::{PeerCounters, Reason};
 use crate::lane::message::{ConnKey, Via};
@@ -63,6 +63,7 @@ impl Node {
             ..Status::default()
         };
         self.report_announcements(&mut status);
+        self.report_cluster(&mut status, now);
         status
     }
 
@@ -83,9 +84,9 @@ impl Node {
 
     /// The state in one line.
     pub fn summary(&self) -> String {
-        let up = self.peers.all().filter(|peer| peer.state == PeerState::Up).count();
+        let up = self.peers.all().filter(|peer| peer.state.counts_as_up()).count();
         let warning = self.warnings().next().map(|warning| format!("; {warning}"));
-        format!("{up} of {} peers up{}", self.config.peers.len(), warning.unwrap_or_default())
+        format!("{up} of {} peers up{}", self.peers.ids().count(), warning.unwrap_or_default())
     }
 
     fn pool_bytes(&self) -> u64 {
@@ -138,6 +139,7 @@ impl Node {
         drops.retain(|_, count| *count > 0);
         status::Peer {
             name: peer.config.name.clone(),
+            member: peer.member.is_some(),
             state: peer.state,
             state_seconds: (now - peer.since).as_secs_f64(),
             endpoints: peer.config.endpoints.iter().map(ToString::to_string).collect(),

@@ -6,6 +6,7 @@ mod codel;
 mod flows;
 mod lone_flow;
 mod packet;
+mod parked;
 mod queues;
 mod read;
 mod route;

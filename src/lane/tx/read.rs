@@ -24,8 +24,8 @@ const READ_AHEAD: usize = 2;
 const LONGEST_PAUSE: Duration = Duration::from_millis(1);
 
 pub struct Reader {
-    /// What the next packet is read into. It is absent only during a read.
-    buffer: Option<TxBuffer>,
+    /// What the next packet is read into. It is absent only while it is in use.
+    pub(super) buffer: Option<TxBuffer>,
     /// Whether the last turn read anything.
     flowing: bool,
     /// How many small packets in a row it had read, if the last turn was cut short.

@@ -5,6 +5,7 @@ use std::time::Instant;
 use zerocopy::IntoBytes;
 
 use super::lone_flow::LoneFlow;
+use super::parked::Parked;
 use super::queues::SMALL_FRAME;
 use super::{FlowKey, Message, TxQueues};
 use crate::buffer::{TxBuffer, TxPool};
@@ -14,7 +15,8 @@ use crate::lane::conn::ConnIndex;
 use crate::lane::connections::Connections;
 use crate::lane::counters::{LaneCounters, Load, Reason};
 use crate::lane::deadlines::Timer;
-use crate::lane::peer::Peer;
+use crate::lane::message::Event;
+use crate::lane::peer::{Demand, Peer};
 use crate::lane::ring::PLACED_AT;
 use crate::link::wire::{self, FIRST_FRAME, HEADER_LEN, Header, Kind, LENGTH_LEN};
 use crate::mailbox::Bell;
@@ -41,6 +43,7 @@ fn append(buffer: &mut TxBuffer, end: usize, len: usize) -> (usize, Load) {
 pub struct RouterState {
     pub forwarding: Forwarding,
     pub(super) lone_flow: LoneFlow,
+    parked: Parked,
     groups_changed: Option<Bell>,
     refit: Refit,
 }
@@ -56,21 +59,21 @@ struct Refit {
 
 impl RouterState {
     pub fn new(pool: &mut TxPool, now: Instant) -> Self {
-        let (forwarding, lone_flow) = Default::default();
+        let (forwarding, lone_flow, parked) = Default::default();
         let piece_buffer = pool.take().expect("a pool has more than two buffers");
         let [unreachable, too_big] = [now; 2].map(icmp::Limiter::new);
         let refit = Refit { unreachable, too_big, piece_buffer };
-        Self { forwarding, lone_flow, groups_changed: None, refit }
+        Self { forwarding, lone_flow, parked, groups_changed: None, refit }
     }
 }
 
 impl<T: Tun> Lane<T> {
     fn router(&mut self, now: Instant) -> (Router<'_, T>, &mut Connections) {
         let Self { router, tun, tx, counters, connections, .. } = self;
-        let RouterState { forwarding, lone_flow, groups_changed, refit } = router;
+        let RouterState { forwarding, lone_flow, parked, groups_changed, refit } = router;
         let groups_changed = groups_changed.as_ref();
         (
-            Router { forwarding, lone_flow, groups_changed, refit, tun, tx, counters, now },
+            Router { forwarding, lone_flow, parked, groups_changed, refit, tun, tx, counters, now },
             connections,
         )
     }
@@ -93,14 +96,30 @@ impl<T: Tun> Lane<T> {
             self.route(&mut buffer, len, now);
             self.tx.pool_mut().release(buffer);
         }
+        let mut buffer = self.reader.buffer.take().expect("put back after each use");
+        let (mut router, connections) = self.router(now);
+        for bytes in router.parked.take(peer).iter() {
+            let frame = Frame::parse(bytes).expect("it parsed before");
+            let flow = FlowKey::new(frame.flow_hash());
+            let conn = connections.peers[peer].conn_for(flow).unwrap_or(index);
+            if router.fit(&connections.peers[peer], conn, flow, &frame) {
+                frame_space(&mut buffer)[..bytes.len()].copy_from_slice(bytes);
+                let (len, load) = append(&mut buffer, HEADER_LEN, bytes.len());
+                router.tx.enqueue(conn, flow, &mut buffer, len, load, now);
+            }
+        }
+        self.reader.buffer = Some(buffer);
     }
 
     /// Drops the frames that waited for a peer which did not connect.
     pub(in crate::lane) fn drop_waiting(&mut self, peer: PeerId, now: Instant) {
         let (mut router, connections) = self.router(now);
         while let Some((buffer, len)) = router.tx.take_waiting(peer) {
-            router.refuse_for_down_peer(&connections.peers[peer], &buffer, len);
+            router.refuse_for_down_peer(&connections.peers[peer], frame_in(&buffer, len));
             router.tx.pool_mut().release(buffer);
+        }
+        for bytes in router.parked.take(peer).iter() {
+            router.refuse_for_down_peer(&connections.peers[peer], bytes);
         }
     }
 }
@@ -108,6 +127,7 @@ impl<T: Tun> Lane<T> {
 struct Router<'a, T> {
     forwarding: &'a Forwarding,
     lone_flow: &'a mut LoneFlow,
+    parked: &'a mut Parked,
     groups_changed: Option<&'a Bell>,
     refit: &'a mut Refit,
     tun: &'a mut T,
@@ -130,16 +150,27 @@ impl<T: Tun> Router<'_, T> {
         let id = match target {
             Target::Peer(id) => id,
             Target::Broadcast | Target::ControlGroup => {
-                return self.flood(connections, || connections.peers.values(), buffer, len);
+                let members = std::mem::take(&mut connections.members);
+                let some_are_idle = self.park_for_all(connections, members.iter().copied(), &frame);
+                connections.members = members;
+                return self.flood(
+                    connections,
+                    || connections.peers.values(),
+                    some_are_idle,
+                    buffer,
+                    len,
+                );
             }
             Target::Group(group) => {
                 let forwarding = self.forwarding;
+                let some_are_idle = !connections.members.is_empty()
+                    && self.park_for_all(connections, forwarding.listeners(group), &frame);
                 let listeners =
                     || forwarding.listeners(group).filter_map(|id| connections.peers.get(id));
                 if listeners().next().is_none() {
                     return self.counters.dropped_frame(None, Reason::NoListener, bytes);
                 }
-                return self.flood(connections, listeners, buffer, len);
+                return self.flood(connections, listeners, some_are_idle, buffer, len);
             }
             Target::BroadcastOff => {
                 return self.counters.dropped_frame(None, Reason::BroadcastOff, bytes);
@@ -148,10 +179,13 @@ impl<T: Tun> Router<'_, T> {
         };
         let (peer, flow) = (&connections.peers[id], FlowKey::new(hash));
         let Some(index) = peer.conn_for(flow) else {
+            if peer.demand != Demand::Off {
+                return self.park(connections, id, bytes);
+            }
             if self.now < peer.wait_until && self.tx.keep_waiting(id, buffer, len) {
                 return connections.deadlines.set(Timer::Peer(id), peer.wait_until);
             }
-            return self.refuse_for_down_peer(peer, buffer, len);
+            return self.refuse_for_down_peer(peer, frame_in(buffer, len));
         };
         self.lone_flow.packet_queued(index, flow, self.now);
         let conn = &mut connections.conns[index];
@@ -164,6 +198,42 @@ impl<T: Tun> Router<'_, T> {
             let (len, load) = append(buffer, HEADER_LEN, len);
             self.tx.enqueue(index, flow, buffer, len, load, self.now);
         }
+    }
+
+    /// Keeps a frame for a member that has no connection, and asks for one.
+    #[cold]
+    fn park(&mut self, connections: &mut Connections, id: PeerId, frame: &[u8]) {
+        let peer = &mut connections.peers[id];
+        if peer.ask(self.now) {
+            connections.events.send(Event::Wanted(id));
+            connections.deadlines.set(Timer::Peer(id), peer.wait_until);
+        }
+        if !self.parked.push(id, frame) {
+            self.counters.dropped_frame(Some(&peer.counters), Reason::QueueFull, frame);
+        }
+    }
+
+    /// The same for each such member among `receivers`. Returns whether there is any.
+    fn park_for_all(
+        &mut self,
+        connections: &mut Connections,
+        receivers: impl Iterator<Item = PeerId>,
+        frame: &Frame,
+    ) -> bool {
+        let (is_housekeeping, mut any) = (frame.is_housekeeping(), false);
+        for id in receivers {
+            if connections
+                .peers
+                .get(id)
+                .is_some_and(|it| it.demand != Demand::Off && it.active.is_empty())
+            {
+                any = true;
+                if !is_housekeeping {
+                    self.park(connections, id, frame.bytes());
+                }
+            }
+        }
+        any
     }
 
     /// Returns whether the peer takes the frame whole. If not, it is queued in pieces or dropped.
@@ -200,20 +270,21 @@ impl<T: Tun> Router<'_, T> {
         }
     }
 
-    /// Gives each of `peers` that is connected a handle to the same message.
+    /// Gives each of `peers` that is connected a handle to the same message. With none connected
+    /// the frame counts as dropped, unless some are only idle.
     fn flood<'p, I: Iterator<Item = &'p Peer>>(
         &mut self,
         connections: &Connections,
         peers: impl Fn() -> I,
+        some_are_idle: bool,
         buffer: &mut TxBuffer,
         frame_len: usize,
     ) {
         if peers().all(|peer| peer.active.is_empty()) {
-            return self.counters.dropped_frame(
-                None,
-                Reason::PeerDown,
-                frame_in(buffer, frame_len),
-            );
+            if !some_are_idle {
+                self.counters.dropped_frame(None, Reason::PeerDown, frame_in(buffer, frame_len));
+            }
+            return;
         }
         let Some(mut buffer) = self.tx.swap(buffer) else {
             return self.counters.dropped_frame(
@@ -244,8 +315,8 @@ impl<T: Tun> Router<'_, T> {
         self.tx.pool_mut().release(message.buffer);
     }
 
-    fn refuse_for_down_peer(&mut self, peer: &Peer, buffer: &TxBuffer, len: usize) {
-        let frame = Frame::parse(frame_in(buffer, len)).expect("it parsed before");
+    fn refuse_for_down_peer(&mut self, peer: &Peer, bytes: &[u8]) {
+        let frame = Frame::parse(bytes).expect("it parsed before");
         self.refuse(Some(peer), &frame, Reason::PeerDown);
     }
 

@@ -39,7 +39,7 @@ impl<T: Tun> Lane<T> {
             let queues = &mut self.devices[conn.device].queues;
             let stop = conn.stage_chain(index, queues, &mut self.tx, &self.counters, now);
             conn.counters.queued_bytes.set(self.tx.backlog(index).bytes);
-            if conn.flight.checkpoint_is_due() {
+            if conn.flight.checkpoint_is_due() || conn.is_parting {
                 self.connections.service(index);
             }
             match stop {
@@ -59,7 +59,8 @@ impl<T: Tun> Lane<T> {
             let index = self.connections.needs_service[kept];
             let conn = &mut self.connections.conns[index];
             let queues = &mut self.devices[conn.device].queues;
-            let posted = conn.send_control_message(queues, &self.counters, now);
+            let outbox_waits = conn.is_parting && self.tx.backlog(index).packets > 0;
+            let posted = conn.send_control_message(queues, outbox_waits, &self.counters, now);
             // If others have filled the completion queue, any turn may find room again.
             conn.needs_service =
                 matches!(posted, Ok(Stop::QueueFull)) && queues.in_flight(conn.pair) == 0;
@@ -154,17 +155,18 @@ impl Conn {
     fn send_control_message(
         &mut self,
         queues: &mut DeviceQueues,
+        outbox_waits: bool,
         counters: &LaneCounters,
         now: Instant,
     ) -> io::Result<Stop> {
-        let is_due = !self.outbox.is_empty() || self.credit_message_is_due();
+        let is_due = !(self.outbox.is_empty() || outbox_waits) || self.credit_message_is_due();
         if !is_due || self.usage == Use::Closed || !self.credits.may_send(true) {
             return Ok(Stop::Done);
         }
         if !queues.can_send_control(self.pair) {
             return Ok(Stop::QueueFull);
         }
-        let (kind, body) = self.outbox.pop_front().unwrap_or_else(|| {
+        let (kind, body) = self.outbox.pop_front_if(|_| !outbox_waits).unwrap_or_else(|| {
             self.surplus.credit_message_sent();
             (Kind::Credit, Vec::new())
         });

@@ -12,7 +12,8 @@ pub const EVERY_KEY: &str = include_str!("../../fixtures/every-key.toml");
 pub fn seeds() -> Vec<Vec<u8>> {
     let merged = format!("{SMALL}\0peer.c = {{ endpoint = 'c:1', allowed-ips = '2001:db8::/64' }}");
     let keys = include_str!("../../fixtures/rotation.keys");
-    [SMALL, EVERY_KEY, &merged, keys].map(Vec::from).into()
+    let cluster = include_str!("../../fixtures/cluster.toml");
+    [SMALL, EVERY_KEY, cluster, &merged, keys].map(Vec::from).into()
 }
 
 /// [`Files`] as JSON, which is how a reload sends them.
@@ -36,7 +37,18 @@ pub fn check(data: &[u8]) -> bool {
 }
 
 /// Checks what the daemon relies on without looking again.
-pub fn is_within_limits(Config { interface, peers, tuning }: &Config) {
+pub fn is_within_limits(Config { interface, peers, cluster, tuning }: &Config) {
+    if let Some(cluster) = cluster {
+        let me = rctun::cluster::Member {
+            name: cluster.name.clone().unwrap_or_default(),
+            addresses: interface.addresses.iter().map(|it| it.addr()).collect(),
+            endpoints: vec![[192, 0, 2, 1].into()],
+            port: interface.port,
+            advertise: cluster.advertise.clone(),
+            ..Default::default()
+        };
+        assert!(me.check().is_ok() && interface.key_file.is_some());
+    }
     assert!((1..16).contains(&interface.name.len()) && !interface.name.contains(['/', ' ', '%']));
     assert!((576..=65_520).contains(&interface.mtu) && interface.port != interface.tcp_port);
     assert!(peers.is_sorted_by(|a, b| a.name < b.name));

@@ -178,13 +178,31 @@ impl Cluster {
         addresses.flat_map(|&ip| [self.rdma.census(ip), self.tcp.census(ip)]).sum()
     }
 
+    /// Hands each datagram to the host that it is for. Returns whether there was any.
+    pub fn carry_gossip(&mut self) -> bool {
+        let mut any = false;
+        for index in 0..self.hosts.len() {
+            while let Some((to, datagram)) =
+                self.hosts[index].awake().and_then(|it| it.node.next_gossip())
+            {
+                let from = (self.hosts[index].addresses[0], to.port()).into();
+                let receiver = self.hosts.iter_mut().find(|it| it.addresses.contains(&to.ip()));
+                if let Some(daemon) = receiver.and_then(Host::awake) {
+                    daemon.node.receive_gossip(from, &datagram, self.now);
+                }
+                any = true;
+            }
+        }
+        any
+    }
+
     /// Lets everything happen that takes no time.
     pub fn settle(&mut self) {
         // A lane can report to its node without calling that work, so one quiet round is too few.
         let mut quiet_rounds = 0;
         for _ in 0..10_000 {
             let turned = self.hosts.iter_mut().fold(false, |busy, host| host.turn(self.now) | busy);
-            let busy = turned | self.rdma.settle() | self.tcp.settle();
+            let busy = turned | self.rdma.settle() | self.tcp.settle() | self.carry_gossip();
             quiet_rounds = if busy { 0 } else { quiet_rounds + 1 };
             if quiet_rounds == 2 {
                 return;

@@ -58,6 +58,14 @@ pub fn roomy(host: &mut Host) {
     (host.config.tuning.send_buffers, host.config.tuning.receive_buffers) = (256, 100);
 }
 
+/// Makes a host a member of the cluster that host 0 is in, with no listed peer.
+pub fn member(host: &mut Host) {
+    let join = entry(0, 1).endpoints;
+    let name = Some(name(host.index));
+    host.config.cluster = Some(config::Cluster { join, name, ..Default::default() });
+    (host.config.peers, host.keys) = (Vec::new(), vec![Key([1; 32])]);
+}
+
 pub struct Daemon {
     pub lanes: Vec<Lane<Queue>>,
     pub node: Node,
@@ -86,7 +94,7 @@ impl Host {
         let interface = Interface::new("rct0".into(), addresses);
         Self {
             index,
-            config: Config { interface, peers: Vec::new(), tuning },
+            config: Config { interface, peers: Vec::new(), cluster: None, tuning },
             keys: Vec::new(),
             profile,
             offloads: Offloads::ALL,

@@ -45,6 +45,15 @@ impl Connector {
         from: IpAddr,
     ) -> Result<(), Refusal> {
         let peer = &cx.peers[id];
+        // Gossip has settled which node has a member's identity, connected or not.
+        if let Some(member) = &peer.member {
+            let is_that_node = member.run == new.instance() || member.endpoints.contains(&from);
+            return match peer.identity == Some(new.address()) {
+                true if is_that_node => Ok(()),
+                true => Err(Refusal::Duplicate { connected: member.endpoints[0], caller: from }),
+                false => Err(Refusal::UnknownPeer),
+            };
+        }
         let is_rival =
             peer.known.is_some_and(|(old, _)| old != *new && old.address() == new.address());
         let mut current = peer.slots.iter().filter_map(|slot| self.conns.get(&slot.current?));

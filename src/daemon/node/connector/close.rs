@@ -81,7 +81,8 @@ impl Connector {
         }
     }
 
-    /// The peer or the fabric ended the connection. That is no error if another is replacing it.
+    /// The peer or the fabric ended the connection. That is no error after a goodbye, or if another is
+    /// replacing it.
     pub fn broke(&mut self, cx: &mut Context, key: ConnKey, reason: &str) {
         let Some(conn) = self.conns.get(&key) else { return };
         let slot = &cx.peers[conn.peer].slots[conn.number];
@@ -89,6 +90,7 @@ impl Connector {
             *other != key && !matches!(self.conns[other].machine.state(), State::Calling(_))
         };
         let is_replaced = match conn.machine.state() {
+            _ if conn.parting_since.is_some() => true,
             State::Calling(_) => false,
             State::Answering(_) => slot.current.is_some() || slot.pending.len() > 1,
             State::Confirming { .. } | State::Established(_) => slot.pending.iter().any(is_rival),

@@ -47,11 +47,13 @@ impl Connector {
                 self.advance(cx, key, Input::Timer);
             }
         }
+        let member_deadline = self.poll_member(cx, id);
         self.update_state(&mut cx.peers[id], cx.now);
-        if cx.peers[id].state == PeerState::Down {
-            cx.peers.forget_announcements(id);
+        if cx.peers[id].current().next().is_none() {
+            cx.peers.fall_back_on_gossip(id);
         }
-        match cx.peers[id].conns().into_iter().filter_map(|key| deadline(self, key)).min() {
+        let handshakes = cx.peers[id].conns().into_iter().filter_map(|key| deadline(self, key));
+        match handshakes.chain(member_deadline).min() {
             Some(deadline) => cx.peers.due.set(id, deadline),
             None => _ = cx.peers.due.remove(id),
         }
@@ -69,12 +71,12 @@ impl Connector {
     }
 
     /// The numbers of the connections that want a call, and from when. While the peer has no
-    /// connection, only the first is called for.
+    /// connection, only the first is called for, and to a member only while a packet waits.
     fn wanted_calls(&self, peer: &Peer) -> Vec<(usize, Instant)> {
         let wanted = match peer.slots.iter().any(|slot| slot.current.is_some()) {
-            _ if self.stopping => 0,
+            _ if self.stopping || self.is_parting(peer) => 0,
             true => peer.connections(),
-            false => 1,
+            false => peer.member.as_ref().is_none_or(|it| it.wanted_until.is_some()).into(),
         };
         let due = |(number, slot): (usize, &Slot)| {
             Some((number, slot.dialer.deadline(self.current(peer, number))?))
@@ -203,7 +205,12 @@ impl Connector {
     fn update_state(&self, peer: &mut Peer, now: Instant) {
         let current = || peer.slots.iter().take(peer.connections()).filter_map(|slot| slot.current);
         let state = match current().count() {
-            0 => PeerState::Down,
+            0 => match peer.member.as_ref().filter(|it| it.is_alive) {
+                Some(member) if member.wanted_until.is_some() => PeerState::Connecting,
+                Some(_) => PeerState::Idle,
+                None => PeerState::Down,
+            },
+            _ if self.is_parting(peer) => PeerState::Up,
             _ if current().any(|key| self.conns[&key].stalled) => PeerState::Stalled,
             count if count < peer.connections() => PeerState::Connecting,
             _ => PeerState::Up,

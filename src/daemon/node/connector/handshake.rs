@@ -9,6 +9,7 @@ use super::{Connector, Context, random};
 use crate::config::Bulk;
 use crate::daemon::node::MAX_UNPROVED;
 use crate::daemon::node::peer::Peer;
+use crate::daemon::status::PeerState;
 use crate::fabric::Path;
 use crate::fabric::tcp::SetupRequest;
 use crate::lane::message::{Command, ConnKey, Via};
@@ -32,6 +33,8 @@ impl Connector {
         features.set(Features::WRITE, write);
         features.set(Features::WRITE_IMMEDIATE, write && path.device.write_immediate);
         features.set(Features::SETUP_TCP, cx.peers[peer].config.is_set_up_over_tcp());
+        let has_timeout = cx.config.cluster.as_ref().is_some_and(|it| it.idle_timeout.is_some());
+        features.set(Features::GOODBYE, has_timeout && cx.peers[peer].member.is_some());
         Terms {
             mtu: cx.config.interface.mtu,
             offloads: self.offloads,
@@ -157,7 +160,8 @@ impl Connector {
     pub(super) fn create_pair(&mut self, cx: &mut Context, key: ConnKey, path: Path) {
         let conn = self.conns.get_mut(&key).expect("the connection is open");
         let lanes = cx.lanes.len();
-        let expected = || cx.peers.all().map(|peer| peer.connections().div_ceil(lanes)).sum();
+        let in_use = || cx.peers.all().filter(|peer| peer.state != PeerState::Idle);
+        let expected = || in_use().map(|peer| peer.connections().div_ceil(lanes)).sum();
         match cx.devices.create_pair(key, conn, &path.device, expected) {
             Ok(()) => conn.path = Some(path),
             Err(error) => self.fail(cx, key, &error.to_string()),
@@ -238,6 +242,8 @@ impl Connector {
             Action::Receive(Record::Version(version)) => {
                 return cx.peers[id].version = Some(version);
             }
+            Action::Receive(Record::Goodbye) => return self.goodbye_received(cx, key, id),
+            Action::Receive(Record::GoodbyeHeard) => return self.goodbye_answered(cx, key),
             Action::Receive(Record::Claims(it)) => return cx.peers.set_claims(id, it, cx.now),
             Action::Receive(Record::Memberships(it)) => return cx.peers.set_groups(id, it),
         };

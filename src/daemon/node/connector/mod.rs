@@ -3,6 +3,7 @@
 
 mod admit;
 mod close;
+mod demand;
 mod dial;
 mod handshake;
 mod lookups;
@@ -58,11 +59,14 @@ pub(super) struct Conn {
     target: Option<DialTarget>,
     pub machine: Machine,
     pub stalled: bool,
+    /// When we said goodbye on it.
+    parting_since: Option<Instant>,
+    has_answered_goodbye: bool,
     pub counters: Arc<ConnCounters>,
 }
 
 pub(super) struct Connector {
-    identity: Identity,
+    pub identity: Identity,
     pub keys: Vec<Key>,
     pub offloads: Offloads,
     entropy: blake3::OutputReader,
@@ -100,11 +104,15 @@ impl Connector {
         }
     }
 
+    pub fn random(&mut self) -> u64 {
+        u64::from_le_bytes(random(&mut self.entropy))
+    }
+
     /// Takes the config's identity and `keys`, and closes what was not proved with one of those.
     pub fn set_credentials(&mut self, cx: &mut Context, keys: Vec<Key>) {
         let address = cx.config.interface.identity();
         if address != self.identity.address() {
-            self.identity = Identity::new(address, u64::from_le_bytes(random(&mut self.entropy)));
+            self.identity = Identity::new(address, self.random());
         }
         if keys != self.keys {
             let is_kept = |conn: &Conn| match conn.machine.state() {
@@ -182,6 +190,8 @@ impl Connector {
             target,
             machine,
             stalled: false,
+            parting_since: None,
+            has_answered_goodbye: false,
             counters,
         };
         self.conns.insert(key, conn);

@@ -68,6 +68,18 @@ impl PeerTable {
         self.replace_groups(id, Memberships::default());
     }
 
+    /// For a peer without a connection: a live member has what gossip says, and any other nothing.
+    pub fn fall_back_on_gossip(&mut self, id: PeerId) {
+        let peer = &mut self.peers[id];
+        let Some(member) = peer.member.as_ref().filter(|it| it.is_alive) else {
+            return self.forget_announcements(id);
+        };
+        let memberships = Memberships { serial: 0, groups: member.groups.clone() };
+        peer.announced.claims = Claims { serial: 0, claims: member.floating.clone() };
+        self.accept_claims(id);
+        self.replace_groups(id, memberships);
+    }
+
     /// Call this before a peer is removed.
     pub(super) fn end_announcements(&mut self, id: PeerId) {
         self.forget_announcements(id);

@@ -1,0 +1,76 @@
+//! Frames that wait while a cluster member is being connected.
+//!
+//! They are copied, so that small frames for a thousand members do not take a transmit buffer each.
+//! A member's room is allocated when its first frame waits, and freed when it connects.
+
+use rustc_hash::FxHashMap;
+
+use crate::routing::PeerId;
+
+/// The bytes that may wait for one member, and for all of them.
+const MOST_FOR_ONE: usize = 512 << 10;
+const MOST_FOR_ALL: usize = 8 << 20;
+const LENGTH_LEN: usize = size_of::<usize>();
+
+/// One member's frames, oldest first, each behind its length.
+#[derive(Default)]
+pub struct Frames(Vec<u8>);
+
+impl Frames {
+    pub fn iter(&self) -> impl Iterator<Item = &[u8]> {
+        let mut rest = &self.0[..];
+        std::iter::from_fn(move || {
+            let (len, after) = rest.split_first_chunk()?;
+            let frame;
+            (frame, rest) = after.split_at(usize::from_ne_bytes(*len));
+            Some(frame)
+        })
+    }
+}
+
+#[derive(Default)]
+pub struct Parked {
+    by_peer: FxHashMap<PeerId, Frames>,
+    bytes: usize,
+}
+
+impl Parked {
+    /// Returns whether there was room.
+    pub fn push(&mut self, peer: PeerId, frame: &[u8]) -> bool {
+        let (Frames(bytes), size) =
+            (self.by_peer.entry(peer).or_default(), LENGTH_LEN + frame.len());
+        let has_room = bytes.len() + size <= MOST_FOR_ONE && self.bytes + size <= MOST_FOR_ALL;
+        if has_room {
+            bytes.extend(frame.len().to_ne_bytes());
+            bytes.extend(frame);
+            self.bytes += size;
+        }
+        has_room
+    }
+
+    pub fn take(&mut self, peer: PeerId) -> Frames {
+        let frames = self.by_peer.remove(&peer).unwrap_or_default();
+        self.bytes -= frames.0.len();
+        frames
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use slotmap::SlotMap;
+
+    use super::*;
+
+    #[test]
+    fn frames_keep_their_order_within_both_bounds() {
+        let (mut ids, mut parked) = (SlotMap::<PeerId, ()>::default(), Parked::default());
+        let peers = [(); 17].map(|()| ids.insert(()));
+        let frame = |fill| vec![fill; (64 << 10) - LENGTH_LEN];
+        let kept = peers.map(|peer| (0..10).filter(|&n| parked.push(peer, &frame(n))).count());
+        assert_eq!((&kept[..16], kept[16]), (&[8; 16][..], 0));
+
+        assert!(parked.take(peers[0]).iter().eq((0..8).map(frame)));
+        assert_eq!(parked.take(peers[0]).iter().count(), 0);
+        assert!(parked.push(peers[16], &frame(0)));
+    }
+}
