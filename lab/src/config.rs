@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+use anyhow::Result;
 use serde_json::{Value, json};
 
 use crate::{Fabric, Host};
@@ -12,6 +13,15 @@ use crate::{Fabric, Host};
 pub struct Config(BTreeMap<String, BTreeMap<String, Value>>);
 
 impl Config {
+    pub const KEY_FILE: &'static str = "/run/lab/key";
+
+    /// Gives all of `hosts` the same new key.
+    pub fn share_a_key<'a>(hosts: impl IntoIterator<Item = &'a Host>) -> Result<()> {
+        let hosts = Vec::from_iter(hosts);
+        let key = hosts[0].run("rctun genkey")?;
+        let script = format!("umask 077; echo '{}' >{}", key.trim_end(), Self::KEY_FILE);
+        hosts.iter().try_for_each(|host| host.run(&script).map(drop))
+    }
     /// For `host` in a full mesh on wire 0. The list of peers is the same for every member.
     pub fn mesh<'a>(host: &Host, members: impl IntoIterator<Item = &'a Host>) -> Self {
         let addresses = [format!("{}/24", host.tunnel()), format!("{}/64", host.tunnel6())];
@@ -22,6 +32,20 @@ impl Config {
         members.into_iter().fold(config, |config, member| {
             config.peer(member, "endpoint", member.address(0).to_string()).allow(member, &[])
         })
+    }
+
+    /// For any member of the cluster that `first` is in: all that share a fabric get the same file.
+    /// The key is at [`Self::KEY_FILE`].
+    pub fn member(first: &Host) -> Self {
+        Self::mesh(first, [])
+            .interface("address", json!(["198.51.100.0/24", "2001:db8::/64"]))
+            .interface("host-from", "eth0")
+            .interface("key-file", Self::KEY_FILE)
+            .cluster("join", first.address(0).to_string())
+    }
+
+    pub fn cluster(self, key: &str, value: impl Into<Value>) -> Self {
+        self.set("cluster".into(), key, value.into())
     }
 
     pub fn interface(self, key: &str, value: impl Into<Value>) -> Self {

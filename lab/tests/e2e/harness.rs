@@ -75,7 +75,7 @@ impl Scenario {
             Body::Pair(_) => Shape::PAIR,
             Body::SmpPair(_) => Shape { cpus: 2, ..Shape::PAIR },
             Body::Trio(_) => Shape { hosts: 3, ..Shape::PAIR },
-            Body::Crowd(_) => Shape { hosts: 64, ..Shape::PAIR },
+            Body::Crowd(_) => Shape { hosts: 100, ..Shape::PAIR },
             Body::Released(_) => Shape { has_releases: true, ..Shape::PAIR },
         }
     }

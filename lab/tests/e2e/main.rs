@@ -15,6 +15,7 @@ mod admission;
 mod bench;
 mod buffers;
 mod cards;
+mod cluster;
 mod compatibility;
 mod connections;
 mod control;
@@ -58,6 +59,7 @@ fn main() -> std::process::ExitCode {
             queues::SCENARIOS,
             memory::SCENARIOS,
             mesh::SCENARIOS,
+            cluster::SCENARIOS,
             routes::SCENARIOS,
             routers::SCENARIOS,
             icmp::SCENARIOS,

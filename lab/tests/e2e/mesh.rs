@@ -170,6 +170,7 @@ fn a_window_grows_under_load_and_shrinks_when_idle(a: &Host, b: &Host) -> Result
 }
 
 fn every_pair_of_64_nodes_is_reachable(hosts: &[Host]) -> Result<()> {
+    let hosts = &hosts[..64];
     let members: Vec<_> = hosts.iter().collect();
     // Sixty-four daemons share this machine's processors, so each may go unheard for a while.
     let daemons = Daemon::mesh(&members, |_, config| {

@@ -16,6 +16,7 @@ pub const TESTS: &[Standalone] = standalone![
 ];
 
 const README: &str = include_str!("../../../README.md");
+const PEER_LISTS: &str = include_str!("../../../docs/peers.md");
 const AS_NOBODY: &str = "setpriv --reuid nobody --regid nogroup --clear-groups";
 pub const UNIT: &str = "rctun@rct0";
 
@@ -54,8 +55,9 @@ fn from_the_package_to_its_removal() -> Result<()> {
     let mut lab = Plan { systemd: true, files, ..Plan::new(Fabric::Rxe) }.start()?;
 
     type Step = fn(&Host, &Host) -> Result<()>;
-    let steps: [(&str, Fabric, Step); 9] = [
+    let steps: [(&str, Fabric, Step); 10] = [
         ("the README's steps", Fabric::Rxe, follow_the_readme),
+        ("the steps for a peer list", Fabric::Rxe, list_the_peers),
         ("the sandbox", Fabric::Rxe, the_unit_is_confined),
         ("reloading", Fabric::Rxe, root_only_files_reload),
         ("restarts", Fabric::Rxe, the_interface_outlives_all_but_a_stop),
@@ -77,18 +79,40 @@ fn from_the_package_to_its_removal() -> Result<()> {
     lab.hosts.iter().try_for_each(Host::check_kernel)
 }
 
+/// The commands under a comment of `page`.
+fn steps(page: &'static str, comment: &str) -> Result<Vec<&'static str>> {
+    let (_, rest) = page.split_once(comment).context("the steps have moved")?;
+    Ok(rest.lines().skip(1).take_while(|line| !line.is_empty() && *line != "```").collect())
+}
+
+/// The guests have no ssh.
+fn copy_key(a: &Host, b: &Host, path: &str) -> Result<()> {
+    b.put("/run/copy", a.run(&format!("cat {path}"))?)?;
+    b.run(&format!("install -m600 /run/copy {path}")).map(drop)
+}
+
 fn follow_the_readme(a: &Host, b: &Host) -> Result<()> {
-    let steps = |heading: &str| -> Result<Vec<&str>> {
-        let (_, rest) = README.split_once(heading).context("the README's steps have moved")?;
-        Ok(rest.lines().take_while(|line| !line.is_empty() && *line != "```").collect())
-    };
-    let install = format!("cd /opt/lab\n{}", steps("# On both\n")?.join("\n"));
+    let install = format!("cd /opt/lab\n{}", steps(README, "# Install")?.join("\n"));
     in_parallel([a, b], |host| host.run(&install))?;
-    for line in steps("# On a\n")? {
-        // The guests have no ssh, so this one step is done for them.
+    a.run(&steps(README, "# Once")?.join("\n"))?;
+    copy_key(a, b, "/etc/rctun/cluster.key")?;
+    let join = steps(README, "# Join")?.join("\n").replace("ib0", "eth0");
+    [a, b].into_iter().try_for_each(|host| mentions_all(&host.run(&join)?, &[" 3 received"]))?;
+    mentions_all(&a.run("rctun")?, &["member: b", "state: up", "rdma on rxe0"])?;
+    mentions_all(
+        &b.run("rctun doctor")?,
+        &["makes this node 198.51.100.2", "0 problems, 0 warnings"],
+    )?;
+    in_parallel([a, b], |host| {
+        host.run(&format!("systemctl disable --now {UNIT}; rm /etc/rctun/*"))
+    })
+    .map(drop)
+}
+
+fn list_the_peers(a: &Host, b: &Host) -> Result<()> {
+    for line in steps(PEER_LISTS, "# On a")? {
         if line == "scp -p /etc/rctun/rct0.key 192.0.2.2:/etc/rctun/" {
-            b.put("/run/copy", a.run("cat /etc/rctun/rct0.key")?)?;
-            b.run("install -m600 /run/copy /etc/rctun/rct0.key")?;
+            copy_key(a, b, "/etc/rctun/rct0.key")?;
         } else if line.starts_with("rctun init") {
             mentions_all(
                 &a.run(line)?,
@@ -98,7 +122,7 @@ fn follow_the_readme(a: &Host, b: &Host) -> Result<()> {
             a.run(line)?;
         }
     }
-    mentions_all(&b.run(&steps("# On b\n")?.join("\n"))?, &[" 3 received"])?;
+    mentions_all(&b.run(&steps(PEER_LISTS, "# On b")?.join("\n"))?, &[" 3 received"])?;
 
     let server = b.spawn("iperf3 --server --one-off")?;
     eventually("iperf3", || a.run("iperf3 --client 198.51.100.2 --bytes 16M"))?;

@@ -25,7 +25,7 @@ pub fn quiet(_: &Host, config: Config) -> Config {
     config.interface("broadcast", false)
 }
 
-pub const KEY_FILE: &str = "/run/lab/key";
+pub const KEY_FILE: &str = Config::KEY_FILE;
 
 pub fn keyed(_: &Host, config: Config) -> Config {
     config.interface("key-file", KEY_FILE)
@@ -52,8 +52,7 @@ pub fn offloads_tunnels(host: &Host) -> Result<bool> {
 
 /// Gives all of `hosts` the same new key.
 pub fn share_a_key(hosts: &[&Host]) -> Result<()> {
-    let key = hosts[0].run("rctun genkey")?;
-    hosts.iter().try_for_each(|host| give_keys(host, &[&key]))
+    Config::share_a_key(hosts.iter().copied())
 }
 
 /// Waits until the working connections to `peer` have exactly these values of `field`.

@@ -1,6 +1,7 @@
 //! What is measured, and where.
 
 mod cluster;
+mod members;
 mod queues;
 mod routes;
 mod scale;
@@ -148,6 +149,17 @@ pub const SECTIONS: &[Section] = &[
         wires: 2,
         ..native("recovery", "TCP fabric: recovery", cluster::recovery)
     },
+    Section {
+        hosts: 101,
+        rounds: 3,
+        ..native("join", "TCP fabric: joining a cluster", members::join)
+    },
+    native("first-packet", "TCP fabric: the first packet to a member", members::first_packet),
+    Section {
+        rounds: 2,
+        seconds: 10,
+        ..native("idle-members", "TCP fabric: 1,000 idle members", members::idle)
+    },
     Section { rounds: 25, ..native("trim", "No fabric: trimming a receive", techniques::trim) },
     Section { rounds: 9, seconds: 5, ..rxe("rxe", "Soft-RoCE: against raw RDMA", speed::rxe) },
     Section { rounds: 3, ..rxe("rxe-loaded", "Soft-RoCE: beside bulk flows", queues::rxe_loaded) },
@@ -180,6 +192,7 @@ pub const SECTIONS: &[Section] = &[
         wires: 2,
         ..rxe("rxe-recovery", "Soft-RoCE: recovery", cluster::recovery)
     },
+    rxe("rxe-first-packet", "Soft-RoCE: the first packet to a member", members::first_packet),
     Section { rounds: 2, fabric: Fabric::Siw, ..rxe("siw", "Soft-iWARP: rivals", speed::rivals) },
 ];
 
@@ -194,7 +207,7 @@ impl Section {
             Some(directory) => Ok(directory.join(name)),
             None => built(name),
         });
-        let files = measured.into_iter().chain(["probe", "relay"].map(built));
+        let files = measured.into_iter().chain(["probe", "relay", "idle-members"].map(built));
         let files = files.collect::<Result<_>>()?;
         let plan = Plan { hosts: self.hosts, wires: self.wires, files, ..Plan::new(self.fabric) };
         let lab = plan.start()?;

@@ -12,18 +12,13 @@ use crate::report::{Series, Unit};
 use crate::run::Run;
 
 const SIZES: [(&str, u16); 2] = [("400 peers", 400), ("4,000 peers", 4000)];
-const KEY_FILE: &str = "/run/lab/key";
 /// Long enough for every first call to have been made, and for the burst of retries to end.
 const SETTLING: Duration = Duration::from_secs(3);
 
 pub fn dead(run: &mut Run) -> Result<()> {
     use Unit::{Milliseconds, PercentOfCore};
     let (near, far, seconds) = (&run.hosts[0], &run.hosts[1], run.conditions.seconds);
-    let key = near.run("rctun genkey")?;
-    for host in [near, far] {
-        host.put(KEY_FILE, key.clone())?;
-        host.run(&format!("chmod 600 {KEY_FILE}"))?;
-    }
+    Config::share_a_key([near, far])?;
 
     let units = [Milliseconds, PercentOfCore, Milliseconds, Milliseconds];
     let [few, many] = run.interleave(SIZES, units, |&count| {
@@ -66,13 +61,14 @@ pub fn dead(run: &mut Run) -> Result<()> {
 /// call. Also returns the milliseconds until that one was up.
 fn start<'a>(near: &'a Host, far: &'a Host, count: u16) -> Result<([Daemon<'a>; 2], f64)> {
     let config = Config::mesh(far, [near]).peer(near, "endpoint", Value::Null);
-    let live = Daemon::start(far, config.interface("key-file", KEY_FILE))?;
+    let live = Daemon::start(far, config.interface("key-file", Config::KEY_FILE))?;
     live.wait_for("a listener", |status| status.at("/listeners/0").map(drop))?;
     let dead = dead_peers(count, 8, |port| format!("{}:{port}", far.address(0)));
     let entry =
         format!("[peer.live]\nendpoint = '{}'\nallowed-ips = '{}'", far.address(0), far.tunnel());
     near.put("rct0.toml.d/peers.toml", dead + &entry)?;
-    let daemon = Daemon::start(near, Config::mesh(near, []).interface("key-file", KEY_FILE))?;
+    let daemon =
+        Daemon::start(near, Config::mesh(near, []).interface("key-file", Config::KEY_FILE))?;
     // The daemon times its connecting itself, and asking it meanwhile would take its time.
     thread::sleep(SETTLING);
     live.wait_up()?;
