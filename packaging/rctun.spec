@@ -16,7 +16,7 @@ Recommends: iproute
 %description
 rctun carries IPv4 and IPv6 between hosts over InfiniBand, RoCE or iWARP,
 through a TUN interface with a 65,520-byte MTU, offloads and several queues.
-It runs in user space on a stock kernel, and does not encrypt.
+It runs in user space on a stock kernel, and can encrypt its traffic.
 
 %install
 cp -a "%{tree}/." "%{buildroot}"

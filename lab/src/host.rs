@@ -3,6 +3,7 @@
 use std::fmt;
 use std::net::{Ipv4Addr, Ipv6Addr};
 use std::str::FromStr;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -28,6 +29,7 @@ pub struct Host {
     number: u8,
     name: String,
     plan: Plan,
+    has_lost_a_link: AtomicBool,
     // Dropped before the machine, because hanging up is what ends a namespace.
     agent: Mutex<Arc<Client>>,
     pub(crate) machine: Machine,
@@ -39,6 +41,7 @@ impl Host {
             number,
             name: host_name(number),
             plan: plan.clone(),
+            has_lost_a_link: AtomicBool::new(false),
             agent: Mutex::new(Arc::new(agent)),
             machine,
         }
@@ -122,13 +125,28 @@ impl Host {
 
     /// Pulls out, or plugs in, this host's end of a wire.
     pub fn set_link(&self, wire: u8, up: bool) -> Result<()> {
+        self.has_lost_a_link.store(true, Ordering::Relaxed);
         match &self.machine {
             Machine::Guest(guest) => guest.set_link(wire, up),
-            Machine::Namespace(_) => {
-                let state = if up { "up" } else { "down" };
-                self.run(&format!("ip link set eth{wire} {state}")).map(drop)
-            }
+            Machine::Namespace(_) => self.set_interface(wire, up),
         }
+    }
+
+    /// Sets the interface of a wire down or up, as an administrator would.
+    pub fn set_interface(&self, wire: u8, up: bool) -> Result<()> {
+        self.has_lost_a_link.store(true, Ordering::Relaxed);
+        let state = if up { "up" } else { "down" };
+        self.run(&format!("ip link set eth{wire} {state}")).map(drop)
+    }
+
+    /// Makes the Soft-RoCE devices anew if a link was down. One that had to send a connection
+    /// message meanwhile may never connect again: see docs/devices.md.
+    pub fn renew_devices(&self) -> Result<()> {
+        if self.has_lost_a_link.swap(false, Ordering::Relaxed) && self.plan.fabric == Fabric::Rxe {
+            let removals = (0..self.plan.wires).map(|wire| Fabric::Rxe.remove_device(wire) + "\n");
+            self.run(&(String::from_iter(removals) + &self.plan.devices_script()))?;
+        }
+        Ok(())
     }
 
     /// Has netem treat what a guest sends on `eth0` as `options` say, which may be nothing.

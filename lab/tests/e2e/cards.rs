@@ -92,11 +92,11 @@ fn a_port_that_goes_down_is_left_at_once(a: &Host, b: &Host) -> Result<()> {
     })?;
     let [first, second] = [0, 1].map(|wire| format!("{}{wire}", a.plan().fabric.name()));
     wait_spread(&on_a, b, "device", &[&first, &second])?;
-    a.run("ip link set eth0 down")?;
+    a.set_interface(0, false)?;
     wait_connections(&on_a, b, 2, |it| it.expect("/device", &*second))?;
     mentions(&on_a.log()?, &format!("port 1 of {first} went down"))?;
     reach(a, b.tunnel())?;
-    a.run("ip link set eth0 up")?;
+    a.set_interface(0, true)?;
     eventually("the log", || mentions(&on_a.log()?, &format!("port 1 of {first} is active")))?;
     reach(a, b.address(0))
 }

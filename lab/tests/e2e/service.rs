@@ -156,6 +156,8 @@ fn the_documented_command_opens_firewalld(a: &Host, b: &Host) -> Result<()> {
     let _server = a.spawn("exec rctun bench --server")?;
     let connect = "timeout 10 bash -c '</dev/tcp/198.51.100.1/4757'";
     eventually("the server", || b.run(connect))?;
+    // firewalld does not start without this file, which the image lacks.
+    a.put("/etc/protocols", std::fs::read("/etc/protocols")?)?;
     a.run("firewall-offline-cmd --add-port=4791/udp")?;
     a.run("systemctl start firewalld")?;
     eventually("the default zone to refuse", || exits_with(b, connect, 1))?;
