@@ -201,6 +201,17 @@ fn init_joins_a_cluster_and_prints_the_command_for_the_other_nodes() {
 }
 
 #[test]
+fn init_passes_encrypt_on_to_the_other_nodes() {
+    for (flag, mode) in [("--encrypt", "require"), ("--encrypt prefer", "prefer")] {
+        let node = Node::new();
+        let steps =
+            node.run(&format!("init --address 198.51.100.1/24 {flag} --join 192.0.2.1")).ok();
+        assert!(steps.contains(&format!("--encrypt {mode}")), "{steps}");
+        assert_eq!(Config::load(&node.path("rct0.toml")).unwrap().interface.encrypt.name(), mode);
+    }
+}
+
+#[test]
 fn init_with_bad_flags_writes_nothing() {
     let node = Node::new();
     let with = |peer| node.run(&format!("init --address 198.51.100.1/24 --peer {peer}"));

@@ -38,6 +38,7 @@ fn a_config_with_every_key_keeps_its_meaning() {
         netns: Some("/run/netns/blue".into()),
         transport: Transport::Auto,
         key_file: Some("/etc/rctun/cluster.key".into()),
+        encrypt: Encrypt::Prefer,
         table: Some(100),
         broadcast: false,
         next_hops: false,
@@ -50,6 +51,7 @@ fn a_config_with_every_key_keeps_its_meaning() {
         allowed_ips: all(&["198.51.100.2/32", "203.0.113.0/24"]),
         transport: Transport::Tcp,
         setup: Setup::RdmaCm,
+        encrypt: Encrypt::Require,
     };
     let tuning = Tuning {
         lanes: Some(3),

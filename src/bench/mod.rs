@@ -3,6 +3,7 @@
 //! Tests are independent. The client opens a TCP control connection and describes it, both
 //! sides set up a [`Link`] and take opposite roles on it, and the server reports what it received.
 
+mod cipher;
 mod client;
 mod cpu;
 mod protocol;
@@ -16,6 +17,7 @@ mod wait;
 use std::io;
 use std::time::Duration;
 
+pub use cipher::CipherCost;
 pub use client::Client;
 pub use protocol::{Exercise, MAX_DURATION, MAX_STREAMS};
 pub use report::{Latency, Path, Report, Row, Throughput};

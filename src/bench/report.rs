@@ -14,6 +14,8 @@ pub struct Report {
     pub seconds: f64,
     pub streams: u8,
     pub paths: Vec<Row>,
+    /// On the client's host, if the tunnel was among the paths.
+    pub encryption: Option<super::CipherCost>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, clap::ValueEnum)]

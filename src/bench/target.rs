@@ -101,6 +101,8 @@ mod tests {
             local: (ip("192.0.2.1"), 1).into(),
             remote: (ip(remote), 1).into(),
             bulk: String::new(),
+            cipher: None,
+            key_changes: 0,
             stalled: false,
             age_seconds: 0.0,
             credits: 0,

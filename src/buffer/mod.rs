@@ -17,8 +17,8 @@ pub use rx_pool::{Chain, RxPool};
 pub use span::{Cursor, Span, Spans};
 pub use tx_pool::{TxBuffer, TxPool};
 
-/// The minimum size of every buffer: a 64 KiB frame, and the headers in front of it.
-pub const CAPACITY: usize = 65_536 + 64;
+/// The minimum size of every buffer: a 64 KiB frame, the headers in front of it, and a cipher's tag.
+pub const CAPACITY: usize = 65_536 + 128;
 
 /// The longest scatter list: a head, and 4 KiB pages for the rest of [`CAPACITY`].
 pub const MAX_ENTRIES: usize = 17;

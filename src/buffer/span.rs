@@ -92,6 +92,13 @@ impl<'a> From<Span<'a>> for Cursor<'a> {
     }
 }
 
+impl<'a> From<&'a [u8]> for Cursor<'a> {
+    fn from(bytes: &'a [u8]) -> Self {
+        // SAFETY: nothing writes the bytes behind a shared slice.
+        unsafe { Self::private(Spans::from_iter([bytes.into()]), bytes.len()) }
+    }
+}
+
 impl<'a> Cursor<'a> {
     /// `len` is the sum of the spans' lengths.
     ///

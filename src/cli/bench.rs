@@ -1,21 +1,26 @@
 //! `rctun bench`.
 
 use std::fmt::Write;
-use std::net::IpAddr;
-use std::time::Duration;
+use std::net::{IpAddr, UdpSocket};
+use std::thread;
+use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressStyle};
+use ipnet::IpNet;
 
 use super::text::{self, DIM, WARN, count, plain};
 use super::{Exit, Failure, Outcome, wait};
 use crate::bench::{
-    self, Client, DEFAULT_PORT, Exercise, Fabrics, MAX_DURATION, MAX_STREAMS, Path, Report, Row,
-    Server, Target, Throughput,
+    self, CipherCost, Client, DEFAULT_PORT, Exercise, Fabrics, MAX_DURATION, MAX_STREAMS, Path,
+    Report, Row, Server, Target, Throughput,
 };
 use crate::daemon::socket;
-use crate::daemon::status::Status;
+use crate::daemon::status::{Peer, PeerState, Status};
 use crate::fabric::verbs::{Manual, Verbs};
 use crate::fabric::{PortName, Settings};
+use crate::host::cpu;
+use crate::link::seal::Cipher;
+use crate::link::timers::GRACE;
 
 /// Compare raw RDMA, the tunnel and plain TCP between two hosts
 ///
@@ -80,10 +85,33 @@ pub fn run(args: &Args) -> Outcome {
     let rdma_cm = Box::new(Verbs::new().map_err(bench::Error::from)?);
     let fabrics = Fabrics { rdma_cm, manual: Box::new(Manual::new().map_err(bench::Error::from)?) };
     let status = |name: &String| socket::status(name).inspect_err(|e| log::warn!("{e}")).ok();
-    let daemons: Vec<_> = socket::interfaces().iter().filter_map(status).collect();
-    match &args.host {
-        Some(host) => measure(args, host, fabrics, &daemons),
-        None => serve(args, fabrics, &daemons),
+    let daemons = || Vec::from_iter(socket::interfaces().iter().filter_map(status));
+    let Some(host) = &args.host else { return serve(args, fabrics, &daemons()) };
+    connect_member(host, daemons);
+    measure(args, host, fabrics, &daemons())
+}
+
+/// The way to a member is known only while it is connected, so an idle one is sent an empty datagram.
+/// If that fails, the measurement says that it is not up.
+fn connect_member(host: &str, daemons: impl Fn() -> Vec<Status>) {
+    const DISCARD_PORT: u16 = 9;
+    let is_host = |peer: &Peer| {
+        peer.name == host
+            || peer.endpoints.iter().any(|it| it == host)
+            || host.parse::<IpAddr>().is_ok_and(|it| peer.allowed_ips.contains(&it.into()))
+    };
+    let is_unconnected =
+        |peer: &Peer| matches!(peer.state, PeerState::Idle | PeerState::Connecting);
+    let deadline = Instant::now() + GRACE;
+    while Instant::now() < deadline {
+        let mut members = daemons().into_iter().flat_map(|it| it.peers).filter(|it| it.member);
+        let member = members.find(|it| is_host(it) && is_unconnected(it));
+        let Some(address) = member.and_then(|it| it.allowed_ips.first().map(IpNet::addr)) else {
+            return;
+        };
+        let any = IpNet::new_assert(address, 0).network();
+        let _ = UdpSocket::bind((any, 0)).and_then(|it| it.send_to(&[], (address, DISCARD_PORT)));
+        thread::sleep(Duration::from_millis(50));
     }
 }
 
@@ -140,10 +168,12 @@ fn measure(args: &Args, host: &str, fabrics: Fabrics, daemons: &[Status]) -> Out
             step += 1;
         })
     };
+    let has_tunnel = paths.contains(&Path::Tunnel);
     let paths = paths.into_iter().enumerate().map(row).collect();
+    let encryption = has_tunnel.then(|| cipher_cost(daemons, server));
     bar.finish_and_clear();
 
-    let report = Report { server, seconds: duration.as_secs_f64(), streams, paths };
+    let report = Report { server, seconds: duration.as_secs_f64(), streams, paths, encryption };
     text::print(&if args.json { text::json(&report)? } else { render(&report) })?;
     let failed = report.paths.iter().filter(|row| row.error.is_some()).count();
     if failed == report.paths.len() || failed > 0 && !args.only.is_empty() {
@@ -151,6 +181,15 @@ fn measure(args: &Args, host: &str, fabrics: Fabrics, daemons: &[Status]) -> Out
         return Err(Failure::new(Exit::Unavailable, message));
     }
     Ok(())
+}
+
+/// For the cipher that the tunnel to `server` has, or else the one that this host would choose.
+fn cipher_cost(daemons: &[Status], server: IpAddr) -> CipherCost {
+    let mut connections =
+        daemons.iter().flat_map(|it| &it.peers).flat_map(|peer| &peer.connections);
+    let in_use = connections.find(|it| it.remote.ip() == server).and_then(|it| it.cipher.as_ref());
+    let has_aes = in_use.map_or_else(cpu::has_aes, |name| name == Cipher::Aes256Gcm.name());
+    CipherCost::measure(Cipher::best(has_aes), in_use.is_some())
 }
 
 /// The bar is drawn on standard error, and only if that is a terminal.
@@ -181,6 +220,7 @@ fn render(report: &Report) -> String {
         }
     }
     out.extend(comparisons(report));
+    out.extend(encryption(report));
     if report.paths.iter().any(|row| row.software_device) {
         out += "This RDMA device is software, so the figures say nothing about a card.\n";
     }
@@ -189,6 +229,27 @@ fn render(report: &Report) -> String {
     let legend = format!("To {server}, {seconds} s each way, {streams}. Cores: busy on this host.");
     let _ = writeln!(out, "{DIM}{legend}{DIM:#}");
     out
+}
+
+fn encryption(report: &Report) -> Option<String> {
+    let cost = report.encryption.as_ref()?;
+    let (seals, opens) = (cost.seal_bits_per_second, cost.open_bits_per_second);
+    let (state, takes) = if cost.in_use { ("on", "takes") } else { ("off", "would take") };
+    let mut text = format!(
+        "Encryption is {state}. With {}, one core here seals {} and opens {}.\n",
+        cost.cipher,
+        text::rate(seals, "bit/s"),
+        text::rate(opens, "bit/s")
+    );
+    let tunnel = report.paths.iter().find(|row| row.path == Path::Tunnel)?;
+    if let Some((sent, received)) = tunnel.send.zip(tunnel.receive) {
+        let (sending, receiving) = (sent.bits_per_second / seals, received.bits_per_second / opens);
+        let _ = writeln!(
+            text,
+            "At the tunnel's rates that {takes} {sending:.2} cores to send and {receiving:.2} to receive."
+        );
+    }
+    Some(text)
 }
 
 fn cells(row: &Row) -> [String; 8] {
@@ -247,7 +308,13 @@ mod tests {
         let failed = Row { error: Some("no\ndevice".into()), ..Row::new(Path::Rdma) };
         let paths =
             vec![failed, row(Path::Tunnel, "rct0", 5e8, 150.0), row(Path::Tcp, "ib0", 2e9, 30.0)];
-        let report = Report { server: [192, 0, 2, 2].into(), seconds: 3.0, streams: 4, paths };
+        let report = Report {
+            server: [192, 0, 2, 2].into(),
+            seconds: 3.0,
+            streams: 4,
+            paths,
+            encryption: None,
+        };
         let expected = "\
 path       via          send  cores      receive  cores  round trip      99%
 raw RDMA   -               -      -            -      -           -        -

@@ -12,7 +12,9 @@ use ipnet::IpNet;
 use super::genkey::{create, new_key_line};
 use super::text::{BOLD, join, plain, print};
 use super::{Exit, Failure, Outcome, check, doctor, status};
-use crate::config::{self, Config, Endpoint, Host, Interface, parse_interface_name, parse_prefix};
+use crate::config::{
+    self, Config, Encrypt, Endpoint, Host, Interface, parse_interface_name, parse_prefix,
+};
 use crate::fabric::PortName;
 use crate::host::Desired;
 use crate::{bench, daemon};
@@ -51,6 +53,9 @@ pub struct Args {
     /// How RDMA connections are made; with tcp, endpoints may be on any network and need no IPoIB
     #[arg(long, default_value = "rdma-cm", value_parser = ["rdma-cm", "tcp"])]
     setup: String,
+    /// Encrypt the traffic; alone, the flag means require
+    #[arg(long, value_name = "MODE", default_value = "off", num_args = 0..=1, default_missing_value = "require")]
+    encrypt: Encrypt,
     /// With --setup tcp, an RDMA port by name or GUID; may be repeated [default: the active ones]
     #[arg(long, value_name = "DEVICE[:PORT]")]
     device: Vec<PortName>,
@@ -199,6 +204,9 @@ fn config_text(args: &Args, key_file: &Path, port: u16) -> String {
         let _ = writeln!(text, "host-from = {}", string(interface));
     }
     let _ = writeln!(text, "key-file = {}", string(key_file.display()));
+    if args.encrypt != Encrypt::Off {
+        let _ = writeln!(text, "encrypt = {}", string(args.encrypt.name()));
+    }
     if args.transport != "rdma" {
         let _ = writeln!(text, "transport = {}", string(&args.transport));
     }
@@ -295,6 +303,9 @@ fn command_for_members(args: &Args, key_file: &str, port: u16) -> String {
 fn with_shared_flags(mut words: Vec<String>, args: &Args, key_file: &str, port: u16) -> String {
     let mut flag = |name: &str, value: &dyn Display| words.extend([name.into(), shell_word(value)]);
     args.join.iter().for_each(|member| flag("--join", member));
+    if args.encrypt != Encrypt::Off {
+        flag("--encrypt", &args.encrypt.name());
+    }
     if args.transport != "rdma" {
         flag("--transport", &args.transport);
     }

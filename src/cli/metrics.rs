@@ -170,6 +170,16 @@ fn peer(mut s: Scope<'_>, peer: &Peer) {
     s.add("peer_fallback", u8::from(peer.fallback), "Whether TCP stands in for RDMA.");
     s.add("peer_connections", peer.connections.len(), "Established connections.");
     s.add("peer_connections_stalled", stalled, "Connections that have gone silent.");
+    if !peer.connections.is_empty() {
+        s.add("peer_encrypted", u8::from(peer.encrypted), "Whether all its connections are.");
+    }
+    if let Some(cipher) = &peer.cipher {
+        s.with("cipher", cipher).add(
+            "peer_cipher_info",
+            1,
+            "What its connections are sealed with.",
+        );
+    }
     s.add("peer_connects_total", peer.connects, "Connections ever established.");
     s.add("peer_credits", credits, "Messages that may be sent to the peer now.");
     s.add("peer_window", window, "Receives posted for the peer.");

@@ -10,7 +10,7 @@ use super::text::{
     BAD, BOLD, GOOD, WARN, bytes, count, delay, duration, join, json, plain, print, table,
 };
 use super::{Exit, Failure, Outcome};
-use crate::config::parse_interface_name;
+use crate::config::{Encrypt, parse_interface_name};
 use crate::daemon::socket;
 use crate::daemon::status::{Device, Peer, PeerState, Reasons, Status};
 
@@ -181,6 +181,9 @@ fn render(status: &Status) -> String {
         true => page.field("key", "peers must prove it"),
         false => page.styled("key", WARN, "none, so peers are unauthenticated"),
     }
+    if status.encrypt != Encrypt::Off {
+        page.field("encrypt", status.encrypt.name());
+    }
     if let Some(cluster) = &status.cluster {
         let others = count(cluster.members, "other member");
         let text = format!("{} at {}, with {others}", cluster.name, join(&cluster.endpoints));
@@ -300,6 +303,12 @@ fn peer(page: &mut Page, peer: &Peer) {
             0 => page.field("path", text),
             stalled => page.styled("path", WARN, &format!("{text}, {stalled} stalled")),
         }
+    }
+    match &peer.cipher {
+        Some(cipher) => page.field("encrypted", cipher),
+        None if peer.connections.is_empty() => {}
+        None if peer.encrypt == Encrypt::Off => page.field("encrypted", "no"),
+        None => page.styled("encrypted", WARN, "no, since the peer does not offer it"),
     }
     page.field("version", peer.version.as_deref().unwrap_or_default());
     page.field("mtu", peer.mtu.map(|size| mtu(size, &peer.offloads)).unwrap_or_default());

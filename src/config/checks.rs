@@ -6,7 +6,9 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 
 use super::document::{Document, Table};
-use super::{Cluster, Config, Error, Host, Interface, MAX_PEERS, Peer, Setup, Transport, Tuning};
+use super::{
+    Cluster, Config, Encrypt, Error, Host, Interface, MAX_PEERS, Peer, Setup, Transport, Tuning,
+};
 use crate::cluster::MAX_ADDRESSES;
 
 pub const IPV6_MIN_MTU: u16 = 1280;
@@ -50,7 +52,18 @@ fn check_ipv6_mtu(prefixes: &[IpNet], mtu: u16) -> Result<(), String> {
     }
 }
 
+fn encrypt(wanted: Encrypt, interface: &Interface, table: &Table<'_>) -> Result<(), Error> {
+    if wanted != Encrypt::Off && interface.key_file.is_none() {
+        return Err(table.error(
+            "encrypt",
+            "needs interface.key-file; `rctun genkey FILE` makes one for all nodes",
+        ));
+    }
+    Ok(())
+}
+
 fn interface(interface: &Interface, table: &Table<'_>) -> Result<(), Error> {
+    encrypt(interface.encrypt, interface, table)?;
     let addresses = &interface.addresses;
     check_ipv6_mtu(addresses, interface.mtu).map_err(|problem| table.error("address", problem))?;
     check_ipv6_mtu(&interface.floating, interface.mtu)
@@ -175,6 +188,7 @@ fn tuning(tuning: &Tuning, table: &Table<'_>) -> Result<(), Error> {
 }
 
 fn peer(peer: &Peer, interface: &Interface, table: &Table<'_>) -> Result<(), Error> {
+    encrypt(peer.encrypt, interface, table)?;
     check_ipv6_mtu(&peer.allowed_ips, interface.mtu)
         .map_err(|why| table.error("allowed-ips", why))?;
     if let Some(own) = peer.allowed_ips.iter().find(|p| is_single(p) && is_own(interface, p.addr()))

@@ -13,7 +13,7 @@ use super::{Error, MAX_KEYS};
 
 const MAX_FILE_BYTES: usize = 16 << 10;
 
-/// A shared secret. It has no `Display`, and its `Debug` shows nothing.
+/// A shared secret. It has no `Display`, its `Debug` shows nothing, and it is wiped when dropped.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Key(pub [u8; 32]);
 
@@ -31,6 +31,12 @@ impl Key {
 
     pub(super) fn decode(text: &str) -> Option<Self> {
         BASE64_STANDARD.decode(text.trim()).ok()?.try_into().ok().map(Self)
+    }
+}
+
+impl Drop for Key {
+    fn drop(&mut self) {
+        zeroize::Zeroize::zeroize(&mut self.0);
     }
 }
 

@@ -17,6 +17,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
 
 pub use self::checks::IPV6_MIN_MTU;
 pub use self::error::Error;
@@ -128,6 +129,8 @@ pub struct Interface {
     pub ports: PortSettings,
     /// `key-file`, as an absolute path.
     pub key_file: Option<PathBuf>,
+    /// `encrypt`: the default for peers.
+    pub encrypt: Encrypt,
     /// `table`: the routing table for the peers' prefixes. `"main"` is 254, and `"off"` is none.
     pub table: Option<u32>,
     /// `broadcast`: whether broadcast and multicast packets are sent to peers.
@@ -161,6 +164,7 @@ impl Interface {
             ports: PortSettings::default(),
             netns: None,
             key_file: None,
+            encrypt: Encrypt::Off,
             table: Some(254),
             broadcast: true,
             next_hops: true,
@@ -209,9 +213,10 @@ pub struct Peer {
     pub endpoints: Vec<Endpoint>,
     /// `allowed-ips`. Never empty, and without host bits.
     pub allowed_ips: Vec<IpNet>,
-    /// `transport` and `setup`, or else the interface's.
+    /// `transport`, `setup` and `encrypt`, or else the interface's.
     pub transport: Transport,
     pub setup: Setup,
+    pub encrypt: Encrypt,
 }
 
 impl Peer {
@@ -270,6 +275,40 @@ pub enum Transport {
     Tcp,
     /// RDMA, with TCP as a fallback while RDMA does not work.
     Auto,
+}
+
+/// In rising order of strictness.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Serialize,
+    Deserialize,
+    clap::ValueEnum,
+)]
+#[serde(rename_all = "snake_case")]
+pub enum Encrypt {
+    #[default]
+    Off,
+    /// With every peer that does too
+    Prefer,
+    /// Refuse every other peer
+    Require,
+}
+
+impl Encrypt {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Off => "off",
+            Self::Prefer => "prefer",
+            Self::Require => "require",
+        }
+    }
 }
 
 /// The `[tuning]` table.

@@ -7,8 +7,8 @@ use toml::de::DeValue;
 use super::document::{Document, Table};
 use super::value::{self, boolean, choice, expected, integer, list, seconds, set, text};
 use super::{
-    Bulk, BusyPoll, Cluster, Config, Endpoint, Error, Interface, Key, MAX_LANES, Peer, Setup,
-    Transport, Tuning, checks,
+    Bulk, BusyPoll, Cluster, Config, Encrypt, Endpoint, Error, Interface, Key, MAX_LANES, Peer,
+    Setup, Transport, Tuning, checks,
 };
 use crate::cluster::{MAX_ADVERTISED, MAX_NAME};
 use crate::fabric::PortSettings;
@@ -28,6 +28,7 @@ pub const INTERFACE_KEYS: &[&str] = &[
     "service-level",
     "path-mtu",
     "key-file",
+    "encrypt",
     "table",
     "broadcast",
     "next-hops",
@@ -35,7 +36,7 @@ pub const INTERFACE_KEYS: &[&str] = &[
     "floating",
     "netns",
 ];
-pub const PEER_KEYS: &[&str] = &["endpoint", "allowed-ips", "transport", "setup"];
+pub const PEER_KEYS: &[&str] = &["endpoint", "allowed-ips", "transport", "setup", "encrypt"];
 pub const CLUSTER_KEYS: &[&str] = &["join", "name", "advertise", "accept", "idle-timeout"];
 pub const TUNING_KEYS: &[&str] = &[
     "lanes",
@@ -65,6 +66,8 @@ const MAX_CPUS: usize = 1024;
 const TRANSPORTS: &[(&str, Transport)] =
     &[("rdma", Transport::Rdma), ("tcp", Transport::Tcp), ("auto", Transport::Auto)];
 const SETUPS: &[(&str, Setup)] = &[("rdma-cm", Setup::RdmaCm), ("tcp", Setup::Tcp)];
+const ENCRYPT: &[(&str, Encrypt)] =
+    &[("off", Encrypt::Off), ("prefer", Encrypt::Prefer), ("require", Encrypt::Require)];
 const BUSY_POLL: &[(&str, BusyPoll)] =
     &[("adaptive", BusyPoll::Adaptive), ("always", BusyPoll::Always), ("never", BusyPoll::Never)];
 const BULK: &[(&str, Bulk)] = &[("send", Bulk::Send), ("write", Bulk::Write)];
@@ -109,6 +112,7 @@ fn interface(table: &Table<'_>, path: &Path) -> Result<Interface, Error> {
         },
         netns: table.get("netns", text(namespace))?,
         key_file: table.get("key-file", text(|name| key_file(name, table.file_of("key-file"))))?,
+        encrypt: table.get("encrypt", choice(ENCRYPT))?.unwrap_or(default.encrypt),
         table: table.get("table", routing_table)?.unwrap_or(default.table),
         broadcast: table.get("broadcast", boolean)?.unwrap_or(default.broadcast),
         next_hops: table.get("next-hops", boolean)?.unwrap_or(default.next_hops),
@@ -170,6 +174,7 @@ fn peer(name: &str, table: &Table<'_>, interface: &Interface) -> Result<Peer, Er
             .ok_or_else(|| table.error("allowed-ips", missing))?,
         transport: table.get("transport", choice(TRANSPORTS))?.unwrap_or(interface.transport),
         setup: table.get("setup", choice(SETUPS))?.unwrap_or(interface.setup),
+        encrypt: table.get("encrypt", choice(ENCRYPT))?.unwrap_or(interface.encrypt),
     })
 }
 

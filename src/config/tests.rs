@@ -339,3 +339,18 @@ fn each_mistake_in_a_cluster_is_named_with_its_fix() {
         assert_says(Config::parse(&text, "rct0").unwrap_err(), parts);
     }
 }
+
+#[test]
+fn encrypt_needs_a_key_and_a_peer_takes_the_interfaces_unless_it_has_its_own() {
+    assert_says(parse("encrypt = 'prefer'").unwrap_err(), &["interface.encrypt", "key-file"]);
+    assert_says(
+        parse(&format!("{PEER}encrypt = 'require'")).unwrap_err(),
+        &["peer.b.encrypt", "key-file"],
+    );
+    assert_says(parse("encrypt = true").unwrap_err(), &["\"off\" or \"prefer\" or \"require\""]);
+    let of_peer = |own| {
+        parse(&format!("key-file = 'k'\nencrypt = 'require'\n{PEER}{own}")).unwrap().peers[0]
+            .encrypt
+    };
+    assert_eq!([of_peer(""), of_peer("encrypt = 'off'")], [Encrypt::Require, Encrypt::Off]);
+}

@@ -23,7 +23,7 @@ use self::node::{Fabrics, Node, Parts};
 use self::reconcile::Reconciler;
 use self::socket::Server;
 use crate::buffer::page_size;
-use crate::config::{Loaded, Source};
+use crate::config::{Key, Loaded, Source};
 use crate::fabric;
 use crate::host::resolver::Answer;
 use crate::host::{self, Desired, Interface, Signals, limits, stderr, systemd};
@@ -58,6 +58,15 @@ pub fn run(
     Ok(())
 }
 
+/// A core file would hold the keys. This also keeps other processes of the daemon's user out.
+fn forbid_core_files(keys: &[Key]) {
+    if !keys.is_empty()
+        && let Err(error) = nix::sys::prctl::set_dumpable(false)
+    {
+        log::warn!("cannot keep the keys out of core files: {error}");
+    }
+}
+
 struct Daemon {
     // Declared first: the lanes' queue pairs go before the node's connection ids.
     lanes: Vec<Thread>,
@@ -84,6 +93,7 @@ impl Daemon {
         let Loaded { mut config, keys } = loaded;
         complete::complete_at_start(&mut config)?;
         let system = |action| move |error| Error::System(action, error);
+        forbid_core_files(&keys);
         let signals = Signals::new().map_err(system("catch signals"))?;
         limits::raise();
         limits::reserve_descriptors(signals.as_fd());
@@ -119,6 +129,7 @@ impl Daemon {
             lanes: handles,
             events,
             offloads,
+            has_aes: host::cpu::has_aes(),
             page_size: page_size(),
             seed,
         };

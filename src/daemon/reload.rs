@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use super::socket::Response;
-use super::{Daemon, complete};
+use super::{Daemon, complete, forbid_core_files};
 use crate::config::{Config, IPV6_MIN_MTU, Loaded, Snapshot, Tuning};
 use crate::host::systemd;
 
@@ -72,6 +72,7 @@ impl Daemon {
     fn try_reload(&mut self, sent: Option<Snapshot>, now: Instant) -> Result<Vec<String>, String> {
         let (source, Loaded { mut config, keys }) =
             self.source.reload(sent).map_err(|error| error.to_string())?;
+        forbid_core_files(&keys);
         complete(&mut config).map_err(|error| error.to_string())?;
         let needs_restart = keep_fixed_settings(self.node.config(), &mut config);
         // The kernel's part is the only one that can fail, so it goes first.

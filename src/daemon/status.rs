@@ -6,7 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use crate::config::Origin;
+use crate::config::{Encrypt, Origin};
 use crate::fabric::Settings;
 
 /// Counts by reason. Reasons are `snake_case` words, and later versions may add more.
@@ -35,6 +35,8 @@ pub struct Status {
     pub offloads: Vec<String>,
     /// Whether peers must prove a key.
     pub authenticated: bool,
+    /// The interface's setting. A peer may have another.
+    pub encrypt: Encrypt,
     pub listeners: Vec<Listener>,
     /// What is missing or wrong now, each with its fix.
     pub warnings: Vec<String>,
@@ -58,7 +60,7 @@ pub struct Status {
     pub cluster: Option<Cluster>,
     /// Dropped packets, with every reason present: `no_route`, `peer_down`, `queue_full`,
     /// `too_big`, `malformed`, `broadcast_off`, `connection_lost`, `foreign_source`, `no_buffer`,
-    /// `tun_refused`, `codel`, `no_listener`.
+    /// `tun_refused`, `codel`, `no_listener`, `bad_seal`.
     pub drops: Reasons,
     /// For each reason that has occurred, the latest packet whose addresses could be read.
     pub last_drops: BTreeMap<String, DroppedPacket>,
@@ -226,6 +228,10 @@ pub struct Peer {
     pub mtu: Option<u16>,
     /// The offloads that pass to it whole.
     pub offloads: Vec<String>,
+    /// Its setting; whether it has connections and all are encrypted; and if so, with what.
+    pub encrypt: Encrypt,
+    pub encrypted: bool,
+    pub cipher: Option<String>,
     /// Whether `transport = "auto"` has it on TCP now.
     pub fallback: bool,
     /// From lane to lane, as last measured on its quickest connection. The first release answers no
@@ -284,6 +290,12 @@ pub struct Connection {
     pub remote: SocketAddr,
     /// `send` or `write`: how large packets go to the peer.
     pub bulk: String,
+    /// `aes-256-gcm` or `chacha20-poly1305`, if it is encrypted.
+    #[serde(default)]
+    pub cipher: Option<String>,
+    /// How often one of its two keys has been replaced.
+    #[serde(default)]
+    pub key_changes: u64,
     pub stalled: bool,
     pub age_seconds: f64,
     /// Messages that we may send now.

@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 
 use super::{Instance, Level, Machine, PEERS_SHOWN, Report};
-use crate::config::Config;
-use crate::daemon::status::Status;
+use crate::config::{Config, Encrypt};
+use crate::daemon::status::{Peer, Status};
 
 pub(super) fn examine(
     report: &mut Report,
@@ -62,6 +62,22 @@ pub(super) fn examine(
     {
         report.error(Level::Warning, format!("member {name} answers gossip, but no call: {error}"));
     }
+    let is_unknown = |it: &&Peer| it.encrypt == Encrypt::Prefer && it.connections.is_empty();
+    if let unknown @ 1.. = status.peers.iter().filter(is_unknown).count() {
+        let text =
+            format!("whether {unknown} of the peers encrypt is unknown, as they are not connected");
+        report.flag(
+            Level::Note,
+            text,
+            format!("connect all members with `ping -c 2 ff02::1%{}`", status.interface),
+        );
+    }
+    let is_plain =
+        |it: &&Peer| it.encrypt == Encrypt::Prefer && !it.encrypted && !it.connections.is_empty();
+    for peer in status.peers.iter().filter(is_plain).take(PEERS_SHOWN) {
+        let text = format!("traffic with peer {} is not encrypted", peer.name);
+        report.flag(Level::Warning, text, "set encrypt there too, or upgrade it");
+    }
     if let Some(peer) = status.peers.iter().find(|peer| peer.fallback) {
         let text = format!("peer {} has fallen back to TCP", peer.name);
         report.flag(Level::Warning, text, "run `rctun doctor` there too");
@@ -96,7 +112,7 @@ fn callers_at_other_endpoints(config: &Config, status: &Status) -> Vec<String> {
             let (from, name) = (connection.remote.ip(), &peer.name);
             let owner = owners.get(&from).filter(|owners| !owners.contains(&name))?[0];
             // Two daemons may share a host, and the owner is then connected there too.
-            let at_same = |other: &crate::daemon::status::Peer| {
+            let at_same = |other: &Peer| {
                 other.name == *owner && other.connections.iter().any(|it| it.remote.ip() == from)
             };
             (!status.peers.iter().any(at_same)).then(|| {

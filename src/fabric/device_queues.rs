@@ -295,15 +295,17 @@ impl DeviceQueues {
     }
 
     /// Posts a short message made of `parts`. Returns whether it went inline.
-    pub fn send_control(&mut self, index: usize, parts: [&[u8]; 2]) -> io::Result<bool> {
+    pub fn send_control(&mut self, index: usize, parts: [&[u8]; 3]) -> io::Result<bool> {
         let pair = attached(&mut self.pairs, index);
         assert!(!pair.control_busy);
         let buffer = pair.control_buffer.as_mut().expect("the pair was given one");
-        let (first, second) = self.pool.head_mut(buffer).split_at_mut(parts[0].len());
-        first.copy_from_slice(parts[0]);
-        second[..parts[1].len()].copy_from_slice(parts[1]);
+        let (bytes, mut len) = (self.pool.head_mut(buffer), 0);
+        for part in parts {
+            bytes[len..][..part.len()].copy_from_slice(part);
+            len += part.len();
+        }
         let head = buffer.entries()[0];
-        let data = Sge::new(head.addr, parts[0].len() + parts[1].len(), head.lkey);
+        let data = Sge::new(head.addr, len, head.lkey);
         let inline = self.stage(index, data, SendOp::Send, None, 0);
         self.post_sends().map(|()| inline)
     }

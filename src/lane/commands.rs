@@ -69,9 +69,18 @@ impl<T: Tun> Lane<T> {
             }
             Command::DiscardSendBuffers => self.tx.pool_mut().discard_free(),
             Command::Attach(key, new) => self.attach(key, new, now),
-            Command::Activate(key, terms) => {
+            Command::Activate(key, terms, seal) => {
                 let index = connections.index(key);
-                if connections.activate(index, terms, Timeouts::of(&self.tuning), now) {
+                let conn = &mut connections.conns[index];
+                let mut nudges = std::mem::take(&mut conn.early_nudges);
+                conn.seal = seal;
+                if let Some(seal) = &mut conn.seal
+                    && let Err(violation) =
+                        nudges.iter_mut().try_for_each(|it| seal.open(it).map(drop))
+                {
+                    self.counters.dropped(Some(&conn.peer_counters), Reason::BadSeal, 1);
+                    connections.fail(index, violation.into(), &mut self.tx, now);
+                } else if connections.activate(index, terms, Timeouts::of(&self.tuning), now) {
                     self.start_sending(index, now);
                 }
             }

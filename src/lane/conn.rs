@@ -11,6 +11,7 @@ use super::tx::FlowKey;
 use crate::link::credits::Credits;
 use crate::link::flight::{Flight, Receipts, Room};
 use crate::link::handshake::Terms;
+use crate::link::seal::Seal;
 use crate::link::timers::Timers;
 use crate::link::wire::{Header, Kind, MIN_WINDOW};
 use crate::routing::PeerId;
@@ -68,6 +69,10 @@ pub(super) struct Conn {
     pub number: usize,
     pub usage: Use,
     pub session: Option<Session>,
+    /// Set together with `session`, if the connection is encrypted.
+    pub seal: Option<Box<Seal>>,
+    /// The nudges that came before `session`, whole. If they are sealed, they are opened then.
+    pub early_nudges: Vec<Vec<u8>>,
     /// Whether the peer has sent anything.
     pub has_heard: bool,
     pub stalled: bool,
@@ -115,6 +120,8 @@ impl Conn {
             number: new.number,
             usage: Use::NeedsMemory,
             session: None,
+            seal: None,
+            early_nudges: Vec::new(),
             has_heard: false,
             stalled: false,
             timeout_postponed: false,

@@ -60,11 +60,13 @@ pub enum Reason {
     Codel,
     /// No peer has joined its multicast group.
     NoListener,
+    /// A message that failed its tag. It counts once, since its packets cannot be known.
+    BadSeal,
 }
 
 impl Reason {
     /// The names in `status`, in the order of the variants.
-    pub const NAMES: [&str; 12] = [
+    pub const NAMES: [&str; 13] = [
         "no_route",
         "peer_down",
         "queue_full",
@@ -77,6 +79,7 @@ impl Reason {
         "tun_refused",
         "codel",
         "no_listener",
+        "bad_seal",
     ];
 }
 
@@ -203,4 +206,5 @@ pub struct ConnCounters {
     pub writing: Counter,
     /// Messages too long for one frame of a 1,500-byte underlay.
     pub large_sends: Counter,
+    pub key_changes: Counter,
 }

@@ -113,6 +113,8 @@ impl<T: Tun> Lane<T> {
             conn.counters.queue_delay.set(self.tx.take_mean_delay(index));
         }
         conn.counters.flight_limit.set(conn.flight.limit().try_into().unwrap_or(usize::MAX));
+        let key_changes = conn.seal.as_ref().map_or(0, |seal| seal.key_changes());
+        conn.counters.key_changes.set(key_changes.try_into().unwrap_or(usize::MAX));
         conn.counters.round_trip.set(conn.flight.round_trip());
         conn.counters.latest_round_trip.set(conn.flight.latest_round_trip());
         conn.surplus = match conn.surplus {

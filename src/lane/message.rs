@@ -12,6 +12,7 @@ use crate::fabric::{
     Registration, WritableChunk,
 };
 use crate::link::handshake::Terms;
+use crate::link::seal::Seal;
 use crate::link::wire::Kind;
 use crate::routing::{Change, PeerId};
 
@@ -63,7 +64,7 @@ pub enum Command {
     /// Take a queue pair, and post its first receives.
     Attach(ConnKey, NewConn),
     /// The peer is proved. Take its packets, and send it ours once it has sent anything.
-    Activate(ConnKey, Terms),
+    Activate(ConnKey, Terms, Option<Box<Seal>>),
     /// Send a message with this body. The lane adds the header.
     Send(ConnKey, Kind, Vec<u8>),
     /// The answer to [`Event::Message`].

@@ -37,6 +37,7 @@ use self::tx::{Reader, RouterState, TxQueues};
 use crate::buffer::{Region, RxPool};
 use crate::config::Tuning;
 use crate::host::Tun;
+use crate::link::wire::MAX_SEALED;
 use crate::mailbox::{Mailbox, Sender};
 
 /// The most devices that one lane uses.
@@ -60,6 +61,8 @@ pub struct Lane<T> {
     router: RouterState,
     tx: TxQueues,
     copies: Box<Copies>,
+    /// Where a sealed message is gathered and opened. It takes no memory until then.
+    opened: Vec<u8>,
     connections: Connections,
     devices: Slab<LaneDevice>,
     /// That of the first device which had one.
@@ -91,6 +94,7 @@ impl<T: Tun> Lane<T> {
             router: RouterState::new(tx.pool_mut(), now),
             tx,
             copies: Box::new(Copies::EMPTY),
+            opened: vec![0; MAX_SEALED],
             connections: Connections::new(events, now),
             devices: Slab::new(),
             numa_node: None,

@@ -87,7 +87,7 @@ impl RemoteRing {
         let placed = (!self.immediate).then(|| {
             let (header, _) = Header::read_from_prefix(buffer.bytes()).expect("a buffer is longer");
             let placed = Placed { header, len: wire::length(len) };
-            buffer.bytes_mut()[PLACED_AT..].copy_from_slice(placed.as_bytes());
+            buffer.bytes_mut()[PLACED_AT..MAX_MESSAGE].copy_from_slice(placed.as_bytes());
             buffer.share()
         });
         counters.posted(queues.stage_send(index, pool, buffer, 0..len, write, load.packets));

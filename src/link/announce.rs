@@ -15,8 +15,8 @@ pub const MAX_GROUPS: usize = 250;
 
 const ADDRESS_LEN: usize = 16;
 const CLAIM_LEN: usize = ADDRESS_LEN + size_of::<u64>();
-/// Room for a record's type and length, the serial number and the flags.
-const ROOM: usize = MAX_CONTROL_BODY - 13;
+/// Room for a record's type and length, the serial number, the flags and a tag.
+const ROOM: usize = MAX_CONTROL_BODY - 13 - super::seal::TAG_LEN;
 const _: () = assert!(MAX_CLAIMS * CLAIM_LEN <= ROOM && MAX_GROUPS * ADDRESS_LEN <= ROOM);
 
 const EVERY_GROUP: u8 = 1;

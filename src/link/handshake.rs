@@ -10,7 +10,9 @@ use std::time::Duration;
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
+use super::noise::{self, Binding, Offer};
 use super::refusal::Refusal;
+use super::seal::{Cipher, SessionKeys};
 use super::timers::MIN_KEEPALIVE;
 use super::wire::{MAX_CONNECTIONS, MAX_WINDOW, MIN_WINDOW};
 use crate::config::{Key, MAX_KEYS};
@@ -33,8 +35,14 @@ bitflags::bitflags! {
         const CONTROL = 1 << 11;
         /// It wants its RDMA connections with this peer to be set up over TCP.
         const SETUP_TCP = 1 << 12;
-        /// It knows the peer as a cluster member, and agrees to part from it when idle.
+        /// It answers a goodbye.
         const GOODBYE = 1 << 13;
+        /// It knows the peer as a cluster member, and agrees to part from it when idle.
+        const IDLE = 1 << 14;
+        /// It wants the connection encrypted.
+        const ENCRYPTION = 1 << 15;
+        /// Its processor has instructions for AES-GCM.
+        const AES = 1 << 16;
     }
 }
 
@@ -114,11 +122,16 @@ impl Terms {
         let valid = peer.mtu.get() >= MIN_MTU
             && (MIN_WINDOW..=MAX_WINDOW).contains(&credits)
             && (1..=MAX_CONNECTIONS).contains(&peer.connections.into());
+        let mut shared = self.features & Features::from_bits_truncate(features);
+        if shared.contains(Features::ENCRYPTION) {
+            // A ring's message could change after its tag was checked, and a copy forfeits the gain.
+            shared -= Features::WRITE | Features::WRITE_IMMEDIATE;
+        }
         valid
             .then(|| Self {
                 mtu: self.mtu.min(peer.mtu.get()),
                 offloads: self.offloads & Offloads::from_bits_truncate(features),
-                features: self.features & Features::from_bits_truncate(features),
+                features: shared,
                 credits,
                 keepalive: (!keepalive.is_zero()).then(|| keepalive.max(MIN_KEEPALIVE)),
                 connections: peer.connections.into(),
@@ -186,6 +199,7 @@ pub struct Ends {
 }
 
 impl Ends {
+    const LEN: usize = 32;
     fn encode(self) -> [[u8; 16]; 2] {
         [self.connecting, self.accepting].map(octets)
     }
@@ -343,6 +357,19 @@ impl Initiator {
         let terms = ours.agree(&accept.terms)?;
         Ok((Proved { peer: accept.identity, terms, key: transcript.key }, confirm))
     }
+
+    /// For an answer that [`Self::accepted`] has proved, if the connection is to be encrypted: its
+    /// keys, and what has to follow the confirmation.
+    pub fn agree_on_keys(
+        data: &[u8],
+        proved: &Proved,
+    ) -> Result<Option<(SessionKeys, noise::Message)>, Refusal> {
+        let Some(cipher) = Cipher::agreed(proved.terms.features) else { return Ok(None) };
+        let (accept, rest) = Accept::read_from_prefix(data).map_err(|_| Refusal::Malformed)?;
+        let offer = rest.get(Ends::LEN..).ok_or(Refusal::Malformed)?;
+        let key = proved.key.as_ref().ok_or(Refusal::MissingKey)?;
+        Binding::new(key, &accept.proof).answer(offer, cipher).map(Some)
+    }
 }
 
 /// A request whose hint matches one of our keys, or that has no hint while we have no key.
@@ -408,6 +435,14 @@ impl Responder {
     /// serve to explain a failure.
     pub fn seen_addresses(&self) -> Vec<u8> {
         self.transcript.key.iter().flat_map(|_| self.transcript.ends.encode().concat()).collect()
+    }
+
+    /// If we offer encryption: our half of the key agreement, and what follows
+    /// [`Self::seen_addresses`]. Whether the caller wants it is not known yet.
+    pub fn offer_keys(&self) -> Result<Option<(Offer, noise::Message)>, Refusal> {
+        let Transcript { key, accept, .. } = &self.transcript;
+        let key = key.as_ref().filter(|_| self.ours.features.contains(Features::ENCRYPTION));
+        key.map(|key| Binding::new(key, &accept.proof).offer()).transpose()
     }
 
     pub fn confirmed(&self, confirm: &Confirm) -> Result<Proved, Refusal> {

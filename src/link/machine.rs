@@ -15,7 +15,9 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::Violation;
 use super::control::Record;
 use super::handshake::{Confirm, Ends, Features, Identity, Initiator, Proved, Responder, Terms};
+use super::noise::Offer;
 use super::refusal::Refusal;
+use super::seal::{Cipher, SessionKeys};
 use super::timers::{HANDSHAKE, NUDGE};
 use super::wire::Kind;
 
@@ -44,8 +46,9 @@ pub enum Action {
     /// Give this private data to the fabric.
     Connect(Vec<u8>),
     Accept(Vec<u8>),
-    /// The peer is proved: let the lane take its packets.
-    Activate(Identity, Terms),
+    /// The peer is proved: let the lane take its packets. With keys, it seals every later message
+    /// but the confirmation.
+    Activate(Identity, Terms, Option<SessionKeys>),
     Send(Kind, Vec<u8>),
     /// Both sides are proved: this connection replaces every other with its number.
     Establish(Terms),
@@ -110,15 +113,17 @@ pub struct Machine {
     state: State,
     /// When the handshake began, and afterwards when it ended.
     since: Instant,
+    /// Our half of a key agreement, while we wait for the caller's.
+    offer: Option<Offer>,
 }
 
 impl Machine {
     pub fn call(initiator: Initiator, now: Instant) -> Self {
-        Self { state: State::Calling(initiator), since: now }
+        Self { state: State::Calling(initiator), since: now, offer: None }
     }
 
     pub fn answer(responder: Responder, now: Instant) -> Self {
-        Self { state: State::Answering(Box::new(responder)), since: now }
+        Self { state: State::Answering(Box::new(responder)), since: now, offer: None }
     }
 
     pub fn state(&self) -> &State {
@@ -151,7 +156,11 @@ impl Machine {
             }
             (State::Answering(us), Input::ReceivesPosted(exchanged)) => {
                 us.cover(exchanged);
-                vec![Action::Accept([us.accept(), &us.seen_addresses()].concat())]
+                let (offer, message) =
+                    us.offer_keys().map_err(|it| End::Refused("cannot answer", it))?.unzip();
+                self.offer = offer;
+                let parts = [us.accept(), &us.seen_addresses(), message.as_slice().as_flattened()];
+                vec![Action::Accept(parts.concat())]
             }
             (_, Input::Rejected(data)) => {
                 return Err(End::Refused("refused by the peer", Refusal::decode(data)));
@@ -161,9 +170,12 @@ impl Machine {
                 let (proved, confirm) =
                     us.accepted(data, ends, exchanged, &terms).map_err(refused)?;
                 let proved = policy.check(proved, true).map_err(refused)?;
-                let activate = Action::Activate(proved.peer, proved.terms);
+                let (keys, answer) =
+                    Initiator::agree_on_keys(data, &proved).map_err(refused)?.unzip();
+                let activate = Action::Activate(proved.peer, proved.terms, keys);
+                let body = [confirm.as_bytes(), answer.as_slice().as_flattened()].concat();
                 self.state = State::Confirming { proved, confirmed: now, next_nudge: now + NUDGE };
-                vec![activate, Action::Send(Kind::Confirm, confirm.as_bytes().into())]
+                vec![activate, Action::Send(Kind::Confirm, body)]
             }
             (State::Confirming { proved, .. }, Input::Heard) => {
                 let proved = proved.clone();
@@ -171,14 +183,18 @@ impl Machine {
             }
             (State::Answering(us), Input::Message(Kind::Confirm, body)) => {
                 let refused = |refusal| End::Refused("refused its confirmation", refusal);
-                let (confirm, _) =
+                let (confirm, rest) =
                     Confirm::read_from_prefix(body).map_err(|_| Violation::Truncated)?;
                 let proved = us.confirmed(&confirm).map_err(refused)?;
                 // Of two confirmed calls, both nodes keep the one that the smaller identity accepted.
                 let yields = !policy.own_identity.accepts(&proved.peer);
                 let proved = policy.check(proved, yields).map_err(refused)?;
+                let offer = self.offer.take().ok_or(Refusal::MissingKey);
+                let keys = Cipher::agreed(proved.terms.features).map(|it| offer?.finish(rest, it));
+                let keys = keys.transpose().map_err(refused)?;
                 // Any message tells the caller that its proof was accepted.
-                let actions = vec![Action::Activate(proved.peer, proved.terms), empty_message()];
+                let actions =
+                    vec![Action::Activate(proved.peer, proved.terms, keys), empty_message()];
                 self.establish(proved, actions, now)
             }
             // A nudge that reached the lane before `Activate` did.

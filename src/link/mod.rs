@@ -1,5 +1,5 @@
-//! The protocol between two nodes: formats, handshake, credits, bytes in flight, timers and the
-//! choice of path.
+//! The protocol between two nodes: formats, handshake, encryption, credits, bytes in flight, timers
+//! and the choice of path.
 //!
 //! Nothing here does I/O or reads a clock. `docs/protocol.md` describes the same in prose.
 
@@ -10,7 +10,9 @@ pub mod dial;
 pub mod flight;
 pub mod handshake;
 pub mod machine;
+pub mod noise;
 pub mod refusal;
+pub mod seal;
 pub mod timers;
 pub mod wire;
 
@@ -36,4 +38,6 @@ pub enum Violation {
     BadGrant,
     #[error("a write that lies outside its ring")]
     BadWrite,
+    #[error("a message that fails its seal: it was changed, repeated or lost on the way")]
+    BadSeal,
 }

@@ -41,7 +41,10 @@ pub enum Refusal {
     Duplicate { connected: IpAddr, caller: IpAddr },
 
     // These are found only after the acceptance, so they are never sent in a rejection.
-    #[error("missing feature: the peer lacks {}; upgrade it", super::names(*.0).join(", "))]
+    #[error(
+        "missing feature: the peer lacks {}; turn that on there, or upgrade it",
+        super::names(*.0).join(", ")
+    )]
     MissingFeature(Features),
     #[error(
         "unknown peer: the node that answers there is {0}; correct the endpoint or allowed-ips"

@@ -6,7 +6,8 @@ use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
 use super::Violation;
-use crate::buffer::{CAPACITY, Cursor};
+use super::seal::TAG_LEN;
+use crate::buffer::{CAPACITY, Cursor, Ring};
 use crate::packet::OFFLOAD_LEN;
 
 /// The receives that a connection starts with, and never falls below.
@@ -29,10 +30,12 @@ pub const OVERHEAD: usize = FIRST_FRAME + OFFLOAD_LEN;
 /// wire and a further page at the receiver, so packing stops here too.
 pub const FULL_MESSAGE: usize = 65_536;
 const _: () = assert!(FULL_MESSAGE == 65_520 + OVERHEAD);
-/// The longest message, and the size of a ring's slot.
-pub const MAX_MESSAGE: usize = 65_600;
-const _: () = assert!(MAX_MESSAGE == CAPACITY);
-/// The longest body of a message without packets. With its header it fits a receive's head.
+/// The longest message, without a tag.
+pub const MAX_MESSAGE: usize = Ring::SLOT;
+pub const MAX_SEALED: usize = MAX_MESSAGE + TAG_LEN;
+const _: () = assert!(MAX_SEALED <= CAPACITY);
+/// The longest body of a message without packets, any tag included. With its header it fits a
+/// receive's head.
 pub const MAX_CONTROL_BODY: usize = 4096 - HEADER_LEN;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

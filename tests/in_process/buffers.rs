@@ -85,15 +85,22 @@ fn an_empty_pool_drops_and_counts_but_keeps_the_window() {
 
 #[test]
 fn the_data_path_does_not_allocate() {
+    use rctun::config::Encrypt::{Off, Require};
     let mix = [[64; 40], [1500; 40], [MTU; 40]].concat();
-    for (profile, bulk) in [Profile::MLX5, Profile::SIW, Profile::HFI1]
-        .into_iter()
-        .flat_map(|profile| [(profile, Bulk::Send), (profile, Bulk::Write)])
+    for (profile, bulk, encrypt) in
+        [Profile::MLX5, Profile::SIW, Profile::HFI1].into_iter().flat_map(|profile| {
+            [
+                (profile, Bulk::Send, Off),
+                (profile, Bulk::Write, Off),
+                (profile, Bulk::Send, Require),
+            ]
+        })
     {
         let plan = Plan { options: Options::FAST, ..Plan::pair(profile) };
         let mut cluster = plan.up(|host| {
             (host.config.tuning.bulk, host.config.tuning.window) = (bulk, 16);
             host.config.tuning.send_buffers = 64;
+            host.set_encrypt(encrypt);
             // Fragments for the peer's smaller MTU are part of the data path too.
             host.config.interface.mtu = 65_000 - 100 * u16::try_from(host.index).unwrap();
         });

@@ -4,6 +4,7 @@ mod buffers;
 mod cards;
 mod connections;
 mod control;
+mod encryption;
 mod fabric;
 mod floating;
 mod flow;

@@ -292,3 +292,38 @@ fn a_cluster_is_joined_by_name_and_left_and_joined_again_by_reloads() {
         cluster.reload(1);
     }
 }
+
+#[test]
+fn the_last_advertiser_keeps_its_prefix_while_silent_and_a_reload_may_drop_all_at_once() {
+    let prefix = "203.0.113.0/25".parse().unwrap();
+    let mut cluster = joined(Plan::TRIO, |host| match host.index {
+        0 => {
+            settings(host).accept = vec![prefix];
+            host.config.peers = vec![host::entry(7, 1), host::entry(2, 1)];
+        }
+        _ => settings(host).advertise = vec![prefix],
+    });
+    cluster.kill(1);
+    cluster.kill(2);
+    cluster.run(20 * SECOND);
+    let silent = cluster.peer(0, 1);
+    assert!(silent.state == Down && silent.allowed_ips.contains(&prefix));
+
+    (cluster.hosts[0].config.cluster, cluster.hosts[0].config.peers) = (None, Vec::new());
+    cluster.reload(0);
+    assert_eq!(states(&cluster, 0), []);
+}
+
+#[test]
+fn a_member_inside_a_listed_prefix_cannot_lower_its_encrypt() {
+    let mut cluster = joined(Plan::PAIR, |host| {
+        let (allowed_ips, encrypt) = (vec!["0.0.0.0/0".parse().unwrap()], config::Encrypt::Require);
+        let gateway =
+            config::Peer { endpoints: Vec::new(), allowed_ips, encrypt, ..host::entry(7, 1) };
+        host.config.peers.extend((host.index == 0).then_some(gateway));
+    });
+    cluster.offer_all(0, 1, &[100]);
+    cluster.run(4 * SECOND);
+    assert_eq!(cluster.delivered(1).len(), 0);
+    assert!(cluster.peer(0, 1).last_error.unwrap().contains("lacks encryption"));
+}

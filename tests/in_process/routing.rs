@@ -123,9 +123,9 @@ fn no_route_gives_unreachable_at_a_limited_rate_and_never_about_an_error() {
 fn a_few_packets_wait_for_a_peer_that_is_connecting() {
     let mut cluster = Plan::PAIR.mesh(|_| ());
     cluster.start(0);
-    let offered = cluster.offer_all(0, 1, &[100; 10]);
+    let offered = cluster.offer_all(0, 1, &[65_000; 10]);
     cluster.run(SECOND);
-    assert_eq!(errors(&mut cluster), [(3, 1, 0); 2]);
+    assert_eq!((errors(&mut cluster), cluster.drops(0)), (vec![], vec![("queue_full", 2)]));
     cluster.start(1);
     cluster.converge(SECOND);
     cluster.expect(1, &offered[..8]);

@@ -21,6 +21,8 @@ fn an_ordinary_user_measures_all_three_paths(a: &Host, b: &Host) -> Result<()> {
     })?;
     let report = Report::parse(&a.run(&format!("{BENCH} {} --seconds 0.3 --json", b.name()))?)?;
 
+    report.expect("/encryption/in_use", false)?;
+    ensure!(report.at("/encryption/open_bits_per_second")?.as_f64() > Some(0.0), "{report}");
     let device = format!("{}0", a.plan().fabric.name());
     let expected = [(device.as_str(), b.address(0)), ("rct0", b.tunnel()), ("eth0", b.address(0))];
     let paths = report.list("/paths")?;

@@ -181,6 +181,7 @@ fn check_and_tidy(host: &Host) -> Result<()> {
         host.run("test ! -e /sys/class/net/rct0")
     })?;
     host.check_kernel()?;
+    host.renew_devices()?;
     if host.plan().fabric != Fabric::Native {
         // The socket of a killed sender would go on sending into the next scenario's tunnel.
         host.run("ss -Kt dst 198.51.100.0/24 or dst '[2001:db8::/64]'")?;

@@ -19,6 +19,7 @@ mod cluster;
 mod compatibility;
 mod connections;
 mod control;
+mod encryption;
 mod faults;
 mod fleet;
 mod formats;
@@ -64,6 +65,7 @@ fn main() -> std::process::ExitCode {
             routers::SCENARIOS,
             icmp::SCENARIOS,
             admission::SCENARIOS,
+            encryption::SCENARIOS,
             paths::SCENARIOS,
             setup::SCENARIOS,
             cards::SCENARIOS,

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::Lanes;
 use super::connector::Conn;
-use crate::buffer::{CAPACITY, Layout, Region};
+use crate::buffer::{Layout, Region, Ring};
 use crate::config::{Bulk, Tuning};
 use crate::daemon::sizing;
 use crate::fabric::{
@@ -217,7 +217,7 @@ impl Devices {
     pub fn offer_ring(&mut self, key: ConnKey) -> Result<(), Error> {
         let pair = self.pairs.get_mut(&key).expect("a proved connection has a queue pair");
         let (device, len) =
-            (&self.queues[&(pair.device, pair.lane)].device, self.tuning.window * CAPACITY);
+            (&self.queues[&(pair.device, pair.lane)].device, self.tuning.window * Ring::SLOT);
         let memory = WritableChunk::new(self.fabrics.get(key.0), device.id, region(len, device)?)?;
         pair.ring_bytes = len;
         self.lanes[pair.lane].commands.send(Command::OfferRing(key, memory));

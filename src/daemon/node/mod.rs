@@ -55,6 +55,8 @@ pub struct Parts {
     pub events: Mailbox<Event>,
     /// What the TUN device hands over and takes.
     pub offloads: Offloads,
+    /// Whether the processor has instructions for AES-GCM.
+    pub has_aes: bool,
     pub page_size: usize,
     /// Secret and random: the instance number and every nonce come from it.
     pub seed: [u8; 32],
@@ -75,7 +77,8 @@ pub struct Node {
 impl Node {
     /// A node that is not listening yet: see [`Self::listen`].
     pub fn new(parts: Parts, now: Instant) -> Self {
-        let Parts { config, keys, fabrics, lanes, events, offloads, page_size, seed } = parts;
+        let Parts { config, keys, fabrics, lanes, events, offloads, has_aes, page_size, seed } =
+            parts;
         let lanes = Lanes::from(lanes);
         let mut node = Self {
             config: Config { peers: Vec::new(), ..config.clone() },
@@ -84,7 +87,7 @@ impl Node {
             listeners: Listeners::default(),
             peers: PeerTable::new(lanes.clone()),
             members: Members::default(),
-            connector: Connector::new(config.interface.identity(), offloads, seed, now),
+            connector: Connector::new(config.interface.identity(), offloads, has_aes, seed, now),
             devices: Devices::new(fabrics, lanes.clone(), config.tuning.clone(), page_size),
             lanes,
         };
@@ -135,6 +138,7 @@ impl Node {
             connector.forget_peer(cx, id);
         }
         members.reconfigure(connector, cx);
+        connector.follow_encrypt(cx);
     }
 
     /// The descriptors that become readable when a turn is due.

@@ -111,6 +111,8 @@ pub(super) struct Peer {
     pub since: Instant,
     /// Whether any of its connections is on the TCP fallback.
     pub fallback: bool,
+    /// After a goodbye, a listed peer without connections counts as connecting until then.
+    pub renewing_until: Option<Instant>,
     pub connects: u64,
     pub log: PeerLog,
     pub announced: Announced,
@@ -136,6 +138,7 @@ impl Peer {
             state: PeerState::Down,
             since: now,
             fallback: false,
+            renewing_until: None,
             connects: 0,
             log: PeerLog::default(),
             announced: Announced::default(),

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use super::Node;
 use super::peer::Peer;
 use crate::buffer::{CAPACITY, Layout};
+use crate::config::Bulk;
 use crate::daemon::status::{self, Reasons, Status, Traffic};
 use crate::host::stderr;
 use crate::lane::counters::{PeerCounters, Reason};
@@ -47,6 +48,7 @@ impl Node {
             mtu: interface.mtu,
             offloads: names(self.connector.offloads),
             authenticated: !self.connector.keys.is_empty(),
+            encrypt: interface.encrypt,
             listeners: self.listeners.report(),
             warnings: self.warnings().cloned().collect(),
             pool_bytes: self.pool_bytes(),
@@ -62,6 +64,11 @@ impl Node {
             last_refusal: self.connector.refusals.last.clone(),
             ..Status::default()
         };
+        if self.config.tuning.bulk == Bulk::Write && status.peers.iter().any(|peer| peer.encrypted)
+        {
+            let text = "bulk = \"write\" is off on encrypted connections; remove it from [tuning]";
+            status.warnings.push(text.into());
+        }
         self.report_announcements(&mut status);
         self.report_cluster(&mut status, now);
         status
@@ -137,6 +144,8 @@ impl Node {
         let counters = peer.counters.iter().map(|counters| &**counters);
         let mut drops = drops(counters.clone());
         drops.retain(|_, count| *count > 0);
+        let is_sealed = connections.iter().all(|it| it.cipher.is_some());
+        let cipher = connections.first().filter(|_| is_sealed).and_then(|it| it.cipher.clone());
         status::Peer {
             name: peer.config.name.clone(),
             member: peer.member.is_some(),
@@ -153,6 +162,9 @@ impl Node {
             version: known.and(peer.version.clone()),
             mtu: known.map(|(_, terms)| terms.mtu),
             offloads: known.map(|(_, terms)| names(terms.offloads)).unwrap_or_default(),
+            encrypt: peer.config.encrypt,
+            encrypted: cipher.is_some(),
+            cipher,
             fallback: peer.fallback,
             round_trip_seconds: self.round_trip(peer).map(|it| it.as_secs_f64()),
             floating: self.peers.floating_addresses(id),
@@ -207,6 +219,8 @@ impl Node {
             local: path.local,
             remote: path.remote,
             bulk: if conn.counters.writing.get() == 0 { "send" } else { "write" }.into(),
+            cipher: conn.cipher().map(|it| it.name().into()),
+            key_changes: conn.counters.key_changes.get(),
             stalled: conn.stalled,
             age_seconds: (now - conn.machine.since()).as_secs_f64(),
             credits: conn.counters.credits.get(),

@@ -3,6 +3,7 @@
 use std::io::ErrorKind;
 
 use arrayvec::ArrayVec;
+use zerocopy::IntoBytes;
 use zerocopy::little_endian::U32;
 
 use crate::buffer::{Cursor, Span, Spans};
@@ -40,6 +41,25 @@ pub(super) struct Delivery<'a, T> {
 }
 
 impl<T: Tun> Delivery<'_, T> {
+    /// [`Self::message`] on an encrypted connection. The cipher takes no scatter list, so the
+    /// message is gathered in `room`.
+    pub fn sealed_message(
+        &mut self,
+        conn: &mut Conn,
+        mut message: Cursor,
+        room: &mut [u8],
+    ) -> Result<Option<(Kind, Vec<u8>)>, Violation> {
+        let copy = &mut room[..message.remaining()];
+        let seal = conn.seal.as_mut().filter(|_| message.read(copy));
+        match seal.ok_or(Violation::BadSeal).and_then(|seal| seal.open(copy)) {
+            Ok(plain) => self.message(conn, plain.into(), None),
+            Err(violation) => {
+                self.counters.dropped(Some(&conn.peer_counters), Reason::BadSeal, 1);
+                Err(violation)
+            }
+        }
+    }
+
     /// Acts on a message, or returns its kind and body if it is one for the control thread.
     pub fn message(
         &mut self,
@@ -49,8 +69,7 @@ impl<T: Tun> Delivery<'_, T> {
     ) -> Result<Option<(Kind, Vec<u8>)>, Violation> {
         conn.credits.receive_filled()?;
         let Some(terms) = conn.session.as_ref().map(|session| &session.terms) else {
-            let kind = wire::read::<Header>(&mut message)?.kind()?;
-            return for_control(kind, message);
+            return before_proof(conn, message).map(Some);
         };
         let from = Sender {
             sources: self.sources,
@@ -89,7 +108,7 @@ impl<T: Tun> Delivery<'_, T> {
                 conn.remote_ring = Some(RemoteRing::new(wire::read(&mut message)?, immediate)?);
                 conn.counters.writing.set(1);
             }
-            kind => return for_control(kind, message),
+            kind => return for_control(kind, message).map(Some),
         }
         Ok(None)
     }
@@ -149,15 +168,29 @@ impl<T: Tun> Delivery<'_, T> {
     }
 }
 
+/// The control thread may have proved the peer by the time that it sees this message, and would then
+/// trust it. So only a confirmation passes, and the nudges that follow one.
+#[cold]
+fn before_proof(conn: &mut Conn, mut message: Cursor) -> Result<(Kind, Vec<u8>), Violation> {
+    let header: Header = wire::read(&mut message)?;
+    let (kind, body) = for_control(header.kind()?, message)?;
+    match kind {
+        Kind::Confirm => {}
+        Kind::Credit => conn.early_nudges.push([header.as_bytes(), &body].concat()),
+        _ => return Err(Violation::OutOfTurn),
+    }
+    Ok((kind, body))
+}
+
 /// Copies a message's body for the control thread.
 #[cold]
-fn for_control(kind: Kind, mut message: Cursor) -> Result<Option<(Kind, Vec<u8>)>, Violation> {
+fn for_control(kind: Kind, mut message: Cursor) -> Result<(Kind, Vec<u8>), Violation> {
     if matches!(kind, Kind::Data | Kind::Placed | Kind::Ring) {
         return Err(Violation::OutOfTurn);
     }
     let mut body = vec![0; message.remaining().min(MAX_CONTROL_BODY)];
     let is_whole = message.read(&mut body) && message.remaining() == 0;
-    is_whole.then_some(Some((kind, body))).ok_or(Violation::Oversized)
+    is_whole.then_some((kind, body)).ok_or(Violation::Oversized)
 }
 
 /// What the pieces of one message may cost, in bytes. A peer chooses how many there are, and how

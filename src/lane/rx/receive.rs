@@ -13,7 +13,7 @@ use crate::lane::device::Shortage;
 use crate::lane::message::{Event, Failure};
 use crate::link::Violation;
 use crate::link::flight::Receipts;
-use crate::link::wire::MAX_MESSAGE;
+use crate::link::wire::{MAX_MESSAGE, MAX_SEALED};
 use crate::routing::SourcePolicy;
 
 impl<T: Tun> Lane<T> {
@@ -68,7 +68,8 @@ impl<T: Tun> Lane<T> {
         let pool = &mut device.queues.pool;
         // A WRITE leaves the receive that it completes empty.
         let byte_len = if immediate.is_some() { 0 } else { byte_len };
-        if conn.usage == Use::Closed || byte_len > MAX_MESSAGE {
+        let longest = if conn.seal.is_some() { MAX_SEALED } else { MAX_MESSAGE };
+        if conn.usage == Use::Closed || byte_len > longest {
             pool.release(filled);
             return Err(Violation::Oversized.into());
         }
@@ -95,7 +96,11 @@ impl<T: Tun> Lane<T> {
             counters: &self.counters,
             pool_is_empty,
         };
-        let outcome = delivery.message(conn, pool.read(&filled, byte_len), immediate);
+        let message = pool.read(&filled, byte_len);
+        let outcome = match conn.seal {
+            None => delivery.message(conn, message, immediate),
+            Some(_) => delivery.sealed_message(conn, message, &mut self.opened),
+        };
 
         // Only now, with the message delivered, does its receive become a credit again.
         let (repost, spent) = match replacement {

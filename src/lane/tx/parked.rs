@@ -1,18 +1,18 @@
-//! Frames that wait while a cluster member is being connected.
+//! Frames that wait while their peer is being connected.
 //!
-//! They are copied, so that small frames for a thousand members do not take a transmit buffer each.
-//! A member's room is allocated when its first frame waits, and freed when it connects.
+//! They are copied, so that small frames for a thousand peers do not take a transmit buffer each.
+//! A peer's room is allocated when its first frame waits, and freed when it connects.
 
 use rustc_hash::FxHashMap;
 
 use crate::routing::PeerId;
 
-/// The bytes that may wait for one member, and for all of them.
+/// The bytes that may wait for one peer, and for all of them.
 const MOST_FOR_ONE: usize = 512 << 10;
 const MOST_FOR_ALL: usize = 8 << 20;
 const LENGTH_LEN: usize = size_of::<usize>();
 
-/// One member's frames, oldest first, each behind its length.
+/// One peer's frames, oldest first, each behind its length.
 #[derive(Default)]
 pub struct Frames(Vec<u8>);
 

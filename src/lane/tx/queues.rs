@@ -23,14 +23,11 @@ use crate::lane::conn::ConnIndex;
 use crate::lane::counters::{LaneCounters, Load, PeerCounters, Reason};
 use crate::link::wire::{FIRST_FRAME, FULL_MESSAGE, HEADER_LEN, LENGTH_LEN};
 use crate::packet::mark_congestion;
-use crate::routing::PeerId;
 
 /// The longest frame that is copied, and can then share a message with others.
 pub const SMALL_FRAME: usize = 4096;
 /// The cells of a lane: 4 MiB.
 pub const CELLS: usize = 16_384;
-/// The most packets that wait for one peer to connect.
-const MAX_WAITING: usize = 8;
 
 /// A data message. Its header is still to be written, unless it is shared.
 pub struct Message {
@@ -46,6 +43,8 @@ pub struct Message {
 pub struct Request {
     pub sparse_only: bool,
     pub may_be_shared: bool,
+    /// Whether it needs a broadcast in a buffer of its own, to seal it there.
+    pub copies_shared: bool,
     /// Whether none of its sends is unfinished.
     pub idle: bool,
     pub round_trip: Duration,
@@ -76,8 +75,6 @@ pub struct TxQueues {
     ready: VecDeque<ConnIndex>,
     /// Those that lack something which any connection's completion may free.
     deferred: Vec<ConnIndex>,
-    /// Frames for peers that have no connection, whose terms are unknown: peer, buffer and length.
-    waiting: Vec<(PeerId, TxBuffer, usize)>,
     packing: bool,
     counters: Arc<LaneCounters>,
 }
@@ -93,7 +90,6 @@ impl TxQueues {
             backlogged: Vec::new(),
             ready: VecDeque::new(),
             deferred: Vec::new(),
-            waiting: Vec::with_capacity(buffers / 2),
             packing,
             counters,
         })
@@ -208,22 +204,6 @@ impl TxQueues {
         self.pool.available() >= 2 * count
     }
 
-    /// Keeps a frame of `len` bytes until its peer connects. Returns whether there was room.
-    pub fn keep_waiting(&mut self, peer: PeerId, buffer: &mut TxBuffer, len: usize) -> bool {
-        // Neither these buffers nor posted ones can be taken back for another packet.
-        let has_room = self.waiting.len() + self.pool.posted() < self.pool.total() / 2
-            && self.waiting.iter().filter(|(other, ..)| *other == peer).count() < MAX_WAITING;
-        let kept = has_room.then(|| self.swap(buffer)).flatten();
-        kept.map(|buffer| self.waiting.push((peer, buffer, len))).is_some()
-    }
-
-    /// The oldest frame that waits for `peer`, and its length.
-    pub fn take_waiting(&mut self, peer: PeerId) -> Option<(TxBuffer, usize)> {
-        let place = self.waiting.iter().position(|(other, ..)| *other == peer)?;
-        let (_, buffer, len) = self.waiting.remove(place);
-        Some((buffer, len))
-    }
-
     /// Notes that a connection may be able to send, if it has anything queued.
     pub fn wake(&mut self, conn: ConnIndex) {
         if let Some(queue) = self.queues.get_mut(conn)
@@ -278,6 +258,7 @@ impl TxQueues {
         let can_lead = |packet: &Packet| match packet.body {
             Body::Copied(_) => can_copy,
             Body::Own(_) => true,
+            Body::Shared(_) if request.copies_shared => can_copy,
             Body::Shared(_) => request.may_be_shared,
         };
         let Some(Packet { body, len, load, .. }) = self.next_packet(conn, request, can_lead, now)
@@ -290,6 +271,13 @@ impl TxQueues {
         };
         let message = |buffer, shared| Message { buffer, len: HEADER_LEN + len, load, shared };
         let mut message = match body {
+            Body::Shared(shared) if request.copies_shared => {
+                let (mut buffer, body) =
+                    (self.pool.take().expect("one was free"), HEADER_LEN..HEADER_LEN + len);
+                buffer.bytes_mut()[body.clone()].copy_from_slice(&shared.bytes()[body]);
+                self.pool.release(shared);
+                message(buffer, false)
+            }
             Body::Shared(buffer) => message(buffer, true),
             Body::Own(buffer) => message(buffer, false),
             Body::Copied(stored) => {
@@ -328,7 +316,11 @@ impl TxQueues {
     }
 
     fn next_is_copied(&mut self, conn: ConnIndex, request: Request) -> bool {
-        matches!(self.next_flow(conn, request), Some((_, Packet { body: Body::Copied(_), .. })))
+        self.next_flow(conn, request).is_some_and(|(_, packet)| match packet.body {
+            Body::Copied(_) => true,
+            Body::Shared(_) => request.copies_shared,
+            Body::Own(_) => false,
+        })
     }
 
     /// Takes the packet whose turn it is, if it is `wanted`, and lets CoDel mark or drop it.

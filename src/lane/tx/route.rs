@@ -92,10 +92,6 @@ impl<T: Tun> Lane<T> {
     /// Lets a connection carry packets, starting with those that waited for its peer.
     pub(in crate::lane) fn start_sending(&mut self, index: ConnIndex, now: Instant) {
         let peer = self.connections.start(index, &mut self.tx, now);
-        while let Some((mut buffer, len)) = self.tx.take_waiting(peer) {
-            self.route(&mut buffer, len, now);
-            self.tx.pool_mut().release(buffer);
-        }
         let mut buffer = self.reader.buffer.take().expect("put back after each use");
         let (mut router, connections) = self.router(now);
         for bytes in router.parked.take(peer).iter() {
@@ -114,12 +110,9 @@ impl<T: Tun> Lane<T> {
     /// Drops the frames that waited for a peer which did not connect.
     pub(in crate::lane) fn drop_waiting(&mut self, peer: PeerId, now: Instant) {
         let (mut router, connections) = self.router(now);
-        while let Some((buffer, len)) = router.tx.take_waiting(peer) {
-            router.refuse_for_down_peer(&connections.peers[peer], frame_in(&buffer, len));
-            router.tx.pool_mut().release(buffer);
-        }
         for bytes in router.parked.take(peer).iter() {
-            router.refuse_for_down_peer(&connections.peers[peer], bytes);
+            let frame = Frame::parse(bytes).expect("it parsed before");
+            router.refuse(Some(&connections.peers[peer]), &frame, Reason::PeerDown);
         }
     }
 }
@@ -179,13 +172,10 @@ impl<T: Tun> Router<'_, T> {
         };
         let (peer, flow) = (&connections.peers[id], FlowKey::new(hash));
         let Some(index) = peer.conn_for(flow) else {
-            if peer.demand != Demand::Off {
-                return self.park(connections, id, bytes);
-            }
-            if self.now < peer.wait_until && self.tx.keep_waiting(id, buffer, len) {
-                return connections.deadlines.set(Timer::Peer(id), peer.wait_until);
-            }
-            return self.refuse_for_down_peer(peer, frame_in(buffer, len));
+            return match peer.demand != Demand::Off || self.now < peer.wait_until {
+                true => self.park(connections, id, bytes),
+                false => self.refuse(Some(peer), &frame, Reason::PeerDown),
+            };
         };
         self.lone_flow.packet_queued(index, flow, self.now);
         let conn = &mut connections.conns[index];
@@ -200,20 +190,20 @@ impl<T: Tun> Router<'_, T> {
         }
     }
 
-    /// Keeps a frame for a member that has no connection, and asks for one.
+    /// Keeps a frame for a peer that has no connection. For a member, it asks for one.
     #[cold]
     fn park(&mut self, connections: &mut Connections, id: PeerId, frame: &[u8]) {
         let peer = &mut connections.peers[id];
-        if peer.ask(self.now) {
+        if peer.demand != Demand::Off && peer.ask(self.now) {
             connections.events.send(Event::Wanted(id));
-            connections.deadlines.set(Timer::Peer(id), peer.wait_until);
         }
+        connections.deadlines.set(Timer::Peer(id), peer.wait_until);
         if !self.parked.push(id, frame) {
             self.counters.dropped_frame(Some(&peer.counters), Reason::QueueFull, frame);
         }
     }
 
-    /// The same for each such member among `receivers`. Returns whether there is any.
+    /// The same for each idle member among `receivers`. Returns whether there is any.
     fn park_for_all(
         &mut self,
         connections: &mut Connections,
@@ -313,11 +303,6 @@ impl<T: Tun> Router<'_, T> {
             }
         }
         self.tx.pool_mut().release(message.buffer);
-    }
-
-    fn refuse_for_down_peer(&mut self, peer: &Peer, bytes: &[u8]) {
-        let frame = Frame::parse(bytes).expect("it parsed before");
-        self.refuse(Some(peer), &frame, Reason::PeerDown);
     }
 
     /// Drops a frame, and tells its sender why if ICMP and the rate limit allow.

@@ -114,6 +114,7 @@ impl Conn {
             let request = Request {
                 sparse_only: room == Room::SparseOnly,
                 may_be_shared: self.credits.may_send(false),
+                copies_shared: self.seal.is_some(),
                 idle: queues.in_flight(self.pair) == 0,
                 round_trip: self.flight.round_trip(),
             };
@@ -129,6 +130,9 @@ impl Conn {
             } else {
                 let header = self.next_header(written.unwrap_or(Kind::Data), now);
                 message.buffer.bytes_mut()[..HEADER_LEN].copy_from_slice(header.as_bytes());
+            }
+            if let Some(seal) = &mut self.seal {
+                message.len = seal.close_in_place(message.buffer.bytes_mut(), message.len);
             }
             let (pool, pair) = (tx.pool_mut(), self.pair);
             if let Some(ring) = self.remote_ring.as_mut().filter(|_| written.is_some()) {
@@ -166,13 +170,16 @@ impl Conn {
         if !queues.can_send_control(self.pair) {
             return Ok(Stop::QueueFull);
         }
-        let (kind, body) = self.outbox.pop_front_if(|_| !outbox_waits).unwrap_or_else(|| {
+        let (kind, mut body) = self.outbox.pop_front_if(|_| !outbox_waits).unwrap_or_else(|| {
             self.surplus.credit_message_sent();
             (Kind::Credit, Vec::new())
         });
         let header = self.next_header(kind, now);
         self.message_sent(now);
-        counters.posted(queues.send_control(self.pair, [header.as_bytes(), &body])?);
+        let seal = self.seal.as_mut().filter(|_| kind != Kind::Confirm);
+        let tag = seal.map(|seal| seal.close(header.as_bytes(), &mut body));
+        let parts = [header.as_bytes(), &body, tag.as_slice().as_flattened()];
+        counters.posted(queues.send_control(self.pair, parts)?);
         if self.receipts.is_none() && self.flight.take_checkpoint(now) {
             queues.report_last_send(self.pair);
         }

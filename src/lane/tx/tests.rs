@@ -21,8 +21,13 @@ const MILLISECOND: Duration = Duration::from_millis(1);
 const CONNS: usize = 3;
 const SMALLEST: usize = 40;
 const LARGEST: usize = 65_520;
-const ANY: Request =
-    Request { sparse_only: false, may_be_shared: true, idle: true, round_trip: Duration::ZERO };
+const ANY: Request = Request {
+    sparse_only: false,
+    may_be_shared: true,
+    copies_shared: false,
+    idle: true,
+    round_trip: Duration::ZERO,
+};
 
 /// What the tests put into a packet, and read back from it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -294,9 +299,9 @@ proptest! {
                 }
                 Step::Broadcast { len } => offered += CONNS * usize::from(rig.broadcast(BROADCAST, len)),
                 Step::Post { conn, sparse_only, may_be_shared, idle } => {
-                    let request = Request { sparse_only, may_be_shared, idle, ..ANY };
+                    let request = Request { sparse_only, may_be_shared, idle, copies_shared: conn == 0, ..ANY };
                     let Some(message) = rig.post(conn, request) else { continue };
-                    prop_assert!(message.len <= FULL_MESSAGE && (may_be_shared || !message.shared));
+                    prop_assert!(message.len <= FULL_MESSAGE && (may_be_shared && conn != 0 || !message.shared));
                     prop_assert!(packing || message.load.packets == 1);
                     for Sample { flow, serial, .. } in Sample::all_in(&message) {
                         let key = (flow, (flow == BROADCAST).then_some(conn));

@@ -75,7 +75,7 @@ fn golden_bytes() {
     let found = [initiator.request(), responder.accept(), confirm.as_bytes()].map(hex);
     assert_eq!(found, [request.concat(), accept.concat(), [terms, proof].concat()]);
     assert!(initiator.request().len() <= MAX_CONNECT_DATA);
-    assert!(responder.accept().len() <= MAX_ACCEPT_DATA);
+    assert!(responder.accept().len() + Ends::LEN + noise::MESSAGE_LEN <= MAX_ACCEPT_DATA);
 }
 
 #[test]

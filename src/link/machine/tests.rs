@@ -92,7 +92,7 @@ fn control_messages_pass_only_if_both_sides_offer_them() {
         }
         assert_eq!(
             answered[..2],
-            [Action::Activate(identity(1), terms(features)), empty_message()]
+            [Action::Activate(identity(1), terms(features), None), empty_message()]
         );
         assert_eq!((&answered[2..], &heard), (&expected[..], &expected));
         assert_eq!((call.caller.deadline(), call.answerer.deadline()), (None, None));
@@ -137,5 +137,39 @@ fn before_its_proof_a_caller_may_send_nothing_but_a_whole_confirmation() {
         (Kind::Confirm, Violation::Truncated),
     ] {
         assert_eq!(Call::new(Features::all()).tell_answerer(kind, &[]), Err(violation.into()));
+    }
+}
+
+/// Whatever one changed bit of the acceptance or the confirmation does, it gives no plain connection.
+#[test]
+fn nothing_on_the_path_lowers_encryption_or_changes_the_cipher() {
+    let offers = Features::ENCRYPTION | Features::AES | Features::WRITE;
+    let answered = |call: &mut Call, confirmation: &[u8]| {
+        call.tell_answerer(Kind::Confirm, confirmation).ok().map(|actions| match &actions[0] {
+            Action::Activate(_, terms, Some(keys)) => (terms.features, keys.cipher),
+            other => panic!("{other:?}"),
+        })
+    };
+    let mut honest = Call::new(offers);
+    let confirmation = honest.accept(&policy(1)).unwrap();
+    assert_eq!(
+        answered(&mut honest, &confirmation),
+        Some((offers - Features::WRITE, Cipher::Aes256Gcm))
+    );
+
+    // The addresses behind the accept only explain a failure.
+    for at in (0..96).chain(128..honest.acceptance.len()) {
+        let mut call = Call::new(offers);
+        call.acceptance[at] ^= 1 << (at % 8);
+        assert!(call.accept(&policy(1)).is_err(), "byte {at}");
+        call.acceptance.truncate(at);
+        assert!(call.accept(&policy(1)).is_err(), "{at} bytes");
+    }
+    for (at, is_cut) in (0..confirmation.len()).flat_map(|at| [(at, false), (at, true)]) {
+        let mut call = Call::new(offers);
+        let mut changed = call.accept(&policy(1)).unwrap();
+        changed[at] ^= 0x80;
+        changed.truncate(if is_cut { at } else { usize::MAX });
+        assert_eq!(answered(&mut call, &changed), None, "byte {at}");
     }
 }

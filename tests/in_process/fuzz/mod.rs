@@ -10,6 +10,7 @@ pub mod gossip;
 pub mod handshake;
 pub mod messages;
 pub mod records;
+pub mod sealed;
 
 pub struct Target {
     pub name: &'static str,
@@ -17,7 +18,7 @@ pub struct Target {
     pub seeds: fn() -> Vec<Vec<u8>>,
 }
 
-pub const TARGETS: [Target; 6] = [
+pub const TARGETS: [Target; 8] = [
     Target { name: "config", check: config::check, seeds: config::seeds },
     Target { name: "control", check: control::check, seeds: control::seeds },
     Target { name: "frames", check: frames::check, seeds: frames::seeds },
@@ -25,6 +26,7 @@ pub const TARGETS: [Target; 6] = [
     Target { name: "handshake", check: handshake::check, seeds: handshake::seeds },
     Target { name: "messages", check: messages::check, seeds: messages::seeds },
     Target { name: "records", check: records::check, seeds: records::seeds },
+    Target { name: "sealed", check: sealed::check, seeds: sealed::seeds },
 ];
 
 #[test]

@@ -14,6 +14,8 @@ use rctun_testkit::Profile;
 
 use super::tun::Queue;
 
+pub static KEY: Key = Key([1; 32]);
+
 fn v6(network: usize, host: usize) -> IpAddr {
     let [network, host] = [network, host + 1].map(|part| u16::try_from(part).unwrap());
     Ipv6Addr::new(0x2001, 0xdb8, network, 0, 0, 0, 0, host).into()
@@ -46,6 +48,7 @@ pub fn entry(host: usize, paths: usize) -> config::Peer {
         allowed_ips: vec![overlay(host).into(), overlay6(host).into()],
         transport: Transport::Rdma,
         setup: Setup::RdmaCm,
+        encrypt: config::Encrypt::Off,
     }
 }
 
@@ -63,7 +66,7 @@ pub fn member(host: &mut Host) {
     let join = entry(0, 1).endpoints;
     let name = Some(name(host.index));
     host.config.cluster = Some(config::Cluster { join, name, ..Default::default() });
-    (host.config.peers, host.keys) = (Vec::new(), vec![Key([1; 32])]);
+    (host.config.peers, host.keys) = (Vec::new(), vec![KEY.clone()]);
 }
 
 pub struct Daemon {
@@ -77,6 +80,7 @@ pub struct Host {
     pub keys: Vec<Key>,
     pub profile: Profile,
     pub offloads: Offloads,
+    pub has_aes: bool,
     pub page_size: usize,
     pub addresses: Vec<IpAddr>,
     pub daemon: Option<Daemon>,
@@ -98,6 +102,7 @@ impl Host {
             keys: Vec::new(),
             profile,
             offloads: Offloads::ALL,
+            has_aes: true,
             page_size: 4096,
             addresses: (0..paths).map(|path| underlay(index, path)).collect(),
             daemon: None,
@@ -113,6 +118,12 @@ impl Host {
         self.config.peers.iter_mut().for_each(|peer| peer.transport = transport);
     }
 
+    /// Also gives it the key that this needs.
+    pub fn set_encrypt(&mut self, encrypt: config::Encrypt) {
+        (self.config.interface.encrypt, self.keys) = (encrypt, vec![KEY.clone()]);
+        self.config.peers.iter_mut().for_each(|peer| peer.encrypt = encrypt);
+    }
+
     pub fn start(&mut self, fabrics: Fabrics, seed: [u8; 32], now: Instant) {
         let events = Mailbox::new().unwrap();
         let lane = |n| Lane::new(n, &self.config.tuning, Queue::default(), events.sender(), now);
@@ -124,6 +135,7 @@ impl Host {
             lanes: handles,
             events,
             offloads: self.offloads,
+            has_aes: self.has_aes,
             page_size: self.page_size,
             seed,
         };

@@ -2,10 +2,11 @@
 
 use std::net::SocketAddr;
 
-use rctun::config::{Bulk, Key};
+use rctun::config::{Bulk, Encrypt, Key};
 use rctun::fabric::{Call, ConnId, Event, Fabric, Path};
 use rctun::link::handshake::{Ends, Features, Identity, Initiator, Terms};
 use rctun::link::refusal::Refusal;
+use rctun::link::seal::{Seal, TAG_LEN};
 use rctun::link::wire::{self, HEADER_LEN, Header, Kind, MIN_WINDOW, RingOffer};
 use rctun::packet::Offloads;
 use rctun_testkit::{Memory, Options, Profile};
@@ -13,7 +14,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::cluster::{Cluster, Plan, SECOND};
 use super::endpoint::{DEPTH, Endpoint};
-use super::host::{overlay, underlay};
+use super::host::{Host, KEY, overlay, underlay};
 
 /// It offers writes, so that a node which wants them gives it a ring.
 pub const TERMS: Terms = Terms {
@@ -35,6 +36,12 @@ pub fn data(frame: &[u8]) -> Vec<u8> {
     message(Kind::Data, &[wire::frame_prefix(frame.len()).as_bytes(), frame].concat())
 }
 
+pub fn sealed(seal: &mut Seal, plain: &[u8]) -> Vec<u8> {
+    let mut message = [plain, &[0; TAG_LEN]].concat();
+    seal.close_in_place(&mut message, plain.len());
+    message
+}
+
 /// The first step of a handshake in the name of `host`.
 pub fn initiator(host: usize, number: usize, keys: &[Key]) -> Initiator {
     Initiator::new(Identity::new(overlay(host), 7), number, keys, [9; 16])
@@ -44,8 +51,18 @@ const WATCHED: Options = Options { watch: 64, ..Options::stepped(1) };
 
 /// Hosts 0 and 1 are connected, and a puppet stands in for host 2.
 pub fn scene(profile: Profile) -> (Cluster, Puppet) {
+    scene_with(profile, |_| ())
+}
+
+/// The same where encryption is required.
+pub fn sealed_scene(profile: Profile) -> (Cluster, Puppet) {
+    scene_with(profile, |host| host.set_encrypt(Encrypt::Require))
+}
+
+fn scene_with(profile: Profile, adjust: fn(&mut Host)) -> (Cluster, Puppet) {
     let mut cluster = Plan { profile, options: WATCHED, ..Plan::TRIO }.mesh(|host| {
         (host.config.tuning.bulk, host.config.tuning.window) = (Bulk::Write, 8);
+        adjust(host);
     });
     (0..2).for_each(|host| cluster.start(host));
     cluster.run(SECOND);
@@ -131,6 +148,30 @@ impl Puppet {
         cluster.settle();
         assert_eq!(cluster.peer(0, self.host).connections.len(), 1);
         end
+    }
+
+    /// The same for an encrypted connection. `early` makes what is sent right behind the
+    /// confirmation, before host 0 has seen that.
+    pub fn connect_sealed(
+        &mut self,
+        cluster: &mut Cluster,
+        early: impl FnOnce(&mut Seal) -> Vec<Vec<u8>>,
+    ) -> (Endpoint, Box<Seal>) {
+        let initiator = initiator(self.host, 0, std::slice::from_ref(&KEY));
+        let (mut end, acceptance) = self.call(cluster, initiator.request()).unwrap();
+        let ends = Ends { connecting: underlay(self.host, 0), accepting: underlay(0, 0) };
+        let terms =
+            Terms { features: Features::ENCRYPTION | Features::AES | Features::CONTROL, ..TERMS };
+        let (proved, confirm) = initiator.accepted(&acceptance, ends, &[], &terms).unwrap();
+        let (keys, answer) = Initiator::agree_on_keys(&acceptance, &proved).unwrap().unwrap();
+        let mut seal = Seal::new(&keys);
+        end.send(DEPTH - 1, &message(Kind::Confirm, &[confirm.as_bytes(), &answer].concat()));
+        for (n, bytes) in early(&mut seal).iter().enumerate() {
+            end.send(DEPTH - 2 - n, bytes);
+        }
+        cluster.rdma.settle();
+        cluster.settle();
+        (end, seal)
     }
 
     /// Listens until host 0 calls, and returns the connection with the request's data.

@@ -4,6 +4,7 @@
 //! output as JSON.
 
 mod call;
+mod capture;
 mod datagrams;
 mod groups;
 mod raw;
@@ -34,6 +35,8 @@ enum Command {
     RawSend(raw::Packets),
     /// Wait until each IP packet of a file has arrived, byte for byte
     RawExpect(raw::Packets),
+    /// Count an interface's bytes, and its packets that hold a text
+    Capture(capture::Capture),
     /// Ask for an RDMA connection with given private data, then stay silent
     RdmaCall(call::Call),
 }
@@ -49,6 +52,7 @@ fn main() -> ExitCode {
         Command::Switch(options) => options.run(),
         Command::RawSend(packets) => packets.send(),
         Command::RawExpect(packets) => packets.expect(),
+        Command::Capture(options) => options.run(),
         Command::RdmaCall(options) => options.run(),
     };
     rctun_lab::exit_code(result)

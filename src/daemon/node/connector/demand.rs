@@ -52,22 +52,27 @@ impl Connector {
             cx.peers.move_peer(id, endpoints, now);
         }
 
-        let parting_end = |this: &Self, key| Some(this.conns.get(&key)?.parting_since? + PARTING);
+        wanted_until.into_iter().chain(self.check_idle(cx, id)).min()
+    }
+
+    /// Closes the connections whose goodbyes are overdue, and returns when the next one is.
+    pub(super) fn poll_parting(&mut self, cx: &mut Context, id: PeerId) -> Option<Instant> {
+        let end = |this: &Self, key| Some(this.conns.get(&key)?.parting_since? + PARTING);
         for key in cx.peers[id].conns() {
-            if parting_end(self, key).is_some_and(|end| now >= end) {
+            if end(self, key).is_some_and(|end| cx.now >= end) {
                 self.close(cx, key);
             }
         }
-        let idle_check = self.check_idle(cx, id);
-        let parting_ends = cx.peers[id].current().filter_map(|key| parting_end(self, key));
-        parting_ends.chain(wanted_until).chain(idle_check).min()
+        let peer = &mut cx.peers[id];
+        peer.renewing_until.take_if(|until| cx.now >= *until);
+        peer.current().filter_map(|key| end(self, key)).chain(peer.renewing_until).min()
     }
 
     /// Parts from a member that has been idle for long enough, or returns when to check again.
     fn check_idle(&mut self, cx: &mut Context, id: PeerId) -> Option<Instant> {
         let (peer, timeout) = (&mut cx.peers[id], cx.config.cluster.as_ref()?.idle_timeout?);
         let may_part = peer.current().next().is_some()
-            && peer.known?.1.features.contains(Features::GOODBYE)
+            && peer.known?.1.features.contains(Features::IDLE)
             && !self.is_parting(peer);
         let packets =
             peer.counters.iter().map(|it| it.tx.packets.get() + it.rx.packets.get()).sum();
@@ -85,7 +90,8 @@ impl Connector {
     }
 
     /// Says goodbye on each of the peer's connections, and gives up the calls under way.
-    fn part(&mut self, cx: &mut Context, id: PeerId) {
+    pub(super) fn part(&mut self, cx: &mut Context, id: PeerId) {
+        cx.peers[id].renewing_until = cx.peers[id].member.is_none().then_some(cx.now + GRACE);
         let pending = cx.peers[id].slots.iter().flat_map(|slot| slot.pending.clone());
         Vec::from_iter(pending).into_iter().for_each(|key| self.close(cx, key));
         for key in cx.peers[id].current() {
@@ -106,9 +112,7 @@ impl Connector {
     pub(super) fn goodbye_received(&mut self, cx: &mut Context, key: ConnKey, id: PeerId) {
         let has_answered =
             |conn: &mut super::Conn| std::mem::replace(&mut conn.has_answered_goodbye, true);
-        if cx.peers[id].member.is_some()
-            && self.conns.get_mut(&key).map(has_answered) == Some(false)
-        {
+        if self.conns.get_mut(&key).map(has_answered) == Some(false) {
             self.part(cx, id);
             self.tell_lane(
                 cx,

@@ -47,13 +47,13 @@ impl Connector {
                 self.advance(cx, key, Input::Timer);
             }
         }
-        let member_deadline = self.poll_member(cx, id);
+        let others = [self.poll_member(cx, id), self.poll_parting(cx, id)];
         self.update_state(&mut cx.peers[id], cx.now);
-        if cx.peers[id].current().next().is_none() {
+        if cx.peers[id].current().next().is_none() && cx.peers[id].renewing_until.is_none() {
             cx.peers.fall_back_on_gossip(id);
         }
         let handshakes = cx.peers[id].conns().into_iter().filter_map(|key| deadline(self, key));
-        match handshakes.chain(member_deadline).min() {
+        match handshakes.chain(others.into_iter().flatten()).min() {
             Some(deadline) => cx.peers.due.set(id, deadline),
             None => _ = cx.peers.due.remove(id),
         }
@@ -208,6 +208,7 @@ impl Connector {
             0 => match peer.member.as_ref().filter(|it| it.is_alive) {
                 Some(member) if member.wanted_until.is_some() => PeerState::Connecting,
                 Some(_) => PeerState::Idle,
+                None if peer.renewing_until.is_some() => PeerState::Connecting,
                 None => PeerState::Down,
             },
             _ if self.is_parting(peer) => PeerState::Up,

@@ -6,7 +6,7 @@
 use std::net::IpAddr;
 
 use super::{Connector, Context, random};
-use crate::config::Bulk;
+use crate::config::{Bulk, Encrypt};
 use crate::daemon::node::MAX_UNPROVED;
 use crate::daemon::node::peer::Peer;
 use crate::daemon::status::PeerState;
@@ -18,23 +18,25 @@ use crate::link::dial::Dialer;
 use crate::link::handshake::{Ends, Features, Identity, Matched, Request, Terms};
 use crate::link::machine::{Action, End, Input, Machine, Policy, State};
 use crate::link::refusal::Refusal;
+use crate::link::seal::Seal;
 use crate::link::timers::{HEAD_START, Timeouts};
 use crate::link::wire::MIN_WINDOW;
 use crate::routing::PeerId;
-
-/// The features that a peer is refused for lacking. No setting adds one yet.
-const REQUIRED: Features = Features::empty();
 
 impl Connector {
     /// What we offer a peer on a path.
     fn terms(&self, cx: &Context, peer: PeerId, path: &Path) -> Terms {
         let write = cx.config.tuning.bulk == Bulk::Write && path.device.write;
-        let mut features = Features::RECEIPTS | Features::CONTROL;
+        let mut features = Features::RECEIPTS | Features::CONTROL | Features::GOODBYE;
+        if cx.peers[peer].config.encrypt != Encrypt::Off {
+            features |= Features::ENCRYPTION;
+            features.set(Features::AES, self.has_aes);
+        }
         features.set(Features::WRITE, write);
         features.set(Features::WRITE_IMMEDIATE, write && path.device.write_immediate);
         features.set(Features::SETUP_TCP, cx.peers[peer].config.is_set_up_over_tcp());
         let has_timeout = cx.config.cluster.as_ref().is_some_and(|it| it.idle_timeout.is_some());
-        features.set(Features::GOODBYE, has_timeout && cx.peers[peer].member.is_some());
+        features.set(Features::IDLE, has_timeout && cx.peers[peer].member.is_some());
         Terms {
             mtu: cx.config.interface.mtu,
             offloads: self.offloads,
@@ -210,7 +212,7 @@ impl Connector {
             own_identity: self.identity,
             admit: &|who| self.admit(cx, id, far_end, who),
             superseded_by: if key.0 == Via::Rdma { Features::SETUP_TCP } else { Features::empty() },
-            required: REQUIRED,
+            required: conn.required(),
             rival_is_confirming: slot.pending.iter().any(is_confirming),
         };
         let outcome = conn.machine.handle(input, &policy, cx.now);
@@ -234,7 +236,14 @@ impl Connector {
         let outcome = match action {
             Action::Connect(data) => fabric.connect(key.1, &data),
             Action::Accept(data) => fabric.accept(key.1, &data),
-            Action::Activate(identity, terms) => return self.activate(cx, key, identity, terms),
+            Action::Activate(identity, terms, keys) => {
+                self.activate(cx, key, identity, terms);
+                return self.tell_lane(
+                    cx,
+                    key,
+                    Command::Activate(key, terms, keys.as_ref().map(Seal::new)),
+                );
+            }
             Action::Send(kind, body) => {
                 return self.tell_lane(cx, key, Command::Send(key, kind, body));
             }
@@ -273,7 +282,6 @@ impl Connector {
         }
         cx.peers.set_identity(id, Some(identity.address()));
         cx.peers.poll_soon(id, cx.now);
-        self.tell_lane(cx, key, Command::Activate(key, terms));
     }
 
     /// Makes a proved connection the current one, in place of every other with its number.

@@ -5,6 +5,7 @@ mod admit;
 mod close;
 mod demand;
 mod dial;
+mod encrypt;
 mod handshake;
 mod lookups;
 mod pacer;
@@ -21,7 +22,7 @@ use super::devices::Devices;
 use super::listen::Listeners;
 use super::log::{ErrorLog, Refusals};
 use super::peers::PeerTable;
-use crate::config::{Config, Key};
+use crate::config::{Config, Encrypt, Key};
 use crate::fabric::Path;
 use crate::lane;
 use crate::lane::counters::ConnCounters;
@@ -58,6 +59,8 @@ pub(super) struct Conn {
     /// What we called. None for the peer's call.
     target: Option<DialTarget>,
     pub machine: Machine,
+    /// The peer's setting that it was made under, or last checked against.
+    encrypt: Encrypt,
     pub stalled: bool,
     /// When we said goodbye on it.
     parting_since: Option<Instant>,
@@ -69,6 +72,7 @@ pub(super) struct Connector {
     pub identity: Identity,
     pub keys: Vec<Key>,
     pub offloads: Offloads,
+    has_aes: bool,
     entropy: blake3::OutputReader,
     pub conns: BTreeMap<ConnKey, Conn>,
     /// The calls that we have answered, and whose callers are not yet proved.
@@ -83,7 +87,13 @@ pub(super) struct Connector {
 }
 
 impl Connector {
-    pub fn new(address: IpAddr, offloads: Offloads, seed: [u8; 32], now: Instant) -> Self {
+    pub fn new(
+        address: IpAddr,
+        offloads: Offloads,
+        has_aes: bool,
+        seed: [u8; 32],
+        now: Instant,
+    ) -> Self {
         let mut entropy = blake3::Hasher::new_keyed(&seed).finalize_xof();
         let identity = Identity::new(address, u64::from_le_bytes(random(&mut entropy)));
         let (keys, conns, unproved, lookups, errors, refusals) = Default::default();
@@ -92,6 +102,7 @@ impl Connector {
             identity,
             keys,
             offloads,
+            has_aes,
             entropy,
             conns,
             unproved,
@@ -189,6 +200,7 @@ impl Connector {
             path: None,
             target,
             machine,
+            encrypt: cx.peers[peer].config.encrypt,
             stalled: false,
             parting_since: None,
             has_answered_goodbye: false,

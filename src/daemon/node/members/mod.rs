@@ -66,6 +66,7 @@ impl Members {
 
     /// Takes a config that the peer table already has.
     pub fn reconfigure(&mut self, connector: &mut Connector, cx: &mut Context) {
+        self.roll.configure(cx.config);
         let identity = cx.config.interface.identity();
         let is_current =
             |it: &Membership| cx.config.cluster.is_some() && it.me().identity() == identity;
@@ -74,7 +75,6 @@ impl Members {
         }
         self.seeds.configure(cx.config.cluster.as_ref().map_or(&[], |it| &it.join), cx.now);
         self.membership.iter_mut().for_each(|it| it.set_keys(&connector.keys));
-        self.roll.configure(cx.config);
         self.refresh_all(connector, cx);
     }
 
@@ -201,7 +201,7 @@ impl Members {
     fn refresh(&mut self, connector: &mut Connector, cx: &mut Context, identity: IpAddr) {
         let Some(known) = self.roll.known.get(&identity) else { return };
         let old_refusal = self.refused.remove(&identity);
-        match self.roll.standing(cx.config, &known.member, &self.local) {
+        match self.roll.standing(cx.config, cx.peers, &known.member, &self.local) {
             Standing::Listed => self.remove_peer(connector, cx, identity),
             Standing::Refused(why) => {
                 let text = format!("member {}: {why}", name_of(&known.member));

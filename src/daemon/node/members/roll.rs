@@ -1,7 +1,8 @@
 //! The other members, and the peer entry that each one gets.
 //!
 //! A listed peer wins over a member. Of several members that advertise one prefix, the live one
-//! with the lowest identity gets it, so all nodes agree and the next takes over when it fails.
+//! with the lowest identity gets it, so all nodes agree and the next takes over when it fails. With
+//! none alive a silent one keeps it, so that its packets do not leave by another route.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -12,6 +13,8 @@ use prefix_trie::joint::JointPrefixMap;
 use super::endpoints;
 use crate::cluster::Member;
 use crate::config::{self, Config, Endpoint, Host};
+use crate::daemon::node::peer::Peer;
+use crate::daemon::node::peers::PeerTable;
 use crate::host::HostAddress;
 use crate::routing::PeerId;
 
@@ -25,8 +28,8 @@ pub(super) struct Known {
 pub(super) struct Roll {
     /// By identity.
     pub known: BTreeMap<IpAddr, Known>,
-    /// The prefixes that live members advertise, with their identities.
-    advertisers: BTreeSet<(IpNet, IpAddr)>,
+    /// Each advertised prefix, whether its member is silent, and that member's identity.
+    advertisers: BTreeSet<(IpNet, bool, IpAddr)>,
     /// The `allowed-ips` of the listed peers, with each peer's place in the config.
     listed: JointPrefixMap<IpNet, usize>,
 }
@@ -57,12 +60,11 @@ impl Roll {
     ) -> Vec<IpAddr> {
         let old = self.known.remove(&identity);
         let peer = old.as_ref().and_then(|it| it.peer);
+        let was_silent = old.as_ref().is_some_and(|it| !it.is_alive);
         let mut prefixes = old.map_or(Vec::new(), |it| it.member.advertise);
-        prefixes.iter().for_each(|&prefix| _ = self.advertisers.remove(&(prefix, identity)));
+        prefixes.iter().for_each(|&it| _ = self.advertisers.remove(&(it, was_silent, identity)));
         if let Some(member) = member {
-            if is_alive {
-                self.advertisers.extend(member.advertise.iter().map(|&it| (it, identity)));
-            }
+            self.advertisers.extend(member.advertise.iter().map(|&it| (it, !is_alive, identity)));
             prefixes.extend(&member.advertise);
             self.known.insert(identity, Known { member, is_alive, peer });
         }
@@ -71,25 +73,34 @@ impl Roll {
     }
 
     fn advertisers_of(&self, prefix: IpNet) -> impl Iterator<Item = IpAddr> {
-        let from = self.advertisers.range((prefix, IpAddr::from([0; 4]))..);
-        from.take_while(move |it| it.0 == prefix).map(|it| it.1)
+        let from = self.advertisers.range((prefix, false, IpAddr::from([0; 4]))..);
+        from.take_while(move |it| it.0 == prefix).map(|it| it.2)
     }
 
     pub fn is_in_listed_prefix(&self, address: IpAddr) -> bool {
         self.listed.get_lpm(&address.into()).is_some()
     }
 
-    /// A wide prefix, such as a gateway's default route, does not make every member that peer.
-    fn is_listed(&self, config: &Config, member: &Member) -> bool {
-        let identity = IpNet::from(member.identity());
-        self.listed.get_lpm(&identity).is_some_and(|(prefix, &at)| {
-            let mut endpoints = config.peers[at].endpoints.iter().filter_map(|it| it.host.ip());
-            prefix == identity || endpoints.any(|it| member.endpoints.contains(&it))
-        })
-    }
-
-    pub fn standing(&self, config: &Config, member: &Member, local: &[HostAddress]) -> Standing {
-        if self.is_listed(config, member) {
+    pub fn standing(
+        &self,
+        config: &Config,
+        peers: &PeerTable,
+        member: &Member,
+        local: &[HostAddress],
+    ) -> Standing {
+        let identity = member.identity();
+        let covering =
+            self.listed.get_lpm(&identity.into()).map(|(prefix, &at)| (prefix, &config.peers[at]));
+        // A wide prefix, such as a gateway's default route, does not make every member that peer.
+        let is_that_node = |peer: &Peer| {
+            peer.member.is_none()
+                && (peer.identity == Some(identity)
+                    || member.endpoints.iter().any(|&it| peer.endpoint_of(it).is_some()))
+        };
+        if let Some((prefix, entry)) = covering
+            && (prefix == identity.into()
+                || peers.all().any(|it| it.config.name == entry.name && is_that_node(it)))
+        {
             return Standing::Listed;
         }
         if let Some(why) = self.address_refusal(config, member.identity()) {
@@ -126,6 +137,9 @@ impl Roll {
             allowed_ips,
             transport: interface.transport,
             setup: interface.setup,
+            // It takes its address from that entry, and must not lower what was asked for there.
+            encrypt: covering
+                .map_or(interface.encrypt, |(_, it)| it.encrypt.max(interface.encrypt)),
         };
         Standing::Peer(entry, problems)
     }
