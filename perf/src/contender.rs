@@ -10,6 +10,9 @@ use crate::Congestion;
 /// The first three numbers of a network that a lab with one wire does not use.
 const SPARE_NETWORK: &str = "203.0.113";
 
+/// Debian 12 names the program `wireguard`.
+pub const WIREGUARD_GO: &str = "$(command -v wireguard-go wireguard | head -n 1)";
+
 /// Changes a daemon's default configuration.
 pub type Adjust = fn(Config) -> Config;
 
@@ -19,8 +22,15 @@ pub enum Contender {
     Wire,
     Vxlan,
     WireGuard,
+    WireGuardGo {
+        mtu: u16,
+    },
     /// With no cipher and no authentication.
     OpenVpn,
+    /// With AES-256-GCM.
+    EncryptingOpenVpn {
+        mtu: u16,
+    },
     Relay {
         two_threads: bool,
         mtu: u16,
@@ -95,11 +105,12 @@ impl Contender {
                 let peer = peer.address(0);
                 format!("ip link add rival type vxlan id 1 dstport 4789 dev eth0 remote {peer}")
             })?,
-            Self::WireGuard => link.in_kernel(wireguard)?,
-            Self::OpenVpn => {
-                link.spawn(near, &openvpn(near, far))?;
-                link.spawn(far, &openvpn(far, near))?;
-            }
+            Self::WireGuard => link.in_kernel(|host, peer| {
+                format!("ip link add rival mtu 8920 type wireguard\n{}", wireguard_keys(host, peer))
+            })?,
+            Self::WireGuardGo { mtu } => link.wireguard_go(mtu)?,
+            Self::OpenVpn => link.openvpn(8900, ["--cipher none --auth none"; 2])?,
+            Self::EncryptingOpenVpn { mtu } => link.encrypting_openvpn(mtu)?,
             Self::Relay { two_threads, mtu } => link.relay(two_threads, mtu)?,
             Self::Memory(adjust) => link.memory_nodes(adjust, true)?,
             Self::MemoryWithoutIoUring => link.memory_nodes(|config| config, false)?,
@@ -241,6 +252,49 @@ impl<'a> Link<'a> {
         Ok(())
     }
 
+    /// `options` are the near host's and the far one's.
+    fn openvpn(&mut self, mtu: u16, options: [&str; 2]) -> Result<()> {
+        for ((host, peer), options) in
+            [(self.near, self.far), (self.far, self.near)].into_iter().zip(options)
+        {
+            let (local, remote) = (host.address(0), peer.address(0));
+            self.spawn(host, &format!(
+                "openvpn --dev tun --disable-dco {options} --tun-mtu {mtu} --mssfix 0 --fast-io \
+                 --local {local} --remote {remote} --ifconfig {} {}",
+                host.tunnel(),
+                peer.tunnel()
+            ))?;
+        }
+        Ok(())
+    }
+
+    /// AES-GCM needs TLS. One certificate serves as both ends and as their authority.
+    fn encrypting_openvpn(&mut self, mtu: u16) -> Result<()> {
+        let pem = self
+            .near
+            .run("openssl req -x509 -newkey ed25519 -noenc -subj /CN=bench -keyout - -out -")?;
+        [self.near, self.far]
+            .into_iter()
+            .try_for_each(|host| host.put("bench.pem", pem.clone()))?;
+        let common = "--ca bench.pem --cert bench.pem --key bench.pem --data-ciphers AES-256-GCM";
+        self.openvpn(
+            mtu,
+            [&format!("{common} --tls-server --dh none"), &format!("{common} --tls-client")],
+        )
+    }
+
+    fn wireguard_go(&mut self, mtu: u16) -> Result<()> {
+        for (host, peer) in [(self.near, self.far), (self.far, self.near)] {
+            self.spawn(host, &format!("{WIREGUARD_GO} --foreground rival"))?;
+            eventually("wireguard-go", || host.run("test -S /run/wireguard/rival.sock"))?;
+            let (keys, address) = (wireguard_keys(host, peer), host.tunnel());
+            host.run(&format!(
+                "{keys}\nip address add {address}/24 dev rival; ip link set rival up mtu {mtu}"
+            ))?;
+        }
+        Ok(())
+    }
+
     /// Gives the near host the network namespaces `near`, which is its own, and `far`.
     fn fold(&mut self) -> Result<()> {
         self.near.run("ip netns attach near $$; ip netns add far; ip -n far link set lo up")?;
@@ -283,27 +337,15 @@ impl<'a> Link<'a> {
 }
 
 /// The keys protect nothing, so each host makes both from the hosts' numbers.
-fn wireguard(host: &Host, peer: &Host) -> String {
+fn wireguard_keys(host: &Host, peer: &Host) -> String {
     let key = |host: &Host| format!("printf %016d%016d {} 0 | base64", host.number());
     format!(
-        "ip link add rival mtu 8920 type wireguard
-        {} >wireguard.key
+        "{} >wireguard.key
         wg set rival listen-port 51820 private-key wireguard.key peer $({} | wg pubkey) \\
             endpoint {}:51820 allowed-ips {}",
         key(host),
         key(peer),
         peer.address(0),
-        peer.tunnel()
-    )
-}
-
-fn openvpn(host: &Host, peer: &Host) -> String {
-    format!(
-        "openvpn --dev tun --disable-dco --cipher none --auth none --tun-mtu 8900 --mssfix 0 \
-         --fast-io --local {} --remote {} --ifconfig {} {}",
-        host.address(0),
-        peer.address(0),
-        host.tunnel(),
         peer.tunnel()
     )
 }

@@ -1,6 +1,7 @@
 //! What is measured, and where.
 
 mod cluster;
+mod encryption;
 mod members;
 mod queues;
 mod routes;
@@ -101,6 +102,19 @@ pub const SECTIONS: &[Section] = &[
         rounds: 2,
         ..native("kernel", "TCP fabric: against the kernel's VXLAN and the wire", speed::kernel)
     },
+    Section {
+        rounds: 9,
+        ..native("encrypted", "Memory fabric: encryption", encryption::on_memory)
+    },
+    native("encrypted-tcp", "TCP fabric: encryption", encryption::on_tcp),
+    Section {
+        rounds: 3,
+        ..native(
+            "encrypted-rivals",
+            "TCP fabric: against other encrypted tunnels",
+            encryption::against_rivals,
+        )
+    },
     native("vxlan", "TCP fabric: VXLAN inside the tunnel", speed::vxlan),
     Section {
         hosts: 3,
@@ -191,6 +205,14 @@ pub const SECTIONS: &[Section] = &[
         rounds: 3,
         wires: 2,
         ..rxe("rxe-recovery", "Soft-RoCE: recovery", cluster::recovery)
+    },
+    Section {
+        rounds: 2,
+        ..rxe(
+            "rxe-encrypted",
+            "Soft-RoCE: encryption, whose cost emulation distorts",
+            encryption::in_guests,
+        )
     },
     rxe("rxe-first-packet", "Soft-RoCE: the first packet to a member", members::first_packet),
     Section { rounds: 2, fabric: Fabric::Siw, ..rxe("siw", "Soft-iWARP: rivals", speed::rivals) },
