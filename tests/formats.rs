@@ -9,7 +9,12 @@ use serde_json::Value;
 
 const EVERY_KEY: &str = include_str!("fixtures/every-key.toml");
 const CLUSTER: &str = include_str!("fixtures/cluster.toml");
-const EXAMPLES: [&str; 2] = [include_str!("../etc/rct0.toml"), include_str!("../etc/cluster.toml")];
+const ETHERNET: &str = include_str!("fixtures/ethernet.toml");
+const EXAMPLES: [&str; 3] = [
+    include_str!("../etc/ethernet.toml"),
+    include_str!("../etc/rct0.toml"),
+    include_str!("../etc/cluster.toml"),
+];
 
 fn all<T: std::str::FromStr<Err: std::fmt::Debug>>(texts: &[&str]) -> Vec<T> {
     texts.iter().map(|text| text.parse().unwrap()).collect()
@@ -21,6 +26,9 @@ fn a_config_with_every_key_keeps_its_meaning() {
         name: "storage0".into(),
         addresses: all(&["198.51.100.1/24", "2001:db8::1/128"]),
         host_from: None,
+        mode: Mode::Ip,
+        bridge: None,
+        identity: None,
         mtu: 9000,
         port: 5000,
         tcp_port: 5002,
@@ -92,6 +100,38 @@ fn a_config_of_a_cluster_keeps_its_meaning() {
 }
 
 #[test]
+fn a_config_of_ethernet_mode_keeps_its_meaning() {
+    let Config { interface, peers, .. } = Config::parse(ETHERNET, "other").unwrap();
+    assert_eq!((interface.mode, interface.bridge.as_deref()), (Mode::Ethernet, Some("br0")));
+    assert_eq!(
+        (interface.identity().to_string(), interface.addresses),
+        ("198.51.100.1".into(), vec![])
+    );
+    assert_eq!(
+        Vec::from_iter(peers.into_iter().map(|it| it.allowed_ips)),
+        [all(&["198.51.100.2/32"])]
+    );
+    let converted = EVERY_KEY.replace("[interface]", "[interface]\nmode = 'ethernet'");
+    assert_eq!(Config::parse(&converted, "other").unwrap().interface.mtu, 9000);
+}
+
+#[test]
+fn keys_that_do_not_go_with_the_mode_are_refused() {
+    for (old, new, words) in [
+        ("mode = \"ethernet\"", "", "bridge: needs interface.mode"),
+        ("[interface]", "[interface]\naddress = '198.51.100.1/24'", "put it on the bridge"),
+        ("[interface]", "[interface]\nmtu = 9000", "mtu: is taken from the bridge"),
+        ("identity = \"198.51.100.1\"", "", "interface.identity: missing"),
+        ("identity = \"198.51.100.2\"", "", "peer.b.identity: missing"),
+        ("100.2\"", "100.2/24\"", "without a prefix length"),
+    ] {
+        let error =
+            Config::parse(&ETHERNET.replacen(old, new, 1), "other").unwrap_err().to_string();
+        assert!(error.contains(words), "{error}");
+    }
+}
+
+#[test]
 fn a_key_file_keeps_its_meaning() {
     let keys = parse_keys(include_str!("fixtures/rotation.keys"));
     assert_eq!(keys, Ok(vec![Key([1; 32]), Key([2; 32])]));
@@ -134,7 +174,10 @@ fn every_key_is_in_the_manual_the_example_and_the_fixture() {
         for key in keys {
             let sets = |line: &str| line.trim_start_matches('#').starts_with(&format!("{key} = "));
             assert!(EXAMPLES.concat().lines().any(sets), "{key} is not in an example");
-            assert!([EVERY_KEY, CLUSTER].concat().lines().any(sets), "{key} is not in a fixture");
+            assert!(
+                [EVERY_KEY, CLUSTER, ETHERNET].concat().lines().any(sets),
+                "{key} is not in a fixture"
+            );
         }
     }
 }

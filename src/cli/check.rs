@@ -60,7 +60,10 @@ pub fn run(args: &Args) -> Outcome {
         "{} is {GOOD}valid{GOOD:#}: interface {} ({}), {}, {keys}\n",
         plain(&files.path().to_string_lossy()),
         interface.name,
-        join(&interface.addresses) + &host_part.unwrap_or_default(),
+        interface
+            .identity
+            .map_or_else(|| join(&interface.addresses), |it| format!("identity {it}"))
+            + &host_part.unwrap_or_default(),
         count(config.peers.len(), "peer")
             + if config.cluster.is_some() { " and a cluster" } else { "" },
     );

@@ -13,7 +13,7 @@ use super::genkey::{create, new_key_line};
 use super::text::{BOLD, join, plain, print};
 use super::{Exit, Failure, Outcome, check, doctor, status};
 use crate::config::{
-    self, Config, Encrypt, Endpoint, Host, Interface, parse_interface_name, parse_prefix,
+    self, Config, Encrypt, Endpoint, Host, Interface, Mode, parse_interface_name, parse_prefix,
 };
 use crate::fabric::PortName;
 use crate::host::Desired;
@@ -25,16 +25,26 @@ use crate::{bench, daemon};
 #[derive(clap::Args)]
 #[command(
     after_help = "Examples:\n  rctun init --address 198.51.100.0/24 --host-from ib0 --join 192.0.2.1\n  \
-                  rctun init --address 198.51.100.1/24 --peer b=198.51.100.2@192.0.2.2"
+                  rctun init --address 198.51.100.1/24 --peer b=198.51.100.2@192.0.2.2\n  \
+                  rctun init --mode ethernet --bridge br0 --identity 198.51.100.1 --join 192.0.2.1"
 )]
 pub struct Args {
     /// The name of the interface, and of /etc/rctun/NAME.toml
     #[arg(default_value = "rct0", value_parser = parse_interface_name)]
     name: String,
     /// This node's address in the tunnel, with its prefix length; may be repeated
-    #[arg(long, required = true, value_name = "ADDRESS/LENGTH", value_parser = parse_prefix)]
+    #[arg(long, required_unless_present = "identity", value_name = "ADDRESS/LENGTH", value_parser = parse_prefix)]
     #[arg(value_delimiter = ',')]
     address: Vec<IpNet>,
+    /// What the interface carries
+    #[arg(long, default_value = "ip")]
+    mode: Mode,
+    /// With --mode ethernet, an IP address that names this node and is assigned nowhere
+    #[arg(long, value_name = "ADDRESS", conflicts_with_all = ["address", "host_from"])]
+    identity: Option<IpAddr>,
+    /// With --mode ethernet, the bridge to join
+    #[arg(long, conflicts_with = "address")]
+    bridge: Option<String>,
     /// Take the host part of each address from this interface's, so that every node runs the same command
     #[arg(long, value_name = "IFACE", conflicts_with = "peer")]
     host_from: Option<String>,
@@ -105,9 +115,13 @@ impl Display for Node {
 }
 
 impl Node {
-    fn table(&self) -> String {
+    fn table(&self, mode: Mode) -> String {
         let is_bare = self.name.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c));
         let name = if is_bare { self.name.clone() } else { string(&self.name) };
+        if mode == Mode::Ethernet {
+            let (endpoint, identity) = (string(&self.endpoint), string(self.addresses[0]));
+            return format!("[peer.{name}]\nendpoint = {endpoint}\nidentity = {identity}\n");
+        }
         let allowed = join(self.addresses.iter().map(|address| string(IpNet::from(*address))));
         format!("[peer.{name}]\nendpoint = {}\nallowed-ips = [{allowed}]\n", string(&self.endpoint))
     }
@@ -170,7 +184,7 @@ pub fn run(args: &Args) -> Outcome {
     let Some(this) = this else { return print(&out) };
     if args.peer.is_empty() {
         let _ = write!(out, "\n{BOLD}Give the other nodes the key, and this table:{BOLD:#}\n");
-        out += &this.table();
+        out += &this.table(args.mode);
         if port != Interface::PORT {
             let _ = writeln!(out, "\nThey need `--port {port}` too.");
         }
@@ -199,7 +213,16 @@ fn free_port(name: &str) -> u16 {
 
 fn config_text(args: &Args, key_file: &Path, port: u16) -> String {
     let mut text = "# rctun.toml(5) explains every key.\n\n[interface]\n".to_owned();
-    let _ = writeln!(text, "address = [{}]", join(args.address.iter().map(string)));
+    if args.mode == Mode::Ethernet {
+        text += "mode = \"ethernet\"\n";
+    }
+    let _ = match args.identity {
+        Some(identity) => writeln!(text, "identity = {}", string(identity)),
+        None => writeln!(text, "address = [{}]", join(args.address.iter().map(string))),
+    };
+    if let Some(bridge) = &args.bridge {
+        let _ = writeln!(text, "bridge = {}", string(bridge));
+    }
     if let Some(interface) = &args.host_from {
         let _ = writeln!(text, "host-from = {}", string(interface));
     }
@@ -222,11 +245,12 @@ fn config_text(args: &Args, key_file: &Path, port: u16) -> String {
     if !args.join.is_empty() {
         let _ = writeln!(text, "\n[cluster]\njoin = [{}]", join(args.join.iter().map(string)));
     }
-    args.peer.iter().fold(text, |text, peer| text + "\n" + &peer.table())
+    args.peer.iter().fold(text, |text, peer| text + "\n" + &peer.table(args.mode))
 }
 
 fn this_node(args: &Args, config: &Config) -> Result<Node, Failure> {
-    let addresses: Vec<_> = config.interface.addresses.iter().map(IpNet::addr).collect();
+    let addresses: Vec<_> =
+        config.interface.addresses.iter().map(IpNet::addr).chain(args.identity).collect();
     if let Some(peer) = args.peer.iter().find(|peer| peer.addresses.contains(&addresses[0])) {
         let message = format!("peer {} has this node's own address, {}", peer.name, addresses[0]);
         return Err(Failure::new(Exit::Usage, message));
@@ -274,7 +298,8 @@ fn own_host(args: &Args) -> Result<Host, Failure> {
 fn command_for(peer: &Node, this: &Node, args: &Args, key_file: &str, port: u16) -> String {
     let mut words = vec!["rctun".to_owned(), "init".to_owned(), args.name.clone()];
     let mut flag = |name: &str, value: &dyn Display| words.extend([name.into(), shell_word(value)]);
-    for &address in &peer.addresses {
+    args.identity.iter().for_each(|_| flag("--identity", &peer.addresses[0]));
+    for &address in peer.addresses.iter().filter(|_| args.identity.is_none()) {
         let subnet = args.address.iter().find(|subnet| subnet.contains(&address));
         let prefix = subnet.and_then(|subnet| IpNet::new(address, subnet.prefix_len()).ok());
         flag("--address", &prefix.unwrap_or(address.into()));
@@ -296,12 +321,17 @@ fn command_for_members(args: &Args, key_file: &str, port: u16) -> String {
         };
         words.extend(["--address".into(), format!("{own}/{}", address.prefix_len())]);
     }
+    words.extend(args.identity.iter().flat_map(|_| ["--identity".into(), "ITS-IDENTITY".into()]));
     words.extend(args.host_from.iter().flat_map(|it| ["--host-from".into(), shell_word(it)]));
     with_shared_flags(words, args, key_file, port)
 }
 
 fn with_shared_flags(mut words: Vec<String>, args: &Args, key_file: &str, port: u16) -> String {
     let mut flag = |name: &str, value: &dyn Display| words.extend([name.into(), shell_word(value)]);
+    if args.mode == Mode::Ethernet {
+        flag("--mode", &"ethernet");
+    }
+    args.bridge.iter().for_each(|bridge| flag("--bridge", bridge));
     args.join.iter().for_each(|member| flag("--join", member));
     if args.encrypt != Encrypt::Off {
         flag("--encrypt", &args.encrypt.name());

@@ -10,7 +10,7 @@ use super::text::{
     BAD, BOLD, GOOD, WARN, bytes, count, delay, duration, join, json, plain, print, table,
 };
 use super::{Exit, Failure, Outcome};
-use crate::config::{Encrypt, parse_interface_name};
+use crate::config::{Encrypt, Mode, parse_interface_name};
 use crate::daemon::socket;
 use crate::daemon::status::{Device, Peer, PeerState, Reasons, Status};
 
@@ -26,6 +26,9 @@ pub struct Args {
     /// Print one line for each peer
     #[arg(long, conflicts_with = "json")]
     table: bool,
+    /// List the MAC addresses that are learnt behind each peer, in Ethernet mode
+    #[arg(long, conflicts_with = "table")]
+    learnt: bool,
     /// Show only the peers with this name, in which * and ? are wildcards; may be repeated
     #[arg(long, value_name = "NAME")]
     peer: Vec<String>,
@@ -58,6 +61,11 @@ pub fn run(args: &Args) -> Outcome {
     let (mut statuses, outcome) = args.name.as_deref().map_or_else(|| gather(None), find);
     let patterns = Vec::from_iter(args.peer.iter().map(|it| WildMatch::new(it)));
     for status in &mut statuses {
+        if args.learnt && status.mode == Mode::Ethernet {
+            let mut listed = socket::status_with_learnt(&status.interface)?.peers;
+            listed.retain(|peer| status.peers.iter().any(|it| it.name == peer.name));
+            status.peers = listed;
+        }
         status.peers.retain(|peer| {
             (patterns.is_empty() || patterns.iter().any(|it| it.matches(&peer.name)))
                 && (args.state.is_empty() || args.state.iter().any(|it| it == state(peer.state).0))
@@ -164,6 +172,11 @@ impl Page {
 fn render(status: &Status) -> String {
     let mut page = Page::default();
     page.heading(BOLD, "interface", &status.interface);
+    if status.mode == Mode::Ethernet {
+        page.field("mode", "ethernet");
+        page.field("identity", join(status.identity));
+        page.field("bridge", join(&status.bridge));
+    }
     page.field("addresses", join(&status.addresses));
     page.field("floating", join(&status.floating));
     page.field("groups", join(status.groups.iter().flatten()));
@@ -219,7 +232,7 @@ fn render(status: &Status) -> String {
     }
     for each in &status.peers {
         page.0.push('\n');
-        peer(&mut page, each);
+        peer(&mut page, each, status.mode);
     }
     page.0
 }
@@ -266,7 +279,7 @@ fn device(page: &mut Page, device: &Device) {
     page.field("  fragments", format!("{used} used, {recycled} recycled; {tiny}"));
 }
 
-fn peer(page: &mut Page, peer: &Peer) {
+fn peer(page: &mut Page, peer: &Peer, mode: Mode) {
     let (word, style) = state(peer.state);
     page.heading(style, if peer.member { "member" } else { "peer" }, &peer.name);
     page.styled("state", style, &format!("{word} for {}", duration(peer.state_seconds)));
@@ -279,7 +292,20 @@ fn peer(page: &mut Page, peer: &Peer) {
         endpoints => page.field("endpoint", join(endpoints)),
     }
     page.styled("waiting for the address of", WARN, &join(&peer.unresolved));
-    page.field("allowed ips", join(&peer.allowed_ips));
+    if mode == Mode::Ip {
+        page.field("allowed ips", join(&peer.allowed_ips));
+    } else {
+        page.field("identity", join(peer.identity));
+        page.field("learnt addresses", peer.learnt_count.to_string());
+    }
+    for it in &peer.learnt {
+        let ids = Vec::from_iter(it.vlans.iter().map(u16::to_string)).join(".");
+        let vlan = if ids.is_empty() { "untagged".into() } else { format!("VLAN {ids}") };
+        page.field(
+            &format!("  {}", plain(&it.mac)),
+            format!("{vlan}, {} ago", duration(it.age_seconds)),
+        );
+    }
     page.field("floating", join(&peer.floating));
     page.field("groups", join(peer.groups.iter().flatten()));
     let mut paths = BTreeMap::<_, Vec<_>>::new();

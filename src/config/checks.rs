@@ -7,11 +7,14 @@ use ipnet::IpNet;
 
 use super::document::{Document, Table};
 use super::{
-    Cluster, Config, Encrypt, Error, Host, Interface, MAX_PEERS, Peer, Setup, Transport, Tuning,
+    Cluster, Config, Encrypt, Error, Host, Interface, MAX_ETHERNET_PEERS, MAX_PEERS, Mode, Peer,
+    Setup, Transport, Tuning,
 };
 use crate::cluster::MAX_ADDRESSES;
 
 pub const IPV6_MIN_MTU: u16 = 1280;
+pub(super) const NEEDS_ETHERNET: &str =
+    "needs interface.mode = \"ethernet\"; set that, or remove it";
 
 /// Checks `config`, and takes this node's own entry out of its peers.
 pub(super) fn finish(mut config: Config, document: &Document<'_>) -> Result<Config, Error> {
@@ -24,10 +27,10 @@ pub(super) fn finish(mut config: Config, document: &Document<'_>) -> Result<Conf
     if let Some((settings, table)) = config.cluster.as_ref().zip(document.cluster.as_ref()) {
         cluster(settings, table, &config.interface, &document.interface)?;
     }
-    if let Some(extra) = config.peers.get(MAX_PEERS) {
+    let most = if config.interface.is_ethernet() { MAX_ETHERNET_PEERS } else { MAX_PEERS };
+    if let Some(extra) = config.peers.get(most) {
         let count = config.peers.len();
-        let problem =
-            format!("there are {count} peers, and an interface takes at most {MAX_PEERS}");
+        let problem = format!("there are {count} peers, and an interface takes at most {most}");
         return Err(document.peers[&extra.name].error("allowed-ips", problem));
     }
     port_settings(&config, &document.interface)?;
@@ -36,6 +39,36 @@ pub(super) fn finish(mut config: Config, document: &Document<'_>) -> Result<Conf
     }
     distinct_endpoints(&config, document)?;
     Ok(config)
+}
+
+/// Which keys of `[interface]` go with `mode`, and with each other.
+pub(super) fn mode(mode: Mode, has_address: bool, table: &Table<'_>) -> Result<(), Error> {
+    let [bridge, identity] = ["bridge", "identity"].map(|key| table.has(key));
+    let (key, problem) = match mode {
+        Mode::Ip if bridge => ("bridge", NEEDS_ETHERNET),
+        Mode::Ip if identity => ("identity", NEEDS_ETHERNET),
+        Mode::Ip if !has_address => {
+            ("address", "missing; give this node's tunnel address, like \"198.51.100.1/24\"")
+        }
+        _ if has_address && bridge => (
+            "address",
+            "does not work on a port of a bridge; put it on the bridge, and set identity here",
+        ),
+        _ if has_address && identity => {
+            ("identity", "is for a node without an address; remove one of them")
+        }
+        _ if !has_address && !identity => {
+            ("identity", "missing; name this node, like \"198.51.100.1\", or give it an address")
+        }
+        _ if identity && table.has("host-from") => {
+            ("host-from", "completes an address, and there is none; remove it")
+        }
+        _ if bridge && table.has("mtu") => {
+            ("mtu", "is taken from the bridge; remove it, and set it there")
+        }
+        _ => return Ok(()),
+    };
+    Err(table.error(key, problem))
 }
 
 fn is_own(interface: &Interface, address: IpAddr) -> bool {
@@ -111,7 +144,7 @@ fn cluster(
             "missing, and [cluster] needs it; `rctun genkey FILE` makes one for all nodes";
         return Err(interface_table.error("key-file", problem));
     }
-    let own = interface.addresses[0];
+    let Some(&own) = interface.addresses.first() else { return Ok(()) };
     let is_bare_network = interface.host_from.is_none()
         && own == own.trunc()
         && own.prefix_len() + 1 < own.max_prefix_len();
@@ -119,7 +152,7 @@ fn cluster(
         count if count > MAX_ADDRESSES => {
             Some(format!("has {count} entries; with [cluster] the most is {MAX_ADDRESSES}"))
         }
-        _ if is_single(&own) => {
+        _ if is_single(&own) && !interface.is_ethernet() => {
             Some(format!("{own} leaves no room for members; give the cluster's prefix length"))
         }
         _ if is_bare_network => {

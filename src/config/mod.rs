@@ -31,6 +31,8 @@ use crate::fabric::{PortSettings, Settings};
 
 /// The most peers that one interface takes.
 pub const MAX_PEERS: usize = 4096;
+/// The same in Ethernet mode, where all are always connected.
+pub const MAX_ETHERNET_PEERS: usize = 255;
 /// The most lanes, and the most endpoints of one peer.
 pub const MAX_LANES: usize = 32;
 /// The most keys in a key file: the old and the new one of a rotation.
@@ -112,11 +114,16 @@ impl Config {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Interface {
     pub name: String,
-    /// `address`. Never empty. With `host-from` these are networks until [`Config::take_host_part`].
+    pub mode: Mode,
+    /// `bridge`: the name of the bridge to join.
+    pub bridge: Option<String>,
+    /// `identity`. It is set exactly if there is no address.
+    pub identity: Option<IpAddr>,
+    /// `address`. With `host-from` these are networks until [`Config::take_host_part`].
     pub addresses: Vec<IpNet>,
     /// `host-from`: the name of an interface.
     pub host_from: Option<String>,
-    /// `mtu`: 576 to 65,520.
+    /// `mtu`: 576 to 65,520. With `bridge`, the daemon fills in the bridge's.
     pub mtu: u16,
     pub port: u16,
     pub tcp_port: u16,
@@ -153,6 +160,9 @@ impl Interface {
     pub fn new(name: String, addresses: Vec<IpNet>) -> Self {
         Self {
             name,
+            mode: Mode::Ip,
+            bridge: None,
+            identity: None,
             addresses,
             host_from: None,
             mtu: 65_520,
@@ -175,7 +185,11 @@ impl Interface {
 
     /// The address by which peers know this node.
     pub fn identity(&self) -> IpAddr {
-        self.addresses[0].addr()
+        self.identity.unwrap_or_else(|| self.addresses[0].addr())
+    }
+
+    pub fn is_ethernet(&self) -> bool {
+        self.mode == Mode::Ethernet
     }
 
     /// [`Peer::has_tcp_endpoints`] of a peer that keeps the defaults.
@@ -211,7 +225,7 @@ pub struct Peer {
     pub name: String,
     /// `endpoint`. It may be empty only with a key: the peer then has to call.
     pub endpoints: Vec<Endpoint>,
-    /// `allowed-ips`. Never empty, and without host bits.
+    /// `allowed-ips`, or else `identity`. Never empty, and without host bits.
     pub allowed_ips: Vec<IpNet>,
     /// `transport`, `setup` and `encrypt`, or else the interface's.
     pub transport: Transport,
@@ -259,6 +273,17 @@ impl Host {
     pub fn zone(&self) -> Option<&str> {
         if let Self::LinkLocal(_, zone) = self { Some(zone) } else { None }
     }
+}
+
+/// What the interface carries.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "snake_case")]
+pub enum Mode {
+    /// IP packets, routed to their peer
+    #[default]
+    Ip,
+    /// Ethernet frames, as one switch would
+    Ethernet,
 }
 
 /// How the two ends of an RDMA connection find each other.

@@ -1,5 +1,6 @@
 //! Every key: its name, its type and its range.
 
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
 use toml::de::DeValue;
@@ -7,8 +8,8 @@ use toml::de::DeValue;
 use super::document::{Document, Table};
 use super::value::{self, boolean, choice, expected, integer, list, seconds, set, text};
 use super::{
-    Bulk, BusyPoll, Cluster, Config, Encrypt, Endpoint, Error, Interface, Key, MAX_LANES, Peer,
-    Setup, Transport, Tuning, checks,
+    Bulk, BusyPoll, Cluster, Config, Encrypt, Endpoint, Error, Interface, Key, MAX_LANES, Mode,
+    Peer, Setup, Transport, Tuning, checks,
 };
 use crate::cluster::{MAX_ADVERTISED, MAX_NAME};
 use crate::fabric::PortSettings;
@@ -35,8 +36,12 @@ pub const INTERFACE_KEYS: &[&str] = &[
     "source-check",
     "floating",
     "netns",
+    "mode",
+    "bridge",
+    "identity",
 ];
-pub const PEER_KEYS: &[&str] = &["endpoint", "allowed-ips", "transport", "setup", "encrypt"];
+pub const PEER_KEYS: &[&str] =
+    &["endpoint", "allowed-ips", "transport", "setup", "encrypt", "identity"];
 pub const CLUSTER_KEYS: &[&str] = &["join", "name", "advertise", "accept", "idle-timeout"];
 pub const TUNING_KEYS: &[&str] = &[
     "lanes",
@@ -60,11 +65,16 @@ pub const TUNING_KEYS: &[&str] = &[
 /// The most entries of `address`, `listen`, `floating`, `join` and `accept`.
 const MAX_ADDRESSES: usize = 256;
 const MAX_ALLOWED_IPS: usize = 65_536;
+/// The default in Ethernet mode: the message of a doubly tagged frame is then exactly 64 KiB.
+const ETHERNET_MTU: u16 = 65_498;
+/// That of a new bridge. It holds until the bridge is found.
+const BRIDGE_MTU: u16 = 1500;
 /// What fits a `cpu_set_t`.
 const MAX_CPUS: usize = 1024;
 
 const TRANSPORTS: &[(&str, Transport)] =
     &[("rdma", Transport::Rdma), ("tcp", Transport::Tcp), ("auto", Transport::Auto)];
+const MODES: &[(&str, Mode)] = &[("ip", Mode::Ip), ("ethernet", Mode::Ethernet)];
 const SETUPS: &[(&str, Setup)] = &[("rdma-cm", Setup::RdmaCm), ("tcp", Setup::Tcp)];
 const ENCRYPT: &[(&str, Encrypt)] =
     &[("off", Encrypt::Off), ("prefer", Encrypt::Prefer), ("require", Encrypt::Require)];
@@ -85,9 +95,16 @@ pub(super) fn read(document: &Document<'_>, path: &Path) -> Result<Config, Error
 
 fn interface(table: &Table<'_>, path: &Path) -> Result<Interface, Error> {
     let addresses = table.get("address", set(MAX_ADDRESSES, value::interface_address))?;
-    let addresses = addresses.filter(|list| !list.is_empty()).ok_or_else(|| {
-        table.error("address", "missing; give this node's tunnel address, like \"198.51.100.1/24\"")
-    })?;
+    let addresses = addresses.unwrap_or_default();
+    let mode = table.get("mode", choice(MODES))?.unwrap_or_default();
+    let identity = table.get("identity", text(identity))?;
+    let bridge = table.get("bridge", text(value::other_interface))?;
+    checks::mode(mode, !addresses.is_empty(), table)?;
+    let mtu = match (mode, &bridge) {
+        (Mode::Ip, _) => None,
+        (Mode::Ethernet, None) => Some(ETHERNET_MTU),
+        (Mode::Ethernet, Some(_)) => Some(BRIDGE_MTU),
+    };
     let name = match table.get("name", text(value::parse_interface_name))? {
         Some(name) => name,
         None => {
@@ -96,9 +113,12 @@ fn interface(table: &Table<'_>, path: &Path) -> Result<Interface, Error> {
         }
     };
     let default = Interface::new(name, addresses);
-    Ok(Interface {
+    let interface = Interface {
+        mode,
+        bridge,
+        identity,
         host_from: table.get("host-from", text(value::other_interface))?,
-        mtu: table.get("mtu", integer(576..=65_520))?.unwrap_or(default.mtu),
+        mtu: table.get("mtu", integer(576..=65_520))?.or(mtu).unwrap_or(default.mtu),
         port: table.get("port", integer(1..=u16::MAX))?.unwrap_or(default.port),
         tcp_port: table.get("tcp-port", integer(1..=u16::MAX))?.unwrap_or(default.tcp_port),
         listen: table.get("listen", set(MAX_ADDRESSES, value::listen_address))?.unwrap_or_default(),
@@ -119,7 +139,21 @@ fn interface(table: &Table<'_>, path: &Path) -> Result<Interface, Error> {
         source_check: table.get("source-check", boolean)?.unwrap_or(default.source_check),
         floating: table.get("floating", set(MAX_ADDRESSES, value::network))?.unwrap_or_default(),
         ..default
+    };
+    Ok(match mode {
+        Mode::Ip => interface,
+        // The kernel finds next hops and moved addresses itself, by ARP and neighbour discovery.
+        Mode::Ethernet => {
+            Interface { table: None, next_hops: false, floating: Vec::new(), ..interface }
+        }
     })
+}
+
+fn identity(text: &str) -> Result<IpAddr, String> {
+    if text.contains('/') {
+        return Err("expected an address without a prefix length, like \"198.51.100.1\"".into());
+    }
+    value::interface_address(text).map(|it| it.addr())
 }
 
 /// A relative path starts at the folder of the file that gives it.
@@ -165,13 +199,34 @@ fn routing_table(value: &DeValue<'_>) -> Result<Option<u32>, String> {
 
 fn peer(name: &str, table: &Table<'_>, interface: &Interface) -> Result<Peer, Error> {
     let allowed_ips = table.get("allowed-ips", set(MAX_ALLOWED_IPS, value::network))?;
-    let missing = "missing; give at least the peer's tunnel address, like \"198.51.100.2\"";
+    let allowed_ips = match table.get("identity", text(identity))? {
+        None => allowed_ips,
+        Some(_) if !interface.is_ethernet() => {
+            return Err(table.error("identity", checks::NEEDS_ETHERNET));
+        }
+        Some(_) if allowed_ips.is_some() => {
+            return Err(
+                table.error("identity", "takes the place of allowed-ips; remove one of them")
+            );
+        }
+        Some(identity) => Some(vec![identity.into()]),
+    };
+    let (key, missing) = match interface.mode {
+        Mode::Ip => (
+            "allowed-ips",
+            "missing; give at least the peer's tunnel address, like \"198.51.100.2\"",
+        ),
+        Mode::Ethernet => (
+            "identity",
+            "missing; give the peer's identity or first address, like \"198.51.100.2\"",
+        ),
+    };
     Ok(Peer {
         name: name.to_owned(),
         endpoints: table.get("endpoint", set(MAX_LANES, str::parse))?.unwrap_or_default(),
         allowed_ips: allowed_ips
             .filter(|list| !list.is_empty())
-            .ok_or_else(|| table.error("allowed-ips", missing))?,
+            .ok_or_else(|| table.error(key, missing))?,
         transport: table.get("transport", choice(TRANSPORTS))?.unwrap_or(interface.transport),
         setup: table.get("setup", choice(SETUPS))?.unwrap_or(interface.setup),
         encrypt: table.get("encrypt", choice(ENCRYPT))?.unwrap_or(interface.encrypt),

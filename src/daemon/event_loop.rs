@@ -135,18 +135,23 @@ impl Daemon {
     }
 
     pub(super) fn answer_clients(&mut self, now: Instant) {
-        let mut want_status = Vec::new();
+        let (mut want_status, mut want_learnt) = (Vec::new(), Vec::new());
         for (client, request) in self.server.requests(now) {
             match request {
                 Request::Status => want_status.push(client),
+                Request::Learnt => want_learnt.push(client),
                 Request::Reload { snapshot } => {
                     let response = self.reload(snapshot, now);
                     self.server.reply(&[client], &response);
                 }
             }
         }
-        if !want_status.is_empty() {
-            let mut status = self.node.status(now);
+        for (clients, lists_learnt) in [(want_status, false), (want_learnt, true)] {
+            let mut status = match lists_learnt {
+                _ if clients.is_empty() => continue,
+                true => self.node.status_with_learnt(now),
+                false => self.node.status(now),
+            };
             status.kernel_drops = self.interface.kernel_drops().unwrap_or(0);
             status
                 .warnings
@@ -155,7 +160,7 @@ impl Daemon {
             self.gossip.report(&mut status);
             status.config = Some(self.source.origin(self.node.config()));
             status.needs_restart.clone_from(&self.needs_restart);
-            self.server.reply(&want_status, &Response::Status(Box::new(status)));
+            self.server.reply(&clients, &Response::Status(Box::new(status)));
         }
     }
 

@@ -99,9 +99,16 @@ impl Daemon {
         limits::reserve_descriptors(signals.as_fd());
         stderr::start_writer().map_err(system("start the log's thread"))?;
         let (name, netns) = (&config.interface.name, config.interface.netns.as_deref());
-        let mut interface = Interface::open_in(netns, name, config.tuning.offload, inherited)?;
+        let mut interface = Interface::open_in(
+            netns,
+            config.interface.mode,
+            name,
+            config.tuning.offload,
+            inherited,
+        )?;
         let server = Server::bind(name)?;
         interface.record_addresses_in(socket::path(name).with_extension("addresses"));
+        config.interface.mtu = reconcile::mtu(&interface, &config);
 
         let now = Instant::now();
         let events = Mailbox::new().map_err(system("create a mailbox"))?;

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::Daemon;
 use crate::config::Config;
 use crate::fabric::verbs::preflight;
-use crate::host::{self, Changes, Desired, HostAddress, systemd};
+use crate::host::{self, Changes, Desired, HostAddress, Interface, systemd};
 
 /// How often to retry what nothing announces, such as a new RDMA device or a failed repair.
 const INTERVAL: Duration = Duration::from_secs(1);
@@ -44,6 +44,12 @@ impl Reconciler {
     pub fn warnings(&self) -> impl Iterator<Item = &String> {
         self.fault.iter().chain(&self.ibacm)
     }
+}
+
+/// The MTU under `config`: that of its bridge while there is one.
+pub(super) fn mtu(interface: &Interface, config: &Config) -> u16 {
+    let bridge = config.interface.bridge.as_deref();
+    bridge.and_then(|name| interface.bridge_mtu(name)).unwrap_or(config.interface.mtu)
 }
 
 impl Daemon {
@@ -165,6 +171,11 @@ impl Daemon {
                 lane.replace_tun(self.interface.queue()?);
             }
             self.reconciler.needs_queues = false;
+        }
+        let mtu = mtu(&self.interface, self.node.config());
+        if mtu != self.node.config().interface.mtu {
+            log::info!("taking the bridge's MTU, {mtu}");
+            self.node.set_mtu(mtu, Instant::now());
         }
         let outcome = self.interface.apply(&self.desired(self.node.config()));
         self.reconciler.needs_queues = matches!(outcome, Err(host::Error::Deleted(_)));

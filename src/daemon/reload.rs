@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use super::socket::Response;
-use super::{Daemon, complete, forbid_core_files};
+use super::{Daemon, complete, forbid_core_files, reconcile};
 use crate::config::{Config, IPV6_MIN_MTU, Loaded, Snapshot, Tuning};
 use crate::host::systemd;
 
@@ -74,13 +74,20 @@ impl Daemon {
             self.source.reload(sent).map_err(|error| error.to_string())?;
         forbid_core_files(&keys);
         complete(&mut config).map_err(|error| error.to_string())?;
+        if config.interface.mode != self.node.config().interface.mode {
+            return Err("interface.mode cannot change on a reload; restart the daemon".into());
+        }
+        config.interface.mtu = reconcile::mtu(&self.interface, &config);
         let needs_restart = keep_fixed_settings(self.node.config(), &mut config);
         // The kernel's part is the only one that can fail, so it goes first.
         let mut desired = self.desired(&config);
         // A higher MTU waits until the old connections are gone. They would refuse larger packets,
         // and the kernel would remember that for ten minutes.
         let raises_mtu = desired.mtu > self.node.config().interface.mtu;
-        desired.mtu = desired.mtu.min(self.node.config().interface.mtu.max(IPV6_MIN_MTU));
+        // A bridge would take the lower one from its new port.
+        if desired.bridge.is_none() {
+            desired.mtu = desired.mtu.min(self.node.config().interface.mtu.max(IPV6_MIN_MTU));
+        }
         if let Err(error) = self.interface.apply(&desired) {
             self.repair();
             return Err(error.to_string());

@@ -6,7 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use crate::config::{Encrypt, Origin};
+use crate::config::{Encrypt, Mode, Origin};
 use crate::fabric::Settings;
 
 /// Counts by reason. Reasons are `snake_case` words, and later versions may add more.
@@ -20,7 +20,12 @@ pub struct Status {
     pub version: String,
     pub pid: u32,
     pub uptime_seconds: f64,
-    /// The first one is this node's identity.
+    pub mode: Mode,
+    /// The address by which peers know this node.
+    pub identity: Option<IpAddr>,
+    /// The bridge that the interface is to be a port of.
+    pub bridge: Option<String>,
+    /// The first one, if any, is this node's identity.
     pub addresses: Vec<IpNet>,
     /// The floating addresses that this node claims.
     pub floating: Vec<IpAddr>,
@@ -60,7 +65,7 @@ pub struct Status {
     pub cluster: Option<Cluster>,
     /// Dropped packets, with every reason present: `no_route`, `peer_down`, `queue_full`,
     /// `too_big`, `malformed`, `broadcast_off`, `connection_lost`, `foreign_source`, `no_buffer`,
-    /// `tun_refused`, `codel`, `no_listener`, `bad_seal`.
+    /// `tun_refused`, `codel`, `no_listener`, `bad_seal`, `flood_limit`.
     pub drops: Reasons,
     /// For each reason that has occurred, the latest packet whose addresses could be read.
     pub last_drops: BTreeMap<String, DroppedPacket>,
@@ -70,7 +75,7 @@ pub struct Status {
     pub log_drops: u64,
     /// Handshakes refused by either side, with every reason present: `wrong_key`, `missing_key`,
     /// `unknown_endpoint`, `unknown_peer`, `version`, `malformed`, `busy`, `path_mtu`, `duplicate`,
-    /// `missing_feature`, `translated`.
+    /// `missing_feature`, `translated`, `mode`.
     pub refusals: Reasons,
     /// The latest refusal, in words.
     pub last_refusal: Option<String>,
@@ -220,6 +225,9 @@ pub struct Peer {
     pub floating: Vec<IpAddr>,
     /// The multicast groups that it has joined, or null if it gets them all.
     pub groups: Option<Vec<IpAddr>>,
+    /// In Ethernet mode, how many MAC addresses are learnt behind it, and with `--learnt` which.
+    pub learnt_count: u64,
+    pub learnt: Vec<Learnt>,
     /// Its identity, while it is connected.
     pub identity: Option<IpAddr>,
     /// Its version of rctun, while it is connected. Versions without control messages do not say.
@@ -249,6 +257,17 @@ pub struct Peer {
     /// The latest failure, which may be older than the present connections.
     pub last_error: Option<String>,
     pub last_error_seconds: Option<f64>,
+}
+
+/// A MAC address behind a peer.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Learnt {
+    pub mac: String,
+    /// The ids of its tags, the outer first.
+    pub vlans: Vec<u16>,
+    /// Since its entry was last renewed, which its frames do every few seconds.
+    pub age_seconds: f64,
 }
 
 /// The flow queues towards one peer. Their drops are `queue_full` and `codel`.

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::{Instance, Level, Machine, PEERS_SHOWN, Report};
-use crate::config::{Config, Encrypt};
+use crate::config::{Config, Encrypt, Mode};
 use crate::daemon::status::{Peer, Status};
 
 pub(super) fn examine(
@@ -77,6 +77,16 @@ pub(super) fn examine(
     for peer in status.peers.iter().filter(is_plain).take(PEERS_SHOWN) {
         let text = format!("traffic with peer {} is not encrypted", peer.name);
         report.flag(Level::Warning, text, "set encrypt there too, or upgrade it");
+    }
+    let smaller = status.peers.iter().filter(|_| status.mode == Mode::Ethernet);
+    let smaller =
+        smaller.filter_map(|it| Some((&it.name, it.mtu.filter(|&mtu| mtu < status.mtu)?)));
+    for (name, mtu) in smaller.take(PEERS_SHOWN) {
+        let text = format!(
+            "peer {name} has MTU {mtu} and this node {}, so longer frames for it are dropped",
+            status.mtu
+        );
+        report.flag(Level::Warning, text, "give all nodes, or their bridges, the same MTU");
     }
     if let Some(peer) = status.peers.iter().find(|peer| peer.fallback) {
         let text = format!("peer {} has fallen back to TCP", peer.name);

@@ -10,7 +10,7 @@ use super::netlink::PROTOCOL;
 use super::routes::{MAIN_TABLE, Route};
 use super::{Error, HostAddress};
 use crate::config::Config;
-use crate::routing::link_local;
+use crate::routing::{link_local, mac_address};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Desired {
@@ -25,6 +25,9 @@ pub struct Desired {
     pub endpoints: Vec<IpAddr>,
     /// Whether the interface is in another namespace than the underlay, so that nothing can loop.
     pub is_isolated: bool,
+    /// In Ethernet mode, its MAC address, and the bridge that it is to be a port of.
+    pub mac: Option<[u8; 6]>,
+    pub bridge: Option<String>,
 }
 
 impl Desired {
@@ -41,6 +44,8 @@ impl Desired {
             prefixes: allowed.chain(&config.interface.floating).copied().collect(),
             endpoints: endpoints.collect(),
             is_isolated: config.interface.netns.is_some(),
+            mac: config.interface.is_ethernet().then(|| mac_address(config.interface.identity())),
+            bridge: config.interface.bridge.clone(),
         }
     }
 

@@ -19,7 +19,7 @@ pub enum Error {
     )]
     NotPermitted(String),
     #[error(
-        "cannot create {0}: the name belongs to a device that is not a multi-queue TUN; delete \
+        "cannot create {0}: the name belongs to a device that is not a multi-queue TUN, or TAP in Ethernet mode; delete \
          that device, or set another interface.name"
     )]
     NameTaken(String),

@@ -5,11 +5,12 @@ use std::io;
 use netlink_packet_core::Nla;
 use netlink_packet_route::RouteNetlinkMessage as Message;
 use netlink_packet_route::link::{
-    AfSpecInet6, AfSpecUnspec, In6AddrGenMode, InfoData, InfoTun, LinkAttribute, LinkFlags,
-    LinkInfo, LinkLayerType, LinkMessage,
+    AfSpecInet6, AfSpecUnspec, In6AddrGenMode, InfoData, InfoKind, InfoTun, LinkAttribute,
+    LinkFlags, LinkInfo, LinkLayerType, LinkMessage,
 };
 
 use super::netlink::Netlink;
+use crate::config::Mode;
 
 const IFLA_TUN_NUM_QUEUES: u16 = 8;
 const IFLA_TUN_NUM_DISABLED_QUEUES: u16 = 9;
@@ -27,9 +28,15 @@ pub(super) struct Link {
     pub accepts_router_advertisements: bool,
     /// Set by `allmulticast on`, and by a multicast router, which Linux shows since 6.1.
     pub takes_all_multicast: bool,
-    /// For a multi-queue TUN, how many descriptors it has, attached or not.
+    /// For a multi-queue TUN or TAP, how many descriptors it has, attached or not.
     pub descriptors: Option<u32>,
     pub dropped: u64,
+    /// Whether it has Ethernet headers, as a TAP has.
+    pub mode: Mode,
+    pub mac: Vec<u8>,
+    pub is_bridge: bool,
+    /// The index of the bridge that it is a port of.
+    pub controller: Option<u32>,
 }
 
 impl Link {
@@ -54,6 +61,9 @@ impl Link {
         let has_carrier = answer.header.flags.contains(LinkFlags::LowerUp);
         let mut link = Self { index: answer.header.index, up, has_carrier, ..Self::default() };
         link.takes_all_multicast = answer.header.flags.contains(LinkFlags::Allmulti);
+        if answer.header.link_layer_type != LinkLayerType::None {
+            link.mode = Mode::Ethernet;
+        }
         for attribute in answer.attributes {
             match attribute {
                 LinkAttribute::IfName(name) => link.name = name,
@@ -61,10 +71,10 @@ impl Link {
                 LinkAttribute::AllMulticast(users) => link.takes_all_multicast |= users > 0,
                 LinkAttribute::Stats64(stats) => link.dropped = stats.tx_dropped,
                 LinkAttribute::AfSpecUnspec(families) => link.read_ipv6(&families),
-                // A TAP is of the same kind, but has Ethernet headers.
-                LinkAttribute::LinkInfo(info)
-                    if answer.header.link_layer_type == LinkLayerType::None =>
-                {
+                LinkAttribute::Address(mac) => link.mac = mac,
+                LinkAttribute::Controller(index) => link.controller = Some(index),
+                LinkAttribute::LinkInfo(info) => {
+                    link.is_bridge = info.contains(&LinkInfo::Kind(InfoKind::Bridge));
                     link.descriptors = info.iter().find_map(tun_descriptors);
                 }
                 _ => {}
@@ -94,6 +104,10 @@ impl Link {
     pub fn stop_generating_link_local(&self, netlink: &Netlink) -> io::Result<()> {
         let ipv6 = AfSpecUnspec::Inet6(vec![AfSpecInet6::AddrGenMode(In6AddrGenMode::None)]);
         self.set(netlink, LinkAttribute::AfSpecUnspec(vec![ipv6]))
+    }
+
+    pub fn delete(&self, netlink: &Netlink) -> io::Result<()> {
+        netlink.change(Message::DelLink(message(self.index)), 0)
     }
 
     pub fn set_up(&self, netlink: &Netlink) -> io::Result<()> {

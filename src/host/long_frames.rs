@@ -13,6 +13,7 @@ use zerocopy::IntoBytes;
 use super::batch::{BATCH, Batcher};
 use super::tun::write_spans;
 use crate::buffer::{Cursor, MAX_ENTRIES, Span};
+use crate::config::Mode;
 use crate::packet::{HEADERS_LEN, LongHeader, OFFLOAD_LEN};
 
 /// How much longer the long header is.
@@ -32,18 +33,19 @@ pub(super) struct LongFrames {
     /// for an Ethernet header, which a TUN does not have, and correct it as they receive the
     /// packet. Later ones expect the true offset. This is what the kernel last accepted.
     pub(super) shift: u8,
+    mode: Mode,
 }
 
 impl LongFrames {
-    pub fn new() -> Box<Self> {
-        Box::new(Self { headers: Default::default(), heads: [[0; _]; _], shift: 0 })
+    pub fn new(mode: Mode) -> Box<Self> {
+        Box::new(Self { headers: Default::default(), heads: [[0; _]; _], shift: 0, mode })
     }
 
     #[inline]
     pub fn read(&mut self, mut tun: &File, into: &mut [u8]) -> io::Result<usize> {
         let header = &mut self.headers[0];
         match tun.read_vectored(&mut scatter(header, into)) {
-            Ok(len) => Ok(shorten(header, into, len)),
+            Ok(len) => Ok(shorten(header, into, len, self.mode)),
             // The kernel has dropped a tunnel frame that was queued when the offload was turned
             // off. The queue still works.
             Err(error) if is_invalid(&error) => Err(io::ErrorKind::Interrupted.into()),
@@ -54,14 +56,15 @@ impl LongFrames {
     #[inline]
     pub fn write(&mut self, tun: BorrowedFd, frame: &[Span]) -> io::Result<()> {
         let head = &mut self.heads[0];
-        let (parts, is_tunnel) = lengthen(frame, head, self.shift).ok_or(Errno::EINVAL)?;
+        let (parts, is_tunnel) =
+            lengthen(frame, head, self.shift, self.mode).ok_or(Errno::EINVAL)?;
         let outcome = write_spans(tun, &parts);
         drop(parts);
-        if !(is_tunnel && outcome.as_ref().is_err_and(is_invalid)) {
+        if !(is_tunnel && self.mode == Mode::Ip && outcome.as_ref().is_err_and(is_invalid)) {
             return outcome;
         }
         let other = ETHERNET_LEN - self.shift;
-        write_spans(tun, &lengthen(frame, head, other).ok_or(Errno::EINVAL)?.0)?;
+        write_spans(tun, &lengthen(frame, head, other, self.mode).ok_or(Errno::EINVAL)?.0)?;
         self.shift = other;
         Ok(())
     }
@@ -78,8 +81,8 @@ impl LongFrames {
         let mut lists: ArrayVec<_, BATCH> = pairs.map(|(it, into)| scatter(it, into)).collect();
         let tried = batcher.read_scattered(tun, &mut lists, lens);
         drop(lists);
-        for ((header, into), len) in self.headers.iter().zip(into).zip(&mut lens[..tried]) {
-            *len = shorten(header, into, *len);
+        for ((header, into), len) in self.headers.iter_mut().zip(into).zip(&mut lens[..tried]) {
+            *len = shorten(header, into, *len, self.mode);
         }
         tried
     }
@@ -93,7 +96,7 @@ impl LongFrames {
         written: &mut [bool],
     ) -> usize {
         let lists: ArrayVec<_, BATCH> = (frames.iter().zip(&mut self.heads))
-            .map_while(|(frame, head)| lengthen(frame, head, self.shift))
+            .map_while(|(frame, head)| lengthen(frame, head, self.shift, self.mode))
             .map_while(|(parts, is_tunnel)| (!is_tunnel).then_some(parts))
             .collect();
         let frames: ArrayVec<_, BATCH> = lists.iter().map(Parts::as_slice).collect();
@@ -111,14 +114,22 @@ fn scatter<'a>(header: &'a mut LongHeader, into: &'a mut [u8]) -> [IoSliceMut<'a
 }
 
 /// Completes the frame after a read of `len` bytes, and returns its length.
-fn shorten(header: &LongHeader, frame: &mut [u8], len: usize) -> usize {
+fn shorten(header: &mut LongHeader, frame: &mut [u8], len: usize, mode: Mode) -> usize {
+    if mode == Mode::Ethernet {
+        header.count_inserted_tag(frame);
+    }
     frame[..OFFLOAD_LEN].copy_from_slice(&header.shortened());
     len.saturating_sub(EXTRA)
 }
 
 /// What to write in place of `frame`, and whether it is a tunnel frame.
 #[inline]
-fn lengthen<'a>(frame: &[Span<'a>], head: &'a mut Head, shift: u8) -> Option<(Parts<'a>, bool)> {
+fn lengthen<'a>(
+    frame: &[Span<'a>],
+    head: &'a mut Head,
+    shift: u8,
+    mode: Mode,
+) -> Option<(Parts<'a>, bool)> {
     let mut parts = Parts::new();
     // A placeholder for the head, which is filled below.
     parts.push(Span::from(&[][..]));
@@ -136,7 +147,10 @@ fn lengthen<'a>(frame: &[Span<'a>], head: &'a mut Head, shift: u8) -> Option<(Pa
             debug_assert!(split);
         }
     }
-    let header = LongHeader::new(&head[EXTRA..len], shift)?;
+    let header = match mode {
+        Mode::Ip => LongHeader::new(&head[EXTRA..len], shift)?,
+        Mode::Ethernet => LongHeader::for_ethernet(&head[EXTRA..len])?,
+    };
     head[..LongHeader::LEN].copy_from_slice(header.as_bytes());
     parts[0] = head[..len].into();
     Some((parts, header.is_tunnel()))

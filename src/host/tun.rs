@@ -1,16 +1,17 @@
-//! Descriptors of a TUN device, and frames through them.
+//! Descriptors of a TUN or TAP device, and frames through them.
 
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd};
 
 use nix::errno::Errno;
-use tun_rs::DeviceBuilder;
+use tun_rs::{DeviceBuilder, Layer};
 
 use super::Error;
 use super::batch::{Batcher, MIN_BATCH};
 use super::long_frames::LongFrames;
 use crate::buffer::Span;
+use crate::config::Mode;
 use crate::packet::{LongHeader, OFFLOAD_LEN, Offloads};
 
 const CLONE_DEVICE: &str = "/dev/net/tun";
@@ -65,11 +66,11 @@ pub struct TunQueue {
 
 impl TunQueue {
     /// `offloads` are those that the device has been set to.
-    pub(super) fn open(name: &str, offloads: Offloads) -> Result<Self, Error> {
+    pub(super) fn open(name: &str, mode: Mode, offloads: Offloads) -> Result<Self, Error> {
         // The writer comes first, so that the queue number on its packets is the reader's.
-        let writer = Descriptor::open_detached(name)?.0;
-        let reader = Descriptor::open(name)?.0;
-        let long = offloads.contains(Offloads::UDP_TUNNEL).then(LongFrames::new);
+        let writer = Descriptor::open_detached(name, mode)?.0;
+        let reader = Descriptor::open(name, mode)?.0;
+        let long = offloads.contains(Offloads::UDP_TUNNEL).then(|| LongFrames::new(mode));
         Ok(Self { batcher: Batcher::new(reader.as_fd()), reader, writer, long })
     }
 }
@@ -136,10 +137,11 @@ pub(super) struct Descriptor(pub File);
 
 impl Descriptor {
     /// Adds a queue to the device, which is created if need be. This resets its offloads.
-    fn open(name: &str) -> Result<Self, Error> {
+    fn open(name: &str, mode: Mode) -> Result<Self, Error> {
         // tun-rs would try to create a missing node, and its errors do not tell the steps apart.
         File::options().read(true).write(true).open(CLONE_DEVICE).map_err(Error::NoDevice)?;
-        let builder = DeviceBuilder::new().name(name).offload(true).multi_queue(true);
+        let layer = if mode == Mode::Ethernet { Layer::L2 } else { Layer::L3 };
+        let builder = DeviceBuilder::new().name(name).layer(layer).offload(true).multi_queue(true);
         let device = builder.inherit_enable_state().build_sync();
         let device = device.and_then(|device| device.set_nonblocking(true).map(|()| device));
         let device = device.map_err(|cause| Error::of(format!("create {name}"), cause))?;
@@ -148,8 +150,8 @@ impl Descriptor {
     }
 
     /// A descriptor that is given no packets.
-    pub fn open_detached(name: &str) -> Result<Self, Error> {
-        let descriptor = Self::open(name)?;
+    pub fn open_detached(name: &str, mode: Mode) -> Result<Self, Error> {
+        let descriptor = Self::open(name, mode)?;
         let mut request = empty_request();
         request.ifr_ifru.ifru_flags = libc::IFF_DETACH_QUEUE.try_into().expect("a 16-bit flag");
         // SAFETY: TUNSETQUEUE reads one ifreq.

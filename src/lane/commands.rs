@@ -40,7 +40,13 @@ impl<T: Tun> Lane<T> {
     fn run_command(&mut self, command: Command, now: Instant) {
         let connections = &mut self.connections;
         match command {
+            Command::Ethernet(learner) => {
+                self.counters.is_ethernet.set(1);
+                self.router.learner = Some(learner);
+            }
+            Command::ReadSightings => {}
             Command::AddPeer(id, counters) => {
+                self.router.learner.iter_mut().for_each(|learner| learner.add_peer(id));
                 connections.peers.insert(id, Peer::new(counters, now + GRACE));
             }
             Command::RemovePeer(id) => {
@@ -74,6 +80,7 @@ impl<T: Tun> Lane<T> {
                 let conn = &mut connections.conns[index];
                 let mut nudges = std::mem::take(&mut conn.early_nudges);
                 conn.seal = seal;
+                conn.data_kind = terms.data_kind();
                 if let Some(seal) = &mut conn.seal
                     && let Err(violation) =
                         nudges.iter_mut().try_for_each(|it| seal.open(it).map(drop))

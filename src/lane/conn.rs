@@ -69,6 +69,8 @@ pub(super) struct Conn {
     pub number: usize,
     pub usage: Use,
     pub session: Option<Session>,
+    /// The kind of the messages that carry its frames. Set together with `session`.
+    pub data_kind: Kind,
     /// Set together with `session`, if the connection is encrypted.
     pub seal: Option<Box<Seal>>,
     /// The nudges that came before `session`, whole. If they are sealed, they are opened then.
@@ -120,6 +122,7 @@ impl Conn {
             number: new.number,
             usage: Use::NeedsMemory,
             session: None,
+            data_kind: Kind::Data,
             seal: None,
             early_nudges: Vec::new(),
             has_heard: false,
@@ -159,7 +162,7 @@ impl Conn {
             && (self.flight.take_checkpoint(now) || may_probe && self.flight.take_probe(now));
         let receipts = self.receipts.as_mut().map_or(0, Receipts::take_owed);
         let could_use_more = match kind {
-            Kind::Data | Kind::Placed => self.flight.room() == Room::Any,
+            Kind::Data | Kind::Ethernet | Kind::Placed => self.flight.room() == Room::Any,
             _ => receipts > 0,
         };
         self.credits.spend(kind, could_use_more).with_receipts(wants_receipt, receipts)

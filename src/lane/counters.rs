@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use super::example::Example;
+use crate::packet::link_len_before_ip;
 
 /// A number with one writer, so that adding needs no locked instruction.
 #[derive(Debug, Default)]
@@ -62,11 +63,13 @@ pub enum Reason {
     NoListener,
     /// A message that failed its tag. It counts once, since its packets cannot be known.
     BadSeal,
+    /// In Ethernet mode, its sender has flooded more frames than it may.
+    FloodLimit,
 }
 
 impl Reason {
     /// The names in `status`, in the order of the variants.
-    pub const NAMES: [&str; 13] = [
+    pub const NAMES: [&str; 14] = [
         "no_route",
         "peer_down",
         "queue_full",
@@ -80,6 +83,7 @@ impl Reason {
         "codel",
         "no_listener",
         "bad_seal",
+        "flood_limit",
     ];
 }
 
@@ -149,6 +153,8 @@ pub struct LaneCounters {
     pub tun_failed: Counter,
     /// A working lane turns at least once a second, which the watchdog relies on.
     pub turns: Counter,
+    /// One if the lane carries Ethernet frames.
+    pub(super) is_ethernet: Counter,
 }
 
 impl LaneCounters {
@@ -162,7 +168,18 @@ impl LaneCounters {
     #[cold]
     pub(super) fn dropped_frame(&self, peer: Option<&PeerCounters>, reason: Reason, start: &[u8]) {
         self.dropped(peer, reason, 1);
-        self.examples[reason as usize].set(start);
+        self.keep_example(reason, start);
+    }
+
+    pub(super) fn keep_example(&self, reason: Reason, start: &[u8]) {
+        if let Some(skip) = self.link_len(start) {
+            self.examples[reason as usize].set(&start[skip..]);
+        }
+    }
+
+    /// The length of the header in front of a frame's IP packet, if it has such a packet.
+    pub(super) fn link_len(&self, start: &[u8]) -> Option<usize> {
+        if self.is_ethernet.get() == 0 { Some(0) } else { link_len_before_ip(start) }
     }
 
     pub(super) fn sent(&self, peer: &PeerCounters, load: Load, written: bool) {

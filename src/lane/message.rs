@@ -7,6 +7,7 @@
 use std::sync::Arc;
 
 use super::counters::{ConnCounters, DeviceCounters, PeerCounters};
+use super::learner::Learner;
 use crate::fabric::{
     Capacity, Chunk, ConnId, Destroyed, Detached, DeviceId, DeviceQueues, Failed, QueuePair,
     Registration, WritableChunk,
@@ -46,6 +47,10 @@ pub struct ConnKey(pub Via, pub ConnId);
 pub struct DeviceKey(pub Via, pub DeviceId, pub usize);
 
 pub enum Command {
+    /// Carry Ethernet frames. It comes first, or never.
+    Ethernet(Box<Learner>),
+    /// Wakes the lane, whose next turn reads what the others have learnt.
+    ReadSightings,
     /// Comes before any route or connection of the peer.
     AddPeer(PeerId, Arc<PeerCounters>),
     /// Comes after the peer's routes have been removed and its connections detached.
@@ -99,6 +104,8 @@ pub struct NewConn {
 
 /// Destroying a verbs object is slow, so each comes back in an event for the control thread to do it.
 pub enum Event {
+    /// Wakes the control thread, whose next turn reads what the lanes have learnt.
+    Sightings,
     /// A packet waits for this peer. It is repeated only after that wait or a connection has ended.
     Wanted(PeerId),
     Attached(ConnKey),

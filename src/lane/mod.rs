@@ -11,6 +11,7 @@ mod deadlines;
 mod demand;
 mod device;
 mod example;
+pub mod learner;
 pub mod message;
 mod peer;
 mod ring;
@@ -113,6 +114,9 @@ impl<T: Tun> Lane<T> {
     fn work(&mut self, now: Instant, read_tun: bool) -> bool {
         self.cut_short = false;
         let had_commands = self.run_commands(now);
+        if let Some(learner) = &mut self.router.learner {
+            learner.maintain(now);
+        }
         // Completions come before timers. If this thread was paused, they show that the peers were
         // not silent meanwhile.
         let completed = self.poll_devices(now);

@@ -64,8 +64,8 @@ impl RemoteRing {
     }
 
     /// The kind for the header of `message`, if it is one to write.
-    pub fn kind_for(&self, message: &Message) -> Option<Kind> {
-        let kind = if self.immediate { Kind::Data } else { Kind::Placed };
+    pub fn kind_for(&self, message: &Message, data_kind: Kind) -> Option<Kind> {
+        let kind = if self.immediate { data_kind } else { Kind::Placed };
         (message.len >= SHORTEST && !message.shared).then_some(kind)
     }
 

@@ -14,7 +14,7 @@ use super::noise::{self, Binding, Offer};
 use super::refusal::Refusal;
 use super::seal::{Cipher, SessionKeys};
 use super::timers::MIN_KEEPALIVE;
-use super::wire::{MAX_CONNECTIONS, MAX_WINDOW, MIN_WINDOW};
+use super::wire::{Kind, MAX_CONNECTIONS, MAX_WINDOW, MIN_WINDOW};
 use crate::config::{Key, MAX_KEYS};
 use crate::packet::Offloads;
 
@@ -43,6 +43,8 @@ bitflags::bitflags! {
         const ENCRYPTION = 1 << 15;
         /// Its processor has instructions for AES-GCM.
         const AES = 1 << 16;
+        /// It carries Ethernet frames, and not IP packets. Both sides must set this alike.
+        const ETHERNET = 1 << 17;
     }
 }
 
@@ -115,6 +117,11 @@ struct WireTerms {
 }
 
 impl Terms {
+    /// The kind of the messages that carry frames.
+    pub fn data_kind(&self) -> Kind {
+        if self.features.contains(Features::ETHERNET) { Kind::Ethernet } else { Kind::Data }
+    }
+
     /// The peer's terms, reduced to what ours allow too.
     fn agree(&self, peer: &WireTerms) -> Result<Self, Refusal> {
         let (features, credits) = (peer.features.get(), u32::from(peer.credits.get()));
@@ -122,6 +129,10 @@ impl Terms {
         let valid = peer.mtu.get() >= MIN_MTU
             && (MIN_WINDOW..=MAX_WINDOW).contains(&credits)
             && (1..=MAX_CONNECTIONS).contains(&peer.connections.into());
+        let is_ethernet = self.features.contains(Features::ETHERNET);
+        if is_ethernet != (features & Features::ETHERNET.bits() != 0) {
+            return Err(Refusal::Mode { is_ethernet });
+        }
         let mut shared = self.features & Features::from_bits_truncate(features);
         if shared.contains(Features::ENCRYPTION) {
             // A ring's message could change after its tag was checked, and a copy forfeits the gain.

@@ -46,6 +46,13 @@ pub enum Refusal {
         super::names(*.0).join(", ")
     )]
     MissingFeature(Features),
+    /// `is_ethernet` is this node's mode.
+    #[error(
+        "different modes: {} has mode = \"ethernet\", and {} carries IP; give both the same mode",
+        if *.is_ethernet { "this node" } else { "the peer" },
+        if *.is_ethernet { "the peer" } else { "this node" }
+    )]
+    Mode { is_ethernet: bool },
     #[error(
         "unknown peer: the node that answers there is {0}; correct the endpoint or allowed-ips"
     )]
@@ -66,7 +73,7 @@ pub enum Refusal {
 
 impl Refusal {
     /// The names that `status` counts refusals under.
-    pub const COUNTED: [&str; 11] = [
+    pub const COUNTED: [&str; 12] = [
         "wrong_key",
         "missing_key",
         "unknown_endpoint",
@@ -78,6 +85,7 @@ impl Refusal {
         "duplicate",
         "missing_feature",
         "translated",
+        "mode",
     ];
 
     fn code(self) -> u8 {
@@ -94,6 +102,7 @@ impl Refusal {
             Self::Duplicate { .. } => 9,
             Self::MissingFeature(_) => 10,
             Self::Translated { .. } => 11,
+            Self::Mode { .. } => 12,
         }
     }
 

@@ -53,6 +53,8 @@ pub enum Kind {
     Placed = 5,
     /// [`Record`](super::control::Record)s, for a peer that has that feature.
     Control = 6,
+    /// As `Data`, with Ethernet frames. A connection carries one of the two.
+    Ethernet = 7,
 }
 
 /// The start of every message.
@@ -96,10 +98,18 @@ impl Header {
     }
 
     pub fn kind(&self) -> Result<Kind, Violation> {
-        [Kind::Data, Kind::Credit, Kind::Confirm, Kind::Ring, Kind::Placed, Kind::Control]
-            .into_iter()
-            .find(|&kind| kind as u8 == self.kind)
-            .ok_or(Violation::UnknownKind(self.kind))
+        [
+            Kind::Data,
+            Kind::Credit,
+            Kind::Confirm,
+            Kind::Ring,
+            Kind::Placed,
+            Kind::Control,
+            Kind::Ethernet,
+        ]
+        .into_iter()
+        .find(|&kind| kind as u8 == self.kind)
+        .ok_or(Violation::UnknownKind(self.kind))
     }
 
     pub fn grant(&self) -> Option<u16> {
@@ -172,6 +182,7 @@ mod tests {
         assert_eq!(header(Kind::Confirm, Some(4), false), [3, 1, 4, 0]);
         assert_eq!(header(Kind::Ring, Some(6), false), [4, 1, 6, 0]);
         assert_eq!(header(Kind::Control, Some(7), false), [6, 1, 7, 0]);
+        assert_eq!(header(Kind::Ethernet, None, false), [7, 0, 0, 0]);
         let receipts = Header::new(Kind::Credit, Some(5), false).with_receipts(true, 6);
         assert_eq!(receipts.as_bytes(), [2, 0b11_0101, 5, 0]);
         assert_eq!((receipts.wants_receipt(), receipts.receipts()), (true, 6));
@@ -192,8 +203,8 @@ mod tests {
             (header.kind(), header.grant(), header.wants_credit()),
             (Ok(Kind::Credit), Some(5), false)
         );
-        let header: Header = read(&mut cursor(&[7, 0, 0, 0])).unwrap();
-        assert_eq!(header.kind(), Err(Violation::UnknownKind(7)));
+        let header: Header = read(&mut cursor(&[8, 0, 0, 0])).unwrap();
+        assert_eq!(header.kind(), Err(Violation::UnknownKind(8)));
     }
 
     #[test]

@@ -1,8 +1,9 @@
 //! What to do with a frame for a peer that has a smaller MTU, or fewer offloads.
 
 use super::fragments::Fragments;
+use super::offload::plain_frame;
 use super::segments::{Segments, Transport};
-use super::{Frame, Handling, Malformed, Offloads};
+use super::{Frame, Handling, Malformed, OFFLOAD_LEN, Offloads, ip};
 
 /// The most segments that a frame from a peer is cut into, since each takes a system call. Linux
 /// stays below this at the smallest segment size that it accepts for TCP with timestamps.
@@ -23,22 +24,55 @@ pub enum Fit<'a> {
 
 /// The frames that replace one frame. None is longer than the original.
 #[derive(Debug)]
-pub struct Pieces<'a>(Kind<'a>);
+pub struct Pieces<'a> {
+    kind: Kind<'a>,
+    /// The Ethernet header that each gets. Empty in IP mode.
+    link: &'a [u8],
+}
 
 #[derive(Debug)]
 enum Kind<'a> {
     Segments(Segments<'a>),
     Fragments(Fragments<'a>),
+    /// A payload until it is written, and where its unfinished checksum starts and lies.
+    Finished(Option<&'a [u8]>, Option<(usize, usize)>),
 }
 
-impl Pieces<'_> {
+impl<'a> Pieces<'a> {
+    fn new(kind: Kind<'a>) -> Self {
+        Self { kind, link: &[] }
+    }
+
+    /// One piece: `payload`, with its checksum finished.
+    pub(super) fn finished(payload: &'a [u8], checksum: Option<(usize, usize)>) -> Self {
+        Self::new(Kind::Finished(Some(payload), checksum))
+    }
+
+    pub(super) fn behind(self, link: &'a [u8]) -> Self {
+        Self { link, ..self }
+    }
+
     /// Writes the next frame to `out` and returns its length. `None` means that there is no more, or
     /// that `out` is too short and the call may be repeated. The original frame's length is enough.
     pub fn next(&mut self, out: &mut [u8]) -> Option<usize> {
-        match &mut self.0 {
-            Kind::Segments(segments) => segments.next(out),
-            Kind::Fragments(fragments) => fragments.next(out),
+        let rest = out.get_mut(self.link.len()..)?;
+        let len = match &mut self.kind {
+            Kind::Segments(segments) => segments.next(rest)?,
+            Kind::Fragments(fragments) => fragments.next(rest)?,
+            Kind::Finished(payload, checksum) => {
+                let copy = plain_frame(rest, (*payload)?.len())?;
+                copy.copy_from_slice(payload.take()?);
+                if let Some((start, field)) = *checksum {
+                    let sum = ip::transport_checksum(&copy[start..]);
+                    ip::set_word(copy, field, sum);
+                }
+                OFFLOAD_LEN + copy.len()
+            }
+        };
+        if !self.link.is_empty() {
+            plain_frame(out, self.link.len())?.copy_from_slice(self.link);
         }
+        Some(self.link.len() + len)
     }
 }
 
@@ -57,13 +91,18 @@ impl<'a> Frame<'a> {
     /// The pieces of a frame from a peer, for a TUN that is not given it whole.
     pub fn received_pieces(&self) -> Result<Pieces<'a>, Malformed> {
         if !self.offload.is_segmented() {
-            return Ok(Pieces(Kind::Fragments(Fragments::new(self, usize::MAX)?)));
+            return Ok(Pieces::new(Kind::Fragments(Fragments::new(self, usize::MAX)?)));
         }
         let transport = Transport::find(self)?;
         if transport.segments(self) > MAX_RECEIVED_SEGMENTS {
             return Err(Malformed);
         }
-        Ok(Pieces(Kind::Segments(Segments::new(self, transport)?)))
+        Ok(Pieces::new(Kind::Segments(Segments::new(self, transport)?)))
+    }
+
+    /// The packets of a segmented frame.
+    pub(super) fn segments(&self) -> Result<Pieces<'a>, Malformed> {
+        Ok(Pieces::new(Kind::Segments(Segments::new(self, Transport::find(self)?)?)))
     }
 
     fn cut(&self, mtu: usize, accepted: bool) -> Result<Fit<'a>, Malformed> {
@@ -72,7 +111,7 @@ impl<'a> Frame<'a> {
             if too_big(self.packet.len()) {
                 return Ok(Fit::TooBig);
             }
-            return Ok(Fit::Pieces(Pieces(Kind::Fragments(Fragments::new(self, mtu)?))));
+            return Ok(Fit::Pieces(Pieces::new(Kind::Fragments(Fragments::new(self, mtu)?))));
         }
         // A TUN takes packets beyond its MTU, so long segments that may be fragmented go as they
         // are, and are fragmented by whichever host has to.
@@ -82,7 +121,7 @@ impl<'a> Frame<'a> {
         } else if accepted {
             Fit::Whole
         } else {
-            Fit::Pieces(Pieces(Kind::Segments(Segments::new(self, transport)?)))
+            Fit::Pieces(Pieces::new(Kind::Segments(Segments::new(self, transport)?)))
         })
     }
 }
@@ -91,8 +130,8 @@ impl<'a> Frame<'a> {
 mod tests {
     use proptest::prelude::*;
 
+    use super::super::icmp;
     use super::super::samples::{self, Sample, Wrapping};
-    use super::super::{OFFLOAD_LEN, icmp};
     use super::*;
 
     fn fit(frame: &[u8], mtu: u16, offloads: Offloads) -> Fit<'_> {

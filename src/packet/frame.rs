@@ -28,7 +28,7 @@ pub enum Handling {
 /// A frame whose offload header and IP header agree with each other and with its length.
 #[derive(Clone, Copy, Debug)]
 pub struct Frame<'a> {
-    bytes: &'a [u8],
+    pub(super) bytes: &'a [u8],
     pub(super) offload: &'a offload::Header,
     pub(super) ip: ip::Header<'a>,
     pub(super) packet: &'a [u8],

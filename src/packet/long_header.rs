@@ -3,7 +3,7 @@
 use zerocopy::little_endian::U16;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
-use super::{OFFLOAD_LEN, ip, offload};
+use super::{OFFLOAD_LEN, ip, link_len_before_ip, offload};
 
 /// `struct virtio_net_hdr_v1_hash_tunnel`.
 #[repr(C)]
@@ -33,6 +33,30 @@ impl LongHeader {
         Some(header)
     }
 
+    /// The header for the Ethernet frame that begins with `start`.
+    #[inline]
+    pub fn for_ethernet(start: &[u8]) -> Option<Self> {
+        let (short, _) = offload::Header::read_from_prefix(start).ok()?;
+        let mut header = Self { short, ..Self::default() };
+        if header.is_tunnel() {
+            header.outer_transport = transport_on_ethernet(start)?.into();
+            header.inner_network = header.short.hdr_len;
+        }
+        Some(header)
+    }
+
+    /// A TAP may insert a VLAN tag as it is read, and leave that out of a tunnel frame's two
+    /// offsets. The true place of the outer UDP header in `frame` shows whether it has.
+    #[inline]
+    pub fn count_inserted_tag(&mut self, frame: &[u8]) {
+        const TAG_LEN: u16 = 4;
+        if self.is_tunnel()
+            && transport_on_ethernet(frame) == self.outer_transport.get().checked_add(TAG_LEN)
+        {
+            self.inner_network = self.inner_network.get().saturating_add(TAG_LEN).into();
+        }
+    }
+
     #[inline]
     pub fn is_tunnel(&self) -> bool {
         self.short.is_tunnel()
@@ -44,6 +68,12 @@ impl LongHeader {
         let hdr_len = if self.is_tunnel() { self.inner_network } else { self.short.hdr_len };
         zerocopy::transmute!(offload::Header { hdr_len, ..self.short })
     }
+}
+
+/// The offset of what follows the IP header of an Ethernet frame.
+fn transport_on_ethernet(start: &[u8]) -> Option<u16> {
+    let link_len = link_len_before_ip(start)?;
+    (link_len + ip::Header::read(&start[OFFLOAD_LEN + link_len..])?.len()).try_into().ok()
 }
 
 #[cfg(test)]

@@ -1,8 +1,10 @@
 //! IP packets as the TUN gives and takes them. No I/O, and no allocation per packet.
 //!
 //! A *frame* is a little-endian virtio-net header of [`OFFLOAD_LEN`] bytes, then an IP packet.
+//! In Ethernet mode it is an [`EthernetFrame`].
 
 mod ecn;
+mod ethernet;
 mod fit;
 mod fragments;
 mod frame;
@@ -16,6 +18,7 @@ mod segments;
 mod tunnel;
 
 pub use ecn::mark_congestion;
+pub use ethernet::{EthernetFrame, Station, link_len_before_ip};
 pub use fit::{Fit, Pieces};
 pub use frame::{Frame, HEADERS_LEN, Handling, addresses, check_received};
 pub use long_header::LongHeader;

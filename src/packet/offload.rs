@@ -97,6 +97,28 @@ impl Header {
         Ok(segmentation | tunnel | Offloads::CHECKSUM)
     }
 
+    /// The same for a frame that is not segmented, and whose `len` bytes need not be IP.
+    #[inline]
+    pub fn needs_unsegmented(&self, len: usize) -> Result<Offloads, Malformed> {
+        match self.checksum() {
+            _ if self.flags & !(NEEDS_CHECKSUM | CHECKSUM_VALID) != 0 => Err(Malformed),
+            None => Ok(Offloads::NONE),
+            Some((_, field)) if field + 2 <= len => Ok(Offloads::CHECKSUM),
+            Some(_) => Err(Malformed),
+        }
+    }
+
+    /// Makes the offsets count from behind a header of `len` bytes, which holds no checksum.
+    #[inline]
+    pub fn skip(&mut self, len: usize) -> Result<(), Malformed> {
+        let len = u16::try_from(len).map_err(|_| Malformed)?;
+        self.hdr_len = self.hdr_len.get().saturating_sub(len).into();
+        if self.checksum().is_some() {
+            self.csum_start = self.csum_start.get().checked_sub(len).ok_or(Malformed)?.into();
+        }
+        Ok(())
+    }
+
     #[inline]
     fn segmentation(&self) -> u8 {
         self.gso_type & !(GSO_ECN | GSO_TUNNEL)

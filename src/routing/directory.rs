@@ -42,6 +42,13 @@ pub fn link_local(identity: IpAddr) -> Ipv6Addr {
     octets.into()
 }
 
+/// The MAC address of the node with this identity, in Ethernet mode. A bridge takes the lowest
+/// address of its ports, so this one starts with the highest byte that a local address can have.
+pub fn mac_address(identity: IpAddr) -> [u8; 6] {
+    let [.., a, b, c, d, e] = link_local(identity).octets();
+    [0xfe, a, b, c, d, e]
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -53,5 +60,6 @@ mod tests {
             derived.map(|address| address.to_string()),
             ["fe80::48bc:34bd:4d02:f534", "fe80::6748:ea4d:355b:301d"]
         );
+        assert_eq!(mac_address([198, 51, 100, 1].into()), [0xfe, 0xbd, 0x4d, 0x02, 0xf5, 0x34]);
     }
 }

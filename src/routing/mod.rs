@@ -3,6 +3,8 @@
 //! The control thread has the [`Directory`], and each lane its own [`Forwarding`]. Both are kept up
 //! to date by the same [`Change`]s. Those come from the config, from the [`Mirror`] of the kernel's
 //! routes, and from what peers announce.
+//!
+//! In Ethernet mode [`Stations`] takes the place of `Forwarding`, and is kept up to date by [`Sighting`]s.
 
 mod directory;
 mod floating;
@@ -11,12 +13,13 @@ mod groups;
 mod mirror;
 mod next_hops;
 mod source_policy;
+mod stations;
 mod table;
 
 use std::net::{IpAddr, Ipv6Addr};
 use std::sync::Arc;
 
-pub use directory::{Directory, link_local};
+pub use directory::{Directory, link_local, mac_address};
 pub use floating::{Floating, FloatingClaim};
 pub use forwarding::{Forwarding, Target};
 pub use groups::is_control_group;
@@ -24,6 +27,7 @@ use ipnet::IpNet;
 pub use mirror::{KernelRoute, Mirror, Object, Place};
 pub use next_hops::{Gateway, NextHop};
 pub use source_policy::SourcePolicy;
+pub use stations::{AGE_LIMIT, MAX_STATIONS, Sighting, Stations};
 
 slotmap::new_key_type! {
     /// A peer. It carries a generation, so the id of a removed peer never names a later one.

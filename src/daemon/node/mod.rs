@@ -7,6 +7,7 @@
 mod announce;
 mod connector;
 mod devices;
+mod learnt;
 mod listen;
 mod log;
 mod members;
@@ -23,6 +24,7 @@ use std::time::Instant;
 use self::connector::{Connector, Context};
 use self::devices::Devices;
 pub use self::devices::Fabrics;
+use self::learnt::Learnt;
 use self::listen::Listeners;
 use self::members::Members;
 use self::peers::PeerTable;
@@ -72,6 +74,8 @@ pub struct Node {
     members: Members,
     connector: Connector,
     devices: Devices,
+    /// Only in Ethernet mode.
+    learnt: Option<Learnt>,
 }
 
 impl Node {
@@ -83,6 +87,10 @@ impl Node {
         let mut node = Self {
             config: Config { peers: Vec::new(), ..config.clone() },
             started: now,
+            learnt: config
+                .interface
+                .is_ethernet()
+                .then(|| Learnt::new(&lanes, &events.sender(), now)),
             events,
             listeners: Listeners::default(),
             peers: PeerTable::new(lanes.clone()),
@@ -110,7 +118,7 @@ impl Node {
         (members, connector, Context { config, lanes, listeners, peers, devices, now })
     }
 
-    /// Applies all of `config`, whose name and tuning must be those that the node has. A
+    /// Applies all of `config`, whose name, mode and tuning must be those that the node has. A
     /// connection ends only if the new config would not have made it. Listeners follow at the next
     /// [`Self::listen`].
     pub fn reconfigure(&mut self, config: Config, keys: Vec<Key>, now: Instant) {
@@ -141,6 +149,13 @@ impl Node {
         connector.follow_encrypt(cx);
     }
 
+    /// Changes only the MTU, as when the bridge's has changed.
+    pub fn set_mtu(&mut self, mtu: u16, now: Instant) {
+        let mut config = self.config.clone();
+        config.interface.mtu = mtu;
+        self.reconfigure(config, self.connector.keys.clone(), now);
+    }
+
     /// The descriptors that become readable when a turn is due.
     pub fn fds(&self) -> [BorrowedFd<'_>; 4] {
         let Fabrics { rdma, tcp, manual } = &self.devices.fabrics;
@@ -169,6 +184,7 @@ impl Node {
                 busy = true;
             }
         }
+        self.learnt.iter_mut().for_each(|learnt| learnt.poll(&self.peers, now));
         if std::mem::take(&mut self.connector.own.has_changed) {
             self.announce_membership(now);
         }
@@ -179,6 +195,7 @@ impl Node {
     fn lane_event(&mut self, event: Event, now: Instant) {
         let (connector, cx) = &mut self.connector(now);
         match event {
+            Event::Sightings => {}
             Event::Wanted(id) => connector.wanted(cx, id),
             Event::Attached(key) => connector.receives_posted(cx, key),
             Event::Heard(key) => connector.advance(cx, key, Input::Heard),

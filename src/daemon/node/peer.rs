@@ -46,6 +46,8 @@ struct Addresses {
 /// What a peer has if it stands for a member of the cluster.
 pub(super) struct MemberState {
     pub is_alive: bool,
+    /// Whether it is called without waiting for a packet, as in Ethernet mode.
+    pub stays_connected: bool,
     /// Its run and all of its underlay addresses, which tell it from another node with its identity.
     pub run: u64,
     pub endpoints: Vec<IpAddr>,
@@ -67,6 +69,7 @@ impl MemberState {
         let floating = BTreeMap::from_iter(member.floating.iter().copied());
         Self {
             is_alive,
+            stays_connected: false,
             run: member.run,
             endpoints: member.endpoints.clone(),
             floating: floating
@@ -82,6 +85,11 @@ impl MemberState {
             wanted_until: None,
             quiet: None,
         }
+    }
+
+    /// Whether it is to be called while it has no connection.
+    pub fn is_wanted(&self) -> bool {
+        self.wanted_until.is_some() || self.stays_connected && self.is_alive
     }
 }
 

@@ -52,6 +52,10 @@ impl PeerTable {
         self.peers.keys()
     }
 
+    pub fn get(&self, id: PeerId) -> Option<&Peer> {
+        self.peers.get(id)
+    }
+
     pub fn get_mut(&mut self, id: PeerId) -> Option<&mut Peer> {
         self.peers.get_mut(id)
     }

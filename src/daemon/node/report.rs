@@ -1,6 +1,6 @@
 //! A node's state and its lanes' counters, gathered into a [`Status`].
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
 
 use super::Node;
@@ -36,8 +36,20 @@ fn drops<'a>(counters: impl Iterator<Item = &'a PeerCounters> + Clone) -> Reason
 impl Node {
     /// All of the status but what concerns the host and the files.
     pub fn status(&self, now: Instant) -> Status {
+        self.report(HashMap::new(), now)
+    }
+
+    pub(super) fn report(
+        &self,
+        mut learnt: HashMap<PeerId, Vec<status::Learnt>>,
+        now: Instant,
+    ) -> Status {
         let interface = &self.config.interface;
-        let mut peers: Vec<_> = self.peers.ids().map(|id| self.peer_status(id, now)).collect();
+        let peer = |id| status::Peer {
+            learnt: learnt.remove(&id).unwrap_or_default(),
+            ..self.peer_status(id, now)
+        };
+        let mut peers: Vec<_> = self.peers.ids().map(peer).collect();
         peers.sort_by(|a, b| a.name.cmp(&b.name));
         let mut status = Status {
             interface: interface.name.clone(),
@@ -46,6 +58,9 @@ impl Node {
             uptime_seconds: (now - self.started).as_secs_f64(),
             addresses: interface.addresses.clone(),
             mtu: interface.mtu,
+            mode: interface.mode,
+            identity: Some(interface.identity()),
+            bridge: interface.bridge.clone(),
             offloads: names(self.connector.offloads),
             authenticated: !self.connector.keys.is_empty(),
             encrypt: interface.encrypt,
@@ -69,6 +84,7 @@ impl Node {
             let text = "bulk = \"write\" is off on encrypted connections; remove it from [tuning]";
             status.warnings.push(text.into());
         }
+        status.warnings.extend(self.learnt.iter().flat_map(|it| it.warnings(&self.peers)));
         self.report_announcements(&mut status);
         self.report_cluster(&mut status, now);
         status
@@ -172,6 +188,8 @@ impl Node {
             problems: peer.problems(now).into_iter().chain(self.peers.refused_claims(id)).collect(),
             connections,
             connects: peer.connects,
+            learnt_count: self.learnt.as_ref().map_or(0, |it| it.count(id)),
+            learnt: Vec::new(),
             traffic: traffic(counters),
             queue: self.queue_status(peer),
             drops,

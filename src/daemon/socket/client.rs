@@ -33,8 +33,16 @@ pub fn status(interface: &str) -> Result<Status, Error> {
     status_within(&path(interface), STATUS_TIMEOUT)
 }
 
+pub fn status_with_learnt(interface: &str) -> Result<Status, Error> {
+    ask_for_status(&path(interface), &Request::Learnt, STATUS_TIMEOUT)
+}
+
 pub fn status_within(path: &Path, timeout: Duration) -> Result<Status, Error> {
-    let problem = match ask(path, &Request::Status, timeout)? {
+    ask_for_status(path, &Request::Status, timeout)
+}
+
+fn ask_for_status(path: &Path, request: &Request, timeout: Duration) -> Result<Status, Error> {
+    let problem = match ask(path, request, timeout)? {
         Response::Status(status) => return Ok(*status),
         Response::Failed { error } => error,
         _ => "it answered something else".to_owned(),

@@ -15,7 +15,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::client::{ask, interfaces, status, status_within};
+pub use self::client::{ask, interfaces, status, status_with_learnt, status_within};
 pub use self::server::{ClientId, Server};
 use super::status::Status;
 use crate::config::Snapshot;
@@ -30,6 +30,8 @@ pub const RELOAD_TIMEOUT: Duration = Duration::from_secs(30);
 #[serde(tag = "request", rename_all = "snake_case")]
 pub enum Request {
     Status,
+    /// The status, with each peer's learnt addresses.
+    Learnt,
     /// Only from root and the daemon's own user.
     Reload {
         /// The files as the sender read them. If absent, the daemon reads them itself.

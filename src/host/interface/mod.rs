@@ -1,6 +1,7 @@
 //! The TUN interface: making it, keeping it, and bringing it to the desired state.
 
 mod addresses;
+mod bridge;
 mod routes;
 
 use std::borrow::Cow;
@@ -12,7 +13,7 @@ use std::time::{Duration, Instant};
 use std::{fs, io};
 
 use ipnet::IpNet;
-use netlink_packet_route::link::LinkAttribute::Mtu;
+use netlink_packet_route::link::LinkAttribute::{Address, Mtu};
 
 use super::desired::Owner;
 use super::links::Link;
@@ -22,6 +23,7 @@ use super::netlink::Netlink;
 use super::routes::Route;
 use super::tun::Descriptor;
 use super::{Changes, Desired, Error, HostAddress, TunQueue, Watcher, monitor, underlay};
+use crate::config::Mode;
 use crate::packet::Offloads;
 
 /// The most prefixes that a message lists, and the most overlaps that get a warning.
@@ -37,6 +39,9 @@ const RELEASE_TIMEOUT: Duration = Duration::from_secs(1);
 #[derive(Debug)]
 pub struct Interface {
     name: String,
+    mode: Mode,
+    /// The index of the bridge that [`apply`](Self::apply) last joined.
+    joined: Option<u32>,
     owner: Owner,
     keeper: Descriptor,
     offloads: Offloads,
@@ -72,12 +77,13 @@ impl Interface {
     /// Creates the device, or takes it over. An `inherited` descriptor of another device, or of a
     /// deleted one, is closed.
     pub fn open(name: &str, offload: bool, inherited: Option<OwnedFd>) -> Result<Self, Error> {
-        Self::open_in(None, name, offload, inherited)
+        Self::open_in(None, Mode::Ip, name, offload, inherited)
     }
 
-    /// The same in the network namespace at `netns`.
+    /// The same in the network namespace at `netns`, and for either mode.
     pub fn open_in(
         netns: Option<&Path>,
+        mode: Mode,
         name: &str,
         offload: bool,
         inherited: Option<OwnedFd>,
@@ -85,10 +91,17 @@ impl Interface {
         let namespace = netns.map(Namespace::open).transpose()?;
         let [netlink, monitor] = within(namespace.as_ref(), sockets)?;
         // An earlier process may have had the device in another namespace.
-        let is_here = find(&netlink, name)?.is_some();
-        let inherited = inherited.and_then(|fd| Descriptor::adopt(fd, name)).filter(|_| is_here);
+        let here = find(&netlink, name)?;
+        let mut inherited =
+            inherited.and_then(|fd| Descriptor::adopt(fd, name)).filter(|_| here.is_some());
+        // A device cannot change its mode, and systemd's copy of the descriptor would keep it.
+        if let Some(old) = here.filter(|it| it.mode != mode && inherited.is_some()) {
+            old.delete(&netlink).map_err(|cause| Error::of(format!("replace {name}"), cause))?;
+            inherited = None;
+        }
         let is_inherited = inherited.is_some();
-        let (keeper, owner) = within(namespace.as_ref(), || claim(&netlink, name, inherited))?;
+        let (keeper, owner) =
+            within(namespace.as_ref(), || claim(&netlink, name, mode, inherited))?;
         let mut interface = Self {
             outside: netns.map(|_| sockets()).transpose()?,
             namespace,
@@ -98,6 +111,8 @@ impl Interface {
             attached: Vec::new(),
             applied: Applied::default(),
             name: name.to_owned(),
+            mode,
+            joined: None,
             owner,
             keeper,
             offloads: if offload { Offloads::ALL } else { Offloads::NONE },
@@ -119,7 +134,7 @@ impl Interface {
             self.namespace = Some(new);
         }
         (self.keeper, self.owner) =
-            within(self.namespace.as_ref(), || claim(&self.netlink, &self.name, None))?;
+            within(self.namespace.as_ref(), || claim(&self.netlink, &self.name, self.mode, None))?;
         self.mtu = None;
         self.set_offloads().map(drop)
     }
@@ -128,7 +143,9 @@ impl Interface {
     pub fn queue(&self) -> Result<TunQueue, Error> {
         // Queues are opened by name, which must not create a second device.
         self.link()?;
-        let queue = within(self.namespace.as_ref(), || TunQueue::open(&self.name, self.offloads))?;
+        let queue = within(self.namespace.as_ref(), || {
+            TunQueue::open(&self.name, self.mode, self.offloads)
+        })?;
         self.set_offloads()?;
         Ok(queue)
     }
@@ -237,7 +254,8 @@ impl Interface {
         self.watched = desired.endpoints.iter().copied().collect();
         self.depends_on_underlay = true;
         let mut warnings = Vec::new();
-        let has_ipv6 = self.apply_link(desired.mtu.into(), &mut warnings)?;
+        let has_ipv6 = self.apply_link(desired, &mut warnings)?;
+        warnings.extend(self.apply_bridge(desired.bridge.as_deref())?);
         let addresses = self.apply_addresses(desired, has_ipv6);
 
         self.attached =
@@ -255,13 +273,17 @@ impl Interface {
         if let Err(Error::RouteTaken { prefix, .. }) = &routes {
             self.watched.insert(prefix.addr());
         }
-        self.depends_on_underlay = addresses.and(routes)?;
+        self.depends_on_underlay = addresses.and(routes)? || desired.bridge.is_some();
         Ok(())
     }
 
     /// Returns whether the interface has IPv6.
-    fn apply_link(&mut self, mtu: u32, warnings: &mut Vec<String>) -> Result<bool, Error> {
-        let mut link = self.link()?;
+    fn apply_link(&mut self, desired: &Desired, warnings: &mut Vec<String>) -> Result<bool, Error> {
+        let (mut link, mtu) = (self.link()?, desired.mtu.into());
+        if let Some(mac) = desired.mac.filter(|mac| link.mac != mac) {
+            link.set(&self.netlink, Address(mac.into()))
+                .map_err(self.failed("set the MAC address of"))?;
+        }
         let was_ours = self.mtu.replace(mtu) == Some(mtu);
         if link.mtu != mtu {
             if was_ours {
@@ -341,25 +363,32 @@ fn find(netlink: &Netlink, name: &str) -> Result<Option<Link>, Error> {
 fn claim(
     netlink: &Netlink,
     name: &str,
+    mode: Mode,
     inherited: Option<Descriptor>,
 ) -> Result<(Descriptor, Owner), Error> {
     let keeper = match inherited {
         Some(keeper) => keeper,
         None => {
-            await_descriptors(netlink, name, 0)?;
-            Descriptor::open_detached(name)?
+            await_descriptors(netlink, name, mode, 0)?;
+            Descriptor::open_detached(name, mode)?
         }
     };
-    let link = await_descriptors(netlink, name, 1)?.ok_or_else(|| Error::Deleted(name.into()))?;
+    let link =
+        await_descriptors(netlink, name, mode, 1)?.ok_or_else(|| Error::Deleted(name.into()))?;
     Ok((keeper, Owner::new(name, link.index)))
 }
 
 /// Waits until the device, if it exists, has no descriptors but `ours`.
-fn await_descriptors(netlink: &Netlink, name: &str, ours: u32) -> Result<Option<Link>, Error> {
+fn await_descriptors(
+    netlink: &Netlink,
+    name: &str,
+    mode: Mode,
+    ours: u32,
+) -> Result<Option<Link>, Error> {
     let deadline = Instant::now() + RELEASE_TIMEOUT;
     loop {
         let Some(link) = find(netlink, name)? else { return Ok(None) };
-        match link.descriptors {
+        match link.descriptors.filter(|_| link.mode == mode) {
             None => return Err(Error::NameTaken(name.into())),
             Some(count) if count <= ours => return Ok(Some(link)),
             Some(_) if Instant::now() > deadline => return Err(Error::InUse(name.into())),

@@ -59,6 +59,8 @@ fn parsed<T: std::str::FromStr<Err: std::fmt::Debug>>(texts: &[&str]) -> Vec<T> 
 
 fn desired(prefixes: &[&str], endpoints: &[&str]) -> Desired {
     Desired {
+        mac: None,
+        bridge: None,
         mtu: 65_520,
         addresses: parsed(&["198.51.100.1/25", "2001:db8::1/64"]),
         table: Some(254),

@@ -1,6 +1,7 @@
 //! Checking a message and delivering its packets. Every byte of it is untrusted.
 
 use std::io::ErrorKind;
+use std::time::Instant;
 
 use arrayvec::ArrayVec;
 use zerocopy::IntoBytes;
@@ -10,12 +11,14 @@ use crate::buffer::{Cursor, Span, Spans};
 use crate::host::{BATCH, Tun};
 use crate::lane::conn::Conn;
 use crate::lane::counters::{LaneCounters, Load, PeerCounters, Reason};
+use crate::lane::learner::Learner;
 use crate::lane::ring::{LocalRing, RemoteRing};
 use crate::link::Violation;
 use crate::link::handshake::Features;
 use crate::link::wire::{self, Header, Kind, MAX_CONTROL_BODY, MAX_MESSAGE};
 use crate::packet::{
-    Frame, HEADERS_LEN, Handling, OFFLOAD_LEN, Offloads, ask_for_pages, check_received,
+    EthernetFrame, Frame, HEADERS_LEN, Handling, OFFLOAD_LEN, Offloads, ask_for_pages,
+    check_received,
 };
 use crate::routing::SourcePolicy;
 
@@ -35,6 +38,9 @@ pub(super) struct Delivery<'a, T> {
     pub tun: &'a mut T,
     pub copies: &'a mut Copies,
     pub sources: SourcePolicy<'a>,
+    /// In Ethernet mode, what takes the place of `sources`.
+    pub learner: Option<&'a mut Learner>,
+    pub now: Instant,
     pub counters: &'a LaneCounters,
     /// The receive could not be replaced: the packets are dropped, and the grant still counts.
     pub pool_is_empty: bool,
@@ -73,6 +79,7 @@ impl<T: Tun> Delivery<'_, T> {
         };
         let from = Sender {
             sources: self.sources,
+            now: self.now,
             offloads: terms.offloads,
             counters: &conn.peer_counters,
             lane_counters: self.counters,
@@ -81,7 +88,7 @@ impl<T: Tun> Delivery<'_, T> {
         if let Some(len) = immediate {
             let mut written = LocalRing::take(&mut conn.local_ring, len)?;
             let header: Header = wire::read(&mut written)?;
-            if header.kind()? != Kind::Data {
+            if header.kind()? != conn.data_kind {
                 return Err(Violation::OutOfTurn);
             }
             conn.credits.header_received(&header)?;
@@ -93,7 +100,7 @@ impl<T: Tun> Delivery<'_, T> {
         conn.credits.header_received(&header)?;
         conn.receipts.iter_mut().for_each(|receipts| receipts.header_received(&header));
         match header.kind()? {
-            Kind::Data => self.frames(&from, message, false)?,
+            kind if kind == conn.data_kind => self.frames(&from, message, false)?,
             Kind::Credit => {}
             Kind::Placed => {
                 let len: U32 = wire::read(&mut message)?;
@@ -129,7 +136,7 @@ impl<T: Tun> Delivery<'_, T> {
             let mut last = None;
             for copy in &mut self.copies.headers {
                 more = wire::frame_len(&mut message).map(|len| {
-                    match from.take_frame(&mut message, len, copy) {
+                    match from.take_frame(&mut message, len, copy, self.learner.as_deref_mut()) {
                         Some((spans, _)) if self.pool_is_empty => {
                             from.drop_spans(Reason::NoBuffer, &spans)
                         }
@@ -160,7 +167,12 @@ impl<T: Tun> Delivery<'_, T> {
                 count(if taken { Ok(()) } else { Err(Reason::TunRefused) }, spans, len);
             }
             if let Some((spans, handling, len)) = &last {
-                count(self.copies.cutter.write(self.tun, spans, *handling), spans, *len);
+                let is_ethernet = self.learner.is_some();
+                count(
+                    self.copies.cutter.write(self.tun, spans, *handling, is_ethernet),
+                    spans,
+                    *len,
+                );
             }
         }
         self.counters.received(from.counters, load, written);
@@ -185,7 +197,7 @@ fn before_proof(conn: &mut Conn, mut message: Cursor) -> Result<(Kind, Vec<u8>),
 /// Copies a message's body for the control thread.
 #[cold]
 fn for_control(kind: Kind, mut message: Cursor) -> Result<(Kind, Vec<u8>), Violation> {
-    if matches!(kind, Kind::Data | Kind::Placed | Kind::Ring) {
+    if matches!(kind, Kind::Data | Kind::Ethernet | Kind::Placed | Kind::Ring) {
         return Err(Violation::OutOfTurn);
     }
     let mut body = vec![0; message.remaining().min(MAX_CONTROL_BODY)];
@@ -214,6 +226,7 @@ impl Cutter {
         tun: &mut impl Tun,
         spans: &[Span],
         handling: Handling,
+        is_ethernet: bool,
     ) -> Result<(), Reason> {
         if handling == Handling::Tunnel {
             match tun.write(spans) {
@@ -226,7 +239,14 @@ impl Cutter {
             span.copy_to(&mut self.frame[len..]);
             len += span.size();
         }
-        let pieces = Frame::parse(&self.frame[..len]).and_then(|frame| frame.received_pieces());
+        let on_ethernet;
+        let bytes = &self.frame[..len];
+        let pieces = if is_ethernet {
+            on_ethernet = EthernetFrame::parse(bytes).map_err(|_| Reason::Malformed)?;
+            on_ethernet.received_pieces()
+        } else {
+            Frame::parse(bytes).and_then(|frame| frame.received_pieces())
+        };
         let mut pieces = pieces.map_err(|_| Reason::Malformed)?;
         while let Some(len) = pieces.next(&mut self.piece) {
             let left = self.budget.checked_sub(len.max(LEAST_PIECE_COST));
@@ -239,6 +259,7 @@ impl Cutter {
 }
 
 struct Sender<'a> {
+    now: Instant,
     sources: SourcePolicy<'a>,
     offloads: Offloads,
     counters: &'a PeerCounters,
@@ -254,6 +275,17 @@ impl Sender<'_> {
         self.lane_counters.dropped_frame(Some(self.counters), reason, &start);
     }
 
+    fn check_ethernet(
+        &self,
+        learner: &mut Learner,
+        headers: &[u8],
+        len: usize,
+    ) -> Result<Handling, Reason> {
+        let (stations, handling) = EthernetFrame::check_received(headers, len, self.offloads)
+            .map_err(|_| Reason::Malformed)?;
+        learner.admit(self.sources.sender, stations, self.now).map(|()| handling)
+    }
+
     /// Takes a frame of `len` bytes, which `message` holds, and checks it. The spans start with
     /// the checked copy of the headers, so a peer that writes its ring cannot change them. A frame
     /// that fails is counted as dropped.
@@ -262,6 +294,7 @@ impl Sender<'_> {
         message: &mut Cursor<'m>,
         len: usize,
         copy: &'a mut [u8; HEADERS_LEN],
+        learner: Option<&mut Learner>,
     ) -> Option<(Spans<'a>, Handling)> {
         let copy = &mut copy[..len.min(HEADERS_LEN)];
         let mut whole = message.read(copy);
@@ -272,12 +305,18 @@ impl Sender<'_> {
         whole &= message.advance(len - copy.len(), |span| spans.push(span));
         debug_assert!(whole);
 
-        let reason = match check_received(copy, len, self.offloads) {
-            Ok((source, handling)) if self.sources.admits(source) => {
-                return Some((spans, handling));
-            }
-            Ok(_) => Reason::ForeignSource,
-            Err(_) => Reason::Malformed,
+        let reason = match learner {
+            None => match check_received(copy, len, self.offloads) {
+                Ok((source, handling)) if self.sources.admits(source) => {
+                    return Some((spans, handling));
+                }
+                Ok(_) => Reason::ForeignSource,
+                Err(_) => Reason::Malformed,
+            },
+            Some(learner) => match self.check_ethernet(learner, copy, len) {
+                Ok(handling) => return Some((spans, handling)),
+                Err(reason) => reason,
+            },
         };
         self.lane_counters.dropped_frame(Some(self.counters), reason, copy);
         None

@@ -93,6 +93,8 @@ impl<T: Tun> Lane<T> {
             tun: &mut self.tun,
             copies: &mut self.copies,
             sources: SourcePolicy { forwarding: &self.router.forwarding, sender: conn.peer },
+            learner: self.router.learner.as_deref_mut(),
+            now,
             counters: &self.counters,
             pool_is_empty,
         };

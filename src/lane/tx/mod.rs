@@ -11,6 +11,7 @@ mod queues;
 mod read;
 mod route;
 mod send;
+mod switch;
 #[cfg(test)]
 mod tests;
 

@@ -170,7 +170,7 @@ impl TxQueues {
             self.free_cells(1);
             Body::Own(own)
         } else {
-            self.counters.examples[Reason::QueueFull as usize].set(&buffer.bytes()[FIRST_FRAME..]);
+            self.counters.keep_example(Reason::QueueFull, &buffer.bytes()[FIRST_FRAME..]);
             return self.count_drop(conn, Reason::QueueFull, load);
         };
         self.push(conn, key, Packet { body, len: len - HEADER_LEN, load, queued: now, next: 0 });
@@ -351,11 +351,13 @@ impl TxQueues {
     }
 
     fn mark(&mut self, packet: &mut Packet) -> bool {
-        match &mut packet.body {
-            Body::Copied(it) => mark_congestion(&mut self.cells.start_mut(it)[LENGTH_LEN..]),
-            Body::Own(buffer) => mark_congestion(&mut buffer.bytes_mut()[FIRST_FRAME..]),
-            Body::Shared(_) => false,
-        }
+        let start = match &mut packet.body {
+            Body::Copied(it) => &mut self.cells.start_mut(it)[LENGTH_LEN..],
+            Body::Own(buffer) => &mut buffer.bytes_mut()[FIRST_FRAME..],
+            Body::Shared(_) => return false,
+        };
+        let link_len = self.counters.link_len(&start[..start.len().min(packet.len - LENGTH_LEN)]);
+        link_len.is_some_and(|skip| mark_congestion(&mut start[skip..]))
     }
 
     fn copy(&mut self, buffer: &TxBuffer, len: usize) -> Body {
@@ -373,10 +375,13 @@ impl TxQueues {
     }
 
     fn discard(&mut self, conn: ConnIndex, packet: Packet, reason: Reason) {
-        self.counters.examples[reason as usize].set(match &packet.body {
-            Body::Copied(stored) => &self.cells.start_mut(stored)[LENGTH_LEN..],
-            Body::Own(buffer) | Body::Shared(buffer) => &buffer.bytes()[FIRST_FRAME..],
-        });
+        self.counters.keep_example(
+            reason,
+            match &packet.body {
+                Body::Copied(stored) => &self.cells.start_mut(stored)[LENGTH_LEN..],
+                Body::Own(buffer) | Body::Shared(buffer) => &buffer.bytes()[FIRST_FRAME..],
+            },
+        );
         match packet.body {
             Body::Copied(stored) => self.cells.remove(stored, |_| ()),
             Body::Own(buffer) | Body::Shared(buffer) => self.pool.release(buffer),

@@ -11,30 +11,32 @@ use super::{FlowKey, Message, TxQueues};
 use crate::buffer::{TxBuffer, TxPool};
 use crate::host::Tun;
 use crate::lane::Lane;
-use crate::lane::conn::ConnIndex;
+use crate::lane::conn::{Conn, ConnIndex};
 use crate::lane::connections::Connections;
 use crate::lane::counters::{LaneCounters, Load, Reason};
 use crate::lane::deadlines::Timer;
+use crate::lane::learner::Learner;
 use crate::lane::message::Event;
 use crate::lane::peer::{Demand, Peer};
 use crate::lane::ring::PLACED_AT;
 use crate::link::wire::{self, FIRST_FRAME, HEADER_LEN, Header, Kind, LENGTH_LEN};
 use crate::mailbox::Bell;
-use crate::packet::{Fit, Frame, OFFLOAD_LEN, Pieces, icmp};
+use crate::packet::{EthernetFrame, Fit, Frame, OFFLOAD_LEN, Pieces, icmp};
 use crate::routing::{Forwarding, PeerId, Target};
 
-/// Where a frame goes in a buffer, so that the buffer can be sent as it is.
+/// Where a frame goes in a buffer, so that the buffer can be sent as it is. An Ethernet frame
+/// can be too long for that, and is then cut.
 pub(super) fn frame_space(buffer: &mut TxBuffer) -> &mut [u8] {
-    &mut buffer.bytes_mut()[FIRST_FRAME..PLACED_AT]
+    &mut buffer.bytes_mut()[FIRST_FRAME..]
 }
 
-fn frame_in(buffer: &TxBuffer, len: usize) -> &[u8] {
+pub(super) fn frame_in(buffer: &TxBuffer, len: usize) -> &[u8] {
     &buffer.bytes()[FIRST_FRAME..][..len]
 }
 
 /// Adds a frame to a message of `end` bytes, by writing its length in front of it. Returns the
 /// message's new length, and what the frame adds to its load.
-fn append(buffer: &mut TxBuffer, end: usize, len: usize) -> (usize, Load) {
+pub(super) fn append(buffer: &mut TxBuffer, end: usize, len: usize) -> (usize, Load) {
     buffer.bytes_mut()[end..][..LENGTH_LEN].copy_from_slice(wire::frame_prefix(len).as_bytes());
     (end + LENGTH_LEN + len, Load { packets: 1, bytes: len - OFFLOAD_LEN })
 }
@@ -42,6 +44,8 @@ fn append(buffer: &mut TxBuffer, end: usize, len: usize) -> (usize, Load) {
 /// What routing keeps from one packet to the next.
 pub struct RouterState {
     pub forwarding: Forwarding,
+    /// In Ethernet mode, what takes the place of `forwarding`.
+    pub learner: Option<Box<Learner>>,
     pub(super) lone_flow: LoneFlow,
     parked: Parked,
     groups_changed: Option<Bell>,
@@ -63,18 +67,19 @@ impl RouterState {
         let piece_buffer = pool.take().expect("a pool has more than two buffers");
         let [unreachable, too_big] = [now; 2].map(icmp::Limiter::new);
         let refit = Refit { unreachable, too_big, piece_buffer };
-        Self { forwarding, lone_flow, parked, groups_changed: None, refit }
+        Self { forwarding, learner: None, lone_flow, parked, groups_changed: None, refit }
     }
 }
 
 impl<T: Tun> Lane<T> {
-    fn router(&mut self, now: Instant) -> (Router<'_, T>, &mut Connections) {
+    fn router(&mut self, now: Instant) -> (Router<'_, T>, &mut Connections, Option<&mut Learner>) {
         let Self { router, tun, tx, counters, connections, .. } = self;
-        let RouterState { forwarding, lone_flow, parked, groups_changed, refit } = router;
+        let RouterState { forwarding, learner, lone_flow, parked, groups_changed, refit } = router;
         let groups_changed = groups_changed.as_ref();
         (
             Router { forwarding, lone_flow, parked, groups_changed, refit, tun, tx, counters, now },
             connections,
+            learner.as_deref_mut(),
         )
     }
 
@@ -85,20 +90,35 @@ impl<T: Tun> Lane<T> {
 
     /// Queues the frame in `buffer`. If the buffer itself is kept, a free one takes its place.
     pub(super) fn route(&mut self, buffer: &mut TxBuffer, len: usize, now: Instant) {
-        let (mut router, connections) = self.router(now);
-        router.route(connections, buffer, len);
+        match self.router(now) {
+            (mut router, connections, None) => router.route(connections, buffer, len),
+            (mut router, connections, Some(learner)) => {
+                router.switch(learner, connections, buffer, len)
+            }
+        }
     }
 
     /// Lets a connection carry packets, starting with those that waited for its peer.
     pub(in crate::lane) fn start_sending(&mut self, index: ConnIndex, now: Instant) {
         let peer = self.connections.start(index, &mut self.tx, now);
         let mut buffer = self.reader.buffer.take().expect("put back after each use");
-        let (mut router, connections) = self.router(now);
+        let (mut router, connections, learner) = self.router(now);
         for bytes in router.parked.take(peer).iter() {
-            let frame = Frame::parse(bytes).expect("it parsed before");
-            let flow = FlowKey::new(frame.flow_hash());
-            let conn = connections.peers[peer].conn_for(flow).unwrap_or(index);
-            if router.fit(&connections.peers[peer], conn, flow, &frame) {
+            let peer = &connections.peers[peer];
+            let place = |hash| {
+                let flow = FlowKey::new(hash);
+                (peer.conn_for(flow).unwrap_or(index), flow)
+            };
+            let whole = if learner.is_some() {
+                let frame = EthernetFrame::parse(bytes).expect("it parsed before");
+                let (conn, flow) = place(frame.flow_hash());
+                router.fit_ethernet(peer, conn, flow, &frame).then_some((conn, flow))
+            } else {
+                let frame = Frame::parse(bytes).expect("it parsed before");
+                let (conn, flow) = place(frame.flow_hash());
+                router.fit(peer, conn, flow, &frame).then_some((conn, flow))
+            };
+            if let Some((conn, flow)) = whole {
                 frame_space(&mut buffer)[..bytes.len()].copy_from_slice(bytes);
                 let (len, load) = append(&mut buffer, HEADER_LEN, bytes.len());
                 router.tx.enqueue(conn, flow, &mut buffer, len, load, now);
@@ -109,24 +129,29 @@ impl<T: Tun> Lane<T> {
 
     /// Drops the frames that waited for a peer which did not connect.
     pub(in crate::lane) fn drop_waiting(&mut self, peer: PeerId, now: Instant) {
-        let (mut router, connections) = self.router(now);
+        let (mut router, connections, learner) = self.router(now);
         for bytes in router.parked.take(peer).iter() {
-            let frame = Frame::parse(bytes).expect("it parsed before");
-            router.refuse(Some(&connections.peers[peer]), &frame, Reason::PeerDown);
+            let peer = &connections.peers[peer];
+            if learner.is_some() {
+                router.counters.dropped_frame(Some(&peer.counters), Reason::PeerDown, bytes);
+            } else {
+                let frame = Frame::parse(bytes).expect("it parsed before");
+                router.refuse(Some(peer), &frame, Reason::PeerDown);
+            }
         }
     }
 }
 
-struct Router<'a, T> {
+pub(super) struct Router<'a, T> {
     forwarding: &'a Forwarding,
     lone_flow: &'a mut LoneFlow,
     parked: &'a mut Parked,
     groups_changed: Option<&'a Bell>,
     refit: &'a mut Refit,
     tun: &'a mut T,
-    tx: &'a mut TxQueues,
-    counters: &'a LaneCounters,
-    now: Instant,
+    pub tx: &'a mut TxQueues,
+    pub counters: &'a LaneCounters,
+    pub now: Instant,
 }
 
 impl<T: Tun> Router<'_, T> {
@@ -177,22 +202,33 @@ impl<T: Tun> Router<'_, T> {
                 false => self.refuse(Some(peer), &frame, Reason::PeerDown),
             };
         };
-        self.lone_flow.packet_queued(index, flow, self.now);
-        let conn = &mut connections.conns[index];
-        if len > SMALL_FRAME {
-            conn.bulk_flow = Some(flow);
-        } else if conn.bulk_flow != Some(flow) {
-            conn.flight.small_packet_queued(self.now);
-        }
+        self.note_flow(&mut connections.conns[index], index, flow, len);
         if self.fit(peer, index, flow, &frame) {
             let (len, load) = append(buffer, HEADER_LEN, len);
             self.tx.enqueue(index, flow, buffer, len, load, self.now);
         }
     }
 
+    /// Notes that a frame of `len` bytes is about to be queued on a connection.
+    #[inline]
+    pub(super) fn note_flow(
+        &mut self,
+        conn: &mut Conn,
+        index: ConnIndex,
+        flow: FlowKey,
+        len: usize,
+    ) {
+        self.lone_flow.packet_queued(index, flow, self.now);
+        if len > SMALL_FRAME {
+            conn.bulk_flow = Some(flow);
+        } else if conn.bulk_flow != Some(flow) {
+            conn.flight.small_packet_queued(self.now);
+        }
+    }
+
     /// Keeps a frame for a peer that has no connection. For a member, it asks for one.
     #[cold]
-    fn park(&mut self, connections: &mut Connections, id: PeerId, frame: &[u8]) {
+    pub(super) fn park(&mut self, connections: &mut Connections, id: PeerId, frame: &[u8]) {
         let peer = &mut connections.peers[id];
         if peer.demand != Demand::Off && peer.ask(self.now) {
             connections.events.send(Event::Wanted(id));
@@ -240,7 +276,7 @@ impl<T: Tun> Router<'_, T> {
     }
 
     /// Queues the pieces of a frame, as many to a message as fit.
-    fn enqueue_pieces(&mut self, conn: ConnIndex, flow: FlowKey, mut pieces: Pieces) {
+    pub(super) fn enqueue_pieces(&mut self, conn: ConnIndex, flow: FlowKey, mut pieces: Pieces) {
         let buffer = &mut self.refit.piece_buffer;
         let (mut end, mut load) = (HEADER_LEN, Load::default());
         loop {
@@ -260,8 +296,7 @@ impl<T: Tun> Router<'_, T> {
         }
     }
 
-    /// Gives each of `peers` that is connected a handle to the same message. With none connected
-    /// the frame counts as dropped, unless some are only idle.
+    /// Gives each of `peers` that is connected a handle to the same message.
     fn flood<'p, I: Iterator<Item = &'p Peer>>(
         &mut self,
         connections: &Connections,
@@ -270,28 +305,10 @@ impl<T: Tun> Router<'_, T> {
         buffer: &mut TxBuffer,
         frame_len: usize,
     ) {
-        if peers().all(|peer| peer.active.is_empty()) {
-            if !some_are_idle {
-                self.counters.dropped_frame(None, Reason::PeerDown, frame_in(buffer, frame_len));
-            }
+        let Some(message) = self.share(connections, &peers, some_are_idle, buffer, frame_len)
+        else {
             return;
-        }
-        let Some(mut buffer) = self.tx.swap(buffer) else {
-            return self.counters.dropped_frame(
-                None,
-                Reason::QueueFull,
-                frame_in(buffer, frame_len),
-            );
         };
-        let lacks_credit = |&index: &ConnIndex| {
-            let conn = &connections.conns[index];
-            !conn.stalled && !conn.credits.may_send(false) && self.tx.backlog(index).packets > 0
-        };
-        let wants_credit = peers().flat_map(|peer| &peer.conns).any(lacks_credit);
-        let header = Header::new(Kind::Data, None, wants_credit);
-        buffer.bytes_mut()[..HEADER_LEN].copy_from_slice(header.as_bytes());
-        let (len, load) = append(&mut buffer, HEADER_LEN, frame_len);
-        let message = Message { buffer, len, load, shared: true };
         let frame = Frame::parse(frame_in(&message.buffer, frame_len)).expect("it parsed before");
         let flow = FlowKey::new(frame.flow_hash());
 
@@ -303,6 +320,38 @@ impl<T: Tun> Router<'_, T> {
             }
         }
         self.tx.pool_mut().release(message.buffer);
+    }
+
+    /// Makes the frame in `buffer` a message for all of `peers`. With none connected the frame counts
+    /// as dropped, unless some are only idle.
+    pub(super) fn share<'p, I: Iterator<Item = &'p Peer>>(
+        &mut self,
+        connections: &Connections,
+        peers: impl Fn() -> I,
+        some_are_idle: bool,
+        buffer: &mut TxBuffer,
+        frame_len: usize,
+    ) -> Option<Message> {
+        if peers().all(|peer| peer.active.is_empty()) {
+            if !some_are_idle {
+                self.counters.dropped_frame(None, Reason::PeerDown, frame_in(buffer, frame_len));
+            }
+            return None;
+        }
+        let Some(mut buffer) = self.tx.swap(buffer) else {
+            self.counters.dropped_frame(None, Reason::QueueFull, frame_in(buffer, frame_len));
+            return None;
+        };
+        let lacks_credit = |&index: &ConnIndex| {
+            let conn = &connections.conns[index];
+            !conn.stalled && !conn.credits.may_send(false) && self.tx.backlog(index).packets > 0
+        };
+        let wants_credit = peers().flat_map(|peer| &peer.conns).any(lacks_credit);
+        let kind = if self.counters.is_ethernet.get() == 0 { Kind::Data } else { Kind::Ethernet };
+        let header = Header::new(kind, None, wants_credit);
+        buffer.bytes_mut()[..HEADER_LEN].copy_from_slice(header.as_bytes());
+        let (len, load) = append(&mut buffer, HEADER_LEN, frame_len);
+        Some(Message { buffer, len, load, shared: true })
     }
 
     /// Drops a frame, and tells its sender why if ICMP and the rate limit allow.

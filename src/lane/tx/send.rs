@@ -119,7 +119,8 @@ impl Conn {
                 round_trip: self.flight.round_trip(),
             };
             let Some(mut message) = tx.dequeue(index, request, now) else { break };
-            let written = self.remote_ring.as_ref().and_then(|ring| ring.kind_for(&message));
+            let written =
+                self.remote_ring.as_ref().and_then(|ring| ring.kind_for(&message, self.data_kind));
             counters.sent(&self.peer_counters, message.load, written.is_some());
             self.counters.large_sends.add((message.len > LARGE).into());
             self.flight.message_sent(message.len);
@@ -128,7 +129,7 @@ impl Conn {
             if message.shared {
                 self.credits.spend_without_grant();
             } else {
-                let header = self.next_header(written.unwrap_or(Kind::Data), now);
+                let header = self.next_header(written.unwrap_or(self.data_kind), now);
                 message.buffer.bytes_mut()[..HEADER_LEN].copy_from_slice(header.as_bytes());
             }
             if let Some(seal) = &mut self.seal {

@@ -71,12 +71,12 @@ impl Connector {
     }
 
     /// The numbers of the connections that want a call, and from when. While the peer has no
-    /// connection, only the first is called for, and to a member only while a packet waits.
+    /// connection, only the first is called for, and to a member only while it is wanted.
     fn wanted_calls(&self, peer: &Peer) -> Vec<(usize, Instant)> {
         let wanted = match peer.slots.iter().any(|slot| slot.current.is_some()) {
             _ if self.stopping || self.is_parting(peer) => 0,
             true => peer.connections(),
-            false => peer.member.as_ref().is_none_or(|it| it.wanted_until.is_some()).into(),
+            false => peer.member.as_ref().is_none_or(|it| it.is_wanted()).into(),
         };
         let due = |(number, slot): (usize, &Slot)| {
             Some((number, slot.dialer.deadline(self.current(peer, number))?))
@@ -206,7 +206,7 @@ impl Connector {
         let current = || peer.slots.iter().take(peer.connections()).filter_map(|slot| slot.current);
         let state = match current().count() {
             0 => match peer.member.as_ref().filter(|it| it.is_alive) {
-                Some(member) if member.wanted_until.is_some() => PeerState::Connecting,
+                Some(member) if member.is_wanted() => PeerState::Connecting,
                 Some(_) => PeerState::Idle,
                 None if peer.renewing_until.is_some() => PeerState::Connecting,
                 None => PeerState::Down,

@@ -36,7 +36,10 @@ impl Connector {
         features.set(Features::WRITE_IMMEDIATE, write && path.device.write_immediate);
         features.set(Features::SETUP_TCP, cx.peers[peer].config.is_set_up_over_tcp());
         let has_timeout = cx.config.cluster.as_ref().is_some_and(|it| it.idle_timeout.is_some());
-        features.set(Features::IDLE, has_timeout && cx.peers[peer].member.is_some());
+        let is_ethernet = cx.config.interface.is_ethernet();
+        features.set(Features::ETHERNET, is_ethernet);
+        features
+            .set(Features::IDLE, has_timeout && !is_ethernet && cx.peers[peer].member.is_some());
         Terms {
             mtu: cx.config.interface.mtu,
             offloads: self.offloads,

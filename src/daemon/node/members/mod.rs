@@ -17,7 +17,7 @@ use super::Node;
 use super::connector::{Connector, Context};
 use super::peer::MemberState;
 use crate::cluster::{Event, Groups, MAX_FLOATING, Member, Membership};
-use crate::config::Config;
+use crate::config::{Config, MAX_ETHERNET_PEERS};
 use crate::host::HostAddress;
 use crate::lane::message::Via;
 
@@ -106,7 +106,12 @@ impl Members {
         let me = Member {
             run,
             name: cluster.name.clone().unwrap_or_default(),
-            addresses: interface.addresses.iter().map(|it| it.addr()).collect(),
+            addresses: interface
+                .addresses
+                .iter()
+                .map(|it| it.addr())
+                .chain(interface.identity)
+                .collect(),
             endpoints,
             port: interface.port,
             tcp_port: interface.tcp_port,
@@ -182,11 +187,16 @@ impl Members {
         member: Option<Member>,
         is_alive: bool,
     ) {
-        if member.is_none() {
+        let is_gone = member.is_none();
+        if is_gone {
             self.remove_peer(connector, cx, identity);
             self.refused.remove(&identity);
         }
-        let others = self.roll.update(identity, member, is_alive);
+        let mut others = self.roll.update(identity, member, is_alive);
+        if is_gone && cx.config.interface.is_ethernet() && self.membership.is_some() {
+            // One of these may now have room.
+            others.extend(self.refused.keys());
+        }
         others.into_iter().chain([identity]).for_each(|it| self.refresh(connector, cx, it));
     }
 
@@ -201,7 +211,16 @@ impl Members {
     fn refresh(&mut self, connector: &mut Connector, cx: &mut Context, identity: IpAddr) {
         let Some(known) = self.roll.known.get(&identity) else { return };
         let old_refusal = self.refused.remove(&identity);
-        match self.roll.standing(cx.config, cx.peers, &known.member, &self.local) {
+        let is_ethernet = cx.config.interface.is_ethernet();
+        let is_full =
+            is_ethernet && known.peer.is_none() && cx.peers.ids().count() >= MAX_ETHERNET_PEERS;
+        let standing = match self.roll.standing(cx.config, cx.peers, &known.member, &self.local) {
+            Standing::Peer(..) if is_full => Standing::Refused(format!(
+                "Ethernet mode takes at most {MAX_ETHERNET_PEERS} peers; split the cluster"
+            )),
+            other => other,
+        };
+        match standing {
             Standing::Listed => self.remove_peer(connector, cx, identity),
             Standing::Refused(why) => {
                 let text = format!("member {}: {why}", name_of(&known.member));
@@ -217,7 +236,8 @@ impl Members {
                     self.routes_changed |=
                         old.into_iter().chain([&entry]).any(|it| self.needs_routes(cx.config, it));
                 }
-                let state = MemberState::new(&known.member, known.is_alive, problems);
+                let mut state = MemberState::new(&known.member, known.is_alive, problems);
+                state.stays_connected = is_ethernet;
                 let id = cx.peers.set_member(known.peer, entry, state, cx.now);
                 self.roll.known.entry(identity).and_modify(|known| known.peer = Some(id));
             }

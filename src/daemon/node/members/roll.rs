@@ -147,6 +147,7 @@ impl Roll {
     fn address_refusal(&self, config: &Config, address: IpAddr) -> Option<String> {
         let why = match self.listed.get(&address.into()) {
             Some(&at) => format!("is given to peer {}; remove one of them", config.peers[at].name),
+            None if config.interface.is_ethernet() => return None,
             None if config.interface.addresses.iter().any(|it| it.contains(&address)) => {
                 return None;
             }

@@ -26,7 +26,7 @@ impl PeerTable {
         {
             peer.claim_log.announce(log::Level::Warn, &entry.name, &format!(": {problem}"), now);
         }
-        if old.as_ref().map(|it| it.is_alive) != Some(is_alive) {
+        if old.as_ref().map(|it| it.is_alive) != Some(is_alive) && !state.stays_connected {
             self.lanes.iter().for_each(|lane| lane.commands.send(Command::OnDemand(id, is_alive)));
         }
         let is_new = old.is_none();

@@ -1,0 +1,126 @@
+//! The control thread's copy of the learning table, for `status` and for the warning of a loop.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::mpsc::Receiver;
+use std::time::{Duration, Instant};
+
+use super::Node;
+use super::peers::PeerTable;
+use crate::daemon::status::{self, Status};
+use crate::lane::Handle;
+use crate::lane::learner::Learner;
+use crate::lane::message::{Command, Event};
+use crate::mailbox::Sender;
+use crate::packet::Station;
+use crate::routing::{MAX_STATIONS, PeerId, Sighting, Stations};
+
+/// An address flaps if it moves this many times within the period.
+const FLAP_MOVES: u32 = 5;
+const FLAP_PERIOD: Duration = Duration::from_secs(10);
+/// For how long after its last move a flapping address is reported.
+const FLAP_SHOWN: Duration = Duration::from_secs(30);
+/// The most addresses whose moves are counted in one period.
+const MOST_WATCHED: usize = 4096;
+/// The most sightings read in one turn.
+const BUDGET: usize = 8192;
+
+pub(super) struct Learnt {
+    inbox: Receiver<Sighting>,
+    stations: Stations,
+    /// How often each address has left a peer since `period_start`.
+    moves: BTreeMap<Station, u32>,
+    period_start: Instant,
+    /// The warning of the latest flap, and its time.
+    flap: Option<(String, Instant)>,
+}
+
+impl Learnt {
+    /// Puts `lanes` into Ethernet mode.
+    pub fn new(lanes: &[Handle], events: &Sender<Event>, now: Instant) -> Self {
+        let mailboxes = Vec::from_iter(lanes.iter().map(|lane| lane.commands.clone()));
+        let (learners, inbox) = Learner::for_lanes(&mailboxes, events);
+        for (lane, learner) in mailboxes.iter().zip(learners) {
+            lane.send(Command::Ethernet(Box::new(learner)));
+        }
+        let (stations, moves, flap) = Default::default();
+        Self { inbox, stations, moves, period_start: now, flap }
+    }
+
+    pub fn poll(&mut self, peers: &PeerTable, now: Instant) {
+        self.flap.take_if(|(_, when)| now >= *when + FLAP_SHOWN);
+        if now >= self.period_start + FLAP_PERIOD {
+            (self.moves, self.period_start) = (BTreeMap::new(), now);
+        }
+        for _ in 0..BUDGET {
+            let Ok(sighting) = self.inbox.try_recv() else { break };
+            let holder = self.stations.get(sighting.station, now).map(|(peer, _)| peer);
+            if let Some(from) = holder.filter(|&it| Some(it) != sighting.peer) {
+                self.moved(sighting, from, peers, now);
+            }
+            self.stations.apply(sighting);
+        }
+        self.stations.sweep(now);
+    }
+
+    fn moved(
+        &mut self,
+        Sighting { station, peer, .. }: Sighting,
+        from: PeerId,
+        peers: &PeerTable,
+        now: Instant,
+    ) {
+        if self.moves.len() >= MOST_WATCHED && !self.moves.contains_key(&station) {
+            return;
+        }
+        let moves = self.moves.entry(station).or_default();
+        *moves = moves.saturating_add(1);
+        if *moves == FLAP_MOVES {
+            let name = |id| Some(format!("peer {}", peers.get(id)?.config.name));
+            let [from, to] =
+                [Some(from), peer].map(|it| it.and_then(name).unwrap_or("another port".into()));
+            let text = format!(
+                "{station} flaps between {from} and {to}; look for a second link between their \
+                 bridges, or a MAC address that is used twice"
+            );
+            if self.flap.is_none() {
+                log::warn!("{text}");
+            }
+            self.flap = Some((text, now));
+        }
+    }
+
+    pub fn count(&self, peer: PeerId) -> u64 {
+        self.stations.count(peer) as u64
+    }
+
+    pub fn warnings(&self, peers: &PeerTable) -> Vec<String> {
+        let full = peers.ids().filter(|&id| self.stations.count(id) >= MAX_STATIONS).map(|id| {
+            format!(
+                "peer {} has {MAX_STATIONS} MAC addresses, so frames for further ones are flooded; \
+                 look there for what makes them",
+                peers[id].config.name
+            )
+        });
+        self.flap.iter().map(|(text, _)| text.clone()).chain(full).collect()
+    }
+
+    pub fn by_peer(&self, now: Instant) -> HashMap<PeerId, Vec<status::Learnt>> {
+        let mut lists = HashMap::<_, Vec<_>>::new();
+        for (station, peer, seen) in self.stations.all(now) {
+            let tags = station.vlans.iter().rposition(|&id| id != 0).map_or(0, |last| last + 1);
+            lists.entry(peer).or_default().push(status::Learnt {
+                mac: station.mac(),
+                vlans: station.vlans[..tags].into(),
+                age_seconds: (now - seen).as_secs_f64(),
+            });
+        }
+        lists
+    }
+}
+
+impl Node {
+    /// [`Self::status`], with each peer's learnt addresses.
+    pub fn status_with_learnt(&self, now: Instant) -> Status {
+        self.report(self.learnt.as_ref().map(|it| it.by_peer(now)).unwrap_or_default(), now)
+    }
+}

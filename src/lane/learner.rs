@@ -1,0 +1,171 @@
+//! A lane's part of the switch in Ethernet mode: its learning table, and the limits on floods.
+//!
+//! Each lane has a table of its own. It tells the others what it has learnt before it delivers the
+//! frame, and reads what they have told it before it forwards one. So even the first answer to an
+//! address that has moved goes the new way, whichever lane reads it.
+
+use std::hash::BuildHasher;
+use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxBuildHasher;
+use slotmap::SecondaryMap;
+
+use super::counters::Reason;
+use super::message::{Command, Event};
+use crate::mailbox::Sender;
+use crate::packet::Station;
+use crate::routing::{MAX_STATIONS, PeerId, Sighting, Stations};
+
+/// An address that stays behind its peer is told again after this long. That keeps it from ageing,
+/// and makes up for a sighting that found an inbox full.
+const REFRESH: Duration = Duration::from_secs(5);
+const INBOX: usize = 2 * MAX_STATIONS;
+/// A reader that sleeps needs no sighting, and is woken only after this many, to empty its inbox.
+const WAKE_EVERY: usize = 128;
+
+/// The time between two events, and how many may come at once.
+struct Rate(Duration, u32);
+
+/// New and moved addresses behind one peer: 1,000 a second.
+const CHANGES: Rate = Rate(Duration::from_millis(1), 4096);
+/// Frames from one local address that go to every peer: 10,000 a second.
+const FLOODS_SENT: Rate = Rate(Duration::from_micros(100), 1000);
+/// Broadcast and multicast frames from one peer: 50,000 a second.
+const FLOODS_RECEIVED: Rate = Rate(Duration::from_micros(20), 5000);
+/// Local addresses are hashed to this many limits.
+const SOURCE_BUCKETS: usize = 64;
+
+/// Holds the time at which a whole burst is allowed again.
+#[derive(Clone, Copy, Default)]
+struct Bucket(Option<Instant>);
+
+impl Bucket {
+    fn allow(&mut self, Rate(interval, burst): Rate, now: Instant) -> bool {
+        let refilled_at = self.0.map_or(now, |it| it.max(now)) + interval;
+        let allowed = refilled_at - now <= interval * burst;
+        if allowed {
+            self.0 = Some(refilled_at);
+        }
+        allowed
+    }
+}
+
+#[derive(Default)]
+struct PeerLimits {
+    changes: Bucket,
+    floods: Bucket,
+}
+
+pub struct Learner {
+    stations: Stations,
+    inbox: Receiver<Sighting>,
+    /// The inboxes of the other lanes and of the control thread, and what wakes those.
+    others: Vec<SyncSender<Sighting>>,
+    lanes: Vec<Sender<Command>>,
+    control: Sender<Event>,
+    told: usize,
+    peers: SecondaryMap<PeerId, PeerLimits>,
+    sources: [Bucket; SOURCE_BUCKETS],
+}
+
+impl Learner {
+    /// One for each of `lanes`, and the inbox in which the control thread gets all their sightings.
+    pub fn for_lanes(
+        lanes: &[Sender<Command>],
+        control: &Sender<Event>,
+    ) -> (Vec<Self>, Receiver<Sighting>) {
+        let (senders, mut inboxes): (Vec<_>, Vec<_>) =
+            (0..=lanes.len()).map(|_| sync_channel(INBOX)).unzip();
+        let for_control = inboxes.pop().expect("there is one more than there are lanes");
+        let learner = |(index, inbox)| {
+            let (mut others, mut lanes) = (senders.clone(), lanes.to_vec());
+            others.remove(index);
+            lanes.remove(index);
+            let (stations, peers, told) = Default::default();
+            let (control, sources) = (control.clone(), [Bucket::default(); _]);
+            Self { stations, inbox, others, lanes, control, told, peers, sources }
+        };
+        (inboxes.into_iter().enumerate().map(learner).collect(), for_control)
+    }
+
+    pub(super) fn add_peer(&mut self, peer: PeerId) {
+        self.peers.insert(peer, PeerLimits::default());
+    }
+
+    /// What each turn does.
+    pub(super) fn maintain(&mut self, now: Instant) {
+        self.read_inbox();
+        self.stations.sweep(now);
+    }
+
+    #[inline]
+    fn read_inbox(&mut self) {
+        self.inbox.try_iter().take(INBOX).for_each(|sighting| self.stations.apply(sighting));
+    }
+
+    /// Learns from a frame that `peer` has sent, and says whether it may enter.
+    #[inline]
+    pub(super) fn admit(
+        &mut self,
+        peer: PeerId,
+        [source, destination]: [Station; 2],
+        now: Instant,
+    ) -> Result<(), Reason> {
+        self.read_inbox();
+        let limits =
+            self.peers.get_mut(peer).filter(|_| !source.is_group()).ok_or(Reason::ForeignSource)?;
+        let is_admitted = !destination.is_group() || limits.floods.allow(FLOODS_RECEIVED, now);
+        match self.stations.get(source, now) {
+            Some((holder, seen)) if holder == peer => {
+                if now >= seen + REFRESH {
+                    self.tell(source, Some(peer), now);
+                }
+            }
+            known => {
+                // A turn's time may be older than a sighting that another lane has made since.
+                let when = known.map_or(now, |(_, seen)| now.max(seen));
+                if self.stations.count(peer) < MAX_STATIONS && limits.changes.allow(CHANGES, now) {
+                    self.tell(source, Some(peer), when);
+                } else if known.is_some() {
+                    // Frames for it are now flooded, and so still find it.
+                    self.tell(source, None, when);
+                }
+            }
+        }
+        is_admitted.then_some(()).ok_or(Reason::FloodLimit)
+    }
+
+    /// The peer for a frame from the TAP, if its destination is known. Its source is on this node.
+    #[inline]
+    pub(super) fn target(
+        &mut self,
+        source: Station,
+        destination: Station,
+        now: Instant,
+    ) -> Option<PeerId> {
+        self.read_inbox();
+        if self.stations.get(source, now).is_some_and(|(_, seen)| seen <= now) {
+            self.tell(source, None, now);
+        }
+        self.stations.get(destination, now).map(|(peer, _)| peer)
+    }
+
+    /// Whether one more frame from `source` may go to every peer.
+    pub(super) fn may_flood(&mut self, source: Station, now: Instant) -> bool {
+        let bucket = FxBuildHasher.hash_one(source) % SOURCE_BUCKETS as u64;
+        self.sources[usize::try_from(bucket).expect("it is small")].allow(FLOODS_SENT, now)
+    }
+
+    #[cold]
+    fn tell(&mut self, station: Station, peer: Option<PeerId>, when: Instant) {
+        let sighting = Sighting { station, peer, when };
+        self.stations.apply(sighting);
+        self.others.iter().for_each(|inbox| _ = inbox.try_send(sighting));
+        self.told = (self.told + 1) % WAKE_EVERY;
+        if self.told == 0 {
+            self.lanes.iter().for_each(|lane| lane.send(Command::ReadSightings));
+            self.control.send(Event::Sightings);
+        }
+    }
+}

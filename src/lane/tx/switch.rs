@@ -1,0 +1,79 @@
+//! From an Ethernet frame to a connection's queue: that of the peer which has its destination, or
+//! else every peer's. Only frames from the TAP come here, so none passes from one peer to another.
+
+use super::FlowKey;
+use super::route::{Router, append, frame_in};
+use crate::buffer::TxBuffer;
+use crate::host::Tun;
+use crate::lane::conn::ConnIndex;
+use crate::lane::connections::Connections;
+use crate::lane::counters::Reason;
+use crate::lane::learner::Learner;
+use crate::lane::peer::Peer;
+use crate::lane::ring::PLACED_AT;
+use crate::link::wire::{FIRST_FRAME, HEADER_LEN};
+use crate::packet::{EthernetFrame, Fit};
+
+impl<T: Tun> Router<'_, T> {
+    pub(super) fn switch(
+        &mut self,
+        learner: &mut Learner,
+        connections: &mut Connections,
+        buffer: &mut TxBuffer,
+        len: usize,
+    ) {
+        let bytes = frame_in(buffer, len);
+        let Ok(frame) = EthernetFrame::parse(bytes) else {
+            return self.counters.dropped_frame(None, Reason::Malformed, bytes);
+        };
+        let flow = FlowKey::new(frame.flow_hash());
+        let target = learner.target(frame.source(), frame.destination(), self.now);
+        if let Some((id, peer)) = target.and_then(|id| Some((id, connections.peers.get(id)?))) {
+            if let Some(index) = peer.conn_for(flow) {
+                self.note_flow(&mut connections.conns[index], index, flow, len);
+                if self.fit_ethernet(peer, index, flow, &frame) {
+                    let (len, load) = append(buffer, HEADER_LEN, len);
+                    self.tx.enqueue(index, flow, buffer, len, load, self.now);
+                }
+                return;
+            }
+            // Once its peer is down, the address may be anywhere.
+            if self.now < peer.wait_until {
+                return self.park(connections, id, bytes);
+            }
+        }
+        if !learner.may_flood(frame.source(), self.now) {
+            return self.counters.dropped_frame(None, Reason::FloodLimit, bytes);
+        }
+        let peers = || connections.peers.values();
+        let Some(message) = self.share(connections, peers, false, buffer, len) else { return };
+        let frame = EthernetFrame::parse(frame_in(&message.buffer, len)).expect("it parsed before");
+        for peer in peers() {
+            if let Some(conn) = peer.conn_for(flow)
+                && self.fit_ethernet(peer, conn, flow, &frame)
+            {
+                self.tx.enqueue_shared(conn, flow, &message, self.now);
+            }
+        }
+        self.tx.pool_mut().release(message.buffer);
+    }
+
+    /// Returns whether the peer takes the frame whole. If not, it is queued in pieces or dropped.
+    pub(super) fn fit_ethernet(
+        &mut self,
+        peer: &Peer,
+        conn: ConnIndex,
+        flow: FlowKey,
+        frame: &EthernetFrame,
+    ) -> bool {
+        let drop =
+            |reason| self.counters.dropped_frame(Some(&peer.counters), reason, frame.bytes());
+        match frame.fit(peer.mtu, peer.offloads, PLACED_AT - FIRST_FRAME) {
+            Fit::Whole => return true,
+            Fit::Pieces(pieces) => self.enqueue_pieces(conn, flow, pieces),
+            Fit::TooBig => drop(Reason::TooBig),
+            Fit::Malformed => drop(Reason::Malformed),
+        }
+        false
+    }
+}

@@ -1,0 +1,92 @@
+//! The learning table of Ethernet mode: which peer each MAC address was last seen behind.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use arrayvec::ArrayVec;
+use rustc_hash::FxHashMap;
+
+use super::PeerId;
+use crate::packet::Station;
+
+/// The most addresses that are learnt behind one peer.
+pub const MAX_STATIONS: usize = 4096;
+/// An address that has sent nothing for this long is forgotten.
+pub const AGE_LIMIT: Duration = Duration::from_secs(300);
+/// The entries that one sweep looks at, and the least time between two.
+const SWEEP: usize = 1024;
+const SWEEP_PAUSE: Duration = Duration::from_millis(100);
+
+/// That an address was seen behind a peer, or with `None` that it is no longer known to be there.
+#[derive(Clone, Copy, Debug)]
+pub struct Sighting {
+    pub station: Station,
+    pub peer: Option<PeerId>,
+    pub when: Instant,
+}
+
+#[derive(Debug, Default)]
+pub struct Stations {
+    /// Peers choose these keys, so they are not hashed.
+    entries: BTreeMap<Station, (PeerId, Instant)>,
+    counts: FxHashMap<PeerId, usize>,
+    /// Where and when the next sweep starts.
+    cursor: Station,
+    next_sweep: Option<Instant>,
+}
+
+impl Stations {
+    /// The peer that has `station`, and when it was last seen there.
+    #[inline]
+    pub fn get(&self, station: Station, now: Instant) -> Option<(PeerId, Instant)> {
+        self.entries.get(&station).copied().filter(|&(_, seen)| now < seen + AGE_LIMIT)
+    }
+
+    pub fn count(&self, peer: PeerId) -> usize {
+        self.counts.get(&peer).copied().unwrap_or(0)
+    }
+
+    pub fn all(&self, now: Instant) -> impl Iterator<Item = (Station, PeerId, Instant)> {
+        let all = self.entries.iter().map(|(&station, &(peer, seen))| (station, peer, seen));
+        all.filter(move |&(_, _, seen)| now < seen + AGE_LIMIT)
+    }
+
+    /// Takes a sighting, unless it has a later one. A peer that is at its bound gains no address.
+    pub fn apply(&mut self, Sighting { station, peer, when }: Sighting) {
+        match self.entries.get_mut(&station) {
+            Some((_, seen)) if *seen > when => return,
+            Some((holder, seen)) if Some(*holder) == peer => return *seen = when,
+            _ => self.remove(station),
+        }
+        if let Some(peer) = peer.filter(|&peer| self.count(peer) < MAX_STATIONS) {
+            self.entries.insert(station, (peer, when));
+            *self.counts.entry(peer).or_default() += 1;
+        }
+    }
+
+    fn remove(&mut self, station: Station) {
+        let Some((peer, _)) = self.entries.remove(&station) else { return };
+        match self.counts.get_mut(&peer) {
+            Some(count @ 2..) => *count -= 1,
+            _ => _ = self.counts.remove(&peer),
+        }
+    }
+
+    /// Frees the aged entries among the next few. Call it at least once a second.
+    #[inline]
+    pub fn sweep(&mut self, now: Instant) {
+        if self.next_sweep.is_none_or(|due| now >= due) {
+            self.sweep_now(now);
+        }
+    }
+
+    #[inline(never)]
+    fn sweep_now(&mut self, now: Instant) {
+        let mut rest = self.entries.range(self.cursor..);
+        let aged = rest.by_ref().take(SWEEP).filter(|(_, (_, seen))| now >= *seen + AGE_LIMIT);
+        let aged: ArrayVec<_, SWEEP> = aged.map(|(&station, _)| station).collect();
+        self.cursor = rest.next().map(|(&station, _)| station).unwrap_or_default();
+        self.next_sweep = Some(now + SWEEP_PAUSE);
+        aged.into_iter().for_each(|station| self.remove(station));
+    }
+}
