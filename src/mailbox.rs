@@ -14,6 +14,12 @@ pub struct Mailbox<T> {
 
 pub struct Sender<T>(Arc<(mpsc::Sender<T>, Bell)>);
 
+impl<T> Clone for Sender<T> {
+    fn clone(&self) -> Self {
+        Self(self.0.clone())
+    }
+}
+
 impl<T> Mailbox<T> {
     pub fn new() -> io::Result<Self> {
         let (sender, receiver) = mpsc::channel();
@@ -21,7 +27,7 @@ impl<T> Mailbox<T> {
     }
 
     pub fn sender(&self) -> Sender<T> {
-        Sender(self.sender.0.clone())
+        self.sender.clone()
     }
 
     /// How many of the senders that it has given out still exist.

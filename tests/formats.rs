@@ -124,6 +124,11 @@ fn keys_that_do_not_go_with_the_mode_are_refused() {
         ("identity = \"198.51.100.1\"", "", "interface.identity: missing"),
         ("identity = \"198.51.100.2\"", "", "peer.b.identity: missing"),
         ("100.2\"", "100.2/24\"", "without a prefix length"),
+        (
+            "[peer.b]",
+            "[peer.c]\nendpoint = '192.0.2.3'\nidentity = '198.51.100.2'\n[peer.b]",
+            "identity: 198.51.100.2/32 is already given",
+        ),
     ] {
         let error =
             Config::parse(&ETHERNET.replacen(old, new, 1), "other").unwrap_err().to_string();

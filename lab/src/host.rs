@@ -115,7 +115,7 @@ impl Host {
         Ok(())
     }
 
-    /// The command for `bird` or `keepalived`, which only guests have installed.
+    /// The command for a program of `scripts/lib/servers`, which only guests have installed.
     pub fn server(&self, name: &str) -> Result<String> {
         match &self.machine {
             Machine::Guest(_) => Ok(name.into()),

@@ -7,6 +7,9 @@ use anyhow::{Result, ensure};
 
 use crate::{Host, Output, Process, Report, eventually};
 
+/// The EtherType that is set aside for experiments.
+pub const EXPERIMENT: [u8; 2] = [0x88, 0xb5];
+
 /// A port that nothing else in this process has been given lately.
 pub fn fresh_port() -> u16 {
     static NEXT: AtomicU16 = AtomicU16::new(0);

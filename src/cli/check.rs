@@ -51,6 +51,9 @@ pub fn run(args: &Args) -> Outcome {
             "{other} listens on port {port} too; to run both, give one another port and tcp-port"
         );
     }
+    if interface.is_ethernet() && !interface.broadcast {
+        log::warn!("broadcast = false has no effect in Ethernet mode; remove it");
+    }
     for path in &files.skipped {
         log::warn!("{} is not read: its name does not end in .toml", path.display());
     }

@@ -33,7 +33,7 @@ pub struct Args {
     #[arg(default_value = "rct0", value_parser = parse_interface_name)]
     name: String,
     /// This node's address in the tunnel, with its prefix length; may be repeated
-    #[arg(long, required_unless_present = "identity", value_name = "ADDRESS/LENGTH", value_parser = parse_prefix)]
+    #[arg(long, required_unless_present_any = ["identity", "bridge"], value_name = "ADDRESS/LENGTH", value_parser = parse_prefix)]
     #[arg(value_delimiter = ',')]
     address: Vec<IpNet>,
     /// What the interface carries
@@ -43,7 +43,7 @@ pub struct Args {
     #[arg(long, value_name = "ADDRESS", conflicts_with_all = ["address", "host_from"])]
     identity: Option<IpAddr>,
     /// With --mode ethernet, the bridge to join
-    #[arg(long, conflicts_with = "address")]
+    #[arg(long, conflicts_with = "address", requires = "identity")]
     bridge: Option<String>,
     /// Take the host part of each address from this interface's, so that every node runs the same command
     #[arg(long, value_name = "IFACE", conflicts_with = "peer")]

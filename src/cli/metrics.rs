@@ -6,6 +6,7 @@ use std::path::PathBuf;
 
 use super::text::print;
 use super::{Failure, Outcome, status};
+use crate::config::Mode;
 use crate::config::{parse_interface_name, replace_file};
 use crate::daemon::status::{Device, Lane, Peer, PeerState, Status, Traffic};
 
@@ -82,8 +83,8 @@ impl Scope<'_> {
         ] {
             let mut s = self.with("direction", direction);
             let mut add = |what, value, help| s.add(&format!("{of}_{what}_total"), value, help);
-            add("packets", packets, "IP packets. An offloaded frame counts as one.");
-            add("bytes", bytes, "Bytes of IP packets.");
+            add("packets", packets, "Packets or frames. An offloaded frame counts as one.");
+            add("bytes", bytes, "Bytes of packets or frames.");
             add("messages", messages, "Messages that carried packets.");
             add("writes", writes, "Messages that went by RDMA WRITE.");
         }
@@ -136,7 +137,7 @@ fn interface(page: &mut Page, status: &Status) {
         lane(s.with("lane", &index.to_string()), each);
     }
     for each in &status.peers {
-        peer(s.with("peer", &each.name), each);
+        peer(s.with("peer", &each.name), each, status.mode);
     }
 }
 
@@ -158,13 +159,16 @@ fn lane(mut s: Scope<'_>, lane: &Lane) {
     s.add("lane_sleeps_total", lane.sleeps, "Times that the lane went to sleep.");
 }
 
-fn peer(mut s: Scope<'_>, peer: &Peer) {
+fn peer(mut s: Scope<'_>, peer: &Peer, mode: Mode) {
     let stalled = peer.connections.iter().filter(|each| each.stalled).count();
     let credits: u64 = peer.connections.iter().map(|each| each.credits).sum();
     let window: u64 = peer.connections.iter().map(|each| each.window).sum();
     s.add("peer_up", u8::from(peer.state.counts_as_up()), "Whether every lane reaches the peer.");
     if peer.member {
         s.add("peer_idle", u8::from(peer.state == PeerState::Idle), "Whether it is unconnected.");
+    }
+    if mode == Mode::Ethernet {
+        s.add("peer_learnt_addresses", peer.learnt_count, "MAC addresses learnt behind it.");
     }
     s.add("peer_state_seconds", peer.state_seconds, "Time since the peer's state changed.");
     s.add("peer_fallback", u8::from(peer.fallback), "Whether TCP stands in for RDMA.");

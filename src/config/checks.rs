@@ -31,7 +31,8 @@ pub(super) fn finish(mut config: Config, document: &Document<'_>) -> Result<Conf
     if let Some(extra) = config.peers.get(most) {
         let count = config.peers.len();
         let problem = format!("there are {count} peers, and an interface takes at most {most}");
-        return Err(document.peers[&extra.name].error("allowed-ips", problem));
+        let table = &document.peers[&extra.name];
+        return Err(table.error(naming_key(table), problem));
     }
     port_settings(&config, &document.interface)?;
     for each in &config.peers {
@@ -69,6 +70,11 @@ pub(super) fn mode(mode: Mode, has_address: bool, table: &Table<'_>) -> Result<(
         _ => return Ok(()),
     };
     Err(table.error(key, problem))
+}
+
+/// The key by which a peer's table says which node it stands for.
+fn naming_key(table: &Table<'_>) -> &'static str {
+    if table.has("identity") { "identity" } else { "allowed-ips" }
 }
 
 fn is_own(interface: &Interface, address: IpAddr) -> bool {
@@ -222,8 +228,10 @@ fn tuning(tuning: &Tuning, table: &Table<'_>) -> Result<(), Error> {
 
 fn peer(peer: &Peer, interface: &Interface, table: &Table<'_>) -> Result<(), Error> {
     encrypt(peer.encrypt, interface, table)?;
-    check_ipv6_mtu(&peer.allowed_ips, interface.mtu)
-        .map_err(|why| table.error("allowed-ips", why))?;
+    if !interface.is_ethernet() {
+        check_ipv6_mtu(&peer.allowed_ips, interface.mtu)
+            .map_err(|why| table.error("allowed-ips", why))?;
+    }
     if let Some(own) = peer.allowed_ips.iter().find(|p| is_single(p) && is_own(interface, p.addr()))
     {
         let (own, identity) = (own.addr(), interface.identity());
@@ -231,7 +239,7 @@ fn peer(peer: &Peer, interface: &Interface, table: &Table<'_>) -> Result<(), Err
             "{own} is this node's own address; remove it, or add {identity} if this entry stands \
              for this node"
         );
-        return Err(table.error("allowed-ips", problem));
+        return Err(table.error(naming_key(table), problem));
     }
     if peer.endpoints.is_empty() && interface.key_file.is_none() {
         let problem = "missing; give the peer's underlay address, or set interface.key-file so \
@@ -270,7 +278,7 @@ fn distinct_prefixes(peers: &[Peer], document: &Document<'_>) -> Result<(), Erro
     for peer in peers {
         for prefix in &peer.allowed_ips {
             if let Some(first) = owners.insert(prefix, &peer.name) {
-                return Err(duplicate_error(document, "allowed-ips", prefix, first, &peer.name));
+                return Err(duplicate_error(document, naming_key, prefix, first, &peer.name));
             }
         }
     }
@@ -285,7 +293,7 @@ fn distinct_endpoints(config: &Config, document: &Document<'_>) -> Result<(), Er
         for endpoint in &peer.endpoints {
             let target = (&endpoint.host, endpoint.port.unwrap_or(default));
             if let Some(first) = owners.insert(target, &peer.name) {
-                return Err(duplicate_error(document, "endpoint", endpoint, first, &peer.name));
+                return Err(duplicate_error(document, |_| "endpoint", endpoint, first, &peer.name));
             }
         }
     }
@@ -294,12 +302,13 @@ fn distinct_endpoints(config: &Config, document: &Document<'_>) -> Result<(), Er
 
 fn duplicate_error(
     document: &Document<'_>,
-    key: &str,
+    key: fn(&Table<'_>) -> &'static str,
     what: impl std::fmt::Display,
     first: &str,
     second: &str,
 ) -> Error {
-    let position = document.peers[first].position(key);
+    let (earlier, later) = (&document.peers[first], &document.peers[second]);
+    let position = earlier.position(key(earlier));
     let problem = format!("{what} is already given to peer {first} ({position}); keep one of them");
-    document.peers[second].error(key, problem)
+    later.error(key(later), problem)
 }

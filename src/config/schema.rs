@@ -86,7 +86,11 @@ pub(super) fn read(document: &Document<'_>, path: &Path) -> Result<Config, Error
     let interface = interface(&document.interface, path)?;
     let peers = document.peers.iter().map(|(name, table)| peer(name, table, &interface));
     let peers = peers.collect::<Result<_, _>>()?;
-    let cluster = document.cluster.as_ref().map(cluster).transpose()?;
+    let mut cluster = document.cluster.as_ref().map(cluster).transpose()?;
+    if let Some(cluster) = cluster.as_mut().filter(|_| interface.is_ethernet()) {
+        // They serve only to make routes.
+        (cluster.advertise, cluster.accept) = Default::default();
+    }
     checks::finish(
         Config { interface, peers, cluster, tuning: tuning(&document.tuning)? },
         document,

@@ -126,7 +126,7 @@ fn callers_at_other_endpoints(config: &Config, status: &Status) -> Vec<String> {
                 other.name == *owner && other.connections.iter().any(|it| it.remote.ip() == from)
             };
             (!status.peers.iter().any(at_same)).then(|| {
-                format!("peer {owner}: peer {name} is at its endpoint {from}; correct the endpoint or allowed-ips")
+                format!("peer {owner}: peer {name} is at its endpoint {from}; correct its endpoint, allowed-ips or identity")
             })
         })
     });

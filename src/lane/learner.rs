@@ -15,9 +15,9 @@ use super::counters::Reason;
 use super::message::{Command, Event};
 use crate::mailbox::Sender;
 use crate::packet::Station;
-use crate::routing::{MAX_STATIONS, PeerId, Sighting, Stations};
+use crate::routing::{MAX_STATIONS, PeerId, Side, Sighting, Stations};
 
-/// An address that stays behind its peer is told again after this long. That keeps it from ageing,
+/// An address that stays on its side is told again after this long. That keeps it from ageing,
 /// and makes up for a sighting that found an inbox full.
 const REFRESH: Duration = Duration::from_secs(5);
 const INBOX: usize = 2 * MAX_STATIONS;
@@ -27,7 +27,7 @@ const WAKE_EVERY: usize = 128;
 /// The time between two events, and how many may come at once.
 struct Rate(Duration, u32);
 
-/// New and moved addresses behind one peer: 1,000 a second.
+/// New and moved addresses on one side: 1,000 a second.
 const CHANGES: Rate = Rate(Duration::from_millis(1), 4096);
 /// Frames from one local address that go to every peer: 10,000 a second.
 const FLOODS_SENT: Rate = Rate(Duration::from_micros(100), 1000);
@@ -66,6 +66,7 @@ pub struct Learner {
     control: Sender<Event>,
     told: usize,
     peers: SecondaryMap<PeerId, PeerLimits>,
+    local_changes: Bucket,
     sources: [Bucket; SOURCE_BUCKETS],
 }
 
@@ -82,9 +83,9 @@ impl Learner {
             let (mut others, mut lanes) = (senders.clone(), lanes.to_vec());
             others.remove(index);
             lanes.remove(index);
-            let (stations, peers, told) = Default::default();
+            let (stations, peers, local_changes, told) = Default::default();
             let (control, sources) = (control.clone(), [Bucket::default(); _]);
-            Self { stations, inbox, others, lanes, control, told, peers, sources }
+            Self { stations, inbox, others, lanes, control, told, peers, local_changes, sources }
         };
         (inboxes.into_iter().enumerate().map(learner).collect(), for_control)
     }
@@ -116,39 +117,60 @@ impl Learner {
         let limits =
             self.peers.get_mut(peer).filter(|_| !source.is_group()).ok_or(Reason::ForeignSource)?;
         let is_admitted = !destination.is_group() || limits.floods.allow(FLOODS_RECEIVED, now);
-        match self.stations.get(source, now) {
-            Some((holder, seen)) if holder == peer => {
-                if now >= seen + REFRESH {
-                    self.tell(source, Some(peer), now);
-                }
-            }
-            known => {
-                // A turn's time may be older than a sighting that another lane has made since.
-                let when = known.map_or(now, |(_, seen)| now.max(seen));
-                if self.stations.count(peer) < MAX_STATIONS && limits.changes.allow(CHANGES, now) {
-                    self.tell(source, Some(peer), when);
-                } else if known.is_some() {
-                    // Frames for it are now flooded, and so still find it.
-                    self.tell(source, None, when);
-                }
-            }
-        }
+        self.learn(source, Side::Peer(peer), now);
         is_admitted.then_some(()).ok_or(Reason::FloodLimit)
     }
 
-    /// The peer for a frame from the TAP, if its destination is known. Its source is on this node.
+    /// Learns from a frame of the TAP, and says whether its source is new on this node.
     #[inline]
-    pub(super) fn target(
+    pub(super) fn learn_local(&mut self, source: Station, now: Instant) -> bool {
+        self.read_inbox();
+        !source.is_group() && self.learn(source, Side::Local, now)
+    }
+
+    /// The peer that has `destination`, if that is known.
+    #[inline]
+    pub(super) fn peer_of(&self, destination: Station, now: Instant) -> Option<PeerId> {
+        match self.stations.get(destination, now)? {
+            (Side::Peer(peer), _) => Some(peer),
+            (Side::Local, _) => None,
+        }
+    }
+
+    /// Returns whether `source` has become an address of `side`.
+    #[inline]
+    fn learn(&mut self, source: Station, side: Side, now: Instant) -> bool {
+        match self.stations.get(source, now) {
+            Some((holder, seen)) if holder == side => {
+                if now >= seen + REFRESH {
+                    self.tell(source, Some(side), now);
+                }
+                false
+            }
+            known => self.change_side(source, side, known.map(|(_, seen)| seen), now),
+        }
+    }
+
+    #[cold]
+    fn change_side(
         &mut self,
         source: Station,
-        destination: Station,
+        side: Side,
+        seen: Option<Instant>,
         now: Instant,
-    ) -> Option<PeerId> {
-        self.read_inbox();
-        if self.stations.get(source, now).is_some_and(|(_, seen)| seen <= now) {
-            self.tell(source, None, now);
+    ) -> bool {
+        let changes = match side {
+            Side::Local => &mut self.local_changes,
+            Side::Peer(peer) => &mut self.peers[peer].changes,
+        };
+        let is_allowed = self.stations.count(side) < MAX_STATIONS && changes.allow(CHANGES, now);
+        // A turn's time may be older than a sighting that another lane has made since.
+        let when = seen.map_or(now, |seen| now.max(seen));
+        // If it cannot be learnt, its old side is forgotten: frames for it are flooded, and find it.
+        if is_allowed || seen.is_some() {
+            self.tell(source, is_allowed.then_some(side), when);
         }
-        self.stations.get(destination, now).map(|(peer, _)| peer)
+        is_allowed
     }
 
     /// Whether one more frame from `source` may go to every peer.
@@ -158,8 +180,8 @@ impl Learner {
     }
 
     #[cold]
-    fn tell(&mut self, station: Station, peer: Option<PeerId>, when: Instant) {
-        let sighting = Sighting { station, peer, when };
+    fn tell(&mut self, station: Station, side: Option<Side>, when: Instant) {
+        let sighting = Sighting { station, side, when };
         self.stations.apply(sighting);
         self.others.iter().for_each(|inbox| _ = inbox.try_send(sighting));
         self.told = (self.told + 1) % WAKE_EVERY;

@@ -18,7 +18,9 @@ pub enum Refusal {
          the last two agree, and add the endpoint or use a key-file"
     )]
     UnknownEndpoint,
-    #[error("unknown peer: a node's first address must be in its allowed-ips on the other node")]
+    #[error(
+        "unknown peer: a node's first address or identity must be in its entry on the other node, as allowed-ips or identity"
+    )]
     UnknownPeer,
     #[error(
         "protocol version: the peer speaks {oldest} to {newest}, and this node {VERSION}; \
@@ -35,7 +37,7 @@ pub enum Refusal {
     )]
     PathMtu { path: u16, port: u16 },
     #[error(
-        "duplicate identity: the nodes at {connected} and {caller} have the same first address, \
+        "duplicate identity: the nodes at {connected} and {caller} have the same first address or identity, \
          and the former is connected; give each node its own"
     )]
     Duplicate { connected: IpAddr, caller: IpAddr },
@@ -54,7 +56,7 @@ pub enum Refusal {
     )]
     Mode { is_ethernet: bool },
     #[error(
-        "unknown peer: the node that answers there is {0}; correct the endpoint or allowed-ips"
+        "unknown peer: the node that answers there is {0}; correct its endpoint, allowed-ips or identity"
     )]
     WrongPeer(IpAddr),
     /// The proof holds for the addresses that the peer saw.

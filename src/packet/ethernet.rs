@@ -4,6 +4,7 @@
 use std::fmt;
 use std::hash::BuildHasher;
 
+use arrayvec::ArrayVec;
 use etherparse::{EtherType, Ethernet2Header, SingleVlanHeader};
 use rustc_hash::FxBuildHasher;
 use zerocopy::FromBytes;
@@ -11,6 +12,11 @@ use zerocopy::FromBytes;
 use super::fit::{Fit, Pieces};
 use super::segments::Transport;
 use super::{Frame, Handling, Malformed, OFFLOAD_LEN, Offloads, ip, offload};
+
+const MAX_LINK_LEN: usize = Ethernet2Header::LEN + 2 * SingleVlanHeader::LEN;
+const MIN_PAYLOAD: usize = 46;
+/// The EtherType of the frames that a switch sends to itself.
+const LOOPBACK: u16 = 0x9000;
 
 /// A MAC address within a VLAN.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -154,6 +160,15 @@ impl<'a> EthernetFrame<'a> {
     #[inline]
     pub fn source(&self) -> Station {
         Station::new(self.link.bytes.as_chunks().0[1], self.link.vlans)
+    }
+
+    /// The shortest frame from this one's source to that same address, in the same VLANs and
+    /// without an offload header. A switch learns the address from it, and passes it nowhere.
+    pub fn learning_frame(&self) -> ArrayVec<u8, { MAX_LINK_LEN + MIN_PAYLOAD }> {
+        let (source, tags) =
+            (&self.link.bytes[6..12], &self.link.bytes[12..self.link.bytes.len() - 2]);
+        let parts = [source, source, tags, &LOOPBACK.to_be_bytes(), &[0; MIN_PAYLOAD]];
+        parts.into_iter().flatten().copied().collect()
     }
 
     /// The IP packet, as the code for a TUN's frames sees one.

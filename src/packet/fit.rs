@@ -44,7 +44,7 @@ impl<'a> Pieces<'a> {
     }
 
     /// One piece: `payload`, with its checksum finished.
-    pub(super) fn finished(payload: &'a [u8], checksum: Option<(usize, usize)>) -> Self {
+    pub fn finished(payload: &'a [u8], checksum: Option<(usize, usize)>) -> Self {
         Self::new(Kind::Finished(Some(payload), checksum))
     }
 

@@ -27,7 +27,7 @@ use ipnet::IpNet;
 pub use mirror::{KernelRoute, Mirror, Object, Place};
 pub use next_hops::{Gateway, NextHop};
 pub use source_policy::SourcePolicy;
-pub use stations::{AGE_LIMIT, MAX_STATIONS, Sighting, Stations};
+pub use stations::{AGE_LIMIT, MAX_STATIONS, Side, Sighting, Stations};
 
 slotmap::new_key_type! {
     /// A peer. It carries a generation, so the id of a removed peer never names a later one.

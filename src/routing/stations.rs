@@ -1,4 +1,4 @@
-//! The learning table of Ethernet mode: which peer each MAC address was last seen behind.
+//! The learning table of Ethernet mode: where each MAC address was last seen.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 use super::PeerId;
 use crate::packet::Station;
 
-/// The most addresses that are learnt behind one peer.
+/// The most addresses that are learnt on one side.
 pub const MAX_STATIONS: usize = 4096;
 /// An address that has sent nothing for this long is forgotten.
 pub const AGE_LIMIT: Duration = Duration::from_secs(300);
@@ -17,58 +17,66 @@ pub const AGE_LIMIT: Duration = Duration::from_secs(300);
 const SWEEP: usize = 1024;
 const SWEEP_PAUSE: Duration = Duration::from_millis(100);
 
-/// That an address was seen behind a peer, or with `None` that it is no longer known to be there.
+/// Where a frame has come from: what a port is to a switch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Side {
+    /// This node's TAP.
+    Local,
+    Peer(PeerId),
+}
+
+/// That an address was seen on a side, or with `None` that its side is no longer known.
 #[derive(Clone, Copy, Debug)]
 pub struct Sighting {
     pub station: Station,
-    pub peer: Option<PeerId>,
+    pub side: Option<Side>,
     pub when: Instant,
 }
 
 #[derive(Debug, Default)]
 pub struct Stations {
     /// Peers choose these keys, so they are not hashed.
-    entries: BTreeMap<Station, (PeerId, Instant)>,
-    counts: FxHashMap<PeerId, usize>,
+    entries: BTreeMap<Station, (Side, Instant)>,
+    counts: FxHashMap<Side, usize>,
     /// Where and when the next sweep starts.
     cursor: Station,
     next_sweep: Option<Instant>,
 }
 
 impl Stations {
-    /// The peer that has `station`, and when it was last seen there.
+    /// The side that has `station`, and when it was last seen there.
     #[inline]
-    pub fn get(&self, station: Station, now: Instant) -> Option<(PeerId, Instant)> {
+    pub fn get(&self, station: Station, now: Instant) -> Option<(Side, Instant)> {
         self.entries.get(&station).copied().filter(|&(_, seen)| now < seen + AGE_LIMIT)
     }
 
-    pub fn count(&self, peer: PeerId) -> usize {
-        self.counts.get(&peer).copied().unwrap_or(0)
+    pub fn count(&self, side: Side) -> usize {
+        self.counts.get(&side).copied().unwrap_or(0)
     }
 
-    pub fn all(&self, now: Instant) -> impl Iterator<Item = (Station, PeerId, Instant)> {
-        let all = self.entries.iter().map(|(&station, &(peer, seen))| (station, peer, seen));
+    pub fn all(&self, now: Instant) -> impl Iterator<Item = (Station, Side, Instant)> {
+        let all = self.entries.iter().map(|(&station, &(side, seen))| (station, side, seen));
         all.filter(move |&(_, _, seen)| now < seen + AGE_LIMIT)
     }
 
-    /// Takes a sighting, unless it has a later one. A peer that is at its bound gains no address.
-    pub fn apply(&mut self, Sighting { station, peer, when }: Sighting) {
+    /// Takes a sighting, unless it has a later one. A side that is at its bound gains no address.
+    pub fn apply(&mut self, Sighting { station, side, when }: Sighting) {
         match self.entries.get_mut(&station) {
             Some((_, seen)) if *seen > when => return,
-            Some((holder, seen)) if Some(*holder) == peer => return *seen = when,
+            Some((holder, seen)) if Some(*holder) == side => return *seen = when,
             _ => self.remove(station),
         }
-        if let Some(peer) = peer.filter(|&peer| self.count(peer) < MAX_STATIONS) {
-            self.entries.insert(station, (peer, when));
-            *self.counts.entry(peer).or_default() += 1;
+        if let Some(side) = side.filter(|&side| self.count(side) < MAX_STATIONS) {
+            self.entries.insert(station, (side, when));
+            *self.counts.entry(side).or_default() += 1;
         }
     }
 
     fn remove(&mut self, station: Station) {
-        let Some((peer, _)) = self.entries.remove(&station) else { return };
-        match self.counts.get_mut(&peer) {
+        let Some((side, _)) = self.entries.remove(&station) else { return };
+        match self.counts.get_mut(&side) {
             Some(count @ 2..) => *count -= 1,
-            _ => _ = self.counts.remove(&peer),
+            _ => _ = self.counts.remove(&side),
         }
     }
 

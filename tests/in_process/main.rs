@@ -5,6 +5,7 @@ mod cards;
 mod connections;
 mod control;
 mod encryption;
+mod ethernet;
 mod fabric;
 mod floating;
 mod flow;

@@ -8,7 +8,7 @@ use rctun_lab::{Config, Daemon, Host, PATIENCE, Release, Report, eventually, in_
 use serde_json::Value;
 
 use crate::harness::scenarios;
-use crate::support::{KEY_FILE, give_keys, is_native, mentions, ping_both, quiet, refused};
+use crate::support::{FOLDER, KEY_FILE, give_keys, is_native, mentions, ping_both, quiet, refused};
 
 scenarios![
     NATIVE Released(released_files_load),
@@ -38,7 +38,6 @@ fn released_files_load(a: &Host, _: &Host, release: &Release) -> Result<()> {
 }
 
 fn what_the_released_init_wrote_runs(a: &Host, b: &Host, release: &Release) -> Result<()> {
-    const FOLDER: &str = "export RCTUN_CONFIG_DIR=$PWD/etc;";
     let transport = if is_native(a) { "tcp" } else { "rdma" };
     let init = |host: &Host, peer: &Host, more| {
         host.run(&format!(

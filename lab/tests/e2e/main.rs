@@ -13,6 +13,7 @@
 
 mod admission;
 mod bench;
+mod bridges;
 mod buffers;
 mod cards;
 mod cluster;
@@ -20,6 +21,7 @@ mod compatibility;
 mod connections;
 mod control;
 mod encryption;
+mod ethernet;
 mod faults;
 mod fleet;
 mod formats;
@@ -66,6 +68,8 @@ fn main() -> std::process::ExitCode {
             icmp::SCENARIOS,
             admission::SCENARIOS,
             encryption::SCENARIOS,
+            ethernet::SCENARIOS,
+            bridges::SCENARIOS,
             paths::SCENARIOS,
             setup::SCENARIOS,
             cards::SCENARIOS,

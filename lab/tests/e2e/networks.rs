@@ -6,8 +6,8 @@ use rctun_lab::{Config, Daemon, Fabric, Host, PATIENCE, eventually, in_parallel}
 
 use crate::harness::scenarios;
 use crate::support::{
-    defaults, exits_with, is_native, mentions, mentions_all, mesh, ping_both, under_traffic,
-    wait_spread,
+    FOLDER, defaults, exits_with, is_native, mentions, mentions_all, mesh, ping_both,
+    under_traffic, wait_spread,
 };
 
 scenarios![
@@ -193,7 +193,6 @@ fn the_interface_can_live_in_another_namespace(a: &Host, b: &Host) -> Result<()>
 }
 
 fn a_second_interface_gets_ports_of_its_own(a: &Host, b: &Host) -> Result<()> {
-    const FOLDER: &str = "export RCTUN_CONFIG_DIR=$PWD/etc;";
     let _first = mesh([a, b], defaults)?;
     let flags = "--address 203.0.113.129/26 --peer b=203.0.113.130@192.0.2.2 --transport tcp";
     let printed = a.run(&format!("{FOLDER} rctun init rct1 {flags}"))?;

@@ -7,8 +7,8 @@ use rctun_lab::{Config, Daemon, Fabric, Host, Release, Report, eventually, in_pa
 use crate::harness::scenarios;
 use crate::matrix;
 use crate::support::{
-    Iperf, KEY_FILE, block, exits_with, give_keys, keyed, mentions, mentions_all, mesh, ping_both,
-    share_a_key, unblock, under_traffic, wait_connections, wait_lost, wait_spread,
+    FOLDER, Iperf, KEY_FILE, block, exits_with, give_keys, keyed, mentions, mentions_all, mesh,
+    ping_both, share_a_key, unblock, under_traffic, wait_connections, wait_lost, wait_spread,
 };
 
 scenarios![
@@ -172,7 +172,6 @@ fn each_wrong_setting_is_named(a: &Host, b: &Host) -> Result<()> {
 }
 
 fn init_doctor_and_bench_know_it(a: &Host, b: &Host) -> Result<()> {
-    const FOLDER: &str = "export RCTUN_CONFIG_DIR=$PWD/etc;";
     without_rdma_cm([a, b], || {
         let flags =
             "--address 198.51.100.1/24 --peer b=198.51.100.2@203.0.113.2 --setup tcp --device rxe0";

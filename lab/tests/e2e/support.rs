@@ -26,6 +26,8 @@ pub fn quiet(_: &Host, config: Config) -> Config {
 }
 
 pub const KEY_FILE: &str = Config::KEY_FILE;
+/// Starts a script whose `rctun` keeps its configs among the host's own files.
+pub const FOLDER: &str = "export RCTUN_CONFIG_DIR=$PWD/etc;";
 
 pub fn keyed(_: &Host, config: Config) -> Config {
     config.interface("key-file", KEY_FILE)

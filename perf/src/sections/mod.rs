@@ -2,6 +2,7 @@
 
 mod cluster;
 mod encryption;
+mod ethernet;
 mod members;
 mod queues;
 mod routes;
@@ -115,6 +116,22 @@ pub const SECTIONS: &[Section] = &[
             encryption::against_rivals,
         )
     },
+    Section {
+        rounds: 11,
+        ..native("ethernet", "Memory fabric: Ethernet mode", ethernet::on_memory)
+    },
+    Section {
+        rounds: 7,
+        ..native("ethernet-tcp", "TCP fabric: Ethernet mode", ethernet::on_a_wire)
+    },
+    Section {
+        rounds: 2,
+        ..native(
+            "ethernet-vxlan",
+            "TCP fabric: Ethernet mode against the kernel's VXLAN",
+            ethernet::against_vxlan,
+        )
+    },
     native("vxlan", "TCP fabric: VXLAN inside the tunnel", speed::vxlan),
     Section {
         hosts: 3,
@@ -212,6 +229,15 @@ pub const SECTIONS: &[Section] = &[
             "rxe-encrypted",
             "Soft-RoCE: encryption, whose cost emulation distorts",
             encryption::in_guests,
+        )
+    },
+    rxe("rxe-ethernet", "Soft-RoCE: Ethernet mode", ethernet::on_a_wire),
+    Section {
+        rounds: 2,
+        ..rxe(
+            "rxe-ethernet-vxlan",
+            "Soft-RoCE: Ethernet mode against the kernel's VXLAN",
+            ethernet::against_vxlan,
         )
     },
     rxe("rxe-first-packet", "Soft-RoCE: the first packet to a member", members::first_packet),

@@ -12,7 +12,7 @@ use crate::lane::learner::Learner;
 use crate::lane::message::{Command, Event};
 use crate::mailbox::Sender;
 use crate::packet::Station;
-use crate::routing::{MAX_STATIONS, PeerId, Sighting, Stations};
+use crate::routing::{MAX_STATIONS, PeerId, Side, Sighting, Stations};
 
 /// An address flaps if it moves this many times within the period.
 const FLAP_MOVES: u32 = 5;
@@ -27,7 +27,7 @@ const BUDGET: usize = 8192;
 pub(super) struct Learnt {
     inbox: Receiver<Sighting>,
     stations: Stations,
-    /// How often each address has left a peer since `period_start`.
+    /// How often each address has moved since `period_start`.
     moves: BTreeMap<Station, u32>,
     period_start: Instant,
     /// The warning of the latest flap, and its time.
@@ -53,31 +53,23 @@ impl Learnt {
         }
         for _ in 0..BUDGET {
             let Ok(sighting) = self.inbox.try_recv() else { break };
-            let holder = self.stations.get(sighting.station, now).map(|(peer, _)| peer);
-            if let Some(from) = holder.filter(|&it| Some(it) != sighting.peer) {
-                self.moved(sighting, from, peers, now);
+            let holder = self.stations.get(sighting.station, now).map(|(side, _)| side);
+            if let Some((from, to)) = holder.zip(sighting.side).filter(|(from, to)| from != to) {
+                self.moved(sighting.station, [from, to], peers, now);
             }
             self.stations.apply(sighting);
         }
         self.stations.sweep(now);
     }
 
-    fn moved(
-        &mut self,
-        Sighting { station, peer, .. }: Sighting,
-        from: PeerId,
-        peers: &PeerTable,
-        now: Instant,
-    ) {
+    fn moved(&mut self, station: Station, sides: [Side; 2], peers: &PeerTable, now: Instant) {
         if self.moves.len() >= MOST_WATCHED && !self.moves.contains_key(&station) {
             return;
         }
         let moves = self.moves.entry(station).or_default();
         *moves = moves.saturating_add(1);
         if *moves == FLAP_MOVES {
-            let name = |id| Some(format!("peer {}", peers.get(id)?.config.name));
-            let [from, to] =
-                [Some(from), peer].map(|it| it.and_then(name).unwrap_or("another port".into()));
+            let [from, to] = sides.map(|side| name(side, peers));
             let text = format!(
                 "{station} flaps between {from} and {to}; look for a second link between their \
                  bridges, or a MAC address that is used twice"
@@ -90,15 +82,16 @@ impl Learnt {
     }
 
     pub fn count(&self, peer: PeerId) -> u64 {
-        self.stations.count(peer) as u64
+        self.stations.count(Side::Peer(peer)) as u64
     }
 
     pub fn warnings(&self, peers: &PeerTable) -> Vec<String> {
-        let full = peers.ids().filter(|&id| self.stations.count(id) >= MAX_STATIONS).map(|id| {
+        let sides = peers.ids().map(Side::Peer).chain([Side::Local]);
+        let full = sides.filter(|&side| self.stations.count(side) >= MAX_STATIONS).map(|side| {
             format!(
-                "peer {} has {MAX_STATIONS} MAC addresses, so frames for further ones are flooded; \
+                "{} has {MAX_STATIONS} MAC addresses, so frames for further ones are flooded; \
                  look there for what makes them",
-                peers[id].config.name
+                name(side, peers)
             )
         });
         self.flap.iter().map(|(text, _)| text.clone()).chain(full).collect()
@@ -106,7 +99,8 @@ impl Learnt {
 
     pub fn by_peer(&self, now: Instant) -> HashMap<PeerId, Vec<status::Learnt>> {
         let mut lists = HashMap::<_, Vec<_>>::new();
-        for (station, peer, seen) in self.stations.all(now) {
+        for (station, side, seen) in self.stations.all(now) {
+            let Side::Peer(peer) = side else { continue };
             let tags = station.vlans.iter().rposition(|&id| id != 0).map_or(0, |last| last + 1);
             lists.entry(peer).or_default().push(status::Learnt {
                 mac: station.mac(),
@@ -115,6 +109,15 @@ impl Learnt {
             });
         }
         lists
+    }
+}
+
+fn name(side: Side, peers: &PeerTable) -> String {
+    match side {
+        Side::Local => "this node".into(),
+        Side::Peer(id) => {
+            peers.get(id).map_or("a removed peer".into(), |it| format!("peer {}", it.config.name))
+        }
     }
 }
 

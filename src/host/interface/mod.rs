@@ -255,11 +255,12 @@ impl Interface {
         self.depends_on_underlay = true;
         let mut warnings = Vec::new();
         let has_ipv6 = self.apply_link(desired, &mut warnings)?;
-        warnings.extend(self.apply_bridge(desired.bridge.as_deref())?);
+
         let addresses = self.apply_addresses(desired, has_ipv6);
 
         self.attached =
             self.neighbouring_addresses().map_err(self.failed("list the addresses beside"))?;
+        warnings.extend(self.apply_bridge(desired)?);
         let (overlaps, mut routed) = (desired.overlaps(&self.attached), Cow::Borrowed(desired));
         for (prefix, _) in overlaps.iter().filter(|(prefix, own)| *prefix == own.net.trunc()) {
             routed.to_mut().prefixes.remove(prefix);

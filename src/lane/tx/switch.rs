@@ -12,7 +12,8 @@ use crate::lane::learner::Learner;
 use crate::lane::peer::Peer;
 use crate::lane::ring::PLACED_AT;
 use crate::link::wire::{FIRST_FRAME, HEADER_LEN};
-use crate::packet::{EthernetFrame, Fit};
+use crate::packet::{EthernetFrame, Fit, Pieces};
+use crate::routing::PeerId;
 
 impl<T: Tun> Router<'_, T> {
     pub(super) fn switch(
@@ -27,8 +28,12 @@ impl<T: Tun> Router<'_, T> {
             return self.counters.dropped_frame(None, Reason::Malformed, bytes);
         };
         let flow = FlowKey::new(frame.flow_hash());
-        let target = learner.target(frame.source(), frame.destination(), self.now);
+        let is_new_here = learner.learn_local(frame.source(), self.now);
+        let target = learner.peer_of(frame.destination(), self.now);
         if let Some((id, peer)) = target.and_then(|id| Some((id, connections.peers.get(id)?))) {
+            if is_new_here {
+                self.tell_other_peers(connections, id, flow, &frame);
+            }
             if let Some(index) = peer.conn_for(flow) {
                 self.note_flow(&mut connections.conns[index], index, flow, len);
                 if self.fit_ethernet(peer, index, flow, &frame) {
@@ -56,6 +61,23 @@ impl<T: Tun> Router<'_, T> {
             }
         }
         self.tx.pool_mut().release(message.buffer);
+    }
+
+    /// Shows the source of `frame` to all peers but `receiver`, which gets the frame itself. They
+    /// may still know that address on the node from which it has moved.
+    #[cold]
+    fn tell_other_peers(
+        &mut self,
+        connections: &Connections,
+        receiver: PeerId,
+        flow: FlowKey,
+        frame: &EthernetFrame,
+    ) {
+        let learning = frame.learning_frame();
+        let others = connections.peers.iter().filter(|&(id, _)| id != receiver);
+        for conn in others.filter_map(|(_, peer)| peer.conn_for(flow)) {
+            self.enqueue_pieces(conn, flow, Pieces::finished(&learning, None));
+        }
     }
 
     /// Returns whether the peer takes the frame whole. If not, it is queued in pieces or dropped.

@@ -13,7 +13,7 @@ use rctun::packet::{
 
 use crate::support::pattern;
 
-const MEND: u8 = 0x80;
+pub const MEND: u8 = 0x80;
 
 pub fn seeds() -> Vec<Vec<u8>> {
     let v6 = |last: u128| ((0x2001_0db8 << 96) | last).to_be_bytes();
@@ -102,7 +102,7 @@ pub fn check(data: &[u8]) -> bool {
     true
 }
 
-fn collect(mut pieces: Pieces, whole: &[u8]) -> Vec<Vec<u8>> {
+pub fn collect(mut pieces: Pieces, whole: &[u8]) -> Vec<Vec<u8>> {
     let mut out = vec![0; whole.len()];
     let next = || pieces.next(&mut out).map(|len| out[..len].to_vec());
     std::iter::from_fn(next).take(whole.len()).collect()
@@ -128,7 +128,7 @@ fn checksum_follows_an_ip_header(frame: &[u8], handling: Handling) {
     assert!(matches!((protocol, field(frame, 8)), (6, 16) | (17, 6)));
 }
 
-fn mend(frame: &mut [u8]) {
+pub fn mend(frame: &mut [u8]) {
     let Some(packet @ [_, _, _, _, _, _, ..]) = frame.get_mut(OFFLOAD_LEN..) else { return };
     let (at, uncounted) = if packet[0] >> 4 == 4 { (2, 0) } else { (4, 40) };
     let len = u16::try_from(packet.len().saturating_sub(uncounted)).unwrap_or(0);

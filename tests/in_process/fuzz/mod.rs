@@ -5,6 +5,7 @@
 
 pub mod config;
 pub mod control;
+pub mod ethernet;
 pub mod frames;
 pub mod gossip;
 pub mod handshake;
@@ -18,9 +19,10 @@ pub struct Target {
     pub seeds: fn() -> Vec<Vec<u8>>,
 }
 
-pub const TARGETS: [Target; 8] = [
+pub const TARGETS: [Target; 9] = [
     Target { name: "config", check: config::check, seeds: config::seeds },
     Target { name: "control", check: control::check, seeds: control::seeds },
+    Target { name: "ethernet", check: ethernet::check, seeds: ethernet::seeds },
     Target { name: "frames", check: frames::check, seeds: frames::seeds },
     Target { name: "gossip", check: gossip::check, seeds: gossip::seeds },
     Target { name: "handshake", check: handshake::check, seeds: handshake::seeds },

@@ -61,6 +61,10 @@ pub fn roomy(host: &mut Host) {
     (host.config.tuning.send_buffers, host.config.tuning.receive_buffers) = (256, 100);
 }
 
+pub fn ethernet(host: &mut Host) {
+    host.config.interface.mode = config::Mode::Ethernet;
+}
+
 /// Makes a host a member of the cluster that host 0 is in, with no listed peer.
 pub fn member(host: &mut Host) {
     let join = entry(0, 1).endpoints;

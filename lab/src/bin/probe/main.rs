@@ -7,6 +7,7 @@ mod call;
 mod capture;
 mod datagrams;
 mod groups;
+mod machine;
 mod raw;
 mod stream;
 mod switch;
@@ -37,6 +38,8 @@ enum Command {
     RawExpect(raw::Packets),
     /// Count an interface's bytes, and its packets that hold a text
     Capture(capture::Capture),
+    /// Stand in for a virtual machine on a bridge, which sends and prints whole frames
+    Machine(machine::Machine),
     /// Ask for an RDMA connection with given private data, then stay silent
     RdmaCall(call::Call),
 }
@@ -53,6 +56,7 @@ fn main() -> ExitCode {
         Command::RawSend(packets) => packets.send(),
         Command::RawExpect(packets) => packets.expect(),
         Command::Capture(options) => options.run(),
+        Command::Machine(options) => options.run(),
         Command::RdmaCall(options) => options.run(),
     };
     rctun_lab::exit_code(result)

@@ -86,7 +86,7 @@ impl Connector {
                 let name = cx.peers.directory.peer(who).map(|other| &cx.peers[other].config.name);
                 let who = name.map_or(who.to_string(), |name| format!("peer {name} ({who})"));
                 let text = format!(
-                    "{who} answers at {}; correct the endpoint or allowed-ips",
+                    "{who} answers at {}; correct its endpoint, allowed-ips or identity",
                     remote.ip()
                 );
                 cx.peers[id].set_misdirected(target, Some(text));
