@@ -33,7 +33,13 @@ pub struct Desired {
 impl Desired {
     /// Endpoints that are host names are left out, for the caller to add once resolved.
     pub fn new(config: &Config) -> Self {
-        let endpoints = config.peers.iter().flat_map(|peer| &peer.endpoints);
+        // A bridge must be known to carry the underlay before any member is.
+        let cluster = config.cluster.iter().filter(|_| config.interface.bridge.is_some());
+        let endpoints = config
+            .peers
+            .iter()
+            .flat_map(|peer| &peer.endpoints)
+            .chain(cluster.flat_map(|it| &it.join));
         let endpoints =
             endpoints.filter(|it| it.host.zone().is_none()).filter_map(|it| it.host.ip());
         let allowed = config.peers.iter().flat_map(|peer| &peer.allowed_ips);

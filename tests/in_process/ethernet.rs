@@ -237,13 +237,13 @@ fn nodes_of_different_modes_refuse_each_other_and_both_say_why() {
             ethernet(host);
         }
     });
-    cluster.run(5 * SECOND);
+    cluster.run(300 * SECOND);
     for (host, words) in
         [(0, "this node has mode = \"ethernet\""), (1, "the peer has mode = \"ethernet\"")]
     {
         let peer = cluster.peer(host, 1 - host);
         assert_ne!(peer.state, PeerState::Up);
-        assert!(peer.last_error.as_ref().unwrap().contains(words), "{peer:?}");
+        assert!(peer.problems[0].contains(words), "{peer:?}");
         assert!(cluster.status(host).refusals["mode"] > 0);
     }
 }

@@ -247,12 +247,14 @@ fn the_interface_follows_its_bridge(a: &Host, b: &Host) -> Result<()> {
     with_bridges([a, b], "type bridge", |[on_a, _]| {
         in_parallel([a, b], address)?;
         ping(1472)?;
+        let listeners = on_a.status()?.at("/listeners")?.to_string();
+        ensure!(!listeners.contains("198.51.100."), "it listens inside the tunnel: {listeners}");
         a.run("ip link set rct0 nomaster")?;
         ping(1472)?;
 
         a.run("ip link del br0")?;
         on_a.wait_for("a warning", |it| it.expect_words("/warnings", "there is no bridge br0"))?;
-        a.run("ip link add br0 up mtu 9000 type bridge")?;
+        a.run("ip link add br0 type bridge; ip link set br0 mtu 9000 up")?;
         address(a)?;
         on_a.wait_for("the MTU", |it| it.expect("/mtu", 9000))?;
         ping(1472)?;

@@ -156,6 +156,7 @@ fn macvlan_reaches_the_other_node(a: &Host, b: &Host) -> Result<()> {
         ))
     })?;
     ensure!(crosses_in_large_frames(&on_a, b, "2001:db8:7::2")?, "the offload was lost");
+    ping_both(a, b)?;
     on_a.peer(b)?.expect("/learnt_count", 2)?;
     mentions(&a.run("rctun metrics | grep ^rctun_peer_learnt_addresses")?, "} 2")
 }
@@ -184,9 +185,8 @@ fn the_mode_changes_only_with_a_restart(a: &Host, b: &Host) -> Result<()> {
     ping_both(a, b)?;
     on_a.start_again()?;
     for daemon in [&on_a, &on_b] {
-        daemon.wait_for("the reason", |it| {
-            it.expect_words("/peers/0/last_error", "different modes")
-        })?;
+        daemon
+            .wait_for("the reason", |it| it.expect_words("/peers/0/problems", "different modes"))?;
     }
     on_b.configure(ethernet(b, on_b.config()))?;
     on_b.start_again()?;
@@ -197,7 +197,7 @@ fn the_mode_changes_only_with_a_restart(a: &Host, b: &Host) -> Result<()> {
 fn a_released_node_is_refused_with_the_reason(a: &Host, b: &Host, release: &Release) -> Result<()> {
     let on_b = Daemon::start_program(b, &release.program, Config::mesh(b, [a, b]))?;
     let on_a = Daemon::start(a, ethernet(a, Config::mesh(a, [a, b])))?;
-    on_a.wait_for("the reason", |it| it.expect_words("/peers/0/last_error", "different modes"))?;
+    on_a.wait_for("the reason", |it| it.expect_words("/peers/0/problems", "different modes"))?;
     exits_with(b, &format!("ping -c 1 -W 1 {}", a.tunnel()), 1)?;
     on_a.peer(b)?.expect("/traffic/rx_packets", 0)?;
     on_b.peer(a)?.expect("/traffic/rx_packets", 0)

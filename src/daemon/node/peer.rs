@@ -104,7 +104,7 @@ pub(super) struct Peer {
     rails: usize,
     /// Though it is set up over TCP, a bit for each path whose next call is to go by rdma_cm.
     by_rdma_cm: u32,
-    /// The latest sign of two nodes with one identity: the peer's, or ours.
+    /// The latest sign of another mode, or of two nodes with one identity: the peer's, or ours.
     pub conflict: Option<(String, Instant)>,
     pub slots: Vec<Slot>,
     /// What its latest handshake proved.

@@ -172,11 +172,16 @@ impl Interface {
         Ok(Link::by_index(&self.netlink, self.owner.index)?.dropped)
     }
 
-    /// The addresses of the underlay: those of the other interfaces in the daemon's namespace.
+    /// The addresses of the underlay: those of the other interfaces in the daemon's namespace,
+    /// except the bridge that this one is in.
     pub fn local_addresses(&self) -> io::Result<Vec<HostAddress>> {
         match &self.outside {
             Some([netlink, _]) => underlay::list(netlink, None),
-            None => self.neighbouring_addresses(),
+            None => {
+                let mut all = self.neighbouring_addresses()?;
+                all.retain(|it| Some(it.index) != self.joined);
+                Ok(all)
+            }
         }
     }
 

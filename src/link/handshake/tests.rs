@@ -165,7 +165,7 @@ fn terms_meet_at_what_both_can_do_and_unknown_features_are_ignored() {
         ..terms()
     };
     let mut future = modest.encode();
-    future.features |= 0xffff_fcf8;
+    future.features |= 0xffff_fcf8 & !Features::ETHERNET.bits();
     assert_eq!(terms().agree(&future), Ok(modest));
     assert_eq!(modest.agree(&terms().encode()), Ok(modest));
     assert_eq!(terms().agree(&Terms { credits: 1, ..terms() }.encode()), Err(Refusal::Malformed));

@@ -55,7 +55,7 @@ impl Call {
 
     /// Returns the caller's confirmation. The caller offers every feature.
     fn accept(&mut self, policy: &Policy) -> Result<Vec<u8>, End> {
-        let (data, terms) = (&self.acceptance, terms(Features::all()));
+        let (data, terms) = (&self.acceptance, terms(Features::all() - Features::ETHERNET));
         match &self.caller.handle(
             Input::Accepted { data, ends: ENDS, exchanged: &[], terms },
             policy,
@@ -136,7 +136,10 @@ fn before_its_proof_a_caller_may_send_nothing_but_a_whole_confirmation() {
         (Kind::Control, Violation::OutOfTurn),
         (Kind::Confirm, Violation::Truncated),
     ] {
-        assert_eq!(Call::new(Features::all()).tell_answerer(kind, &[]), Err(violation.into()));
+        assert_eq!(
+            Call::new(Features::all() - Features::ETHERNET).tell_answerer(kind, &[]),
+            Err(violation.into())
+        );
     }
 }
 

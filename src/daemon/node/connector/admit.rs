@@ -79,7 +79,7 @@ impl Connector {
         refusal: Refusal,
     ) {
         match (refusal, key.and_then(|key| self.conns.get(&key))) {
-            (Refusal::Duplicate { .. }, _) => {
+            (Refusal::Duplicate { .. } | Refusal::Mode { .. }, _) => {
                 cx.peers[id].conflict = Some((refusal.to_string(), cx.now))
             }
             (Refusal::WrongPeer(who), Some(&Conn { target: Some(target), remote, .. })) => {
