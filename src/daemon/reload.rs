@@ -77,6 +77,10 @@ impl Daemon {
         if config.interface.mode != self.node.config().interface.mode {
             return Err("interface.mode cannot change on a reload; restart the daemon".into());
         }
+        if config.interface.bridge.is_some() {
+            // This holds while the bridge is missing.
+            config.interface.mtu = self.node.config().interface.mtu;
+        }
         config.interface.mtu = reconcile::mtu(&self.interface, &config);
         let needs_restart = keep_fixed_settings(self.node.config(), &mut config);
         // The kernel's part is the only one that can fail, so it goes first.

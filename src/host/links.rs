@@ -37,6 +37,9 @@ pub(super) struct Link {
     pub is_bridge: bool,
     /// The index of the bridge that it is a port of.
     pub controller: Option<u32>,
+    /// The index of the interface that it sits on, as a VLAN or a macvlan does.
+    pub parent: Option<u32>,
+    pub alias: String,
 }
 
 impl Link {
@@ -64,6 +67,8 @@ impl Link {
         if answer.header.link_layer_type != LinkLayerType::None {
             link.mode = Mode::Ethernet;
         }
+        let is_parent_elsewhere =
+            answer.attributes.iter().any(|it| matches!(it, LinkAttribute::LinkNetNsId(_)));
         for attribute in answer.attributes {
             match attribute {
                 LinkAttribute::IfName(name) => link.name = name,
@@ -73,6 +78,8 @@ impl Link {
                 LinkAttribute::AfSpecUnspec(families) => link.read_ipv6(&families),
                 LinkAttribute::Address(mac) => link.mac = mac,
                 LinkAttribute::Controller(index) => link.controller = Some(index),
+                LinkAttribute::Link(index) if !is_parent_elsewhere => link.parent = Some(index),
+                LinkAttribute::IfAlias(alias) => link.alias = alias,
                 LinkAttribute::LinkInfo(info) => {
                     link.is_bridge = info.contains(&LinkInfo::Kind(InfoKind::Bridge));
                     link.descriptors = info.iter().find_map(tun_descriptors);

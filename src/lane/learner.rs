@@ -33,6 +33,9 @@ const CHANGES: Rate = Rate(Duration::from_millis(1), 4096);
 const FLOODS_SENT: Rate = Rate(Duration::from_micros(100), 1000);
 /// Broadcast and multicast frames from one peer: 50,000 a second.
 const FLOODS_RECEIVED: Rate = Rate(Duration::from_micros(20), 5000);
+/// Frames for [bridges](Station::is_for_bridges) from one side: 1,000 a second. They have a limit
+/// of their own, since a bridge that misses them opens a loop.
+const BRIDGE_FRAMES: Rate = Rate(Duration::from_millis(1), 1000);
 /// Local addresses are hashed to this many limits.
 const SOURCE_BUCKETS: usize = 64;
 
@@ -52,8 +55,10 @@ impl Bucket {
 }
 
 #[derive(Default)]
-struct PeerLimits {
+struct Limits {
     changes: Bucket,
+    bridge_frames: Bucket,
+    /// Only for a peer.
     floods: Bucket,
 }
 
@@ -65,8 +70,8 @@ pub struct Learner {
     lanes: Vec<Sender<Command>>,
     control: Sender<Event>,
     told: usize,
-    peers: SecondaryMap<PeerId, PeerLimits>,
-    local_changes: Bucket,
+    peers: SecondaryMap<PeerId, Limits>,
+    local: Limits,
     sources: [Bucket; SOURCE_BUCKETS],
 }
 
@@ -83,15 +88,15 @@ impl Learner {
             let (mut others, mut lanes) = (senders.clone(), lanes.to_vec());
             others.remove(index);
             lanes.remove(index);
-            let (stations, peers, local_changes, told) = Default::default();
+            let (stations, peers, local, told) = Default::default();
             let (control, sources) = (control.clone(), [Bucket::default(); _]);
-            Self { stations, inbox, others, lanes, control, told, peers, local_changes, sources }
+            Self { stations, inbox, others, lanes, control, told, peers, local, sources }
         };
         (inboxes.into_iter().enumerate().map(learner).collect(), for_control)
     }
 
     pub(super) fn add_peer(&mut self, peer: PeerId) {
-        self.peers.insert(peer, PeerLimits::default());
+        self.peers.insert(peer, Limits::default());
     }
 
     /// What each turn does.
@@ -116,7 +121,11 @@ impl Learner {
         self.read_inbox();
         let limits =
             self.peers.get_mut(peer).filter(|_| !source.is_group()).ok_or(Reason::ForeignSource)?;
-        let is_admitted = !destination.is_group() || limits.floods.allow(FLOODS_RECEIVED, now);
+        let is_admitted = match destination.is_group() {
+            false => true,
+            true if destination.is_for_bridges() => limits.bridge_frames.allow(BRIDGE_FRAMES, now),
+            true => limits.floods.allow(FLOODS_RECEIVED, now),
+        };
         self.learn(source, Side::Peer(peer), now);
         is_admitted.then_some(()).ok_or(Reason::FloodLimit)
     }
@@ -160,12 +169,12 @@ impl Learner {
         now: Instant,
     ) -> bool {
         let changes = match side {
-            Side::Local => &mut self.local_changes,
+            Side::Local => &mut self.local.changes,
             Side::Peer(peer) => &mut self.peers[peer].changes,
         };
         let is_allowed = self.stations.count(side) < MAX_STATIONS && changes.allow(CHANGES, now);
         // A turn's time may be older than a sighting that another lane has made since.
-        let when = seen.map_or(now, |seen| now.max(seen));
+        let when = seen.map_or(now, |seen| now.max(seen + Duration::from_nanos(1)));
         // If it cannot be learnt, its old side is forgotten: frames for it are flooded, and find it.
         if is_allowed || seen.is_some() {
             self.tell(source, is_allowed.then_some(side), when);
@@ -174,7 +183,15 @@ impl Learner {
     }
 
     /// Whether one more frame from `source` may go to every peer.
-    pub(super) fn may_flood(&mut self, source: Station, now: Instant) -> bool {
+    pub(super) fn may_flood(
+        &mut self,
+        source: Station,
+        destination: Station,
+        now: Instant,
+    ) -> bool {
+        if destination.is_for_bridges() {
+            return self.local.bridge_frames.allow(BRIDGE_FRAMES, now);
+        }
         let bucket = FxBuildHasher.hash_one(source) % SOURCE_BUCKETS as u64;
         self.sources[usize::try_from(bucket).expect("it is small")].allow(FLOODS_SENT, now)
     }

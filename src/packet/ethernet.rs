@@ -38,6 +38,12 @@ impl Station {
         self.mac >> 40 & 1 != 0
     }
 
+    /// Whether it is one of the groups that bridges use among themselves, as for spanning tree.
+    #[inline]
+    pub fn is_for_bridges(self) -> bool {
+        self.mac & !0xf == 0x0180_c200_0000
+    }
+
     pub fn mac(self) -> String {
         Vec::from_iter(self.mac.to_be_bytes()[2..].iter().map(|it| format!("{it:02x}"))).join(":")
     }
@@ -162,12 +168,13 @@ impl<'a> EthernetFrame<'a> {
         Station::new(self.link.bytes.as_chunks().0[1], self.link.vlans)
     }
 
-    /// The shortest frame from this one's source to that same address, in the same VLANs and
-    /// without an offload header. A switch learns the address from it, and passes it nowhere.
-    pub fn learning_frame(&self) -> ArrayVec<u8, { MAX_LINK_LEN + MIN_PAYLOAD }> {
+    /// The shortest frame from this one's source to that same address, in the same VLANs.
+    /// A switch learns the address from it, and passes it nowhere.
+    pub fn learning_frame(&self) -> ArrayVec<u8, { OFFLOAD_LEN + MAX_LINK_LEN + MIN_PAYLOAD }> {
         let (source, tags) =
             (&self.link.bytes[6..12], &self.link.bytes[12..self.link.bytes.len() - 2]);
-        let parts = [source, source, tags, &LOOPBACK.to_be_bytes(), &[0; MIN_PAYLOAD]];
+        let parts =
+            [&[0; OFFLOAD_LEN], source, source, tags, &LOOPBACK.to_be_bytes(), &[0; MIN_PAYLOAD]];
         parts.into_iter().flatten().copied().collect()
     }
 

@@ -93,6 +93,27 @@ fn any_one_frame_of_an_address_that_has_moved_tells_every_node() {
 }
 
 #[test]
+fn a_peer_that_is_connecting_learns_of_a_move_once_it_has_connected() {
+    for first_frame_to in [ALL, mac(1)] {
+        let mut cluster = Plan::TRIO.up(ethernet);
+        cluster.reached(1, mac(9), ALL);
+        cluster.reached(1, mac(1), ALL);
+        // A new MTU ends host 0's connections, and it cannot make others yet.
+        cluster.hosts[0].config.interface.mtu = 9000;
+        cluster.reload(0);
+        cluster.hosts[0].turn(cluster.now);
+        cluster.hosts[0].turn(cluster.now);
+        cluster.hosts[0].frozen = true;
+        cluster.settle();
+        assert_eq!(cluster.peer(2, 0).connections.len(), 0);
+        assert_eq!(cluster.reached(2, mac(9), first_frame_to), [1]);
+        cluster.hosts[0].frozen = false;
+        cluster.converge(2 * SECOND);
+        assert_eq!(cluster.reached(0, mac(0), mac(9)), [2]);
+    }
+}
+
+#[test]
 fn the_same_address_in_two_vlans_is_two_addresses() {
     let mut cluster = Plan::TRIO.up(ethernet);
     let [one, other] = [[0x81, 0, 0, 7], [0x81, 0, 0, 8]];
@@ -218,7 +239,9 @@ fn a_flood_of_broadcasts_is_bounded_and_costs_the_others_nothing() {
             cluster.tun(1, 0).waiting.extend(frames);
             cluster.settle();
         }
-        (cluster.delivered(0).len(), cluster.drops(1))
+        let broadcasts =
+            cluster.delivered(0).into_iter().filter(|it| it[OFFLOAD_LEN..].starts_with(&ALL));
+        (broadcasts.count(), cluster.drops(1))
     };
     assert_eq!(flood(1, 3000), (1000, vec![("flood_limit", 2000)]));
     // Many sources together meet the receiver's limit.
@@ -226,6 +249,8 @@ fn a_flood_of_broadcasts_is_bounded_and_costs_the_others_nothing() {
     assert!(cluster.peer(0, 1).drops["flood_limit"] > 0);
     assert_eq!(cluster.reached(2, mac(2), ALL), [0, 1]);
     assert_eq!(cluster.reached(1, mac(100), mac(0)), [0]);
+    let spanning_tree = [1, 0x80, 0xc2, 0, 0, 0];
+    assert_eq!(cluster.reached(1, mac(100), spanning_tree), [0, 2]);
     cluster.run(SECOND);
     assert_eq!(cluster.reached(1, mac(100), ALL), [0, 2]);
 }

@@ -15,7 +15,8 @@ scenarios![
     EVERY Trio(spanning_tree_breaks_a_loop),
     NATIVE Trio(a_loop_without_spanning_tree_is_a_warning),
     EVERY Pair(the_interface_follows_its_bridge),
-    NATIVE Pair(init_writes_configs_that_connect),
+    NATIVE Pair(it_leaves_only_a_bridge_that_it_has_joined),
+NATIVE Pair(init_writes_configs_that_connect),
 ];
 
 const IN_GUEST: &str = "ip netns exec guest";
@@ -273,6 +274,23 @@ fn the_interface_follows_its_bridge(a: &Host, b: &Host) -> Result<()> {
         a.run("test ! -e /sys/class/net/rct0/master; ip address del 192.0.2.200/24 dev br0")?;
         ping(8972).map(drop)
     })
+}
+
+/// The device is persistent, so that it outlasts the daemon as it does under systemd.
+fn it_leaves_only_a_bridge_that_it_has_joined(a: &Host, b: &Host) -> Result<()> {
+    a.run("ip link add br0 up type bridge; ip tuntap add rct0 mode tap multi_queue vnet_hdr")?;
+    let config = bridged(a, Config::mesh(a, [a, b]));
+    let mut on_a = Daemon::start(a, config.clone())?;
+    let bridge = || a.run("rctun wait rct0 --count 0 >&2; ip -br link show master br0");
+    mentions(&bridge()?, "rct0")?;
+    on_a.configure(config.interface("bridge", Value::Null))?;
+    on_a.start_again()?;
+    eventually("it to leave", || a.run("test ! -e /sys/class/net/rct0/master"))?;
+    a.run("ip link set rct0 master br0")?;
+    on_a.start_again()?;
+    mentions(&bridge()?, "rct0")?;
+    on_a.stop()?;
+    a.run("ip link del rct0").map(drop)
 }
 
 fn init_writes_configs_that_connect(a: &Host, b: &Host) -> Result<()> {

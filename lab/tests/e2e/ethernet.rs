@@ -147,7 +147,9 @@ fn two_vlans_with_the_same_mac_address_stay_apart(a: &Host, b: &Host, c: &Host) 
 }
 
 fn macvlan_reaches_the_other_node(a: &Host, b: &Host) -> Result<()> {
-    let [on_a, _on_b] = mesh([a, b], small)?;
+    // With `auto`, it would listen for TCP on any address.
+    let [on_a, _on_b] =
+        mesh([a, b], |host, config| small(host, config).interface("transport", "auto"))?;
     in_parallel([a, b], |host| {
         host.run(&format!(
             "ip link add link rct0 name mv0 up type macvlan mode bridge
@@ -157,6 +159,8 @@ fn macvlan_reaches_the_other_node(a: &Host, b: &Host) -> Result<()> {
     })?;
     ensure!(crosses_in_large_frames(&on_a, b, "2001:db8:7::2")?, "the offload was lost");
     ping_both(a, b)?;
+    let listeners = on_a.status()?.at("/listeners")?.to_string();
+    ensure!(!listeners.contains("2001:db8:7:"), "it listens inside the tunnel: {listeners}");
     on_a.peer(b)?.expect("/learnt_count", 2)?;
     mentions(&a.run("rctun metrics | grep ^rctun_peer_learnt_addresses")?, "} 2")
 }

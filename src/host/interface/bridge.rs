@@ -1,9 +1,15 @@
 //! Keeping the interface in its bridge.
 
-use netlink_packet_route::link::LinkAttribute::Controller;
+use netlink_packet_route::link::LinkAttribute::{Controller, IfAlias};
 
 use super::{Interface, find};
+use crate::host::links::Link;
 use crate::host::{Desired, Error};
+
+/// The interface's alias while rctun has put it into a bridge. Unlike the process, it outlasts a restart.
+const JOINED: &str = "bridged by rctun";
+/// The most interfaces that are followed down from one that sits on another.
+const MOST_STACKED: usize = 8;
 
 impl Interface {
     /// The MTU to take from the bridge `name`, if there is such a bridge.
@@ -14,7 +20,7 @@ impl Interface {
 
     /// Joins the desired bridge, or leaves the one that it joined earlier. A bridge that cannot be
     /// joined gives a warning.
-    pub(super) fn apply_bridge(&mut self, desired: &Desired) -> Result<Option<String>, Error> {
+    pub(super) fn apply_bridge(&self, desired: &Desired) -> Result<Option<String>, Error> {
         let (link, mut index, mut warning) = (self.link()?, None, None);
         if let Some(name) = &desired.bridge {
             match self.usable_bridge(name, desired)? {
@@ -22,12 +28,19 @@ impl Interface {
                 Err(why) => warning = Some(why),
             }
         }
-        if link.controller != index && (index.is_some() || link.controller == self.joined) {
-            link.set(&self.netlink, Controller(index.unwrap_or(0)))
-                .map_err(self.failed("set the bridge of"))?;
+        if link.controller != index && (index.is_some() || link.alias == JOINED) {
+            let alias = if index.is_some() { JOINED } else { "" };
+            for attribute in [Controller(index.unwrap_or(0)), IfAlias(alias.into())] {
+                link.set(&self.netlink, attribute).map_err(self.failed("set the bridge of"))?;
+            }
         }
-        self.joined = index;
         Ok(warning)
+    }
+
+    /// Whether the interface `index` is `base`, or sits on it.
+    pub(super) fn rests_on(&self, index: u32, base: u32) -> bool {
+        let below = |&index: &u32| Link::by_index(&self.netlink, index).ok()?.parent;
+        std::iter::successors(Some(index), below).take(MOST_STACKED).any(|it| it == base)
     }
 
     /// The index of the bridge `name`, or why the interface stays out of it.
@@ -38,8 +51,10 @@ impl Interface {
                 "there is no bridge {name} for {own} to join; make it, or correct interface.bridge"
             )));
         };
-        let mut networks =
-            self.attached.iter().filter(|it| it.index == bridge.index && !it.is_link_local());
+        let mut networks = self
+            .attached
+            .iter()
+            .filter(|it| !it.is_link_local() && self.rests_on(it.index, bridge.index));
         let endpoint =
             networks.find_map(|it| desired.endpoints.iter().find(|&ip| it.net.contains(ip)));
         Ok(match endpoint.filter(|_| !desired.is_isolated) {

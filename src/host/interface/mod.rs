@@ -40,8 +40,7 @@ const RELEASE_TIMEOUT: Duration = Duration::from_secs(1);
 pub struct Interface {
     name: String,
     mode: Mode,
-    /// The index of the bridge that [`apply`](Self::apply) last joined.
-    joined: Option<u32>,
+
     owner: Owner,
     keeper: Descriptor,
     offloads: Offloads,
@@ -112,7 +111,7 @@ impl Interface {
             applied: Applied::default(),
             name: name.to_owned(),
             mode,
-            joined: None,
+
             owner,
             keeper,
             offloads: if offload { Offloads::ALL } else { Offloads::NONE },
@@ -173,13 +172,17 @@ impl Interface {
     }
 
     /// The addresses of the underlay: those of the other interfaces in the daemon's namespace,
-    /// except the bridge that this one is in.
+    /// except those that are reached through this one.
     pub fn local_addresses(&self) -> io::Result<Vec<HostAddress>> {
         match &self.outside {
             Some([netlink, _]) => underlay::list(netlink, None),
             None => {
                 let mut all = self.neighbouring_addresses()?;
-                all.retain(|it| Some(it.index) != self.joined);
+                if self.mode == Mode::Ethernet {
+                    let own = Link::by_index(&self.netlink, self.owner.index).ok();
+                    let inside = own.and_then(|it| it.controller).unwrap_or(self.owner.index);
+                    all.retain(|it| !self.rests_on(it.index, inside));
+                }
                 Ok(all)
             }
         }

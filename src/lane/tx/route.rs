@@ -169,26 +169,27 @@ impl<T: Tun> Router<'_, T> {
             Target::Peer(id) => id,
             Target::Broadcast | Target::ControlGroup => {
                 let members = std::mem::take(&mut connections.members);
-                let some_are_idle = self.park_for_all(connections, members.iter().copied(), &frame);
+                let others_may_take_it =
+                    self.park_for_all(connections, members.iter().copied(), &frame);
                 connections.members = members;
                 return self.flood(
                     connections,
                     || connections.peers.values(),
-                    some_are_idle,
+                    others_may_take_it,
                     buffer,
                     len,
                 );
             }
             Target::Group(group) => {
                 let forwarding = self.forwarding;
-                let some_are_idle = !connections.members.is_empty()
+                let others_may_take_it = !connections.members.is_empty()
                     && self.park_for_all(connections, forwarding.listeners(group), &frame);
                 let listeners =
                     || forwarding.listeners(group).filter_map(|id| connections.peers.get(id));
                 if listeners().next().is_none() {
                     return self.counters.dropped_frame(None, Reason::NoListener, bytes);
                 }
-                return self.flood(connections, listeners, some_are_idle, buffer, len);
+                return self.flood(connections, listeners, others_may_take_it, buffer, len);
             }
             Target::BroadcastOff => {
                 return self.counters.dropped_frame(None, Reason::BroadcastOff, bytes);
@@ -301,11 +302,11 @@ impl<T: Tun> Router<'_, T> {
         &mut self,
         connections: &Connections,
         peers: impl Fn() -> I,
-        some_are_idle: bool,
+        others_may_take_it: bool,
         buffer: &mut TxBuffer,
         frame_len: usize,
     ) {
-        let Some(message) = self.share(connections, &peers, some_are_idle, buffer, frame_len)
+        let Some(message) = self.share(connections, &peers, others_may_take_it, buffer, frame_len)
         else {
             return;
         };
@@ -323,17 +324,17 @@ impl<T: Tun> Router<'_, T> {
     }
 
     /// Makes the frame in `buffer` a message for all of `peers`. With none connected the frame counts
-    /// as dropped, unless some are only idle.
+    /// as dropped, unless it also waits for others, or they are only idle.
     pub(super) fn share<'p, I: Iterator<Item = &'p Peer>>(
         &mut self,
         connections: &Connections,
         peers: impl Fn() -> I,
-        some_are_idle: bool,
+        others_may_take_it: bool,
         buffer: &mut TxBuffer,
         frame_len: usize,
     ) -> Option<Message> {
         if peers().all(|peer| peer.active.is_empty()) {
-            if !some_are_idle {
+            if !others_may_take_it {
                 self.counters.dropped_frame(None, Reason::PeerDown, frame_in(buffer, frame_len));
             }
             return None;

@@ -45,7 +45,7 @@ pub fn check(data: &[u8]) -> bool {
     let stations = [frame.source(), frame.destination()];
     assert_eq!(received(&bytes, Offloads::ALL).unwrap().0, stations);
     assert!(LongHeader::for_ethernet(&bytes).is_some());
-    let learning = [&[0; OFFLOAD_LEN], frame.learning_frame().as_slice()].concat();
+    let learning = frame.learning_frame();
     assert_eq!(received(&learning, Offloads::NONE).unwrap().0, [frame.source(); 2]);
 
     let mut pieces = frame.received_pieces().map_or(Vec::new(), |it| collect(it, &bytes));
