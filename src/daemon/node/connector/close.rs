@@ -75,7 +75,11 @@ impl Connector {
             Failure::Silent(_) | Failure::Completion(Failed { cause: Cause::Unacknowledged, .. })
         );
         let reason = format!("{failure}{}", if was_lost { conn.mtu_hint() } else { "" });
+        let is_crossed =
+            matches!(conn.machine.state(), State::Calling(_)) && self.has_rival(cx, key);
         match failure {
+            // Where calls have crossed, the peer may end ours before we hear that it was accepted.
+            Failure::Completion(_) if is_crossed => self.give_up(cx, key),
             Failure::Completion(_) => self.broke(cx, key, &reason),
             _ => self.fail(cx, key, &reason),
         }
@@ -86,19 +90,23 @@ impl Connector {
     pub fn broke(&mut self, cx: &mut Context, key: ConnKey, reason: &str) {
         let Some(conn) = self.conns.get(&key) else { return };
         let slot = &cx.peers[conn.peer].slots[conn.number];
-        let is_rival = |other: &ConnKey| {
-            *other != key && !matches!(self.conns[other].machine.state(), State::Calling(_))
-        };
         let is_replaced = match conn.machine.state() {
-            _ if conn.parting_since.is_some() => true,
+            _ if self.is_parting(&cx.peers[conn.peer]) || conn.parting_since.is_some() => true,
             State::Calling(_) => false,
             State::Answering(_) => slot.current.is_some() || slot.pending.len() > 1,
-            State::Confirming { .. } | State::Established(_) => slot.pending.iter().any(is_rival),
+            State::Confirming { .. } | State::Established(_) => self.has_rival(cx, key),
         };
         if !is_replaced {
             self.record(cx, key, reason);
         }
         self.give_up(cx, key);
+    }
+
+    /// Whether another handshake for the same slot has got further than calling.
+    fn has_rival(&self, cx: &Context, key: ConnKey) -> bool {
+        let Conn { peer, number, .. } = self.conns[&key];
+        let mut others = cx.peers[peer].slots[number].pending.iter().filter(|&&other| other != key);
+        others.any(|other| !matches!(self.conns[other].machine.state(), State::Calling(_)))
     }
 
     /// Records the reason, and closes the connection if it is open.
