@@ -38,7 +38,7 @@ fn firewalld(report: &mut Report, machine: &Machine, interfaces: &[&str]) {
         report.flag(
             Level::Note,
             format!("firewalld runs, and unless {name} is in a zone it admits little more than ping and SSH"),
-            format!("`firewall-cmd --permanent --zone=trusted --add-interface={name} && firewall-cmd --reload`"),
+            format!("`firewall-cmd --zone=trusted --add-interface={name}`, and the same with --permanent"),
         );
     }
 }

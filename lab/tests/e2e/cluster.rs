@@ -72,7 +72,10 @@ fn a_member_is_connected_on_demand_and_closed_when_idle(a: &Host, b: &Host) -> R
     let sink = Sink::start(b, b.tunnel(), 100)?;
     sink.fill(a, "--sizes 64,1400")?;
     sink.check()?;
-    daemons[0].peer(b)?.expect("/last_error", Value::Null)
+    daemons.iter().try_for_each(|daemon| {
+        let status = daemon.status()?;
+        status.expect("/drops/connection_lost", 0).and(status.expect("/drops/peer_down", 0))
+    })
 }
 
 /// Datagrams come at intervals around the time at which the connection closes.

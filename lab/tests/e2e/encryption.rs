@@ -160,7 +160,7 @@ fn a_message_that_is_changed_on_the_wire_is_not_delivered(a: &Host, b: &Host) ->
     let transfer = Transfer::endless(a, b, b.tunnel())?;
     b.run(
         "nft 'add table ip lab; add chain ip lab in { type filter hook prerouting priority 0; };
-         add rule ip lab in iif eth0 meta length > 900 @nh,1600,64 set 0'",
+         add rule ip lab in iif eth0 meta length > 900 @th,1600,64 set 0'",
     )?;
     exits_with(a, &format!("ping -c 1 -W 1 -s 1000 {}", b.tunnel()), 1)?;
     on_b.wait_for("a bad seal", |status| status.expect_at_least("/drops/bad_seal", 1))?;

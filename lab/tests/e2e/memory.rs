@@ -25,6 +25,12 @@ fn receives(daemon: &Daemon) -> Result<u64> {
 
 /// Sends bursts until the daemon's pool has grown, and its resident memory by more than the slack.
 fn load(from: &Host, daemon: &Daemon) -> Result<()> {
+    // The first few packets may have widened a window already.
+    eventually("a small pool", || {
+        let receives = receives(daemon)?;
+        ensure!(receives <= 60, "{receives} receives");
+        Ok(())
+    })?;
     let (to, before) = (daemon.host.tunnel(), daemon.memory_kib("RssAnon")?);
     eventually("the pool to grow", || {
         from.run(&format!("probe udp-send {to}:9 --count 200 --sizes 60000"))?;

@@ -58,13 +58,17 @@ struct Flows {
     ecn: bool,
 }
 
+fn ask_for_marks(socket: &UdpSocket) -> Result<()> {
+    setsockopt(socket, sockopt::Ipv4Tos, &ECN_CAPABLE)?;
+    Ok(setsockopt(socket, sockopt::Ipv6TClass, &ECN_CAPABLE)?)
+}
+
 impl Flows {
     fn sockets(&self) -> Result<Vec<UdpSocket>> {
         let open = |_| {
             let socket = bind(None, 0)?;
             if self.ecn {
-                setsockopt(&socket, sockopt::Ipv4Tos, &ECN_CAPABLE)?;
-                setsockopt(&socket, sockopt::Ipv6TClass, &ECN_CAPABLE)?;
+                ask_for_marks(&socket)?;
             }
             Ok(socket)
         };
@@ -219,6 +223,10 @@ impl Receive {
         let stop = Arc::new(AtomicBool::new(false));
         signal_hook::flag::register(signal_hook::consts::SIGTERM, Arc::clone(&stop))?;
         let socket = bind(self.group, self.port)?;
+        if self.echo {
+            // Or a slow host would drop the echoes that wait in its queue.
+            ask_for_marks(&socket)?;
+        }
         // For a signal that comes just before the call, and so does not interrupt it.
         socket.set_read_timeout(Some(Duration::from_secs(1)))?;
         eprintln!("ready");
