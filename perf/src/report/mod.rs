@@ -59,13 +59,13 @@ fn misses(records: &[Record]) -> String {
                 if ratio.is_empty() { value } else { format!("{ratio} of {}", label(&against)) };
             format!(
                 "| {} | {measure} | {figure} | {} |\n",
-                label(&record.title),
+                record.title,
                 outcome.replace("**missed**: ", "")
             )
         })
     });
     format!(
-        "| Fabric | Measure | Result | Target |\n|---|---|---|---|\n{}",
+        "| Where | Measure | Result | Target |\n|---|---|---|---|\n{}",
         String::from_iter(lines)
     )
 }
