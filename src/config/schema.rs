@@ -147,9 +147,7 @@ fn interface(table: &Table<'_>, path: &Path) -> Result<Interface, Error> {
     Ok(match mode {
         Mode::Ip => interface,
         // The kernel finds next hops and moved addresses itself, by ARP and neighbour discovery.
-        Mode::Ethernet => {
-            Interface { table: None, next_hops: false, floating: Vec::new(), ..interface }
-        }
+        Mode::Ethernet => Interface { next_hops: false, floating: Vec::new(), ..interface },
     })
 }
 

@@ -145,7 +145,9 @@ impl Daemon {
     /// resolved so far.
     pub(super) fn desired(&self, config: &Config) -> Desired {
         let mut desired = Desired::new(config);
-        desired.prefixes.extend(self.node.member_entries().flat_map(|it| &it.allowed_ips));
+        if !config.interface.is_ethernet() {
+            desired.prefixes.extend(self.node.member_entries().flat_map(|it| &it.allowed_ips));
+        }
         let learnt = Vec::from_iter(self.node.learnt_endpoints().filter(|&it| !desired.loops(it)));
         desired.endpoints.extend(learnt);
         desired

@@ -42,7 +42,8 @@ impl Desired {
             .chain(cluster.flat_map(|it| &it.join));
         let endpoints =
             endpoints.filter(|it| it.host.zone().is_none()).filter_map(|it| it.host.ip());
-        let allowed = config.peers.iter().flat_map(|peer| &peer.allowed_ips);
+        let routed_peers = config.peers.iter().filter(|_| !config.interface.is_ethernet());
+        let allowed = routed_peers.flat_map(|peer| &peer.allowed_ips);
         Self {
             mtu: config.interface.mtu,
             addresses: config.interface.addresses.clone(),

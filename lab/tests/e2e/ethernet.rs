@@ -41,6 +41,8 @@ fn small(host: &Host, config: Config) -> Config {
 fn the_matrix_runs_with_only_the_mode_added(a: &Host, b: &Host) -> Result<()> {
     let [on_a, _on_b] = matrix::run([a, b], 2, largest)?;
     on_a.status()?.expect("/mode", "ethernet")?;
+    let routes = a.run("ip -4 route show dev rct0")?;
+    ensure!(routes.lines().count() == 1 && routes.contains("features ecn"), "{routes}");
     let mac: String = b.read("cat /sys/class/net/rct0/address")?;
     mentions_all(
         &a.run("rctun status --learnt")?,
