@@ -18,6 +18,8 @@ const CHANGES_PER_COMMAND: usize = 256;
 const DUMP_PAUSE_FACTOR: u32 = 4;
 const SHORTEST_DUMP_PAUSE: Duration = Duration::from_millis(10);
 const RETRY: Duration = Duration::from_secs(1);
+/// How often the groups are read unprompted. Nothing announces one whose report was filtered out.
+const GROUPS_INTERVAL: Duration = Duration::from_secs(10);
 
 pub(super) struct Follower {
     watcher: Option<Watcher>,
@@ -27,6 +29,7 @@ pub(super) struct Follower {
     dumps: u64,
     /// The lanes ring it when the kernel reports that it has joined or left a group.
     pub groups_changed: Bell,
+    groups_due: Instant,
     /// Why the last dump failed.
     fault: Option<String>,
     /// The last warning of the mirror's that was logged.
@@ -41,6 +44,7 @@ impl Follower {
             next_dump: now,
             dumps: 0,
             groups_changed: Bell::new()?,
+            groups_due: now + GROUPS_INTERVAL,
             fault: None,
             logged: None,
         })
@@ -110,9 +114,12 @@ impl Follower {
         }
     }
 
-    /// Call this every second or so. Nothing announces a group whose report was filtered out.
-    pub fn reconcile(&mut self, node: &mut Node) {
-        self.announce_groups(node);
+    /// Call this every second or so.
+    pub fn reconcile(&mut self, node: &mut Node, now: Instant) {
+        if now >= self.groups_due {
+            self.groups_due = now + GROUPS_INTERVAL;
+            self.announce_groups(node);
+        }
         let warning = self.mirror.warning();
         if warning != self.logged {
             warning.iter().for_each(|warning| log::warn!("{warning}"));
@@ -133,6 +140,9 @@ impl Daemon {
         let Self { follower, interface, node, .. } = self;
         if let Some(watcher) = follower.watcher.as_mut().filter(|_| is_notified) {
             watcher.read(&mut follower.mirror);
+            if watcher.take_link_change() {
+                follower.groups_changed.ring();
+            }
             follower.announce_addresses(node);
         }
         if follower.deadline().is_some_and(|due| due <= now) {

@@ -66,7 +66,7 @@ impl Daemon {
             self.repair();
         }
         self.listen(now);
-        self.follower.reconcile(&mut self.node);
+        self.follower.reconcile(&mut self.node, now);
         let ibacm = self.node.asks_for_paths().then(|| preflight::ibacm(Path::new("/"))).flatten();
         if ibacm != self.reconciler.ibacm {
             ibacm.iter().for_each(|warning| log::warn!("{warning}"));

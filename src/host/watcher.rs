@@ -44,6 +44,7 @@ struct Known {
     sources: HashSet<IpAddr>,
     links: HashSet<u32>,
     is_stale: bool,
+    link_changed: bool,
 }
 
 impl Watcher {
@@ -95,6 +96,12 @@ impl Watcher {
     pub fn read(&mut self, mirror: &mut Mirror) {
         let outcome = self.notifications.drain(BATCH, |it| self.known.notified(it, mirror));
         self.known.is_stale |= outcome.is_err();
+    }
+
+    /// Whether the interface's flags may have changed since the last call, and [`Self::groups`]
+    /// with them.
+    pub fn take_link_change(&mut self) -> bool {
+        std::mem::take(&mut self.known.link_changed)
     }
 
     /// Reads everything anew.
@@ -179,7 +186,10 @@ impl Known {
                 Address::read(it).into_iter().for_each(|it| self.address_removed(&it));
             }
             Some(Message::NewLink(it))
-                if it.header.flags.contains(LinkFlags::Up | LinkFlags::LowerUp) => {}
+                if it.header.flags.contains(LinkFlags::Up | LinkFlags::LowerUp) =>
+            {
+                self.link_changed |= it.header.index == self.index;
+            }
             Some(Message::NewLink(it) | Message::DelLink(it)) => {
                 let index = it.header.index;
                 self.is_stale |= index == self.index || self.links.contains(&index);

@@ -21,6 +21,7 @@ scenarios![
     EVERY Trio(containers_reach_each_other_by_host_gw_routes),
     EVERY Trio(the_newest_claim_has_a_floating_address),
     EVERY Trio(multicast_reaches_only_the_listener),
+    NATIVE Pair(a_group_is_announced_though_a_firewall_drops_its_report),
 ];
 
 const BEHIND: &str = "203.0.113.129 2001:db8:b::1";
@@ -245,4 +246,17 @@ fn multicast_reaches_only_the_listener(a: &Host, b: &Host, c: &Host) -> Result<(
 
     b.run("ip link set rct0 allmulticast on")?;
     wait_groups(b, Value::Null)
+}
+
+fn a_group_is_announced_though_a_firewall_drops_its_report(a: &Host, b: &Host) -> Result<()> {
+    const GROUPS: [&str; 1] = ["233.252.0.1"];
+    // MLD is dropped too, since any report prompts a reading of all groups.
+    b.run(
+        "nft 'add table inet lab; add chain inet lab out { type filter hook output priority 0; };
+              add rule inet lab out oifname rct0 counter drop'",
+    )?;
+    let [on_a, _on_b] = mesh([a, b], defaults)?;
+    let _joined = join_groups(b, &GROUPS)?;
+    on_a.wait_for("the group", |it| it.peer("b")?.expect("/groups", json!(GROUPS)))?;
+    b.run("nft list table inet lab | grep 'packets [1-9]'; nft delete table inet lab").map(drop)
 }

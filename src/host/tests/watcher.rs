@@ -220,6 +220,11 @@ fn addresses_and_groups_are_read() {
         groups.retain(|&group| !crate::routing::is_control_group(group));
         assert_eq!(groups, if is_there { vec![v4, v6] } else { vec![] });
     }
-    ip("link set rct0 allmulticast on");
+    router.watcher.take_link_change();
+    for (link, is_ours) in [("wire", false), ("rct0", true)] {
+        ip(&format!("link set {link} allmulticast on"));
+        router.follow();
+        assert_eq!(router.watcher.take_link_change(), is_ours);
+    }
     assert_eq!(router.watcher.groups().unwrap(), None);
 }
