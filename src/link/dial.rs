@@ -120,6 +120,14 @@ impl Dialer {
         }
     }
 
+    /// The call on `target` met one of the peer's, which gets the head start in its place. A call on
+    /// a worse path could overtake it, and the later move to the better one would lose packets.
+    pub fn call_crossed(&mut self, target: DialTarget, now: Instant) {
+        for other in self.candidates.iter_mut().filter(|it| it.target != target) {
+            other.due = other.due.max(now + HEAD_START);
+        }
+    }
+
     /// A call became the connection, or was closed for a reason that is not its target's fault.
     pub fn call_ended(&mut self, target: DialTarget, now: Instant) {
         self.quiet_until = now;
@@ -214,6 +222,17 @@ mod tests {
         assert_eq!(dialer.poll(None, now), None);
         dialer.call_failed(rdma(0), 0, now);
         assert_eq!(dialer.poll(None, now), Some(rdma(1)));
+    }
+
+    #[test]
+    fn a_crossed_call_leaves_its_head_start_to_the_peers() {
+        let now = Instant::now();
+        let mut dialer = Dialer::new(0, 2, false, now);
+        assert_eq!(dialer.poll(None, now), Some(rdma(0)));
+        dialer.call_crossed(rdma(0), now);
+        dialer.call_failed(rdma(0), 0, now);
+        assert_eq!(dialer.poll(None, now), None);
+        assert_eq!(dialer.poll(None, now + HEAD_START), Some(rdma(1)));
     }
 
     #[test]

@@ -153,6 +153,24 @@ fn traffic_leaves_a_dead_path_within_three_seconds_and_returns_to_it() {
 }
 
 #[test]
+fn calls_that_cross_put_no_connection_on_its_second_choice_of_path() {
+    for seed in 0..100 {
+        let plan = Plan { options: Options::stepped(seed), paths: 2, ..Plan::PAIR };
+        let mut cluster = plan.mesh(|host| host.config.tuning.lanes = Some(4));
+        (0..2).for_each(|host| cluster.start(host));
+        for _ in 0..2000 {
+            match cluster.rng.usize(..4) {
+                host @ ..2 => cluster.hosts[host].turn(cluster.now),
+                _ => cluster.rdma.step(),
+            };
+        }
+        cluster.run(5 * SECOND);
+        let connects = [cluster.peer(0, 1).connects, cluster.peer(1, 0).connects];
+        assert_eq!((paths(&cluster), connects), (vec![0, 1, 0, 1], [4; 2]), "seed {seed}");
+    }
+}
+
+#[test]
 fn endpoint_lists_in_different_orders_come_to_rest() {
     let mut cluster = Plan { paths: 2, ..Plan::PAIR }.started(|host| {
         host.config.peers[0].endpoints.rotate_left(host.index);

@@ -161,7 +161,8 @@ fn a_foreign_source_is_dropped(a: &Host, b: &Host) -> Result<()> {
 fn a_window_grows_under_load_and_shrinks_when_idle(a: &Host, b: &Host) -> Result<()> {
     let [_on_a, on_b] = mesh([a, b], |_, config| config.tuning("lanes", 1).tuning("window", 8))?;
     const WINDOW: &str = "/peers/0/connections/0/window";
-    on_b.status()?.expect(WINDOW, 4)?;
+    // The first control messages can widen it for a moment.
+    on_b.wait_for("the window at rest", |status| status.expect(WINDOW, 4))?;
     eventually("the window to grow", || {
         Transfer::run(a, b, b.tunnel(), 2)?;
         on_b.status()?.expect_at_least(WINDOW, 5)

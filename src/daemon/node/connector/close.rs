@@ -79,7 +79,7 @@ impl Connector {
             matches!(conn.machine.state(), State::Calling(_)) && self.has_rival(cx, key);
         match failure {
             // Where calls have crossed, the peer may end ours before we hear that it was accepted.
-            Failure::Completion(_) if is_crossed => self.give_up(cx, key),
+            Failure::Completion(_) if is_crossed => self.give_way(cx, key),
             Failure::Completion(_) => self.broke(cx, key, &reason),
             _ => self.fail(cx, key, &reason),
         }
@@ -96,10 +96,11 @@ impl Connector {
             State::Answering(_) => slot.current.is_some() || slot.pending.len() > 1,
             State::Confirming { .. } | State::Established(_) => self.has_rival(cx, key),
         };
-        if !is_replaced {
-            self.record(cx, key, reason);
+        if is_replaced {
+            self.give_way(cx, key);
+        } else {
+            self.fail(cx, key, reason);
         }
-        self.give_up(cx, key);
     }
 
     /// Whether another handshake for the same slot has got further than calling.
@@ -151,8 +152,19 @@ impl Connector {
         }
     }
 
+    /// Gives up a connection that ended without an error, as it does when calls cross.
+    pub(super) fn give_way(&mut self, cx: &mut Context, key: ConnKey) {
+        let conn = &self.conns[&key];
+        if let Some(target) = conn.target
+            && !matches!(conn.machine.state(), State::Established(_))
+        {
+            cx.peers[conn.peer].slots[conn.number].dialer.call_crossed(target, cx.now);
+        }
+        self.give_up(cx, key);
+    }
+
     /// Closes a connection that failed, and makes the next call for it back off.
-    pub(super) fn give_up(&mut self, cx: &mut Context, key: ConnKey) {
+    fn give_up(&mut self, cx: &mut Context, key: ConnKey) {
         let ([jitter], conn) = (random(&mut self.entropy), &self.conns[&key]);
         let has_rdma_cm = cx.has_rdma_cm();
         let peer = &mut cx.peers[conn.peer];

@@ -222,7 +222,7 @@ impl Connector {
         self.conns.insert(key, conn);
         match outcome {
             Ok(actions) => actions.into_iter().for_each(|action| self.act(cx, key, id, action)),
-            Err(End::Refused(_, Refusal::Crossed)) => self.give_up(cx, key),
+            Err(End::Refused(_, Refusal::Crossed)) => self.give_way(cx, key),
             Err(end) => {
                 if let End::Refused(_, refusal) = end {
                     self.note_problem(cx, id, Some(key), refusal);
