@@ -21,6 +21,17 @@ fn paths(cluster: &Cluster) -> Vec<usize> {
     cluster.peer(0, 1).connections.iter().map(|it| path(it.local.ip())).collect()
 }
 
+/// Starts a pair, and gives its hosts and the fabric `turns` turns at random. No time passes.
+fn start_in_random_order(cluster: &mut Cluster, turns: usize) {
+    (0..2).for_each(|host| cluster.start(host));
+    for _ in 0..turns {
+        match cluster.rng.usize(..4) {
+            host @ ..2 => cluster.hosts[host].turn(cluster.now),
+            _ => cluster.rdma.step(),
+        };
+    }
+}
+
 fn last_error(cluster: &Cluster) -> String {
     cluster.peer(0, 1).last_error.unwrap()
 }
@@ -44,13 +55,7 @@ fn of_crossed_calls_exactly_one_survives_and_that_is_no_error() {
         let profile = Profile::ALL[seed % Profile::ALL.len()];
         let options = Options { watch: 64, ..Options::stepped(seed as u64) };
         let mut cluster = Plan { options, ..Plan::pair(profile) }.mesh(two_lanes);
-        (0..2).for_each(|host| cluster.start(host));
-        for _ in 0..200 {
-            match cluster.rng.usize(..4) {
-                host @ ..2 => cluster.hosts[host].turn(cluster.now),
-                _ => cluster.rdma.step(),
-            };
-        }
+        start_in_random_order(&mut cluster, 200);
         // No time passes, so no back-off or deadline has a part in this.
         cluster.converge(Duration::ZERO);
         cluster.run(10 * SECOND);
@@ -157,13 +162,7 @@ fn calls_that_cross_put_no_connection_on_its_second_choice_of_path() {
     for seed in 0..100 {
         let plan = Plan { options: Options::stepped(seed), paths: 2, ..Plan::PAIR };
         let mut cluster = plan.mesh(|host| host.config.tuning.lanes = Some(4));
-        (0..2).for_each(|host| cluster.start(host));
-        for _ in 0..2000 {
-            match cluster.rng.usize(..4) {
-                host @ ..2 => cluster.hosts[host].turn(cluster.now),
-                _ => cluster.rdma.step(),
-            };
-        }
+        start_in_random_order(&mut cluster, 2000);
         cluster.run(5 * SECOND);
         let connects = [cluster.peer(0, 1).connects, cluster.peer(1, 0).connects];
         assert_eq!((paths(&cluster), connects), (vec![0, 1, 0, 1], [4; 2]), "seed {seed}");
