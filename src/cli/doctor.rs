@@ -60,7 +60,7 @@ fn instance(path: &Path) -> Instance {
     {
         Ok(Ok(status)) => (Some(status), None),
         Err(_) | Ok(Err(socket::Error::NotRunning(_))) => (None, None),
-        Ok(Err(error)) => (None, Some(error.to_string())),
+        Ok(Err(error)) => (None, Some(error)),
     };
     let clashes = config.as_ref().map(super::check::port_clashes).unwrap_or_default();
     let name = path.file_stem().unwrap_or_default().to_string_lossy().into();

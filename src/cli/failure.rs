@@ -56,7 +56,7 @@ impl From<config::Error> for Failure {
 
 impl From<socket::Error> for Failure {
     fn from(error: socket::Error) -> Self {
-        use socket::Error::{Bind, Io, NotRunning, Running, Timeout};
+        use socket::Error::{Bind, Busy, Io, NotRunning, Running, Timeout};
         let exit = match &error {
             Bind(_, cause) | Io(_, cause) if cause.kind() == ErrorKind::PermissionDenied => {
                 Exit::NoPermission
@@ -64,7 +64,7 @@ impl From<socket::Error> for Failure {
             Bind(..) => Exit::CantCreate,
             Io(..) => Exit::Io,
             Running(_) | NotRunning(_) => Exit::Unavailable,
-            Timeout(_) => Exit::TempFail,
+            Timeout(_) | Busy(_) => Exit::TempFail,
         };
         Self::new(exit, error)
     }

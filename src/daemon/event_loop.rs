@@ -7,7 +7,6 @@ use arrayvec::ArrayVec;
 use nix::poll::{PollFd, PollFlags, poll};
 
 use super::Daemon;
-use super::socket::{Request, Response};
 use crate::host::{Changes, Signal, resolver, systemd};
 use crate::lane::thread::timeout;
 use crate::link::timers::FIRST_RETRY;
@@ -31,6 +30,10 @@ struct Throttle {
 impl Throttle {
     const FACTOR: u32 = 4;
     const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+
+    fn new(shortest_pause: Duration) -> Self {
+        Self { pause_ends: Instant::now(), shortest_pause }
+    }
 
     fn run(&mut self, work: impl FnOnce(Instant)) {
         let start = Instant::now();
@@ -58,9 +61,9 @@ fn wait<const N: usize>(fds: [Option<BorrowedFd>; N], deadline: Instant) -> [boo
 impl Daemon {
     pub(super) fn serve(mut self) {
         // A change of the host makes calls due, which must not happen more often than retries do.
-        let [mut host, mut names, mut clients, mut groups, mut routes] =
-            [FIRST_RETRY, Duration::ZERO, Duration::ZERO, GROUPS_PAUSE, ROUTES_PAUSE]
-                .map(|shortest_pause| Throttle { pause_ends: Instant::now(), shortest_pause });
+        let [mut host, mut groups, mut routes] =
+            [FIRST_RETRY, GROUPS_PAUSE, ROUTES_PAUSE].map(Throttle::new);
+        let [mut names, mut clients, mut statuses] = [Duration::ZERO; 3].map(Throttle::new);
         loop {
             let now = Instant::now();
             let busy = self.node.turn(now);
@@ -72,8 +75,12 @@ impl Daemon {
             }
             self.reconcile(now);
             self.gossip.send(&mut self.node);
+            if statuses.paused_until(now).is_none() && !self.status_requests.is_empty() {
+                statuses.run(|now| self.answer_status_requests(now));
+            }
 
-            let pauses = [&host, &names, &clients, &groups, &routes].map(|it| it.paused_until(now));
+            let pauses = [&host, &names, &clients, &groups, &routes, &statuses]
+                .map(|it| it.paused_until(now));
             let due = pauses.into_iter().flatten().chain(self.node.deadline());
             let due = due.chain(self.follower.deadline()).fold(self.reconciler.due, Ord::min);
             let [lanes, rdma, tcp, manual] = self.node.fds().map(Some);
@@ -129,38 +136,8 @@ impl Daemon {
                 names.run(|now| self.names_resolved(now));
             }
             if asked {
-                clients.run(|now| self.answer_clients(now));
+                clients.run(|now| self.serve_clients(now));
             }
-        }
-    }
-
-    pub(super) fn answer_clients(&mut self, now: Instant) {
-        let (mut want_status, mut want_learnt) = (Vec::new(), Vec::new());
-        for (client, request) in self.server.requests(now) {
-            match request {
-                Request::Status => want_status.push(client),
-                Request::Learnt => want_learnt.push(client),
-                Request::Reload { snapshot } => {
-                    let response = self.reload(snapshot, now);
-                    self.server.reply(&[client], &response);
-                }
-            }
-        }
-        for (clients, lists_learnt) in [(want_status, false), (want_learnt, true)] {
-            let mut status = match lists_learnt {
-                _ if clients.is_empty() => continue,
-                true => self.node.status_with_learnt(now),
-                false => self.node.status(now),
-            };
-            status.kernel_drops = self.interface.kernel_drops().unwrap_or(0);
-            status
-                .warnings
-                .extend(self.reconciler.warnings().chain(&self.interface.warnings).cloned());
-            self.follower.report(&mut status);
-            self.gossip.report(&mut status);
-            status.config = Some(self.source.origin(self.node.config()));
-            status.needs_restart.clone_from(&self.needs_restart);
-            self.server.reply(&clients, &Response::Status(Box::new(status)));
         }
     }
 

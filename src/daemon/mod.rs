@@ -1,6 +1,7 @@
 //! The control thread: it owns the interface, the fabrics' connection managers, signals and the
 //! control socket, and starts the lanes.
 
+mod answer;
 mod complete;
 mod event_loop;
 mod follow;
@@ -16,6 +17,7 @@ use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::Instant;
 
+use self::answer::StatusRequests;
 pub use self::complete::{Incomplete, complete};
 use self::follow::Follower;
 use self::gossip::Gossip;
@@ -74,6 +76,7 @@ struct Daemon {
     interface: Interface,
     source: Source,
     server: Server,
+    status_requests: StatusRequests,
     signals: Signals,
     names: Mailbox<Answer>,
     reconciler: Reconciler,
@@ -150,6 +153,7 @@ impl Daemon {
             interface,
             source,
             server,
+            status_requests: StatusRequests::default(),
             signals,
             names: Mailbox::new().map_err(system("create a mailbox"))?,
             reconciler: Reconciler::new(now),

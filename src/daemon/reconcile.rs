@@ -80,7 +80,7 @@ impl Daemon {
         }
         self.feed_watchdog(now);
         self.server.restore();
-        self.answer_clients(now);
+        self.serve_clients(now);
     }
 
     /// Feeds the watchdog only if every lane has turned since the last time.

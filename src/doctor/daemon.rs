@@ -4,6 +4,7 @@ use std::collections::HashMap;
 
 use super::{Instance, Level, Machine, PEERS_SHOWN, Report};
 use crate::config::{Config, Encrypt, Mode};
+use crate::daemon::socket;
 use crate::daemon::status::{Peer, Status};
 
 pub(super) fn examine(
@@ -15,9 +16,12 @@ pub(super) fn examine(
     let name = &instance.name;
     let status = match (&instance.status, &instance.silence) {
         (Some(status), _) => status,
+        (None, Some(busy @ socket::Error::Busy(_))) => {
+            return report.error(Level::Warning, busy);
+        }
         (None, Some(silence)) => {
             let fix = format!("continue it with SIGCONT, or run `systemctl restart rctun@{name}`");
-            return report.flag(Level::Problem, silence, fix);
+            return report.flag(Level::Problem, silence.to_string(), fix);
         }
         (None, None) => {
             let fix = format!("`systemctl enable --now rctun@{name}`");

@@ -18,6 +18,7 @@ use serde::Serialize;
 pub use self::machine::Machine;
 pub use self::report::markdown;
 use crate::config::{Config, Error, Setup, Transport};
+use crate::daemon::socket;
 use crate::daemon::status::Status;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -58,7 +59,7 @@ pub struct Instance {
     pub config: Result<Config, Error>,
     pub status: Option<Status>,
     /// Why there is no status, although a daemon is there.
-    pub silence: Option<String>,
+    pub silence: Option<socket::Error>,
     /// The names of the other configurations that listen on one of its ports, and that port.
     pub clashes: Vec<(String, u16)>,
 }

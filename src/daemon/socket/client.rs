@@ -8,11 +8,11 @@ use std::time::{Duration, Instant};
 
 use socket2::{Domain, SockAddr, Socket, Type};
 
-use super::{BUSY, Error, Request, Response, directory, encode, name, path};
+use super::{BUSY, Error, RELOAD_TIMEOUT, Request, Response, directory, encode, name, path};
 use crate::daemon::status::Status;
 
 const STATUS_TIMEOUT: Duration = Duration::from_secs(5);
-/// A busy daemon is asked again at this interval, for the first half of the time allowed.
+/// A busy daemon is asked again at this interval, until the time runs out.
 const BUSY_PAUSE: Duration = Duration::from_millis(50);
 /// Room for the status of the most peers with the most connections.
 const MAX_RESPONSE_BYTES: usize = 128 << 20;
@@ -50,22 +50,24 @@ fn ask_for_status(path: &Path, request: &Request, timeout: Duration) -> Result<S
     Err(Error::Io(path.to_owned(), io::Error::other(problem)))
 }
 
+/// Waits up to `timeout` for the answer to begin, and as long for each further part of it.
 pub fn ask(path: &Path, request: &Request, timeout: Duration) -> Result<Response, Error> {
     let deadline = Instant::now() + timeout;
-    let outcome = loop {
-        match exchange(path, request, deadline) {
-            Ok(Response::Failed { error })
-                if error == BUSY && Instant::now() + timeout / 2 < deadline =>
-            {
-                std::thread::sleep(BUSY_PAUSE);
-            }
-            outcome => break outcome,
+    let mut was_busy = false;
+    let error = loop {
+        match exchange(path, request, deadline, timeout) {
+            Ok(Response::Failed { error }) if error == BUSY => was_busy = true,
+            Ok(response) => return Ok(response),
+            Err(error) => break error,
         }
+        std::thread::sleep(BUSY_PAUSE);
     };
-    outcome.map_err(|error| match error.kind() {
-        _ if is_absent(&error) => Error::NotRunning(path.to_owned()),
-        ErrorKind::WouldBlock | ErrorKind::TimedOut => Error::Timeout(path.to_owned()),
-        _ => Error::Io(path.to_owned(), error),
+    let path = path.to_owned();
+    Err(match error.kind() {
+        _ if is_absent(&error) => Error::NotRunning(path),
+        ErrorKind::WouldBlock | ErrorKind::TimedOut if was_busy => Error::Busy(path),
+        ErrorKind::WouldBlock | ErrorKind::TimedOut => Error::Timeout(path),
+        _ => Error::Io(path, error),
     })
 }
 
@@ -86,30 +88,44 @@ fn connect(path: &Path, timeout: Duration) -> io::Result<Socket> {
     Ok(socket)
 }
 
-fn exchange(path: &Path, request: &Request, deadline: Instant) -> io::Result<Response> {
-    // A socket timeout under a microsecond would mean no timeout.
-    let left = || match deadline.saturating_duration_since(Instant::now()) {
-        left if left < Duration::from_micros(1) => Err(io::Error::from(ErrorKind::TimedOut)),
+fn time_left(deadline: Instant) -> io::Result<Duration> {
+    match deadline.saturating_duration_since(Instant::now()) {
+        // A socket timeout under a microsecond would mean no timeout.
+        left if left < Duration::from_micros(1) => Err(ErrorKind::TimedOut.into()),
         left => Ok(left),
-    };
-    let mut socket = connect(path, left()?)?;
+    }
+}
+
+fn exchange(
+    path: &Path,
+    request: &Request,
+    mut deadline: Instant,
+    longest_gap: Duration,
+) -> io::Result<Response> {
+    let mut socket = connect(path, time_left(deadline)?)?;
     let line = encode(request)?;
     let mut sent = 0;
     while sent < line.len() {
-        socket.set_write_timeout(Some(left()?))?;
+        socket.set_write_timeout(Some(time_left(deadline)?))?;
         match unless_interrupted(socket.send_with_flags(&line[sent..], libc::MSG_NOSIGNAL)) {
             // If the daemon closed early, its response has the reason.
             Err(error) if matches!(error.kind(), BrokenPipe | ConnectionReset) => break,
             count => sent += count?.unwrap_or(0),
         }
     }
+    // By then the daemon has dropped this client, however much it had left to send.
+    let last_deadline = deadline + RELOAD_TIMEOUT;
     let mut response = Vec::new();
     let mut chunk = [0; 64 << 10];
     while !response.ends_with(b"\n") {
-        socket.set_read_timeout(Some(left()?))?;
+        socket.set_read_timeout(Some(time_left(deadline)?))?;
         match unless_interrupted(socket.read(&mut chunk))? {
             Some(0) => return Err(io::Error::other("it hung up before it had answered")),
-            count => response.extend_from_slice(&chunk[..count.unwrap_or(0)]),
+            Some(count) => {
+                response.extend_from_slice(&chunk[..count]);
+                deadline = last_deadline.min(Instant::now() + longest_gap);
+            }
+            None => {}
         }
         if response.len() > MAX_RESPONSE_BYTES {
             return Err(io::Error::other("its answer has no end"));

@@ -79,6 +79,8 @@ pub enum Error {
     NotRunning(PathBuf),
     #[error("the daemon of {} does not answer; it may be stopped or stuck", name(.0))]
     Timeout(PathBuf),
+    #[error("the daemon of {} is busy with other clients; try again", name(.0))]
+    Busy(PathBuf),
     #[error("cannot talk to the daemon at {}: {}", .0.display(), .1)]
     Io(PathBuf, io::Error),
 }

@@ -109,8 +109,8 @@ fn a_client_that_is_being_answered_keeps_its_place_and_a_later_one_is_told_why_i
         stream
     });
     serving(&mut server, &response, || {
-        let refused = status_within(&path, Duration::from_secs(4)).unwrap_err().to_string();
-        assert!(refused.ends_with(BUSY), "{refused}");
+        let refused = status_within(&path, Duration::from_secs(4));
+        assert!(matches!(refused, Err(Error::Busy(_))), "{refused:?}");
         for stream in slow_readers {
             assert_eq!(
                 serde_json::from_reader::<_, Response>(io::BufReader::new(stream)).unwrap(),
@@ -216,4 +216,49 @@ fn a_daemon_that_does_not_answer_times_out() {
     let (_folder, path, _server) = bound();
     let answer = ask(&path, &Request::Status, Duration::from_millis(20));
     assert!(matches!(answer, Err(Error::Timeout(_))));
+}
+
+/// Asks a stand-in for the daemon, which `answer` plays on the first connection. Later connections
+/// get no answer.
+fn ask_stand_in(
+    timeout: Duration,
+    answer: impl FnOnce(&UnixStream) + Send,
+) -> Result<Response, Error> {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("rct0.sock");
+    let listener = UnixListener::bind(&path).unwrap();
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            let (stream, _) = listener.accept().unwrap();
+            answer(&stream);
+            // Stays open until the client hangs up.
+            io::read_to_string(stream).unwrap();
+        });
+        ask(&path, &Request::Status, timeout)
+    })
+}
+
+#[test]
+fn time_that_runs_out_behind_other_clients_is_not_blamed_on_a_stuck_daemon() {
+    let busy = encode(&Response::Failed { error: BUSY.into() }).unwrap();
+    let answer = ask_stand_in(Duration::from_secs(2), |mut it| it.write_all(&busy).unwrap());
+    assert!(matches!(answer, Err(Error::Busy(_))), "{answer:?}");
+}
+
+#[test]
+fn an_answer_that_keeps_arriving_is_read_to_its_end() {
+    let (timeout, line) = (Duration::from_secs(2), encode(&Response::Denied).unwrap());
+    let answer = ask_stand_in(timeout, |mut stream| {
+        for byte in &line {
+            thread::sleep(2 * timeout / line.len() as u32);
+            stream.write_all(&[*byte]).unwrap();
+        }
+    });
+    assert_eq!(answer.unwrap(), Response::Denied);
+}
+
+#[test]
+fn an_answer_that_stops_half_way_times_out() {
+    let answer = ask_stand_in(Duration::from_secs(2), |mut it| it.write_all(b"{").unwrap());
+    assert!(matches!(answer, Err(Error::Timeout(_))), "{answer:?}");
 }

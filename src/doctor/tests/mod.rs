@@ -168,6 +168,17 @@ fn healthy_cards_give_no_warning() {
 }
 
 #[test]
+fn a_busy_daemon_is_told_from_a_stuck_one() {
+    let findings = |silence: fn(_) -> socket::Error| {
+        let silence = Some(silence("rct0.sock".into()));
+        let instance = Instance { silence, ..instance(config("192.0.2.2", ""), None) };
+        examine(&Tree::roce().machine(), &[instance])
+    };
+    assert_finds(&findings(socket::Error::Busy), Warning, "is busy", "try again");
+    assert_finds(&findings(socket::Error::Timeout), Problem, "does not answer", "SIGCONT");
+}
+
+#[test]
 fn a_poor_slot_is_told_from_a_badly_trained_link() {
     let tree = Tree::infiniband();
     tree.link(CARD, ("5.0", "4"), ("8.0", "8")).link(SLOT, ("5.0", "4"), ("5.0", "4"));
