@@ -250,7 +250,7 @@ fn an_answer_that_keeps_arriving_is_read_to_its_end() {
     let (timeout, line) = (Duration::from_secs(2), encode(&Response::Denied).unwrap());
     let answer = ask_stand_in(timeout, |mut stream| {
         for byte in &line {
-            thread::sleep(2 * timeout / line.len() as u32);
+            thread::sleep(2 * timeout / u32::try_from(line.len()).unwrap());
             stream.write_all(&[*byte]).unwrap();
         }
     });
