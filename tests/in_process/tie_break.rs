@@ -1,4 +1,4 @@
-//! Two calls for one connection that are both confirmed before either is answered.
+//! Two calls for one connection that are under way at once.
 
 use rctun::link::handshake::{Ends, Identity, Matched, Request};
 use rctun::link::timers::HEAD_START;
@@ -40,4 +40,22 @@ fn of_two_confirmed_calls_the_one_that_the_smaller_identity_accepted_survives() 
         }
         assert_eq!((cluster.peer(0, 1).connections.len(), cluster.census(0).pairs), (1, 1));
     }
+}
+
+/// The peer drops our call once its own is proved, which it may know before we do.
+#[test]
+fn a_call_that_the_peer_ends_in_favour_of_its_own_is_no_error_and_starts_no_other() {
+    let mut cluster = Plan { paths: 2, ..Plan::PAIR }.mesh(|_| ());
+    let mut puppet = Puppet::new(&cluster, 1);
+    let (outgoing, _) = puppet.await_first_call(&mut cluster);
+    let initiator = initiator(1, 0, &[]);
+    let (mut incoming, acceptance) = puppet.call(&mut cluster, initiator.request()).unwrap();
+    puppet.hang_up(outgoing);
+    cluster.settle();
+    // Nothing is at the second endpoint, so a call to it would leave an error too.
+    assert_eq!(cluster.peer(0, 1).last_error, None);
+
+    incoming.send(0, &puppet.confirmation(&initiator, &acceptance));
+    cluster.settle();
+    assert_eq!(cluster.peer(0, 1).connections.len(), 1);
 }

@@ -176,9 +176,25 @@ impl Puppet {
 
     /// Listens until host 0 calls, and returns the connection with the request's data.
     pub fn await_call(&mut self, cluster: &mut Cluster) -> (Endpoint, Vec<u8>) {
-        let (address, now) = (Self::address(cluster, self.host), cluster.now);
+        self.await_call_after(cluster, |cluster| {
+            let now = cluster.now;
+            cluster.daemon(0).node.underlay_changed(now);
+        })
+    }
+
+    /// The same for the call that host 0 makes as it starts.
+    pub fn await_first_call(&mut self, cluster: &mut Cluster) -> (Endpoint, Vec<u8>) {
+        self.await_call_after(cluster, |cluster| cluster.start(0))
+    }
+
+    fn await_call_after(
+        &mut self,
+        cluster: &mut Cluster,
+        prompt: impl FnOnce(&mut Cluster),
+    ) -> (Endpoint, Vec<u8>) {
+        let address = Self::address(cluster, self.host);
         self.fabric.listen(address).unwrap();
-        cluster.daemon(0).node.underlay_changed(now);
+        prompt(cluster);
         let request = self.event(cluster, |event| matches!(event, Event::Request { .. }));
         let Some(Event::Request { id, path, data }) = request else { panic!("no call") };
         self.fabric.unlisten(address);
@@ -187,6 +203,10 @@ impl Puppet {
 
     pub fn accept(&mut self, end: &Endpoint, acceptance: &[u8]) {
         self.fabric.accept(end.id, acceptance).unwrap();
+    }
+
+    pub fn hang_up(&mut self, end: Endpoint) {
+        end.close(&mut self.fabric);
     }
 
     /// Whether host 0 has ended the connection.

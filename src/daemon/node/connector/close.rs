@@ -75,11 +75,7 @@ impl Connector {
             Failure::Silent(_) | Failure::Completion(Failed { cause: Cause::Unacknowledged, .. })
         );
         let reason = format!("{failure}{}", if was_lost { conn.mtu_hint() } else { "" });
-        let is_crossed =
-            matches!(conn.machine.state(), State::Calling(_)) && self.has_rival(cx, key);
         match failure {
-            // Where calls have crossed, the peer may end ours before we hear that it was accepted.
-            Failure::Completion(_) if is_crossed => self.give_way(cx, key),
             Failure::Completion(_) => self.broke(cx, key, &reason),
             _ => self.fail(cx, key, &reason),
         }
@@ -92,9 +88,11 @@ impl Connector {
         let slot = &cx.peers[conn.peer].slots[conn.number];
         let is_replaced = match conn.machine.state() {
             _ if self.is_parting(&cx.peers[conn.peer]) || conn.parting_since.is_some() => true,
-            State::Calling(_) => false,
             State::Answering(_) => slot.current.is_some() || slot.pending.len() > 1,
-            State::Confirming { .. } | State::Established(_) => self.has_rival(cx, key),
+            // Where calls have crossed, the peer may end ours even before we hear that it was accepted.
+            State::Calling(_) | State::Confirming { .. } | State::Established(_) => {
+                self.has_rival(cx, key)
+            }
         };
         if is_replaced {
             self.give_way(cx, key);
