@@ -13,10 +13,10 @@ scenarios![
     EVERY Trio(a_guest_that_moves_is_reachable_after_one_frame),
     EVERY Trio(frames_arrive_once_and_byte_for_byte),
     EVERY Trio(spanning_tree_breaks_a_loop),
-    NATIVE Trio(a_loop_without_spanning_tree_is_a_warning),
+    EVERY Trio(a_loop_without_spanning_tree_is_a_warning),
     EVERY Pair(the_interface_follows_its_bridge),
     NATIVE Pair(it_leaves_only_a_bridge_that_it_has_joined),
-NATIVE Pair(init_writes_configs_that_connect),
+    NATIVE Pair(init_writes_configs_that_connect),
 ];
 
 const IN_GUEST: &str = "ip netns exec guest";

@@ -21,8 +21,8 @@ scenarios![
     EVERY Trio(an_idle_member_is_reached_by_next_hop_floating_address_and_broadcast),
     EVERY Pair(listen_gives_a_member_two_paths),
     RXE Pair(members_are_set_up_over_tcp),
-    NATIVE Trio(the_first_member_with_an_address_keeps_it),
-    NATIVE Trio(bad_gossip_is_counted_and_changes_nothing),
+    EVERY Trio(the_first_member_with_an_address_keeps_it),
+    EVERY Trio(bad_gossip_is_counted_and_changes_nothing),
     NATIVE Pair(a_start_waits_for_the_address_of_host_from),
     NATIVE Crowd(a_hundred_nodes_from_one_file_heal),
 ];
@@ -228,6 +228,7 @@ fn bad_gossip_is_counted_and_changes_nothing(a: &Host, b: &Host, c: &Host) -> Re
             .try_for_each(|it| status.expect_at_least(&format!("/cluster/refused/{it}"), 1))
     };
     on_a.wait_for("each kind to be counted", is_counted)?;
+    b.run("nft delete table ip lab")?;
     ensure!(on_a.status()?.list("/peers")?.len() == 1, "a has another member than b");
     on_b.peer(a)?.expect("/state", "up")?;
     ping_both(a, b)

@@ -19,8 +19,8 @@ scenarios![
     RXE Pair(the_matrix_runs_with_the_set_up_over_tcp),
     EVERY Pair(keys_change_under_load_without_a_loss),
     EVERY Released(a_network_with_a_released_node_moves_to_required),
-    NATIVE Pair(members_encrypt_and_bench_shows_the_cost),
-    NATIVE Pair(a_message_that_is_changed_on_the_wire_is_not_delivered),
+    EVERY Pair(members_encrypt_and_bench_shows_the_cost),
+    ALL_BUT_RXE Pair(a_message_that_is_changed_on_the_wire_is_not_delivered),
     NATIVE Pair(the_kernel_will_not_dump_a_daemon_with_a_key),
 ];
 
@@ -154,6 +154,7 @@ fn members_encrypt_and_bench_shows_the_cost(a: &Host, b: &Host) -> Result<()> {
     wait_encrypted(&daemons[0], true)
 }
 
+/// On RoCE the device's own checksum would drop the changed packet before the daemon saw it.
 fn a_message_that_is_changed_on_the_wire_is_not_delivered(a: &Host, b: &Host) -> Result<()> {
     share_a_key(&[a, b])?;
     let [_on_a, on_b] = mesh([a, b], required)?;

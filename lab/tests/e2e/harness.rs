@@ -12,6 +12,7 @@ use crate::fleet::{self, Shape, Turn};
 
 pub const EVERY: &[Fabric] = &[Fabric::Native, Fabric::Rxe, Fabric::Siw];
 pub const VERBS: &[Fabric] = &[Fabric::Rxe, Fabric::Siw];
+pub const ALL_BUT_RXE: &[Fabric] = &[Fabric::Native, Fabric::Siw];
 pub const ALL_BUT_SIW: &[Fabric] = &[Fabric::Native, Fabric::Rxe];
 pub const RXE: &[Fabric] = &[Fabric::Rxe];
 pub const SIW: &[Fabric] = &[Fabric::Siw];

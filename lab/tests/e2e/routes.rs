@@ -17,11 +17,11 @@ scenarios![
     EVERY Pair(next_hops_and_the_source_check_can_be_turned_off),
     NATIVE Pair(routes_are_followed_on_an_interface_that_was_made_anew),
     NATIVE Pair(routes_and_groups_are_followed_in_another_namespace),
-    NATIVE Pair(a_paused_daemon_catches_up_with_a_burst_of_routes),
+    EVERY Pair(a_paused_daemon_catches_up_with_a_burst_of_routes),
     EVERY Trio(containers_reach_each_other_by_host_gw_routes),
     EVERY Trio(the_newest_claim_has_a_floating_address),
     EVERY Trio(multicast_reaches_only_the_listener),
-    NATIVE Pair(a_group_is_announced_though_a_firewall_drops_its_report),
+    EVERY Pair(a_group_is_announced_though_a_firewall_drops_its_report),
 ];
 
 const BEHIND: &str = "203.0.113.129 2001:db8:b::1";
