@@ -76,7 +76,7 @@ impl Peer {
         is_new
     }
 
-    /// The connection that a flow takes, if there is any.
+    /// The connection that a flow takes, if there is any. Of two with one number it is the newer.
     pub fn conn_for(&self, flow: FlowKey) -> Option<ConnIndex> {
         match &self.active[..] {
             [only] => Some(only.index),

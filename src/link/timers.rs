@@ -21,6 +21,7 @@ pub const GRACE: Duration = Duration::from_secs(3);
 /// The longest wait for the answer to a goodbye. It leaves a waiting packet time for a new call.
 pub const PARTING: Duration = Duration::from_secs(2);
 /// The longest that flows which move to a new connection wait for their earlier packets to arrive.
+/// A working connection that is replaced stays open this long.
 pub const HANDOVER: Duration = Duration::from_secs(2);
 /// How long the device may take to give back the work of a closed connection. Cards do so at once,
 /// but Soft-RoCE and Soft-iWARP may never.

@@ -151,8 +151,41 @@ fn traffic_leaves_a_dead_path_within_three_seconds_and_returns_to_it() {
             cluster.run(40 * SECOND);
             cluster.rdma.heal(underlay(0, dead), underlay(1, dead));
             assert!(cluster.run_until(10 * SECOND, |cluster| paths(cluster) == spread));
-            cluster.converge(SECOND);
+            cluster.converge(3 * SECOND);
             cluster.ping(0, 1);
+        }
+    }
+}
+
+#[test]
+fn a_move_to_a_better_path_loses_no_packet_and_keeps_each_flow_in_order() {
+    for (seed, plan) in (0..30).zip(Vec::from_iter(Plan::every_pair()).into_iter().cycle()) {
+        let plan = Plan { options: Options::stepped(seed), paths: 2, ..plan };
+        let mut cluster = plan.mesh(|_| ());
+        cluster.rdma.cut(underlay(0, 0), underlay(1, 0));
+        (0..2).for_each(|host| cluster.start(host));
+        cluster.run(10 * SECOND);
+        assert_eq!(paths(&cluster), [1, 1]);
+        cluster.rdma.heal(underlay(0, 0), underlay(1, 0));
+
+        let (now, mut sent) = (cluster.now, [Vec::new(), Vec::new()]);
+        (0..2).for_each(|host| cluster.daemon(host).node.underlay_changed(now));
+        for _ in 0..4000 {
+            match cluster.rng.usize(..16) {
+                from @ ..2 => {
+                    let flow = cluster.rng.u8(..8).into();
+                    let packet = Packet { flow, ..cluster.packet(from, 1 - from, 100) };
+                    sent[from].push(cluster.offer(from, packet));
+                }
+                turn @ ..8 => _ = cluster.hosts[turn % 2].turn(now),
+                _ => _ = cluster.rdma.step(),
+            }
+        }
+        assert_eq!(paths(&cluster), [0, 1], "seed {seed}");
+        cluster.converge(3 * SECOND);
+        for from in 0..2 {
+            cluster.expect_flows(1 - from, &sent[from]);
+            assert_eq!(cluster.drops(from), []);
         }
     }
 }

@@ -1,14 +1,19 @@
 //! Several devices and endpoints, and the choice between them.
 
+use std::time::Instant;
+
 use anyhow::{Result, ensure};
-use rctun_lab::traffic::{Transfer, reach};
-use rctun_lab::{Config, Daemon, Fabric, Host, eventually};
+use rctun_lab::traffic::{Transfer, exchange, reach};
+use rctun_lab::{Config, Daemon, Fabric, Host, PATIENCE, eventually};
 
 use crate::harness::scenarios;
-use crate::support::{Iperf, is_native, mentions, mesh, ping_both, wait_connections, wait_spread};
+use crate::support::{
+    Iperf, block, is_native, mentions, mesh, ping_both, wait_connections, wait_spread,
+};
 
 scenarios![
     EVERY Pair(lanes_spread_fail_over_and_go_back),
+    EVERY Pair(a_move_to_a_better_path_loses_no_packet),
     EVERY Trio(one_daemon_serves_peers_on_different_devices),
     VERBS Pair(auto_falls_back_to_tcp_and_returns),
     NATIVE Pair(auto_uses_tcp_where_there_is_no_device),
@@ -24,11 +29,13 @@ fn wait_on_wires(daemon: &Daemon, peer: &Host, wires: &[u8]) -> Result<()> {
     wait_spread(daemon, peer, "remote", &Vec::from_iter(wanted.iter().map(String::as_str)))
 }
 
+fn on_both_wires(config: Config, a: &Host, b: &Host) -> Config {
+    let both = |host: &Host| [0, 1].map(|wire| host.address(wire).to_string());
+    config.peer(a, "endpoint", both(a)).peer(b, "endpoint", both(b))
+}
+
 fn lanes_spread_fail_over_and_go_back(a: &Host, b: &Host) -> Result<()> {
-    let [on_a, _on_b] = mesh([a, b], |_, config| {
-        let both = |host: &Host| [0, 1].map(|wire| host.address(wire).to_string());
-        config.tuning("lanes", 2).peer(a, "endpoint", both(a)).peer(b, "endpoint", both(b))
-    })?;
+    let [on_a, _on_b] = mesh([a, b], |_, config| on_both_wires(config, a, b).tuning("lanes", 2))?;
     wait_on_wires(&on_a, b, &[0, 1])?;
     let stream = Iperf::start(a, b)?;
     for (cut, other) in [(0, 1), (1, 0)] {
@@ -39,6 +46,24 @@ fn lanes_spread_fail_over_and_go_back(a: &Host, b: &Host) -> Result<()> {
         wait_on_wires(&on_a, b, &[0, 1])?;
     }
     stream.still_flows()
+}
+
+fn a_move_to_a_better_path_loses_no_packet(a: &Host, b: &Host) -> Result<()> {
+    block(b, "iif eth0")?;
+    let [on_a, _on_b] = mesh([a, b], |_, config| on_both_wires(config, a, b).tuning("lanes", 1))?;
+    wait_on_wires(&on_a, b, &[1])?;
+    let has_moved = || on_a.peer(b)?.expect_words("/connections/0/remote", "192.0.2.2");
+    // A round is long beside the pause between two, so the move is likely to meet packets.
+    let count = if is_native(a) { 50_000 } else { 5000 };
+    let round = || exchange(a, b, b.tunnel(), count, "--flows 16 --window 32 --sizes 1000");
+    let start = Instant::now();
+    let _unblocks = b.spawn("sleep 1; nft delete table inet lab")?;
+    while has_moved().is_err() {
+        ensure!(start.elapsed() < PATIENCE, "the connection has not moved");
+        round()?;
+    }
+    on_a.wait_for("the old connection to close", |status| status.expect("/queue_pairs", 2))?;
+    on_a.status()?.expect("/drops/connection_lost", 0)
 }
 
 /// a meets b on one wire and c on the other, and b meets c on the first.

@@ -24,6 +24,8 @@ const CONFLICT_SHOWN: Duration = Duration::from_secs(30);
 /// One of the peer's numbered connections.
 pub(super) struct Slot {
     pub current: Option<ConnKey>,
+    /// The connection that `current` replaced, and when it will be closed.
+    pub draining: Option<(ConnKey, Instant)>,
     /// Calls in either direction that want to become the current connection.
     pub pending: Vec<ConnKey>,
     pub dialer: Dialer,
@@ -173,7 +175,12 @@ impl Peer {
         self.ensure_slot(0, now);
     }
 
-    /// Its established connections.
+    /// The connections that were replaced and are still open, each with the time of its close.
+    pub fn draining(&self) -> impl Iterator<Item = (ConnKey, Instant)> {
+        self.slots.iter().filter_map(|slot| slot.draining)
+    }
+
+    /// Its established connections, but for those that were replaced.
     pub fn current(&self) -> impl Iterator<Item = ConnKey> + Clone {
         self.slots.iter().filter_map(|slot| slot.current)
     }
@@ -195,11 +202,8 @@ impl Peer {
 
     /// Its open connections and calls.
     pub fn conns(&self) -> Vec<ConnKey> {
-        self.slots
-            .iter()
-            .flat_map(|slot| slot.current.iter().chain(&slot.pending))
-            .copied()
-            .collect()
+        let others = self.slots.iter().flat_map(|slot| slot.current.iter().chain(&slot.pending));
+        self.draining().map(|(key, _)| key).chain(others.copied()).collect()
     }
 
     /// The ways to reach it: one per endpoint, or per local port if that is more.
@@ -240,6 +244,7 @@ impl Peer {
             let dialer = self.dialer(number, now);
             self.slots.push(Slot {
                 current: None,
+                draining: None,
                 pending: Vec::new(),
                 dialer,
                 has_answered: false,

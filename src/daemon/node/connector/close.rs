@@ -21,6 +21,9 @@ impl Conn {
 
 impl Connector {
     pub fn set_stalled(&mut self, cx: &mut Context, key: ConnKey, stalled: bool) {
+        if self.is_draining(cx, key) {
+            return;
+        }
         let Some(conn) = self.conns.get_mut(&key) else { return };
         let was_stalled = std::mem::replace(&mut conn.stalled, stalled);
         let (id, number, reason) = (conn.peer, conn.number, format!("stalled{}", conn.mtu_hint()));
@@ -119,7 +122,7 @@ impl Connector {
     fn record(&mut self, cx: &mut Context, key: ConnKey, reason: &str) {
         let Conn { peer, remote, target, .. } = self.conns[&key];
         let is_calling = matches!(self.conns[&key].machine.state(), State::Calling(_));
-        if is_calling && cx.peers[peer].is_second_try(key.0) {
+        if self.is_draining(cx, key) || is_calling && cx.peers[peer].is_second_try(key.0) {
             return;
         }
         let place = match target {
@@ -163,6 +166,9 @@ impl Connector {
 
     /// Closes a connection that failed, and makes the next call for it back off.
     fn give_up(&mut self, cx: &mut Context, key: ConnKey) {
+        if self.is_draining(cx, key) {
+            return self.close(cx, key);
+        }
         let ([jitter], conn) = (random(&mut self.entropy), &self.conns[&key]);
         let has_rdma_cm = cx.has_rdma_cm();
         let peer = &mut cx.peers[conn.peer];
@@ -182,6 +188,7 @@ impl Connector {
         let slot = &mut cx.peers[conn.peer].slots[conn.number];
         slot.pending.retain(|&pending| pending != key);
         slot.current.take_if(|current| *current == key);
+        slot.draining.take_if(|(draining, _)| *draining == key);
         if let Some(target) =
             conn.target.filter(|_| !matches!(conn.machine.state(), State::Established(_)))
         {

@@ -89,11 +89,12 @@ impl Connector {
         None
     }
 
-    /// Says goodbye on each of the peer's connections, and gives up the calls under way.
+    /// Says goodbye on each of the peer's current connections, and closes its others.
     pub(super) fn part(&mut self, cx: &mut Context, id: PeerId) {
         cx.peers[id].renewing_until = cx.peers[id].member.is_none().then_some(cx.now + GRACE);
         let pending = cx.peers[id].slots.iter().flat_map(|slot| slot.pending.clone());
-        Vec::from_iter(pending).into_iter().for_each(|key| self.close(cx, key));
+        let others = pending.chain(cx.peers[id].draining().map(|(key, _)| key));
+        Vec::from_iter(others).into_iter().for_each(|key| self.close(cx, key));
         for key in cx.peers[id].current() {
             let conn = self.conns.get_mut(&key).expect("a current connection is open");
             if conn.parting_since.is_none() {

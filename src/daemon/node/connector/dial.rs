@@ -47,7 +47,8 @@ impl Connector {
                 self.advance(cx, key, Input::Timer);
             }
         }
-        let others = [self.poll_member(cx, id), self.poll_parting(cx, id)];
+        let others =
+            [self.poll_member(cx, id), self.poll_parting(cx, id), self.poll_draining(cx, id)];
         self.update_state(&mut cx.peers[id], cx.now);
         if cx.peers[id].current().next().is_none() && cx.peers[id].renewing_until.is_none() {
             cx.peers.fall_back_on_gossip(id);

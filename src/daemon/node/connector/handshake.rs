@@ -295,11 +295,9 @@ impl Connector {
         target.into_iter().for_each(|target| slot.dialer.call_ended(target, cx.now));
         slot.has_answered = false;
         slot.pending.retain(|&other| other != key);
-        for other in
-            Vec::from_iter(slot.current.replace(key).into_iter().chain(slot.pending.clone()))
-        {
-            self.close(cx, other);
-        }
+        let (replaced, rivals) = (slot.current.replace(key), slot.pending.clone());
+        replaced.into_iter().for_each(|old| self.drain(cx, old));
+        rivals.into_iter().for_each(|rival| self.close(cx, rival));
         self.unproved.remove(&key);
         self.pacer.ended(key);
         self.own.send_all(cx.lanes, key, &self.conns[&key]);

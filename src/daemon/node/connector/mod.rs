@@ -5,6 +5,7 @@ mod admit;
 mod close;
 mod demand;
 mod dial;
+mod drain;
 mod encrypt;
 mod handshake;
 mod lookups;
