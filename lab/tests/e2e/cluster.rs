@@ -9,8 +9,8 @@ use serde_json::{Value, json};
 
 use crate::harness::scenarios;
 use crate::support::{
-    block, exits_with, give_keys, mentions, mentions_all, ping_both, set_up_over_tcp_on_one_port,
-    unblock, wait_spread, with_addresses,
+    block, exits_with, give_keys, mentions, mentions_all, ping_both, unblock, wait_spread,
+    with_addresses,
 };
 
 scenarios![
@@ -176,9 +176,8 @@ fn listen_gives_a_member_two_paths(a: &Host, b: &Host) -> Result<()> {
 }
 
 fn members_are_set_up_over_tcp(a: &Host, b: &Host) -> Result<()> {
-    let [on_a, _on_b] = cluster([a, b], |_, config| {
-        set_up_over_tcp_on_one_port(config).cluster("idle-timeout", 2)
-    })?;
+    let [on_a, _on_b] =
+        cluster([a, b], |_, config| config.interface("setup", "tcp").cluster("idle-timeout", 2))?;
     for _ in 0..2 {
         ping(a, b.tunnel(), "")?;
         on_a.wait_for("a set-up over TCP", |status| {

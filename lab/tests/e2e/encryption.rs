@@ -9,8 +9,8 @@ use rctun_lab::{Config, Daemon, Host, Release, Report, Signal, eventually};
 use crate::harness::scenarios;
 use crate::matrix;
 use crate::support::{
-    connects, exits_with, keyed, mentions, mentions_all, mesh, ping_both,
-    set_up_over_tcp_on_one_port, share_a_key, under_traffic,
+    connects, exits_with, keyed, mentions, mentions_all, mesh, ping_both, share_a_key,
+    under_traffic,
 };
 
 scenarios![
@@ -74,7 +74,7 @@ fn the_matrix_runs_on_two_lanes_and_writes_are_turned_off(a: &Host, b: &Host) ->
 fn the_matrix_runs_with_the_set_up_over_tcp(a: &Host, b: &Host) -> Result<()> {
     share_a_key(&[a, b])?;
     let [on_a, _on_b] =
-        matrix::run([a, b], 1, |host, config| set_up_over_tcp_on_one_port(required(host, config)))?;
+        matrix::run([a, b], 1, |host, config| required(host, config).interface("setup", "tcp"))?;
     wait_encrypted(&on_a, true)?;
     on_a.peer(b)?.expect("/connections/0/setup", "tcp")
 }

@@ -10,8 +10,7 @@ use serde_json::json;
 use crate::harness::scenarios;
 use crate::matrix;
 use crate::support::{
-    exits_with, keyed, mentions, mentions_all, mesh, offloads_tunnels, ping_both,
-    set_up_over_tcp_on_one_port, share_a_key,
+    exits_with, keyed, mentions, mentions_all, mesh, offloads_tunnels, ping_both, share_a_key,
 };
 
 scenarios![
@@ -61,7 +60,7 @@ fn the_matrix_runs_encrypted_on_two_lanes(a: &Host, b: &Host) -> Result<()> {
 
 fn the_matrix_runs_with_writes_and_the_set_up_over_tcp(a: &Host, b: &Host) -> Result<()> {
     let [on_a, _on_b] = matrix::run([a, b], 1, |host, config| {
-        set_up_over_tcp_on_one_port(largest(host, config)).tuning("bulk", "write")
+        largest(host, config).interface("setup", "tcp").tuning("bulk", "write")
     })?;
     on_a.peer(b)?.expect("/connections/0/setup", "tcp")?;
     on_a.peer(b)?.expect_at_least("/traffic/tx_writes", 16)

@@ -25,12 +25,6 @@ pub fn quiet(_: &Host, config: Config) -> Config {
     config.interface("broadcast", false)
 }
 
-/// For scenarios that allow no loss. With two ports, a slow start can leave a connection on its
-/// second choice, and the move to the first loses what is in flight.
-pub fn set_up_over_tcp_on_one_port(config: Config) -> Config {
-    config.interface("setup", "tcp").interface("devices", "rxe0")
-}
-
 pub const KEY_FILE: &str = Config::KEY_FILE;
 /// Starts a script whose `rctun` keeps its configs among the host's own files.
 pub const FOLDER: &str = "export RCTUN_CONFIG_DIR=$PWD/etc;";
