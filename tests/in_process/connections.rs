@@ -183,8 +183,8 @@ fn a_move_to_a_better_path_loses_no_packet_and_keeps_each_flow_in_order() {
         }
         assert_eq!(paths(&cluster), [0, 1], "seed {seed}");
         cluster.converge(3 * SECOND);
-        for from in 0..2 {
-            cluster.expect_flows(1 - from, &sent[from]);
+        for (from, sent) in sent.iter().enumerate() {
+            cluster.expect_flows(1 - from, sent);
             assert_eq!(cluster.drops(from), []);
         }
     }
