@@ -11,6 +11,7 @@ const CLAIMS: u16 = 2;
 const MEMBERSHIPS: u16 = 3;
 const GOODBYE: u16 = 4;
 const GOODBYE_HEARD: u16 = 5;
+const OLDER_CLOSED: u16 = 6;
 const LONGEST_VERSION: usize = 32;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -25,6 +26,8 @@ pub enum Record {
     Goodbye,
     /// The answer to that. It follows the sender's own goodbye.
     GoodbyeHeard,
+    /// It has closed every older connection that has this one's number.
+    OlderClosed,
 }
 
 /// Whether a message that has yet to be sent is outdated by a `newer` one. That is so if both are
@@ -42,6 +45,7 @@ impl Record {
             Self::Memberships(memberships) => (MEMBERSHIPS, memberships.encode()),
             Self::Goodbye => (GOODBYE, Vec::new()),
             Self::GoodbyeHeard => (GOODBYE_HEARD, Vec::new()),
+            Self::OlderClosed => (OLDER_CLOSED, Vec::new()),
         };
         let len = u16::try_from(value.len()).expect("a record is shorter than a message");
         [[kind, len].map(U16::new).as_bytes(), &value].concat()
@@ -70,6 +74,7 @@ impl Record {
             MEMBERSHIPS => Memberships::parse(value).map(Self::Memberships),
             GOODBYE => Some(Self::Goodbye),
             GOODBYE_HEARD => Some(Self::GoodbyeHeard),
+            OLDER_CLOSED => Some(Self::OlderClosed),
             _ => None,
         }
     }
@@ -135,6 +140,12 @@ mod tests {
     #[test]
     fn golden_bytes() {
         assert_eq!(Record::Version("0.1.0".into()).encode(), b"\x01\x00\x05\x000.1.0");
+        for (record, kind) in
+            [(Record::Goodbye, 4), (Record::GoodbyeHeard, 5), (Record::OlderClosed, 6)]
+        {
+            assert_eq!(record.encode(), [kind, 0, 0, 0]);
+            assert_eq!(Record::parse_all(&[kind, 0, 0, 0]), Ok(vec![record]));
+        }
     }
 
     #[test]

@@ -1,13 +1,15 @@
 //! What real cards do that no software device does.
 
+use std::net::IpAddr;
 use std::time::Duration;
 
 use rctun::daemon::status::PeerState;
 use rctun::fabric::PortChange;
-use rctun_testkit::{Options, Profile};
+use rctun_testkit::{Network, Options, Profile};
 
-use crate::support::cluster::{Plan, SECOND};
+use crate::support::cluster::{Cluster, Plan, SECOND};
 use crate::support::host::{entry, roomy, underlay};
+use crate::support::tun::Packet;
 
 /// The fabric fails the test if a completion of a destroyed pair is polled.
 #[test]
@@ -56,6 +58,36 @@ fn a_port_that_goes_down_loses_its_traffic_before_any_timeout() {
     cluster.run(Duration::from_millis(100));
     cluster.ping(0, 1);
     assert!(cluster.peer(0, 1).last_error.unwrap().contains("port 1 of rxe went down"));
+}
+
+/// The peer's own port stays up, and its packets on the old path are never acknowledged.
+#[test]
+fn the_peer_does_not_wait_for_a_path_that_this_node_knows_to_be_lost() {
+    let losses: [fn(&Network, IpAddr); 2] =
+        [|rdma, port| rdma.announce(port, PortChange::Down), Network::remove_device];
+    for (loss, lose) in losses.into_iter().enumerate() {
+        for (host, lanes) in [(0, 1), (0, 2), (1, 1), (1, 2)] {
+            let plan = Plan { paths: 2, ..Plan::PAIR };
+            let mut cluster = plan.up(|host| host.config.tuning.lanes = Some(lanes));
+            cluster.run(5 * SECOND);
+            cluster.rdma.cut(underlay(0, 0), underlay(1, 0));
+            let offer_every_flow = |cluster: &mut Cluster| {
+                Vec::from_iter((0..16).map(|flow| {
+                    let packet = Packet { flow, ..cluster.packet(1 - host, host, 100) };
+                    cluster.offer(1 - host, packet)
+                }))
+            };
+            let sent = offer_every_flow(&mut cluster);
+            cluster.settle();
+            assert!(cluster.delivered(host).len() < sent.len(), "loss {loss}, host {host}");
+
+            lose(&cluster.rdma, underlay(host, 0));
+            cluster.run(Duration::from_millis(100));
+            cluster.delivered(host);
+            let sent = offer_every_flow(&mut cluster);
+            cluster.expect_flows(host, &sent);
+        }
+    }
 }
 
 #[test]

@@ -242,6 +242,12 @@ pub const SECTIONS: &[Section] = &[
     },
     rxe("rxe-first-packet", "Soft-RoCE: the first packet to a member", members::first_packet),
     Section { rounds: 2, fabric: Fabric::Siw, ..rxe("siw", "Soft-iWARP: rivals", speed::rivals) },
+    Section {
+        rounds: 3,
+        wires: 2,
+        fabric: Fabric::Siw,
+        ..rxe("siw-recovery", "Soft-iWARP: recovery", cluster::recovery)
+    },
 ];
 
 impl Section {

@@ -8,12 +8,9 @@ use super::Node;
 use super::connector::Conn;
 use crate::daemon::status::Status;
 use crate::lane;
-use crate::lane::message::{Command, ConnKey};
+use crate::lane::message::ConnKey;
 use crate::link::announce::{Claims, MAX_CLAIMS, MAX_GROUPS, Memberships};
 use crate::link::control::Record;
-use crate::link::handshake::Features;
-use crate::link::machine::State;
-use crate::link::wire::Kind;
 use crate::routing::{Change, FloatingClaim, is_control_group, link_local};
 
 /// This node's sets. Each serial number rises with each change, and is zero before the first.
@@ -31,18 +28,11 @@ impl Own {
     /// Tells the peer on a connection that has just been established.
     pub fn send_all(&self, lanes: &[lane::Handle], key: ConnKey, conn: &Conn) {
         if self.claims.serial > 0 {
-            send(lanes, key, conn, &Record::Claims(self.claims.clone()));
+            conn.send_record(lanes, key, &Record::Claims(self.claims.clone()));
         }
         if self.memberships.serial > 0 {
-            send(lanes, key, conn, &Record::Memberships(self.memberships.clone()));
+            conn.send_record(lanes, key, &Record::Memberships(self.memberships.clone()));
         }
-    }
-}
-
-fn send(lanes: &[lane::Handle], key: ConnKey, conn: &Conn, record: &Record) {
-    if matches!(conn.machine.state(), State::Established(it) if it.terms.features.contains(Features::CONTROL))
-    {
-        lanes[conn.lane].commands.send(Command::Send(key, Kind::Control, record.encode()));
     }
 }
 
@@ -114,7 +104,9 @@ impl Node {
     /// Every connection carries it, since any of them may be stalled.
     fn tell_peers(&mut self, record: &Record) {
         self.connector.own.has_changed = true;
-        self.connector.conns.iter().for_each(|(&key, conn)| send(&self.lanes, key, conn, record));
+        for (&key, conn) in &self.connector.conns {
+            conn.send_record(&self.lanes, key, record);
+        }
     }
 
     pub(super) fn report_announcements(&self, status: &mut Status) {

@@ -16,7 +16,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
     let groups = |serial, groups| Record::Memberships(Memberships { serial, groups });
     let joined = ["233.252.0.1", "ff05::9"].map(|group| group.parse().unwrap());
     let messages = [
-        vec![Record::Version("0.1.0".into())],
+        vec![Record::Version("0.1.0".into()), Record::OlderClosed],
         vec![claims(1, [1, 2, 200]), claims(2, [3, 200, 201])],
         vec![groups(1, Some(joined.into())), groups(2, None)],
     ];

@@ -12,7 +12,6 @@ use crate::lane::message::{Command, ConnKey};
 use crate::link::control::Record;
 use crate::link::handshake::Features;
 use crate::link::timers::{GRACE, PARTING};
-use crate::link::wire::Kind;
 use crate::routing::PeerId;
 
 /// A connected member's traffic is looked at this many times in one `idle-timeout`.
@@ -100,11 +99,7 @@ impl Connector {
             if conn.parting_since.is_none() {
                 conn.parting_since = Some(cx.now);
                 self.tell_lane(cx, key, Command::Part(key));
-                self.tell_lane(
-                    cx,
-                    key,
-                    Command::Send(key, Kind::Control, Record::Goodbye.encode()),
-                );
+                self.conns[&key].send_record(cx.lanes, key, &Record::Goodbye);
             }
         }
         cx.peers.poll_soon(id, cx.now);
@@ -115,11 +110,10 @@ impl Connector {
             |conn: &mut super::Conn| std::mem::replace(&mut conn.has_answered_goodbye, true);
         if self.conns.get_mut(&key).map(has_answered) == Some(false) {
             self.part(cx, id);
-            self.tell_lane(
-                cx,
-                key,
-                Command::Send(key, Kind::Control, Record::GoodbyeHeard.encode()),
-            );
+            // Parting closes a connection that was only draining.
+            if let Some(conn) = self.conns.get(&key) {
+                conn.send_record(cx.lanes, key, &Record::GoodbyeHeard);
+            }
         }
     }
 

@@ -1,26 +1,47 @@
 //! Letting a working connection deliver what it has sent, after another has replaced it.
 //!
 //! A lane gives a flow to the newest connection with its number, and holds that one back until the
-//! older has delivered. So the older only has to stay open for a while, and the peer need not be told.
-//! Whatever ends it sooner is no error.
+//! older has delivered. So the older only has to stay open for a while. Whatever ends it sooner is no
+//! error.
+//!
+//! When a path is lost, often only one node knows it, and its disconnect cannot cross that path. So a
+//! node that has closed the older connection says so on the newer, and the peer stops waiting.
 
 use std::time::Instant;
 
 use super::{Connector, Context};
 use crate::lane::message::ConnKey;
+use crate::link::control::Record;
 use crate::link::timers::HANDOVER;
 use crate::routing::PeerId;
 
 impl Connector {
-    /// Takes a connection that has just been replaced. A stalled one is closed at once.
-    pub(super) fn drain(&mut self, cx: &mut Context, key: ConnKey) {
+    /// Drains the connection that `key` has just `replaced`, or closes it if it is stalled.
+    pub(super) fn retire_older(
+        &mut self,
+        cx: &mut Context,
+        key: ConnKey,
+        replaced: Option<ConnKey>,
+    ) {
+        self.close_older(cx, key);
         let conn = &self.conns[&key];
-        if conn.stalled {
-            return self.close(cx, key);
+        let peer = &mut cx.peers[conn.peer];
+        if let Some(old) = replaced.filter(|old| !self.conns[old].stalled) {
+            peer.slots[conn.number].draining = Some((old, cx.now + HANDOVER));
+            return;
         }
-        let slot = &mut cx.peers[conn.peer].slots[conn.number];
-        if let Some((earlier, _)) = slot.draining.replace((key, cx.now + HANDOVER)) {
-            self.close(cx, earlier);
+        if peer.connects > 0 {
+            conn.send_record(cx.lanes, key, &Record::OlderClosed);
+        }
+        replaced.into_iter().for_each(|old| self.close(cx, old));
+    }
+
+    /// Closes the connection that is draining in favour of `key`, if there is one.
+    pub(super) fn close_older(&mut self, cx: &mut Context, key: ConnKey) {
+        let Some(conn) = self.conns.get(&key) else { return };
+        let slot = &cx.peers[conn.peer].slots[conn.number];
+        if let Some((older, _)) = slot.draining.filter(|_| slot.current == Some(key)) {
+            self.close(cx, older);
         }
     }
 

@@ -256,6 +256,7 @@ impl Connector {
             }
             Action::Receive(Record::Goodbye) => return self.goodbye_received(cx, key, id),
             Action::Receive(Record::GoodbyeHeard) => return self.goodbye_answered(cx, key),
+            Action::Receive(Record::OlderClosed) => return self.close_older(cx, key),
             Action::Receive(Record::Claims(it)) => return cx.peers.set_claims(id, it, cx.now),
             Action::Receive(Record::Memberships(it)) => return cx.peers.set_groups(id, it),
         };
@@ -296,7 +297,7 @@ impl Connector {
         slot.has_answered = false;
         slot.pending.retain(|&other| other != key);
         let (replaced, rivals) = (slot.current.replace(key), slot.pending.clone());
-        replaced.into_iter().for_each(|old| self.drain(cx, old));
+        self.retire_older(cx, key, replaced);
         rivals.into_iter().for_each(|rival| self.close(cx, rival));
         self.unproved.remove(&key);
         self.pacer.ended(key);

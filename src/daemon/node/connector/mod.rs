@@ -28,9 +28,11 @@ use crate::fabric::Path;
 use crate::lane;
 use crate::lane::counters::ConnCounters;
 use crate::lane::message::{Command, ConnKey, Via};
+use crate::link::control::Record;
 use crate::link::dial::{DialTarget, Dialer};
-use crate::link::handshake::Identity;
+use crate::link::handshake::{Features, Identity};
 use crate::link::machine::{Machine, State};
+use crate::link::wire::Kind;
 use crate::packet::Offloads;
 use crate::routing::PeerId;
 
@@ -67,6 +69,17 @@ pub(super) struct Conn {
     parting_since: Option<Instant>,
     has_answered_goodbye: bool,
     pub counters: Arc<ConnCounters>,
+}
+
+impl Conn {
+    /// Sends a control message, if the connection is established and the peer takes those.
+    pub fn send_record(&self, lanes: &[lane::Handle], key: ConnKey, record: &Record) {
+        if let State::Established(proved) = self.machine.state()
+            && proved.terms.features.contains(Features::CONTROL)
+        {
+            lanes[self.lane].commands.send(Command::Send(key, Kind::Control, record.encode()));
+        }
+    }
 }
 
 pub(super) struct Connector {
