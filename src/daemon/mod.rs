@@ -33,8 +33,8 @@ use crate::config::{Key, Loaded, Source};
 use crate::fabric;
 use crate::host::resolver::Answer;
 use crate::host::{self, Desired, DeviceSpec, Interface, Signals, limits, stderr, systemd};
-use crate::lane::Lane;
 use crate::lane::thread::Thread;
+use crate::lane::{Lane, Plane};
 use crate::mailbox::Mailbox;
 
 /// Why the daemon could not start.
@@ -117,9 +117,10 @@ impl Daemon {
         let events = Mailbox::new().map_err(system("create a mailbox"))?;
         let mut follower = Follower::new(now).map_err(system("create a mailbox"))?;
         let (mut lanes, mut handles) = (Vec::new(), Vec::new());
+        let plane = Plane::of(&config.interface);
         for index in 0..sizing::lane_count_here(&config) {
             let (mut lane, handle) =
-                Lane::new(index, &config.tuning, interface.queue()?, events.sender(), now)
+                Lane::new(index, &config.tuning, plane, interface.queue()?, events.sender(), now)
                     .map_err(system("map the send buffers"))?;
             lane.ring_when_groups_change(follower.groups_changed.clone());
             lanes.push(lane);

@@ -12,6 +12,7 @@ use super::deadlines::Timer;
 use super::device::LaneDevice;
 use super::message::{Command, ConnKey, DeviceKey, Event, Failure, NewConn};
 use super::peer::Peer;
+use super::plane::Plane;
 use super::ring::LocalRing;
 use crate::fabric::Chunk;
 use crate::host::Tun;
@@ -40,19 +41,16 @@ impl<T: Tun> Lane<T> {
     fn run_command(&mut self, command: Command, now: Instant) {
         let connections = &mut self.connections;
         match command {
-            Command::Ethernet(learner) => {
-                self.counters.is_ethernet.set(1);
-                self.router.learner = Some(learner);
-            }
             Command::ReadSightings => {}
             Command::AddPeer(id, counters) => {
-                self.router.learner.iter_mut().for_each(|learner| learner.add_peer(id));
+                if self.plane == Plane::Ethernet {
+                    self.learner.add_peer(id);
+                }
                 connections.peers.insert(id, Peer::new(counters, now + GRACE));
             }
             Command::RemovePeer(id) => {
                 self.drop_waiting(id, now);
                 self.connections.peers.remove(id);
-                self.connections.members.remove(&id);
             }
             Command::OnDemand(id, is_on) => connections.set_on_demand(id, is_on, now),
             Command::Route(changes) => {
@@ -80,7 +78,6 @@ impl<T: Tun> Lane<T> {
                 let conn = &mut connections.conns[index];
                 let mut nudges = std::mem::take(&mut conn.early_nudges);
                 conn.seal = seal;
-                conn.data_kind = terms.data_kind();
                 if let Some(seal) = &mut conn.seal
                     && let Err(violation) =
                         nudges.iter_mut().try_for_each(|it| seal.open(it).map(drop))

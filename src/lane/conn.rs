@@ -69,8 +69,6 @@ pub(super) struct Conn {
     pub number: usize,
     pub usage: Use,
     pub session: Option<Session>,
-    /// The kind of the messages that carry its frames. Set together with `session`.
-    pub data_kind: Kind,
     /// Set together with `session`, if the connection is encrypted.
     pub seal: Option<Box<Seal>>,
     /// The nudges that came before `session`, whole. If they are sealed, they are opened then.
@@ -121,7 +119,6 @@ impl Conn {
             number: new.number,
             usage: Use::NeedsMemory,
             session: None,
-            data_kind: Kind::Data,
             seal: None,
             early_nudges: Vec::new(),
             has_heard: false,

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 use slotmap::{SecondaryMap, SlotMap};
 
 use super::conn::{Conn, ConnIndex, Session, Use};
@@ -21,8 +21,6 @@ pub(super) struct Connections {
     pub conns: SlotMap<ConnIndex, Conn>,
     by_key: FxHashMap<ConnKey, ConnIndex>,
     pub peers: SecondaryMap<PeerId, Peer>,
-    /// Those that are connected on demand.
-    pub members: FxHashSet<PeerId>,
     /// The connections that may have receives to post or a control message to send in this turn.
     pub needs_service: Vec<ConnIndex>,
     /// The closed connections whose devices still hold work, and until when each is waited for.
@@ -33,12 +31,11 @@ pub(super) struct Connections {
 
 impl Connections {
     pub fn new(events: Sender<Event>, now: Instant) -> Self {
-        let (conns, by_key, peers, members, needs_service, flushing) = Default::default();
+        let (conns, by_key, peers, needs_service, flushing) = Default::default();
         Self {
             conns,
             by_key,
             peers,
-            members,
             needs_service,
             flushing,
             deadlines: Deadlines::new(now),
@@ -50,10 +47,9 @@ impl Connections {
         let peer = &mut self.peers[id];
         if is_on {
             peer.demand = Demand::Unasked;
-            self.members.insert(id);
         } else {
-            (peer.demand, peer.wait_until) = (Demand::Off, now);
-            self.members.remove(&id);
+            peer.demand = Demand::Off;
+            peer.wait_until = now;
             self.deadlines.set(Timer::Peer(id), now);
         }
     }

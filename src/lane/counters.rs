@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use super::example::Example;
-use crate::packet::link_len_before_ip;
+use super::plane::Plane;
 
 /// A number with one writer, so that adding needs no locked instruction.
 #[derive(Debug, Default)]
@@ -153,11 +153,15 @@ pub struct LaneCounters {
     pub tun_failed: Counter,
     /// A working lane turns at least once a second, which the watchdog relies on.
     pub turns: Counter,
-    /// One if the lane carries Ethernet frames.
-    pub(super) is_ethernet: Counter,
+    /// Where the addresses for `examples` lie in a frame.
+    plane: Plane,
 }
 
 impl LaneCounters {
+    pub(super) fn new(plane: Plane) -> Self {
+        Self { plane, ..Self::default() }
+    }
+
     pub(super) fn dropped(&self, peer: Option<&PeerCounters>, reason: Reason, packets: usize) {
         for counters in peer.into_iter().chain([&self.total]) {
             counters.drops[reason as usize].add(packets);
@@ -172,14 +176,9 @@ impl LaneCounters {
     }
 
     pub(super) fn keep_example(&self, reason: Reason, start: &[u8]) {
-        if let Some(skip) = self.link_len(start) {
+        if let Some(skip) = self.plane.link_len(start) {
             self.examples[reason as usize].set(&start[skip..]);
         }
-    }
-
-    /// The length of the header in front of a frame's IP packet, if it has such a packet.
-    pub(super) fn link_len(&self, start: &[u8]) -> Option<usize> {
-        if self.is_ethernet.get() == 0 { Some(0) } else { link_len_before_ip(start) }
     }
 
     pub(super) fn sent(&self, peer: &PeerCounters, load: Load, written: bool) {

@@ -6,6 +6,7 @@
 
 use std::hash::BuildHasher;
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxBuildHasher;
@@ -13,6 +14,7 @@ use slotmap::SecondaryMap;
 
 use super::counters::Reason;
 use super::message::{Command, Event};
+use super::{Handle, Plane};
 use crate::mailbox::Sender;
 use crate::packet::Station;
 use crate::routing::{MAX_STATIONS, PeerId, Side, Sighting, Stations};
@@ -62,12 +64,37 @@ struct Limits {
     floods: Bucket,
 }
 
-pub struct Learner {
+/// How a lane exchanges sightings with the rest of its node.
+pub(super) struct Exchange {
+    inbox: SyncSender<Sighting>,
+    /// Set by [`connect`], before the lane's first turn.
+    readers: OnceLock<Readers>,
+}
+
+/// The inboxes of the other lanes and of the control thread, and the mailboxes that wake those lanes.
+struct Readers {
+    inboxes: Vec<SyncSender<Sighting>>,
+    lanes: Vec<Sender<Command>>,
+}
+
+/// Has each of `lanes` tell the others what it learns. Returns the control thread's inbox.
+pub fn connect(lanes: &[Handle]) -> Receiver<Sighting> {
+    let (control, inbox) = sync_channel(INBOX);
+    for (index, lane) in lanes.iter().enumerate() {
+        let others = || lanes[..index].iter().chain(&lanes[index + 1..]);
+        let inboxes = others().map(|other| other.exchange.inbox.clone()).chain([control.clone()]);
+        lane.exchange.readers.get_or_init(|| Readers {
+            inboxes: inboxes.collect(),
+            lanes: others().map(|other| other.commands.clone()).collect(),
+        });
+    }
+    inbox
+}
+
+pub(super) struct Learner {
     stations: Stations,
     inbox: Receiver<Sighting>,
-    /// The inboxes of the other lanes and of the control thread, and what wakes those.
-    others: Vec<SyncSender<Sighting>>,
-    lanes: Vec<Sender<Command>>,
+    exchange: Arc<Exchange>,
     control: Sender<Event>,
     told: usize,
     peers: SecondaryMap<PeerId, Limits>,
@@ -76,31 +103,28 @@ pub struct Learner {
 }
 
 impl Learner {
-    /// One for each of `lanes`, and the inbox in which the control thread gets all their sightings.
-    pub fn for_lanes(
-        lanes: &[Sender<Command>],
-        control: &Sender<Event>,
-    ) -> (Vec<Self>, Receiver<Sighting>) {
-        let (senders, mut inboxes): (Vec<_>, Vec<_>) =
-            (0..=lanes.len()).map(|_| sync_channel(INBOX)).unzip();
-        let for_control = inboxes.pop().expect("there is one more than there are lanes");
-        let learner = |(index, inbox)| {
-            let (mut others, mut lanes) = (senders.clone(), lanes.to_vec());
-            others.remove(index);
-            lanes.remove(index);
-            let (stations, peers, local, told) = Default::default();
-            let (control, sources) = (control.clone(), [Bucket::default(); _]);
-            Self { stations, inbox, others, lanes, control, told, peers, local, sources }
+    pub fn new(plane: Plane, control: Sender<Event>) -> (Box<Self>, Arc<Exchange>) {
+        let (sender, inbox) = sync_channel(if plane == Plane::Ethernet { INBOX } else { 0 });
+        let exchange = Arc::new(Exchange { inbox: sender, readers: OnceLock::new() });
+        let this = Self {
+            stations: Stations::default(),
+            inbox,
+            exchange: exchange.clone(),
+            control,
+            told: 0,
+            peers: SecondaryMap::new(),
+            local: Limits::default(),
+            sources: [Bucket::default(); _],
         };
-        (inboxes.into_iter().enumerate().map(learner).collect(), for_control)
+        (Box::new(this), exchange)
     }
 
-    pub(super) fn add_peer(&mut self, peer: PeerId) {
+    pub fn add_peer(&mut self, peer: PeerId) {
         self.peers.insert(peer, Limits::default());
     }
 
     /// What each turn does.
-    pub(super) fn maintain(&mut self, now: Instant) {
+    pub fn maintain(&mut self, now: Instant) {
         self.read_inbox();
         self.stations.sweep(now);
     }
@@ -112,7 +136,7 @@ impl Learner {
 
     /// Learns from a frame that `peer` has sent, and says whether it may enter.
     #[inline]
-    pub(super) fn admit(
+    pub fn admit(
         &mut self,
         peer: PeerId,
         [source, destination]: [Station; 2],
@@ -132,14 +156,14 @@ impl Learner {
 
     /// Learns from a frame of the TAP, and says whether its source is new on this node.
     #[inline]
-    pub(super) fn learn_local(&mut self, source: Station, now: Instant) -> bool {
+    pub fn learn_local(&mut self, source: Station, now: Instant) -> bool {
         self.read_inbox();
         !source.is_group() && self.learn(source, Side::Local, now)
     }
 
     /// The peer that has `destination`, if that is known.
     #[inline]
-    pub(super) fn peer_of(&self, destination: Station, now: Instant) -> Option<PeerId> {
+    pub fn peer_of(&self, destination: Station, now: Instant) -> Option<PeerId> {
         match self.stations.get(destination, now)? {
             (Side::Peer(peer), _) => Some(peer),
             (Side::Local, _) => None,
@@ -183,12 +207,7 @@ impl Learner {
     }
 
     /// Whether one more frame from `source` may go to every peer.
-    pub(super) fn may_flood(
-        &mut self,
-        source: Station,
-        destination: Station,
-        now: Instant,
-    ) -> bool {
+    pub fn may_flood(&mut self, source: Station, destination: Station, now: Instant) -> bool {
         if destination.is_for_bridges() {
             return self.local.bridge_frames.allow(BRIDGE_FRAMES, now);
         }
@@ -200,10 +219,15 @@ impl Learner {
     fn tell(&mut self, station: Station, side: Option<Side>, when: Instant) {
         let sighting = Sighting { station, side, when };
         self.stations.apply(sighting);
-        self.others.iter().for_each(|inbox| _ = inbox.try_send(sighting));
+        let Some(readers) = self.exchange.readers.get() else { return };
+        for inbox in &readers.inboxes {
+            _ = inbox.try_send(sighting);
+        }
         self.told = (self.told + 1) % WAKE_EVERY;
         if self.told == 0 {
-            self.lanes.iter().for_each(|lane| lane.send(Command::ReadSightings));
+            for lane in &readers.lanes {
+                lane.send(Command::ReadSightings);
+            }
             self.control.send(Event::Sightings);
         }
     }

@@ -7,7 +7,6 @@
 use std::sync::Arc;
 
 use super::counters::{ConnCounters, DeviceCounters, PeerCounters};
-use super::learner::Learner;
 use crate::fabric::{
     Capacity, Chunk, ConnId, Destroyed, Detached, DeviceId, DeviceQueues, Failed, QueuePair,
     Registration, WritableChunk,
@@ -47,8 +46,6 @@ pub struct ConnKey(pub Via, pub ConnId);
 pub struct DeviceKey(pub Via, pub DeviceId, pub usize);
 
 pub enum Command {
-    /// Carry Ethernet frames. It comes first, or never.
-    Ethernet(Box<Learner>),
     /// Wakes the lane, whose next turn reads what the others have learnt.
     ReadSightings,
     /// Comes before any route or connection of the peer.

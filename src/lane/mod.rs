@@ -14,6 +14,7 @@ mod example;
 pub mod learner;
 pub mod message;
 mod peer;
+mod plane;
 mod ring;
 mod rx;
 mod shrink;
@@ -32,7 +33,9 @@ use self::connections::Connections;
 use self::counters::LaneCounters;
 use self::device::LaneDevice;
 pub use self::device::most_receives;
+use self::learner::{Exchange, Learner};
 use self::message::{Command, Event, Failure};
+pub use self::plane::Plane;
 use self::rx::Copies;
 use self::tx::{Reader, RouterState, TxQueues};
 use crate::buffer::{Region, RxPool};
@@ -50,16 +53,20 @@ pub struct Handle {
     pub counters: Arc<LaneCounters>,
     /// The transmit pool, to be registered with each device that the lane uses.
     pub tx_region: Arc<Region>,
+    exchange: Arc<Exchange>,
 }
 
 pub struct Lane<T> {
     index: usize,
     tuning: Tuning,
+    plane: Plane,
     commands: Mailbox<Command>,
     counters: Arc<LaneCounters>,
     tun: T,
     reader: Reader,
     router: RouterState,
+    /// Used only in Ethernet mode.
+    learner: Box<Learner>,
     tx: TxQueues,
     copies: Box<Copies>,
     /// Where a sealed message is gathered and opened. It takes no memory until then.
@@ -77,22 +84,28 @@ impl<T: Tun> Lane<T> {
     pub fn new(
         index: usize,
         tuning: &Tuning,
+        plane: Plane,
         tun: T,
         events: Sender<Event>,
         now: Instant,
     ) -> io::Result<(Self, Handle)> {
-        let (commands, counters) = (Mailbox::new()?, Arc::<LaneCounters>::default());
-        let mut tx = TxQueues::new(tuning.send_buffers, tuning.packing, counters.clone())?;
+        let commands = Mailbox::new()?;
+        let counters = Arc::new(LaneCounters::new(plane));
+        let (learner, exchange) = Learner::new(plane, events.clone());
+        let mut tx = TxQueues::new(tuning.send_buffers, tuning.packing, plane, counters.clone())?;
         let tx_region = tx.pool().region().clone();
-        let handle = Handle { commands: commands.sender(), counters: counters.clone(), tx_region };
+        let handle =
+            Handle { commands: commands.sender(), counters: counters.clone(), tx_region, exchange };
         let lane = Self {
             index,
             tuning: tuning.clone(),
+            plane,
             commands,
             counters,
             tun,
             reader: Reader::new(tx.pool_mut()),
             router: RouterState::new(tx.pool_mut(), now),
+            learner,
             tx,
             copies: Box::new(Copies::EMPTY),
             opened: vec![0; MAX_SEALED],
@@ -114,8 +127,8 @@ impl<T: Tun> Lane<T> {
     fn work(&mut self, now: Instant, read_tun: bool) -> bool {
         self.cut_short = false;
         let had_commands = self.run_commands(now);
-        if let Some(learner) = &mut self.router.learner {
-            learner.maintain(now);
+        if self.plane == Plane::Ethernet {
+            self.learner.maintain(now);
         }
         // Completions come before timers. If this thread was paused, they show that the peers were
         // not silent meanwhile.

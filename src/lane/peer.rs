@@ -59,6 +59,11 @@ impl Peer {
         }
     }
 
+    /// Whether frames are parked for the peer while it has no connection, and not dropped.
+    pub fn frames_wait(&self, now: Instant) -> bool {
+        self.demand != Demand::Off || now < self.wait_until
+    }
+
     /// Starts the wait for a new connection, after its last one has stopped taking packets.
     pub fn disconnected(&mut self, now: Instant) {
         self.wait_until = now + GRACE;

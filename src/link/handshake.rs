@@ -14,7 +14,7 @@ use super::noise::{self, Binding, Offer};
 use super::refusal::Refusal;
 use super::seal::{Cipher, SessionKeys};
 use super::timers::MIN_KEEPALIVE;
-use super::wire::{Kind, MAX_CONNECTIONS, MAX_WINDOW, MIN_WINDOW};
+use super::wire::{MAX_CONNECTIONS, MAX_WINDOW, MIN_WINDOW};
 use crate::config::{Key, MAX_KEYS};
 use crate::packet::Offloads;
 
@@ -122,11 +122,6 @@ struct WireTerms {
 }
 
 impl Terms {
-    /// The kind of the messages that carry frames.
-    pub fn data_kind(&self) -> Kind {
-        if self.features.contains(Features::ETHERNET) { Kind::Ethernet } else { Kind::Data }
-    }
-
     /// The peer's terms, reduced to what ours allow too.
     fn agree(&self, peer: &WireTerms) -> Result<Self, Refusal> {
         let (features, credits) = (peer.features.get(), u32::from(peer.credits.get()));

@@ -172,6 +172,27 @@ fn broadcast_and_multicast_reach_every_peer_unless_turned_off() {
 }
 
 #[test]
+fn a_broadcast_waits_for_a_listed_peer_that_is_reconnecting() {
+    let mut cluster = Plan::TRIO.up(|_| ());
+    let groups = ["198.51.100.255", "224.0.0.1"].map(ip);
+    cluster.stop(2);
+    let frames = groups.map(|to| offer(&mut cluster, overlay(0), to, 100));
+    cluster.expect_flows(1, &frames);
+    cluster.start(2);
+    cluster.run(SECOND);
+    cluster.expect_flows(2, &frames);
+    assert_eq!(cluster.drops(0), []);
+
+    // A broadcast that has waited in vain is counted, and its sender gets no ICMP error.
+    cluster.stop(2);
+    for to in groups {
+        offer(&mut cluster, overlay(0), to, 100);
+    }
+    cluster.run(60 * SECOND);
+    assert_eq!((cluster.drops(0), cluster.delivered(0).len()), (vec![("peer_down", 2)], 0));
+}
+
+#[test]
 fn a_link_local_packet_reaches_only_its_neighbour() {
     let mut cluster = Plan::TRIO.up(|_| ());
     let [from, to] = [0, 2].map(|host| link_local(overlay(host)).into());

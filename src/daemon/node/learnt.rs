@@ -7,10 +7,7 @@ use std::time::{Duration, Instant};
 use super::Node;
 use super::peers::PeerTable;
 use crate::daemon::status::{self, Status};
-use crate::lane::Handle;
-use crate::lane::learner::Learner;
-use crate::lane::message::{Command, Event};
-use crate::mailbox::Sender;
+use crate::lane::{Handle, learner};
 use crate::packet::Station;
 use crate::routing::{MAX_STATIONS, PeerId, Side, Sighting, Stations};
 
@@ -35,15 +32,9 @@ pub(super) struct Learnt {
 }
 
 impl Learnt {
-    /// Puts `lanes` into Ethernet mode.
-    pub fn new(lanes: &[Handle], events: &Sender<Event>, now: Instant) -> Self {
-        let mailboxes = Vec::from_iter(lanes.iter().map(|lane| lane.commands.clone()));
-        let (learners, inbox) = Learner::for_lanes(&mailboxes, events);
-        for (lane, learner) in mailboxes.iter().zip(learners) {
-            lane.send(Command::Ethernet(Box::new(learner)));
-        }
+    pub fn new(lanes: &[Handle], now: Instant) -> Self {
         let (stations, moves, flap) = Default::default();
-        Self { inbox, stations, moves, period_start: now, flap }
+        Self { inbox: learner::connect(lanes), stations, moves, period_start: now, flap }
     }
 
     pub fn poll(&mut self, peers: &PeerTable, now: Instant) {

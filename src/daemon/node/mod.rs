@@ -88,10 +88,7 @@ impl Node {
         let mut node = Self {
             config: Config { peers: Vec::new(), ..config.clone() },
             started: now,
-            learnt: config
-                .interface
-                .is_ethernet()
-                .then(|| Learnt::new(&lanes, &events.sender(), now)),
+            learnt: config.interface.is_ethernet().then(|| Learnt::new(&lanes, now)),
             events,
             listeners: Listeners::default(),
             peers: PeerTable::new(lanes.clone()),

@@ -12,13 +12,14 @@ use crate::host::{BATCH, Tun};
 use crate::lane::conn::Conn;
 use crate::lane::counters::{LaneCounters, Load, PeerCounters, Reason};
 use crate::lane::learner::Learner;
+use crate::lane::plane::Plane;
 use crate::lane::ring::{LocalRing, RemoteRing};
 use crate::link::Violation;
 use crate::link::handshake::Features;
 use crate::link::wire::{self, Header, Kind, MAX_CONTROL_BODY, MAX_MESSAGE};
 use crate::packet::{
-    EthernetFrame, Frame, HEADERS_LEN, Handling, OFFLOAD_LEN, Offloads, ask_for_pages,
-    check_received, may_advertise_a_router,
+    EthernetFrame, HEADERS_LEN, Handling, OFFLOAD_LEN, Offloads, ask_for_pages, check_received,
+    may_advertise_a_router,
 };
 use crate::routing::SourcePolicy;
 
@@ -39,7 +40,8 @@ pub(super) struct Delivery<'a, T> {
     pub copies: &'a mut Copies,
     pub sources: SourcePolicy<'a>,
     /// In Ethernet mode, what takes the place of `sources`.
-    pub learner: Option<&'a mut Learner>,
+    pub learner: &'a mut Learner,
+    pub plane: Plane,
     pub now: Instant,
     pub counters: &'a LaneCounters,
     /// The receive could not be replaced: the packets are dropped, and the grant still counts.
@@ -78,6 +80,7 @@ impl<T: Tun> Delivery<'_, T> {
             return before_proof(conn, message).map(Some);
         };
         let from = Sender {
+            plane: self.plane,
             sources: self.sources,
             now: self.now,
             offloads: terms.offloads,
@@ -88,7 +91,7 @@ impl<T: Tun> Delivery<'_, T> {
         if let Some(len) = immediate {
             let mut written = LocalRing::take(&mut conn.local_ring, len)?;
             let header: Header = wire::read(&mut written)?;
-            if header.kind()? != conn.data_kind {
+            if header.kind()? != self.plane.data_kind() {
                 return Err(Violation::OutOfTurn);
             }
             conn.credits.header_received(&header)?;
@@ -100,7 +103,7 @@ impl<T: Tun> Delivery<'_, T> {
         conn.credits.header_received(&header)?;
         conn.receipts.header_received(&header);
         match header.kind()? {
-            kind if kind == conn.data_kind => self.frames(&from, message, false)?,
+            kind if kind == self.plane.data_kind() => self.frames(&from, message, false)?,
             Kind::Credit => {}
             Kind::Placed => {
                 let len: U32 = wire::read(&mut message)?;
@@ -136,7 +139,7 @@ impl<T: Tun> Delivery<'_, T> {
             let mut last = None;
             for copy in &mut self.copies.headers {
                 more = wire::frame_len(&mut message).map(|len| {
-                    match from.take_frame(&mut message, len, copy, self.learner.as_deref_mut()) {
+                    match from.take_frame(&mut message, len, copy, self.learner) {
                         Some((spans, _)) if self.pool_is_empty => {
                             from.drop_spans(Reason::NoBuffer, &spans)
                         }
@@ -167,9 +170,8 @@ impl<T: Tun> Delivery<'_, T> {
                 count(if taken { Ok(()) } else { Err(Reason::TunRefused) }, spans, len);
             }
             if let Some((spans, handling, len)) = &last {
-                let is_ethernet = self.learner.is_some();
                 count(
-                    self.copies.cutter.write(self.tun, spans, *handling, is_ethernet),
+                    self.copies.cutter.write(self.tun, spans, *handling, self.plane),
                     spans,
                     *len,
                 );
@@ -226,7 +228,7 @@ impl Cutter {
         tun: &mut impl Tun,
         spans: &[Span],
         handling: Handling,
-        is_ethernet: bool,
+        plane: Plane,
     ) -> Result<(), Reason> {
         if handling == Handling::Tunnel {
             match tun.write(spans) {
@@ -239,15 +241,8 @@ impl Cutter {
             span.copy_to(&mut self.frame[len..]);
             len += span.size();
         }
-        let on_ethernet;
-        let bytes = &self.frame[..len];
-        let pieces = if is_ethernet {
-            on_ethernet = EthernetFrame::parse(bytes).map_err(|_| Reason::Malformed)?;
-            on_ethernet.received_pieces()
-        } else {
-            Frame::parse(bytes).and_then(|frame| frame.received_pieces())
-        };
-        let mut pieces = pieces.map_err(|_| Reason::Malformed)?;
+        let frame = plane.parse(&self.frame[..len]).map_err(|_| Reason::Malformed)?;
+        let mut pieces = frame.received_pieces().map_err(|_| Reason::Malformed)?;
         while let Some(len) = pieces.next(&mut self.piece) {
             let left = self.budget.checked_sub(len.max(LEAST_PIECE_COST));
             self.budget = left.ok_or(Reason::Malformed)?;
@@ -259,6 +254,7 @@ impl Cutter {
 }
 
 struct Sender<'a> {
+    plane: Plane,
     now: Instant,
     sources: SourcePolicy<'a>,
     offloads: Offloads,
@@ -294,7 +290,7 @@ impl Sender<'_> {
         message: &mut Cursor<'m>,
         len: usize,
         copy: &'a mut [u8; HEADERS_LEN],
-        learner: Option<&mut Learner>,
+        learner: &mut Learner,
     ) -> Option<(Spans<'a>, Handling)> {
         let copy = &mut copy[..len.min(HEADERS_LEN)];
         let mut whole = message.read(copy);
@@ -305,8 +301,8 @@ impl Sender<'_> {
         whole &= message.advance(len - copy.len(), |span| spans.push(span));
         debug_assert!(whole);
 
-        let reason = match learner {
-            None => match check_received(copy, len, self.offloads) {
+        let reason = match self.plane {
+            Plane::Ip => match check_received(copy, len, self.offloads) {
                 Ok((source, handling))
                     if self.sources.admits(source) && !may_advertise_a_router(copy) =>
                 {
@@ -315,7 +311,7 @@ impl Sender<'_> {
                 Ok(_) => Reason::ForeignSource,
                 Err(_) => Reason::Malformed,
             },
-            Some(learner) => match self.check_ethernet(learner, copy, len) {
+            Plane::Ethernet => match self.check_ethernet(learner, copy, len) {
                 Ok(handling) => return Some((spans, handling)),
                 Err(reason) => reason,
             },

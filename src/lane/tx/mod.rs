@@ -3,6 +3,7 @@
 
 mod cells;
 mod codel;
+mod flood;
 mod flows;
 mod lone_flow;
 mod packet;

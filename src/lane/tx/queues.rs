@@ -21,6 +21,7 @@ use super::packet::{Body, Packet, Usage};
 use crate::buffer::{TxBuffer, TxPool};
 use crate::lane::conn::ConnIndex;
 use crate::lane::counters::{LaneCounters, Load, PeerCounters, Reason};
+use crate::lane::plane::Plane;
 use crate::link::wire::{FIRST_FRAME, FULL_MESSAGE, HEADER_LEN, LENGTH_LEN};
 use crate::packet::{is_ecn_capable, mark_congestion};
 
@@ -76,11 +77,17 @@ pub struct TxQueues {
     /// Those that lack something which any connection's completion may free.
     deferred: Vec<ConnIndex>,
     packing: bool,
+    plane: Plane,
     counters: Arc<LaneCounters>,
 }
 
 impl TxQueues {
-    pub fn new(buffers: usize, packing: bool, counters: Arc<LaneCounters>) -> io::Result<Self> {
+    pub fn new(
+        buffers: usize,
+        packing: bool,
+        plane: Plane,
+        counters: Arc<LaneCounters>,
+    ) -> io::Result<Self> {
         Ok(Self {
             pool: TxPool::new(buffers)?,
             cells: Cells::with_capacity(CELLS),
@@ -91,6 +98,7 @@ impl TxQueues {
             ready: VecDeque::new(),
             deferred: Vec::new(),
             packing,
+            plane,
             counters,
         })
     }
@@ -352,7 +360,7 @@ impl TxQueues {
     /// connections may have no queue.
     fn mark(&mut self, packet: &mut Packet) -> bool {
         let frame_len = packet.len - LENGTH_LEN;
-        let link_len = |start: &[u8]| self.counters.link_len(&start[..start.len().min(frame_len)]);
+        let link_len = |start: &[u8]| self.plane.link_len(&start[..start.len().min(frame_len)]);
         let start = match &mut packet.body {
             Body::Copied(it) => &mut self.cells.start_mut(it)[LENGTH_LEN..],
             Body::Own(buffer) => &mut buffer.bytes_mut()[FIRST_FRAME..],

@@ -7,7 +7,7 @@ use zerocopy::IntoBytes;
 use super::lone_flow::LoneFlow;
 use super::parked::Parked;
 use super::queues::SMALL_FRAME;
-use super::{FlowKey, Message, TxQueues};
+use super::{FlowKey, TxQueues};
 use crate::buffer::{TxBuffer, TxPool};
 use crate::host::Tun;
 use crate::lane::Lane;
@@ -18,10 +18,11 @@ use crate::lane::deadlines::Timer;
 use crate::lane::learner::Learner;
 use crate::lane::message::Event;
 use crate::lane::peer::{Demand, Peer};
+use crate::lane::plane::{AnyFrame, Plane};
 use crate::lane::ring::PLACED_AT;
-use crate::link::wire::{self, FIRST_FRAME, HEADER_LEN, Header, Kind, LENGTH_LEN};
+use crate::link::wire::{self, FIRST_FRAME, HEADER_LEN, LENGTH_LEN};
 use crate::mailbox::Bell;
-use crate::packet::{EthernetFrame, Fit, Frame, OFFLOAD_LEN, Pieces, icmp};
+use crate::packet::{Fit, Frame, OFFLOAD_LEN, Pieces, icmp};
 use crate::routing::{Forwarding, PeerId, Target};
 
 /// Where a frame goes in a buffer, so that the buffer can be sent as it is. An Ethernet frame
@@ -44,10 +45,9 @@ pub(super) fn append(buffer: &mut TxBuffer, end: usize, len: usize) -> (usize, L
 /// What routing keeps from one packet to the next.
 pub struct RouterState {
     pub forwarding: Forwarding,
-    /// In Ethernet mode, what takes the place of `forwarding`.
-    pub learner: Option<Box<Learner>>,
     pub(super) lone_flow: LoneFlow,
     parked: Parked,
+    receivers: Vec<PeerId>,
     groups_changed: Option<Bell>,
     refit: Refit,
 }
@@ -63,24 +63,30 @@ struct Refit {
 
 impl RouterState {
     pub fn new(pool: &mut TxPool, now: Instant) -> Self {
-        let (forwarding, lone_flow, parked) = Default::default();
+        let (forwarding, lone_flow, parked, receivers) = Default::default();
         let piece_buffer = pool.take().expect("a pool has more than two buffers");
         let [unreachable, too_big] = [now; 2].map(icmp::Limiter::new);
         let refit = Refit { unreachable, too_big, piece_buffer };
-        Self { forwarding, learner: None, lone_flow, parked, groups_changed: None, refit }
+        Self { forwarding, lone_flow, parked, receivers, groups_changed: None, refit }
     }
 }
 
 impl<T: Tun> Lane<T> {
-    fn router(&mut self, now: Instant) -> (Router<'_, T>, &mut Connections, Option<&mut Learner>) {
-        let Self { router, tun, tx, counters, connections, .. } = self;
-        let RouterState { forwarding, learner, lone_flow, parked, groups_changed, refit } = router;
-        let groups_changed = groups_changed.as_ref();
-        (
-            Router { forwarding, lone_flow, parked, groups_changed, refit, tun, tx, counters, now },
-            connections,
-            learner.as_deref_mut(),
-        )
+    fn router(&mut self, now: Instant) -> (Router<'_, T>, &mut Connections, &mut Learner) {
+        let router = Router {
+            plane: self.plane,
+            forwarding: &self.router.forwarding,
+            lone_flow: &mut self.router.lone_flow,
+            parked: &mut self.router.parked,
+            receivers: &mut self.router.receivers,
+            groups_changed: self.router.groups_changed.as_ref(),
+            refit: &mut self.router.refit,
+            tun: &mut self.tun,
+            tx: &mut self.tx,
+            counters: &self.counters,
+            now,
+        };
+        (router, &mut self.connections, &mut self.learner)
     }
 
     /// Has `bell` rung whenever the kernel sends a report of its multicast groups.
@@ -90,11 +96,10 @@ impl<T: Tun> Lane<T> {
 
     /// Queues the frame in `buffer`. If the buffer itself is kept, a free one takes its place.
     pub(super) fn route(&mut self, buffer: &mut TxBuffer, len: usize, now: Instant) {
-        match self.router(now) {
-            (mut router, connections, None) => router.route(connections, buffer, len),
-            (mut router, connections, Some(learner)) => {
-                router.switch(learner, connections, buffer, len)
-            }
+        let (mut router, connections, learner) = self.router(now);
+        match router.plane {
+            Plane::Ip => router.route(connections, buffer, len),
+            Plane::Ethernet => router.switch(learner, connections, buffer, len),
         }
     }
 
@@ -102,23 +107,13 @@ impl<T: Tun> Lane<T> {
     pub(in crate::lane) fn start_sending(&mut self, index: ConnIndex, now: Instant) {
         let peer = self.connections.start(index, &mut self.tx, now);
         let mut buffer = self.reader.buffer.take().expect("put back after each use");
-        let (mut router, connections, learner) = self.router(now);
+        let (mut router, connections, _) = self.router(now);
         for bytes in router.parked.take(peer).iter() {
             let peer = &connections.peers[peer];
-            let place = |hash| {
-                let flow = FlowKey::new(hash);
-                (peer.conn_for(flow).unwrap_or(index), flow)
-            };
-            let whole = if learner.is_some() {
-                let frame = EthernetFrame::parse(bytes).expect("it parsed before");
-                let (conn, flow) = place(frame.flow_hash());
-                router.fit_ethernet(peer, conn, flow, &frame).then_some((conn, flow))
-            } else {
-                let frame = Frame::parse(bytes).expect("it parsed before");
-                let (conn, flow) = place(frame.flow_hash());
-                router.fit(peer, conn, flow, &frame).then_some((conn, flow))
-            };
-            if let Some((conn, flow)) = whole {
+            let frame = router.plane.parse(bytes).expect("it parsed before");
+            let flow = FlowKey::new(frame.flow_hash());
+            let conn = peer.conn_for(flow).unwrap_or(index);
+            if router.fit(peer, conn, flow, frame.fit(peer.mtu, peer.offloads), bytes) {
                 frame_space(&mut buffer)[..bytes.len()].copy_from_slice(bytes);
                 let (len, load) = append(&mut buffer, HEADER_LEN, bytes.len());
                 router.tx.enqueue(conn, flow, &mut buffer, len, load, now);
@@ -129,23 +124,20 @@ impl<T: Tun> Lane<T> {
 
     /// Drops the frames that waited for a peer which did not connect.
     pub(in crate::lane) fn drop_waiting(&mut self, peer: PeerId, now: Instant) {
-        let (mut router, connections, learner) = self.router(now);
+        let (mut router, connections, _) = self.router(now);
         for bytes in router.parked.take(peer).iter() {
-            let peer = &connections.peers[peer];
-            if learner.is_some() {
-                router.counters.dropped_frame(Some(&peer.counters), Reason::PeerDown, bytes);
-            } else {
-                let frame = Frame::parse(bytes).expect("it parsed before");
-                router.refuse(Some(peer), &frame, Reason::PeerDown);
-            }
+            router.refuse(Some(&connections.peers[peer]), bytes, Reason::PeerDown);
         }
     }
 }
 
 pub(super) struct Router<'a, T> {
+    pub plane: Plane,
     forwarding: &'a Forwarding,
     lone_flow: &'a mut LoneFlow,
     parked: &'a mut Parked,
+    /// The peers that the frame being flooded is for. The list keeps its memory between frames.
+    pub receivers: &'a mut Vec<PeerId>,
     groups_changed: Option<&'a Bell>,
     refit: &'a mut Refit,
     tun: &'a mut T,
@@ -161,53 +153,44 @@ impl<T: Tun> Router<'_, T> {
             return self.counters.dropped_frame(None, Reason::Malformed, bytes);
         };
         let hash = frame.flow_hash();
+        let flow = FlowKey::new(hash);
         let target = self.forwarding.target(frame.destination(), hash);
-        if !matches!(target, Target::Peer(_)) && frame.may_report_membership() {
-            self.groups_changed.into_iter().for_each(Bell::ring);
+        if let Target::Peer(id) = target {
+            let peer = &connections.peers[id];
+            let Some(index) = peer.conn_for(flow) else {
+                return match peer.frames_wait(self.now) {
+                    true => self.park(connections, id, bytes),
+                    false => self.refuse(Some(peer), bytes, Reason::PeerDown),
+                };
+            };
+            self.note_flow(&mut connections.conns[index], index, flow, len);
+            if self.fit(peer, index, flow, frame.fit(peer.mtu, peer.offloads), bytes) {
+                let (len, load) = append(buffer, HEADER_LEN, len);
+                self.tx.enqueue(index, flow, buffer, len, load, self.now);
+            }
+            return;
         }
-        let id = match target {
-            Target::Peer(id) => id,
+        if let Some(bell) = self.groups_changed.filter(|_| frame.may_report_membership()) {
+            bell.ring();
+        }
+        self.receivers.clear();
+        match target {
             Target::Broadcast | Target::ControlGroup => {
-                let members = std::mem::take(&mut connections.members);
-                let others_may_take_it =
-                    self.park_for_all(connections, members.iter().copied(), &frame);
-                connections.members = members;
-                return self.flood(
-                    connections,
-                    || connections.peers.values(),
-                    others_may_take_it,
-                    buffer,
-                    len,
-                );
+                self.receivers.extend(connections.peers.keys());
             }
             Target::Group(group) => {
-                let forwarding = self.forwarding;
-                let others_may_take_it = !connections.members.is_empty()
-                    && self.park_for_all(connections, forwarding.listeners(group), &frame);
-                let listeners =
-                    || forwarding.listeners(group).filter_map(|id| connections.peers.get(id));
-                if listeners().next().is_none() {
+                let listeners = self.forwarding.listeners(group);
+                self.receivers.extend(listeners.filter(|&id| connections.peers.contains_key(id)));
+                if self.receivers.is_empty() {
                     return self.counters.dropped_frame(None, Reason::NoListener, bytes);
                 }
-                return self.flood(connections, listeners, others_may_take_it, buffer, len);
             }
             Target::BroadcastOff => {
                 return self.counters.dropped_frame(None, Reason::BroadcastOff, bytes);
             }
-            Target::NoRoute => return self.refuse(None, &frame, Reason::NoRoute),
-        };
-        let (peer, flow) = (&connections.peers[id], FlowKey::new(hash));
-        let Some(index) = peer.conn_for(flow) else {
-            return match peer.demand != Demand::Off || self.now < peer.wait_until {
-                true => self.park(connections, id, bytes),
-                false => self.refuse(Some(peer), &frame, Reason::PeerDown),
-            };
-        };
-        self.note_flow(&mut connections.conns[index], index, flow, len);
-        if self.fit(peer, index, flow, &frame) {
-            let (len, load) = append(buffer, HEADER_LEN, len);
-            self.tx.enqueue(index, flow, buffer, len, load, self.now);
+            Target::NoRoute | Target::Peer(_) => return self.refuse(None, bytes, Reason::NoRoute),
         }
+        self.flood(connections, flow, frame.is_housekeeping(), buffer, len);
     }
 
     /// Notes that a frame of `len` bytes is about to be queued on a connection.
@@ -240,37 +223,22 @@ impl<T: Tun> Router<'_, T> {
         }
     }
 
-    /// The same for each idle member among `receivers`. Returns whether there is any.
-    fn park_for_all(
+    /// Returns whether the peer takes `frame` whole. If not, the frame is queued in pieces or dropped.
+    #[inline]
+    pub(super) fn fit(
         &mut self,
-        connections: &mut Connections,
-        receivers: impl Iterator<Item = PeerId>,
-        frame: &Frame,
+        peer: &Peer,
+        conn: ConnIndex,
+        flow: FlowKey,
+        fit: Fit,
+        frame: &[u8],
     ) -> bool {
-        let (is_housekeeping, mut any) = (frame.is_housekeeping(), false);
-        for id in receivers {
-            if connections
-                .peers
-                .get(id)
-                .is_some_and(|it| it.demand != Demand::Off && it.active.is_empty())
-            {
-                any = true;
-                if !is_housekeeping {
-                    self.park(connections, id, frame.bytes());
-                }
-            }
-        }
-        any
-    }
-
-    /// Returns whether the peer takes the frame whole. If not, it is queued in pieces or dropped.
-    fn fit(&mut self, peer: &Peer, conn: ConnIndex, flow: FlowKey, frame: &Frame) -> bool {
-        match frame.fit(peer.mtu, peer.offloads) {
+        match fit {
             Fit::Whole => return true,
             Fit::Pieces(pieces) => self.enqueue_pieces(conn, flow, pieces),
             Fit::TooBig => self.refuse(Some(peer), frame, Reason::TooBig),
             Fit::Malformed => {
-                self.counters.dropped_frame(Some(&peer.counters), Reason::Malformed, frame.bytes())
+                self.counters.dropped_frame(Some(&peer.counters), Reason::Malformed, frame)
             }
         }
         false
@@ -297,67 +265,15 @@ impl<T: Tun> Router<'_, T> {
         }
     }
 
-    /// Gives each of `peers` that is connected a handle to the same message.
-    fn flood<'p, I: Iterator<Item = &'p Peer>>(
-        &mut self,
-        connections: &Connections,
-        peers: impl Fn() -> I,
-        others_may_take_it: bool,
-        buffer: &mut TxBuffer,
-        frame_len: usize,
-    ) {
-        let Some(message) = self.share(connections, &peers, others_may_take_it, buffer, frame_len)
-        else {
+    /// Drops a frame. In IP mode its sender is told why, if ICMP and the rate limit allow.
+    #[cold]
+    fn refuse(&mut self, peer: Option<&Peer>, bytes: &[u8], reason: Reason) {
+        self.counters.dropped_frame(peer.map(|peer| &*peer.counters), reason, bytes);
+        let Ok(AnyFrame::Ip(frame)) = self.plane.parse(bytes) else { return };
+        // `icmp::reply` cannot tell a subnet's broadcast address from a host's.
+        if self.forwarding.target(frame.destination(), 0) == Target::Broadcast {
             return;
-        };
-        let frame = Frame::parse(frame_in(&message.buffer, frame_len)).expect("it parsed before");
-        let flow = FlowKey::new(frame.flow_hash());
-
-        for peer in peers() {
-            if let Some(conn) = peer.conn_for(flow)
-                && self.fit(peer, conn, flow, &frame)
-            {
-                self.tx.enqueue_shared(conn, flow, &message, self.now);
-            }
         }
-        self.tx.pool_mut().release(message.buffer);
-    }
-
-    /// Makes the frame in `buffer` a message for all of `peers`. With none connected the frame counts
-    /// as dropped, unless it also waits for others, or they are only idle.
-    pub(super) fn share<'p, I: Iterator<Item = &'p Peer>>(
-        &mut self,
-        connections: &Connections,
-        peers: impl Fn() -> I,
-        others_may_take_it: bool,
-        buffer: &mut TxBuffer,
-        frame_len: usize,
-    ) -> Option<Message> {
-        if peers().all(|peer| peer.active.is_empty()) {
-            if !others_may_take_it {
-                self.counters.dropped_frame(None, Reason::PeerDown, frame_in(buffer, frame_len));
-            }
-            return None;
-        }
-        let Some(mut buffer) = self.tx.swap(buffer) else {
-            self.counters.dropped_frame(None, Reason::QueueFull, frame_in(buffer, frame_len));
-            return None;
-        };
-        let lacks_credit = |&index: &ConnIndex| {
-            let conn = &connections.conns[index];
-            !conn.stalled && !conn.credits.may_send(false) && self.tx.backlog(index).packets > 0
-        };
-        let wants_credit = peers().flat_map(|peer| &peer.conns).any(lacks_credit);
-        let kind = if self.counters.is_ethernet.get() == 0 { Kind::Data } else { Kind::Ethernet };
-        let header = Header::new(kind, None, wants_credit);
-        buffer.bytes_mut()[..HEADER_LEN].copy_from_slice(header.as_bytes());
-        let (len, load) = append(&mut buffer, HEADER_LEN, frame_len);
-        Some(Message { buffer, len, load, shared: true })
-    }
-
-    /// Drops a frame, and tells its sender why if ICMP and the rate limit allow.
-    fn refuse(&mut self, peer: Option<&Peer>, frame: &Frame, reason: Reason) {
-        self.counters.dropped_frame(peer.map(|peer| &*peer.counters), reason, frame.bytes());
         let (error, limiter) = match peer {
             Some(peer) if reason == Reason::TooBig => {
                 (icmp::Error::TooBig(peer.mtu), &mut self.refit.too_big)
@@ -365,7 +281,7 @@ impl<T: Tun> Router<'_, T> {
             _ => (icmp::Error::Unreachable, &mut self.refit.unreachable),
         };
         let mut reply = [0; icmp::MAX_LEN];
-        if let Some(len) = icmp::reply(frame, error, &mut reply)
+        if let Some(len) = icmp::reply(&frame, error, &mut reply)
             && limiter.allow(self.now)
         {
             // The drop is counted whether or not the TUN takes the error.

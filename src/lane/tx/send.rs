@@ -34,10 +34,12 @@ enum Stop {
 impl<T: Tun> Lane<T> {
     /// Posts as much as each connection may, of those that have been woken.
     pub(in crate::lane) fn send_ready(&mut self, now: Instant) {
+        let data_kind = self.plane.data_kind();
         while let Some(index) = self.tx.next_ready() {
             let conn = &mut self.connections.conns[index];
             let queues = &mut self.devices[conn.device].queues;
-            let stop = conn.stage_chain(index, queues, &mut self.tx, &self.counters, now);
+            let stop =
+                conn.stage_chain(index, queues, &mut self.tx, &self.counters, data_kind, now);
             conn.counters.queued_bytes.set(self.tx.backlog(index).bytes);
             if conn.flight.checkpoint_is_due() || conn.is_parting {
                 self.connections.service(index);
@@ -97,6 +99,7 @@ impl Conn {
         queues: &mut DeviceQueues,
         tx: &mut TxQueues,
         counters: &LaneCounters,
+        data_kind: Kind,
         now: Instant,
     ) -> Stop {
         let requests = self.remote_ring.as_ref().map_or(1, RemoteRing::requests);
@@ -120,7 +123,7 @@ impl Conn {
             };
             let Some(mut message) = tx.dequeue(index, request, now) else { break };
             let written =
-                self.remote_ring.as_ref().and_then(|ring| ring.kind_for(&message, self.data_kind));
+                self.remote_ring.as_ref().and_then(|ring| ring.kind_for(&message, data_kind));
             counters.sent(&self.peer_counters, message.load, written.is_some());
             self.counters.large_sends.add((message.len > LARGE).into());
             self.flight.message_sent(message.len);
@@ -129,7 +132,7 @@ impl Conn {
             if message.shared {
                 self.credits.spend_without_grant();
             } else {
-                let header = self.next_header(written.unwrap_or(self.data_kind), now);
+                let header = self.next_header(written.unwrap_or(data_kind), now);
                 message.buffer.bytes_mut()[..HEADER_LEN].copy_from_slice(header.as_bytes());
             }
             if let Some(seal) = &mut self.seal {

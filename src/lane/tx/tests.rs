@@ -12,6 +12,7 @@ use super::packet::Usage;
 use super::queues::{CELLS, Request};
 use super::{FlowKey, Message, TxQueues};
 use crate::buffer::TxBuffer;
+use crate::lane::Plane;
 use crate::lane::conn::ConnIndex;
 use crate::lane::counters::{LaneCounters, Load, PeerCounters, Reason};
 use crate::link::wire::{self, FIRST_FRAME, FULL_MESSAGE, HEADER_LEN, LENGTH_LEN};
@@ -81,7 +82,8 @@ struct Rig {
 
 impl Rig {
     fn new(buffers: usize, packing: bool) -> Self {
-        let mut tx = TxQueues::new(buffers, packing, Arc::<LaneCounters>::default()).unwrap();
+        let mut tx =
+            TxQueues::new(buffers, packing, Plane::Ip, Arc::<LaneCounters>::default()).unwrap();
         let peers: [Arc<PeerCounters>; CONNS] = Default::default();
         peers.iter().enumerate().for_each(|(conn, peer)| tx.open(index(conn), peer.clone()));
         let buffer = tx.pool_mut().take().unwrap();

@@ -7,7 +7,7 @@ use ipnet::IpNet;
 use rctun::config::{self, Config, Endpoint, Interface, Key, Setup, Transport, Tuning};
 use rctun::daemon::node::{Fabrics, Node, Parts};
 use rctun::host::HostAddress;
-use rctun::lane::Lane;
+use rctun::lane::{Lane, Plane};
 use rctun::mailbox::Mailbox;
 use rctun::packet::Offloads;
 use rctun_testkit::Profile;
@@ -130,7 +130,9 @@ impl Host {
 
     pub fn start(&mut self, fabrics: Fabrics, seed: [u8; 32], now: Instant) {
         let events = Mailbox::new().unwrap();
-        let lane = |n| Lane::new(n, &self.config.tuning, Queue::default(), events.sender(), now);
+        let plane = Plane::of(&self.config.interface);
+        let lane =
+            |n| Lane::new(n, &self.config.tuning, plane, Queue::default(), events.sender(), now);
         let (lanes, handles) = (0..self.lanes()).map(|n| lane(n).unwrap()).unzip();
         let parts = Parts {
             config: self.config.clone(),
