@@ -130,9 +130,19 @@ pub struct PeerCounters {
     pub queue_delay: Time,
     /// Packets that left them with an ECN mark.
     pub marks: Counter,
+    activity: Counter,
 }
 
 impl PeerCounters {
+    /// A number that changes when a packet other than housekeeping goes to or comes from the peer.
+    pub fn activity(&self) -> u64 {
+        self.activity.get()
+    }
+
+    pub(super) fn note_activity(&self) {
+        self.activity.add(1);
+    }
+
     pub(super) fn left_queue(&self, load: Load, delay: Duration, marked: bool) {
         self.queue_delay.0.add(microseconds(delay).wrapping_mul(load.packets));
         self.marks.add(marked.into());

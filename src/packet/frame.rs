@@ -64,25 +64,6 @@ impl<'a> Frame<'a> {
         matches!(self.ip.protocol(), IpNumber::IGMP | IpNumber::IPV6_HEADER_HOP_BY_HOP)
     }
 
-    /// Whether a multicast packet is one that the kernel sends by itself: a report of its groups, or
-    /// a solicitation or advertisement of neighbour discovery. A router's advertisement is not.
-    pub fn is_housekeeping(&self) -> bool {
-        use etherparse::icmpv6::{
-            TYPE_NEIGHBOR_ADVERTISEMENT, TYPE_NEIGHBOR_SOLICITATION, TYPE_ROUTER_SOLICITATION,
-        };
-        let icmp_type =
-            self.packet.get(self.ip.len()).filter(|_| self.ip.protocol() == IpNumber::IPV6_ICMP);
-        self.may_report_membership()
-            || matches!(
-                icmp_type,
-                Some(
-                    &(TYPE_ROUTER_SOLICITATION
-                        | TYPE_NEIGHBOR_SOLICITATION
-                        | TYPE_NEIGHBOR_ADVERTISEMENT)
-                )
-            )
-    }
-
     /// Looks only at the first [`HEADERS_LEN`] bytes, so that sender and receiver agree.
     #[inline]
     pub(super) fn handling(&self) -> Handling {

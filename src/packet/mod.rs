@@ -8,6 +8,7 @@ mod ethernet;
 mod fit;
 mod fragments;
 mod frame;
+mod housekeeping;
 pub mod icmp;
 mod ip;
 mod long_header;
@@ -21,6 +22,7 @@ pub use ecn::{is_ecn_capable, mark_congestion};
 pub use ethernet::{EthernetFrame, Station, link_len_before_ip};
 pub use fit::{Fit, Pieces};
 pub use frame::{Frame, HEADERS_LEN, Handling, addresses, check_received, may_advertise_a_router};
+pub use housekeeping::is_housekeeping;
 pub use long_header::LongHeader;
 pub use offload::{OFFLOAD_LEN, Offloads, ask_for_pages};
 

@@ -1,5 +1,6 @@
 //! Whole nodes in a `[cluster]`: members become peers, connect on demand, and part when idle.
 
+use std::net::IpAddr;
 use std::time::SystemTime;
 
 use rctun::config::{self, Key};
@@ -182,6 +183,48 @@ fn housekeeping_connects_nobody_a_group_its_listeners_and_a_broadcast_all() {
     let packet = Packet { to: ip("198.51.100.255"), ..cluster.packet(0, 0, 100) };
     let frame = cluster.offer(0, packet);
     (1..4).for_each(|host| cluster.expect(host, std::slice::from_ref(&frame)));
+}
+
+fn offer_udp(cluster: &mut Cluster, to: IpAddr, port: u16) -> Vec<u8> {
+    let (from, ip_len) = if to.is_ipv4() { (overlay(0), 20) } else { (overlay6(0), 40) };
+    let mut frame = Packet { from, to, ..cluster.packet(0, 0, 100) }.frame();
+    frame[OFFLOAD_LEN + ip_len + 2..][..2].copy_from_slice(&port.to_be_bytes());
+    cluster.tun(0, 0).waiting.push_back(frame.clone());
+    frame
+}
+
+#[test]
+fn mdns_and_llmnr_neither_make_nor_keep_a_connection() {
+    let queries =
+        [("224.0.0.251", 5353), ("ff02::fb", 5353), ("224.0.0.252", 5355), ("ff02::1:3", 5355)];
+    // Only one side has a short timeout, so the sender's count and the receiver's are each tested.
+    for impatient in 0..2 {
+        let mut cluster = joined(Plan::TRIO, |host| {
+            settings(host).idle_timeout =
+                Some(SECOND * if host.index == impatient { 10 } else { 1000 });
+        });
+        cluster.ping(0, 1);
+        for second in 0..15 {
+            let frames = queries.map(|(group, port)| offer_udp(&mut cluster, ip(group), port));
+            if second < 9 {
+                cluster.expect_flows(1, &frames);
+            }
+            cluster.run(SECOND);
+        }
+        assert_eq!((states(&cluster, 0), cluster.drops(0)), (vec![Idle; 2], vec![]));
+        assert_eq!([1, 2].map(|host| cluster.peer(0, host).connects), [1, 0]);
+        cluster.delivered(1);
+
+        // Another port, another group and unicast are ordinary traffic.
+        for (to, port) in [(ip("224.0.0.251"), 5355), (ip("ff02::1"), 5353), (overlay(1), 5353)] {
+            for _ in 0..15 {
+                let frame = offer_udp(&mut cluster, to, port);
+                cluster.expect(1, &[frame]);
+                cluster.run(SECOND);
+            }
+        }
+        assert_eq!(cluster.peer(0, 1).connects, 2);
+    }
 }
 
 #[test]

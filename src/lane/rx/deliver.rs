@@ -19,7 +19,7 @@ use crate::link::handshake::Features;
 use crate::link::wire::{self, Header, Kind, MAX_CONTROL_BODY, MAX_MESSAGE};
 use crate::packet::{
     EthernetFrame, HEADERS_LEN, Handling, OFFLOAD_LEN, Offloads, ask_for_pages, check_received,
-    may_advertise_a_router,
+    is_housekeeping, may_advertise_a_router,
 };
 use crate::routing::SourcePolicy;
 
@@ -132,6 +132,7 @@ impl<T: Tun> Delivery<'_, T> {
     ) -> Result<(), Violation> {
         self.copies.cutter.budget = CUTTING_BUDGET;
         let mut load = Load::default();
+        let mut is_activity = self.plane == Plane::Ethernet;
         let mut more = Ok(true);
         while more == Ok(true) {
             let (mut frames, mut lens) = (ArrayVec::<Spans, BATCH>::new(), [0; BATCH]);
@@ -139,7 +140,7 @@ impl<T: Tun> Delivery<'_, T> {
             let mut last = None;
             for copy in &mut self.copies.headers {
                 more = wire::frame_len(&mut message).map(|len| {
-                    match from.take_frame(&mut message, len, copy, self.learner) {
+                    match from.take_frame(&mut message, len, copy, self.learner, &mut is_activity) {
                         Some((spans, _)) if self.pool_is_empty => {
                             from.drop_spans(Reason::NoBuffer, &spans)
                         }
@@ -176,6 +177,9 @@ impl<T: Tun> Delivery<'_, T> {
                     *len,
                 );
             }
+        }
+        if is_activity {
+            from.counters.note_activity();
         }
         self.counters.received(from.counters, load, written);
         more.map(drop)
@@ -284,13 +288,14 @@ impl Sender<'_> {
 
     /// Takes a frame of `len` bytes, which `message` holds, and checks it. The spans start with
     /// the checked copy of the headers, so a peer that writes its ring cannot change them. A frame
-    /// that fails is counted as dropped.
+    /// that fails is counted as dropped. An IP packet other than housekeeping sets `is_activity`.
     fn take_frame<'a, 'm: 'a>(
         &self,
         message: &mut Cursor<'m>,
         len: usize,
         copy: &'a mut [u8; HEADERS_LEN],
         learner: &mut Learner,
+        is_activity: &mut bool,
     ) -> Option<(Spans<'a>, Handling)> {
         let copy = &mut copy[..len.min(HEADERS_LEN)];
         let mut whole = message.read(copy);
@@ -306,6 +311,7 @@ impl Sender<'_> {
                 Ok((source, handling))
                     if self.sources.admits(source) && !may_advertise_a_router(copy) =>
                 {
+                    *is_activity = *is_activity || !is_housekeeping(copy);
                     return Some((spans, handling));
                 }
                 Ok(_) => Reason::ForeignSource,

@@ -38,6 +38,9 @@ impl<T: Tun> Router<'_, T> {
         let frame = self.plane.parse(bytes).expect("it parsed before");
         for place in 0..self.receivers.len() {
             let peer = &connections.peers[self.receivers[place]];
+            if !is_housekeeping {
+                peer.counters.note_activity();
+            }
             if let Some(conn) = peer.conn_for(flow)
                 && self.fit(peer, conn, flow, frame.fit(peer.mtu, peer.offloads), bytes)
             {

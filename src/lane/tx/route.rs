@@ -22,7 +22,7 @@ use crate::lane::plane::{AnyFrame, Plane};
 use crate::lane::ring::PLACED_AT;
 use crate::link::wire::{self, FIRST_FRAME, HEADER_LEN, LENGTH_LEN};
 use crate::mailbox::Bell;
-use crate::packet::{Fit, Frame, OFFLOAD_LEN, Pieces, icmp};
+use crate::packet::{Fit, Frame, OFFLOAD_LEN, Pieces, icmp, is_housekeeping};
 use crate::routing::{Forwarding, PeerId, Target};
 
 /// Where a frame goes in a buffer, so that the buffer can be sent as it is. An Ethernet frame
@@ -113,6 +113,7 @@ impl<T: Tun> Lane<T> {
             let frame = router.plane.parse(bytes).expect("it parsed before");
             let flow = FlowKey::new(frame.flow_hash());
             let conn = peer.conn_for(flow).unwrap_or(index);
+            peer.counters.note_activity();
             if router.fit(peer, conn, flow, frame.fit(peer.mtu, peer.offloads), bytes) {
                 frame_space(&mut buffer)[..bytes.len()].copy_from_slice(bytes);
                 let (len, load) = append(&mut buffer, HEADER_LEN, bytes.len());
@@ -190,7 +191,7 @@ impl<T: Tun> Router<'_, T> {
             }
             Target::NoRoute | Target::Peer(_) => return self.refuse(None, bytes, Reason::NoRoute),
         }
-        self.flood(connections, flow, frame.is_housekeeping(), buffer, len);
+        self.flood(connections, flow, is_housekeeping(bytes), buffer, len);
     }
 
     /// Notes that a frame of `len` bytes is about to be queued on a connection.
@@ -202,6 +203,7 @@ impl<T: Tun> Router<'_, T> {
         flow: FlowKey,
         len: usize,
     ) {
+        conn.peer_counters.note_activity();
         self.lone_flow.packet_queued(index, flow, self.now);
         if len > SMALL_FRAME {
             conn.bulk_flow = Some(flow);

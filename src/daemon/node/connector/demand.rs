@@ -73,8 +73,7 @@ impl Connector {
         let may_part = peer.current().next().is_some()
             && peer.known?.1.features.contains(Features::IDLE)
             && !self.is_parting(peer);
-        let packets =
-            peer.counters.iter().map(|it| it.tx.packets.get() + it.rx.packets.get()).sum();
+        let packets = peer.counters.iter().map(|it| it.activity()).sum();
         let quiet = &mut peer.member.as_mut()?.quiet;
         quiet.take_if(|(_, before)| !may_part || *before != packets);
         if !may_part {
