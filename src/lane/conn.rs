@@ -158,7 +158,7 @@ impl Conn {
             self.flight.take_checkpoint(now) || may_probe && self.flight.take_probe(now);
         let receipts = self.receipts.take_owed();
         let could_use_more = match kind {
-            Kind::Data | Kind::Ethernet | Kind::Placed => self.flight.room() == Room::Any,
+            Kind::Data | Kind::Ethernet => self.flight.room() == Room::Any,
             _ => receipts > 0,
         };
         self.credits.spend(kind, could_use_more).with_receipts(wants_receipt, receipts)

@@ -97,11 +97,10 @@ pub struct Flow {
 }
 
 impl Flow {
-    fn add(&self, load: Load, written: bool) {
+    fn add(&self, load: Load) {
         self.packets.add(load.packets);
         self.bytes.add(load.bytes);
         self.messages.add(1);
-        self.writes.add(written.into());
     }
 }
 
@@ -191,14 +190,14 @@ impl LaneCounters {
         }
     }
 
-    pub(super) fn sent(&self, peer: &PeerCounters, load: Load, written: bool) {
-        peer.tx.add(load, written);
-        self.total.tx.add(load, written);
+    pub(super) fn sent(&self, peer: &PeerCounters, load: Load) {
+        peer.tx.add(load);
+        self.total.tx.add(load);
     }
 
-    pub(super) fn received(&self, peer: &PeerCounters, load: Load, written: bool) {
-        peer.rx.add(load, written);
-        self.total.rx.add(load, written);
+    pub(super) fn received(&self, peer: &PeerCounters, load: Load) {
+        peer.rx.add(load);
+        self.total.rx.add(load);
     }
 
     pub(super) fn posted(&self, inline: bool) {

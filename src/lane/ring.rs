@@ -1,17 +1,22 @@
 //! `bulk = "write"`: large messages go by RDMA WRITE into a ring that the receiver offers.
 //!
+//! The rest of the lane treats a written message like a sent one. The two ways part only in
+//! [`read_header`] and [`RemoteRing::stage`].
+//!
 //! The ring needs no flow control of its own. Every written message also spends a credit, through
 //! its immediate data or the SEND behind it; a credit is granted only after the message before it
 //! was delivered; and the ring has a slot for each receive of the largest window.
 
+use zerocopy::little_endian::U32;
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::counters::LaneCounters;
+use super::counters::{LaneCounters, PeerCounters};
 use super::tx::Message;
 use crate::buffer::{Cursor, TxPool};
 use crate::fabric::{DeviceQueues, SendOp, WritableChunk};
 use crate::link::Violation;
-use crate::link::wire::{self, Header, Kind, MAX_MESSAGE, Placed, RingOffer};
+use crate::link::handshake::Features;
+use crate::link::wire::{self, HEADER_LEN, Header, Kind, MAX_MESSAGE, Placed, RingOffer};
 
 /// Shorter messages go by SEND: they fill only a head, and a second work request costs more than it saves.
 const SHORTEST: usize = 4097;
@@ -36,12 +41,42 @@ impl LocalRing {
     }
 
     /// The next message, which the peer says is `len` bytes long.
-    pub fn take(ring: &mut Option<Self>, len: u32) -> Result<Cursor<'_>, Violation> {
-        let this = ring.as_mut().ok_or(Violation::OutOfTurn)?;
-        let slot = this.next;
-        this.next = (slot + 1) % this.memory.ring.slots();
-        this.memory.ring.read(slot, len as usize).ok_or(Violation::BadWrite)
+    fn take(&mut self, len: u32) -> Result<Cursor<'_>, Violation> {
+        let slot = self.next;
+        self.next = (slot + 1) % self.memory.ring.slots();
+        self.memory.ring.read(slot, len as usize).ok_or(Violation::BadWrite)
     }
+}
+
+/// Reads a received message's header and kind, and leaves `message` at the body. The body of a
+/// written message is in `ring`, and its kind is `data_kind`, as if it had been sent.
+#[inline]
+pub(super) fn read_header<'a>(
+    message: &mut Cursor<'a>,
+    immediate: Option<u32>,
+    ring: &'a mut Option<LocalRing>,
+    data_kind: Kind,
+    counters: [&PeerCounters; 2],
+) -> Result<(Header, Kind), Violation> {
+    let (sent_header, len) = match immediate {
+        Some(len) => (None, len),
+        None => {
+            let header: Header = wire::read(message)?;
+            match header.kind()? {
+                Kind::Placed => (Some(header), wire::read::<U32>(message)?.get()),
+                kind => return Ok((header, kind)),
+            }
+        }
+    };
+    *message = ring.as_mut().ok_or(Violation::OutOfTurn)?.take(len)?;
+    let written_header: Header = wire::read(message)?;
+    if sent_header.is_none() && written_header.kind()? != data_kind {
+        return Err(Violation::OutOfTurn);
+    }
+    for counters in counters {
+        counters.rx.writes.add(1);
+    }
+    Ok((sent_header.unwrap_or(written_header), data_kind))
 }
 
 /// The ring that we write.
@@ -52,7 +87,9 @@ pub(super) struct RemoteRing {
 }
 
 impl RemoteRing {
-    pub fn new(offer: RingOffer, immediate: bool) -> Result<Self, Violation> {
+    /// Takes the peer's offer, on a connection with these features.
+    pub fn new(offer: RingOffer, features: Features) -> Result<Self, Violation> {
+        let immediate = features.contains(Features::WRITE_IMMEDIATE);
         let size = u64::from(offer.slots.get()) * MAX_MESSAGE as u64;
         let valid = size > 0 && offer.addr.get().checked_add(size).is_some();
         valid.then_some(Self { offer, immediate, next: 0 }).ok_or(Violation::BadWrite)
@@ -63,13 +100,12 @@ impl RemoteRing {
         2 - usize::from(self.immediate)
     }
 
-    /// The kind for the header of `message`, if it is one to write.
-    pub fn kind_for(&self, message: &Message, data_kind: Kind) -> Option<Kind> {
-        let kind = if self.immediate { data_kind } else { Kind::Placed };
-        (message.len >= SHORTEST && !message.shared).then_some(kind)
+    /// Whether `message` is one to write.
+    pub fn takes(&self, message: &Message) -> bool {
+        message.len >= SHORTEST && !message.shared
     }
 
-    /// Stages `message`, whose header is written, for the next slot.
+    /// Stages `message`, which is ready for a SEND, as a WRITE to the next slot.
     pub fn stage(
         &mut self,
         queues: &mut DeviceQueues,
@@ -77,7 +113,10 @@ impl RemoteRing {
         pool: &mut TxPool,
         message: Message,
         counters: &LaneCounters,
+        peer: &PeerCounters,
     ) {
+        peer.tx.writes.add(1);
+        counters.total.tx.writes.add(1);
         let Message { mut buffer, len, load, .. } = message;
         let addr = self.offer.addr.get() + u64::from(self.next) * MAX_MESSAGE as u64;
         self.next = (self.next + 1) % self.offer.slots.get();
@@ -86,6 +125,8 @@ impl RemoteRing {
 
         let placed = (!self.immediate).then(|| {
             let (header, _) = Header::read_from_prefix(buffer.bytes()).expect("a buffer is longer");
+            let header = header.with_kind(Kind::Placed);
+            buffer.bytes_mut()[..HEADER_LEN].copy_from_slice(header.as_bytes());
             let placed = Placed { header, len: wire::length(len) };
             buffer.bytes_mut()[PLACED_AT..MAX_MESSAGE].copy_from_slice(placed.as_bytes());
             buffer.share()

@@ -89,6 +89,11 @@ impl Header {
         self
     }
 
+    #[must_use]
+    pub fn with_kind(self, kind: Kind) -> Self {
+        Self { kind: kind as u8, ..self }
+    }
+
     pub fn wants_receipt(&self) -> bool {
         self.flags & Self::WANTS_RECEIPT != 0
     }

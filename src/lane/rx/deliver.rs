@@ -5,7 +5,6 @@ use std::time::Instant;
 
 use arrayvec::ArrayVec;
 use zerocopy::IntoBytes;
-use zerocopy::little_endian::U32;
 
 use crate::buffer::{Cursor, Span, Spans};
 use crate::host::{BATCH, Tun};
@@ -13,7 +12,7 @@ use crate::lane::conn::Conn;
 use crate::lane::counters::{LaneCounters, Load, PeerCounters, Reason};
 use crate::lane::learner::Learner;
 use crate::lane::plane::Plane;
-use crate::lane::ring::{LocalRing, RemoteRing};
+use crate::lane::ring::{self, RemoteRing};
 use crate::link::Violation;
 use crate::link::handshake::Features;
 use crate::link::wire::{self, Header, Kind, MAX_CONTROL_BODY, MAX_MESSAGE};
@@ -69,10 +68,10 @@ impl<T: Tun> Delivery<'_, T> {
     }
 
     /// Acts on a message, or returns its kind and body if it is one for the control thread.
-    pub fn message(
+    pub fn message<'m>(
         &mut self,
-        conn: &mut Conn,
-        mut message: Cursor,
+        conn: &'m mut Conn,
+        mut message: Cursor<'m>,
         immediate: Option<u32>,
     ) -> Result<Option<(Kind, Vec<u8>)>, Violation> {
         conn.credits.receive_filled()?;
@@ -88,34 +87,20 @@ impl<T: Tun> Delivery<'_, T> {
             lane_counters: self.counters,
         };
 
-        if let Some(len) = immediate {
-            let mut written = LocalRing::take(&mut conn.local_ring, len)?;
-            let header: Header = wire::read(&mut written)?;
-            if header.kind()? != self.plane.data_kind() {
-                return Err(Violation::OutOfTurn);
-            }
-            conn.credits.header_received(&header)?;
-            conn.receipts.header_received(&header);
-            return self.frames(&from, written, true).map(|()| None);
-        }
-
-        let header: Header = wire::read(&mut message)?;
+        let data_kind = self.plane.data_kind();
+        let counters = [from.counters, &self.counters.total];
+        let (header, kind) =
+            ring::read_header(&mut message, immediate, &mut conn.local_ring, data_kind, counters)?;
         conn.credits.header_received(&header)?;
         conn.receipts.header_received(&header);
-        match header.kind()? {
-            kind if kind == self.plane.data_kind() => self.frames(&from, message, false)?,
+        match kind {
+            _ if kind == data_kind => self.frames(&from, message)?,
             Kind::Credit => {}
-            Kind::Placed => {
-                let len: U32 = wire::read(&mut message)?;
-                let mut written = LocalRing::take(&mut conn.local_ring, len.get())?;
-                wire::read::<Header>(&mut written)?;
-                self.frames(&from, written, true)?;
-            }
             Kind::Ring
                 if terms.features.contains(Features::WRITE) && conn.remote_ring.is_none() =>
             {
-                let immediate = terms.features.contains(Features::WRITE_IMMEDIATE);
-                conn.remote_ring = Some(RemoteRing::new(wire::read(&mut message)?, immediate)?);
+                conn.remote_ring =
+                    Some(RemoteRing::new(wire::read(&mut message)?, terms.features)?);
                 conn.counters.writing.set(1);
             }
             kind => return for_control(kind, message).map(Some),
@@ -124,12 +109,7 @@ impl<T: Tun> Delivery<'_, T> {
     }
 
     /// Writes a data message's frames to the TUN, a batch at a time.
-    fn frames(
-        &mut self,
-        from: &Sender,
-        mut message: Cursor,
-        written: bool,
-    ) -> Result<(), Violation> {
+    fn frames(&mut self, from: &Sender, mut message: Cursor) -> Result<(), Violation> {
         self.copies.cutter.budget = CUTTING_BUDGET;
         let mut load = Load::default();
         let mut is_activity = self.plane == Plane::Ethernet;
@@ -181,7 +161,7 @@ impl<T: Tun> Delivery<'_, T> {
         if is_activity {
             from.counters.note_activity();
         }
-        self.counters.received(from.counters, load, written);
+        self.counters.received(from.counters, load);
         more.map(drop)
     }
 }

@@ -122,9 +122,7 @@ impl Conn {
                 round_trip: self.flight.round_trip(),
             };
             let Some(mut message) = tx.dequeue(index, request, now) else { break };
-            let written =
-                self.remote_ring.as_ref().and_then(|ring| ring.kind_for(&message, data_kind));
-            counters.sent(&self.peer_counters, message.load, written.is_some());
+            counters.sent(&self.peer_counters, message.load);
             self.counters.large_sends.add((message.len > LARGE).into());
             self.flight.message_sent(message.len);
             self.message_sent(now);
@@ -132,15 +130,15 @@ impl Conn {
             if message.shared {
                 self.credits.spend_without_grant();
             } else {
-                let header = self.next_header(written.unwrap_or(data_kind), now);
+                let header = self.next_header(data_kind, now);
                 message.buffer.bytes_mut()[..HEADER_LEN].copy_from_slice(header.as_bytes());
             }
             if let Some(seal) = &mut self.seal {
                 message.len = seal.close_in_place(message.buffer.bytes_mut(), message.len);
             }
             let (pool, pair) = (tx.pool_mut(), self.pair);
-            if let Some(ring) = self.remote_ring.as_mut().filter(|_| written.is_some()) {
-                ring.stage(queues, pair, pool, message, counters);
+            if let Some(ring) = self.remote_ring.as_mut().filter(|ring| ring.takes(&message)) {
+                ring.stage(queues, pair, pool, message, counters, &self.peer_counters);
             } else {
                 let (range, packets) = (0..message.len, message.load.packets);
                 counters.posted(queues.stage_send(
