@@ -22,3 +22,4 @@ pub mod mailbox;
 pub mod packet;
 pub mod routing;
 pub mod schedule;
+mod token_bucket;

@@ -44,7 +44,7 @@ impl<T: Tun> Lane<T> {
             Command::ReadSightings => {}
             Command::AddPeer(id, counters) => {
                 if self.plane == Plane::Ethernet {
-                    self.learner.add_peer(id);
+                    self.learner.add_peer(id, now);
                 }
                 connections.peers.insert(id, Peer::new(counters, now + GRACE));
             }

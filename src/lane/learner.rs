@@ -18,6 +18,7 @@ use super::{Handle, Plane};
 use crate::mailbox::Sender;
 use crate::packet::Station;
 use crate::routing::{MAX_STATIONS, PeerId, Side, Sighting, Stations};
+use crate::token_bucket::{Rate, TokenBucket};
 
 /// An address that stays on its side is told again after this long. That keeps it from ageing,
 /// and makes up for a sighting that found an inbox full.
@@ -26,42 +27,33 @@ const INBOX: usize = 2 * MAX_STATIONS;
 /// A reader that sleeps needs no sighting, and is woken only after this many, to empty its inbox.
 const WAKE_EVERY: usize = 128;
 
-/// The time between two events, and how many may come at once.
-struct Rate(Duration, u32);
-
-/// New and moved addresses on one side: 1,000 a second.
-const CHANGES: Rate = Rate(Duration::from_millis(1), 4096);
-/// Frames from one local address that go to every peer: 10,000 a second.
-const FLOODS_SENT: Rate = Rate(Duration::from_micros(100), 1000);
-/// Broadcast and multicast frames from one peer: 50,000 a second.
-const FLOODS_RECEIVED: Rate = Rate(Duration::from_micros(20), 5000);
-/// Frames for [bridges](Station::is_for_bridges) from one side: 1,000 a second. They have a limit
-/// of their own, since a bridge that misses them opens a loop.
-const BRIDGE_FRAMES: Rate = Rate(Duration::from_millis(1), 1000);
+/// New and moved addresses on one side.
+const CHANGES: Rate = Rate::per_second(1000, 4096);
+/// Frames from one local address that go to every peer.
+const FLOODS_SENT: Rate = Rate::per_second(10_000, 1000);
+/// Broadcast and multicast frames from one peer.
+const FLOODS_RECEIVED: Rate = Rate::per_second(50_000, 5000);
+/// Frames for [bridges](Station::is_for_bridges) from one side. Such frames have a limit of their
+/// own, since a bridge that misses them opens a loop.
+const BRIDGE_FRAMES: Rate = Rate::per_second(1000, 1000);
 /// Local addresses are hashed to this many limits.
 const SOURCE_BUCKETS: usize = 64;
 
-/// Holds the time at which a whole burst is allowed again.
-#[derive(Clone, Copy, Default)]
-struct Bucket(Option<Instant>);
-
-impl Bucket {
-    fn allow(&mut self, Rate(interval, burst): Rate, now: Instant) -> bool {
-        let refilled_at = self.0.map_or(now, |it| it.max(now)) + interval;
-        let allowed = refilled_at - now <= interval * burst;
-        if allowed {
-            self.0 = Some(refilled_at);
-        }
-        allowed
-    }
+struct Limits {
+    changes: TokenBucket,
+    bridge_frames: TokenBucket,
+    /// Only for a peer.
+    floods: TokenBucket,
 }
 
-#[derive(Default)]
-struct Limits {
-    changes: Bucket,
-    bridge_frames: Bucket,
-    /// Only for a peer.
-    floods: Bucket,
+impl Limits {
+    fn new(now: Instant) -> Self {
+        Self {
+            changes: TokenBucket::new(CHANGES, now),
+            bridge_frames: TokenBucket::new(BRIDGE_FRAMES, now),
+            floods: TokenBucket::new(FLOODS_RECEIVED, now),
+        }
+    }
 }
 
 /// How a lane exchanges sightings with the rest of its node.
@@ -99,11 +91,11 @@ pub(super) struct Learner {
     told: usize,
     peers: SecondaryMap<PeerId, Limits>,
     local: Limits,
-    sources: [Bucket; SOURCE_BUCKETS],
+    sources: [TokenBucket; SOURCE_BUCKETS],
 }
 
 impl Learner {
-    pub fn new(plane: Plane, control: Sender<Event>) -> (Box<Self>, Arc<Exchange>) {
+    pub fn new(plane: Plane, control: Sender<Event>, now: Instant) -> (Box<Self>, Arc<Exchange>) {
         let (sender, inbox) = sync_channel(if plane == Plane::Ethernet { INBOX } else { 0 });
         let exchange = Arc::new(Exchange { inbox: sender, readers: OnceLock::new() });
         let this = Self {
@@ -113,14 +105,14 @@ impl Learner {
             control,
             told: 0,
             peers: SecondaryMap::new(),
-            local: Limits::default(),
-            sources: [Bucket::default(); _],
+            local: Limits::new(now),
+            sources: [TokenBucket::new(FLOODS_SENT, now); _],
         };
         (Box::new(this), exchange)
     }
 
-    pub fn add_peer(&mut self, peer: PeerId) {
-        self.peers.insert(peer, Limits::default());
+    pub fn add_peer(&mut self, peer: PeerId, now: Instant) {
+        self.peers.insert(peer, Limits::new(now));
     }
 
     /// What each turn does.
@@ -147,8 +139,8 @@ impl Learner {
             self.peers.get_mut(peer).filter(|_| !source.is_group()).ok_or(Reason::ForeignSource)?;
         let is_admitted = match destination.is_group() {
             false => true,
-            true if destination.is_for_bridges() => limits.bridge_frames.allow(BRIDGE_FRAMES, now),
-            true => limits.floods.allow(FLOODS_RECEIVED, now),
+            true if destination.is_for_bridges() => limits.bridge_frames.take(now),
+            true => limits.floods.take(now),
         };
         self.learn(source, Side::Peer(peer), now);
         is_admitted.then_some(()).ok_or(Reason::FloodLimit)
@@ -196,7 +188,7 @@ impl Learner {
             Side::Local => &mut self.local.changes,
             Side::Peer(peer) => &mut self.peers[peer].changes,
         };
-        let is_allowed = self.stations.count(side) < MAX_STATIONS && changes.allow(CHANGES, now);
+        let is_allowed = self.stations.count(side) < MAX_STATIONS && changes.take(now);
         // A turn's time may be older than a sighting that another lane has made since.
         let when = seen.map_or(now, |seen| now.max(seen + Duration::from_nanos(1)));
         // If it cannot be learnt, its old side is forgotten: frames for it are flooded, and find it.
@@ -209,10 +201,10 @@ impl Learner {
     /// Whether one more frame from `source` may go to every peer.
     pub fn may_flood(&mut self, source: Station, destination: Station, now: Instant) -> bool {
         if destination.is_for_bridges() {
-            return self.local.bridge_frames.allow(BRIDGE_FRAMES, now);
+            return self.local.bridge_frames.take(now);
         }
         let bucket = FxBuildHasher.hash_one(source) % SOURCE_BUCKETS as u64;
-        self.sources[usize::try_from(bucket).expect("it is small")].allow(FLOODS_SENT, now)
+        self.sources[usize::try_from(bucket).expect("it is small")].take(now)
     }
 
     #[cold]

@@ -91,7 +91,7 @@ impl<T: Tun> Lane<T> {
     ) -> io::Result<(Self, Handle)> {
         let commands = Mailbox::new()?;
         let counters = Arc::new(LaneCounters::new(plane));
-        let (learner, exchange) = Learner::new(plane, events.clone());
+        let (learner, exchange) = Learner::new(plane, events.clone(), now);
         let mut tx = TxQueues::new(tuning.send_buffers, tuning.packing, plane, counters.clone())?;
         let tx_region = tx.pool().region().clone();
         let handle =

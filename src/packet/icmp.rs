@@ -1,7 +1,6 @@
 //! ICMP errors for packets that cannot be delivered.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
-use std::time::{Duration, Instant};
 
 use etherparse::icmpv4::DestUnreachableHeader;
 use etherparse::icmpv6::DestUnreachableCode;
@@ -102,32 +101,6 @@ fn may_answer_v6(frame: &Frame, addresses: [Ipv6Addr; 2]) -> bool {
         && (protocol != IpNumber::IPV6_ICMP || is_query)
 }
 
-/// Allows the kernel's default rate of errors: 1,000 a second, in bursts of at most 50.
-#[derive(Debug)]
-pub struct Limiter {
-    /// When a whole burst will be allowed again. Each error moves this later by `INTERVAL`.
-    refilled_at: Instant,
-}
-
-impl Limiter {
-    const INTERVAL: Duration = Duration::from_millis(1);
-    const BURST: u32 = 50;
-
-    pub fn new(now: Instant) -> Self {
-        Self { refilled_at: now }
-    }
-
-    /// Whether one more error may be sent. If so, it is counted.
-    pub fn allow(&mut self, now: Instant) -> bool {
-        let refilled_at = self.refilled_at.max(now) + Self::INTERVAL;
-        let allowed = refilled_at - now <= Self::INTERVAL * Self::BURST;
-        if allowed {
-            self.refilled_at = refilled_at;
-        }
-        allowed
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use etherparse::{SlicedPacket, TransportSlice};
@@ -190,15 +163,5 @@ mod tests {
             edits.iter().for_each(|&(at, value)| frame[OFFLOAD_LEN + at] = value);
             assert_eq!(answer(&frame, Error::Unreachable).is_some(), answered, "{what}, {v6}");
         }
-    }
-
-    #[test]
-    fn the_limiter_allows_a_burst_and_then_a_rate() {
-        let start = Instant::now();
-        let mut limiter = Limiter::new(start);
-        let mut allowed = |millis| {
-            (0..500).filter(|_| limiter.allow(start + Duration::from_millis(millis))).count()
-        };
-        assert_eq!([allowed(0), allowed(0), allowed(7), allowed(60_000)], [50, 0, 7, 50]);
     }
 }

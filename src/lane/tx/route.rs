@@ -24,6 +24,10 @@ use crate::link::wire::{self, FIRST_FRAME, HEADER_LEN, LENGTH_LEN};
 use crate::mailbox::Bell;
 use crate::packet::{Fit, Frame, OFFLOAD_LEN, Pieces, icmp, is_housekeeping};
 use crate::routing::{Forwarding, PeerId, Target};
+use crate::token_bucket::{Rate, TokenBucket};
+
+/// The kernel's default rate of ICMP errors.
+const ICMP_ERRORS: Rate = Rate::per_second(1000, 50);
 
 /// Where a frame goes in a buffer, so that the buffer can be sent as it is. An Ethernet frame
 /// can be too long for that, and is then cut.
@@ -55,8 +59,8 @@ pub struct RouterState {
 /// What it takes to cut or refuse a frame.
 struct Refit {
     /// Packets for a dead peer must not use up the messages that path MTU discovery depends on.
-    unreachable: icmp::Limiter,
-    too_big: icmp::Limiter,
+    unreachable: TokenBucket,
+    too_big: TokenBucket,
     /// What a frame's pieces are built in.
     piece_buffer: TxBuffer,
 }
@@ -65,7 +69,7 @@ impl RouterState {
     pub fn new(pool: &mut TxPool, now: Instant) -> Self {
         let (forwarding, lone_flow, parked, receivers) = Default::default();
         let piece_buffer = pool.take().expect("a pool has more than two buffers");
-        let [unreachable, too_big] = [now; 2].map(icmp::Limiter::new);
+        let [unreachable, too_big] = [TokenBucket::new(ICMP_ERRORS, now); 2];
         let refit = Refit { unreachable, too_big, piece_buffer };
         Self { forwarding, lone_flow, parked, receivers, groups_changed: None, refit }
     }
@@ -284,7 +288,7 @@ impl<T: Tun> Router<'_, T> {
         };
         let mut reply = [0; icmp::MAX_LEN];
         if let Some(len) = icmp::reply(&frame, error, &mut reply)
-            && limiter.allow(self.now)
+            && limiter.take(self.now)
         {
             // The drop is counted whether or not the TUN takes the error.
             let _ = self.tun.write(&[reply[..len].into()]);

@@ -8,14 +8,13 @@ use std::time::{Duration, Instant};
 
 use crate::link::timers::HANDSHAKE;
 use crate::schedule::Schedule;
+use crate::token_bucket::{Rate, TokenBucket};
 
 /// The most calls in flight. See [`Progress`] for how long a call counts as that.
 const MAX_IN_FLIGHT: usize = 48;
 /// The most unfinished calls, each of which may hold a descriptor or a queue pair.
 const MAX_OPEN: usize = 512;
-/// Retries go 100 a second, after a burst of up to 256.
-const RETRY_INTERVAL: Duration = Duration::from_millis(10);
-const RETRY_BURST: Duration = RETRY_INTERVAL.saturating_mul(255);
+const RETRIES: Rate = Rate::per_second(100, 256);
 
 #[derive(Clone, Copy)]
 pub enum Priority {
@@ -52,7 +51,7 @@ pub struct Pacer<P, C> {
     waiting: [Schedule<P>; 3],
     /// The two kinds of retry, with the one whose turn it is first.
     retry_order: [Priority; 2],
-    next_retry: Instant,
+    retries: TokenBucket,
     /// Until when each call counts as in flight.
     in_flight: Schedule<C>,
     /// When each unfinished call last made progress.
@@ -63,7 +62,7 @@ impl<P: Copy + Ord + Hash, C: Copy + Ord + Hash> Pacer<P, C> {
     pub fn new(now: Instant) -> Self {
         let (waiting, in_flight, open) = Default::default();
         let retry_order = [Priority::HasWorked, Priority::NeverWorked];
-        Self { waiting, retry_order, next_retry: now - RETRY_BURST, in_flight, open }
+        Self { waiting, retry_order, retries: TokenBucket::new(RETRIES, now), in_flight, open }
     }
 
     /// Asks for a call to `peer`, from `due` on.
@@ -82,13 +81,13 @@ impl<P: Copy + Ord + Hash, C: Copy + Ord + Hash> Pacer<P, C> {
             return None;
         }
         let first_try = self.waiting[Priority::FirstTry as usize].pop_due(now);
-        if first_try.is_some() || now < self.next_retry || self.open.count() >= MAX_OPEN {
+        if first_try.is_some() || now < self.retries.next_token() || self.open.count() >= MAX_OPEN {
             return first_try;
         }
         let peer =
             self.retry_order.iter().find_map(|&it| self.waiting[it as usize].pop_due(now))?;
         self.retry_order.reverse();
-        self.next_retry = self.next_retry.max(now - RETRY_BURST) + RETRY_INTERVAL;
+        self.retries.take(now);
         Some(peer)
     }
 
@@ -96,7 +95,10 @@ impl<P: Copy + Ord + Hash, C: Copy + Ord + Hash> Pacer<P, C> {
     pub fn deadline(&self) -> Option<Instant> {
         let [first_try, retries @ ..] = self.waiting.each_ref().map(Schedule::next_time);
         let retry = retries.into_iter().flatten().min().filter(|_| self.open.count() < MAX_OPEN);
-        let due = first_try.into_iter().chain(retry.map(|due| due.max(self.next_retry))).min()?;
+        let due = first_try
+            .into_iter()
+            .chain(retry.map(|due| due.max(self.retries.next_token())))
+            .min()?;
         let room = self.in_flight.next_time().filter(|_| self.in_flight.count() >= MAX_IN_FLIGHT);
         Some(room.map_or(due, |room| due.max(room)))
     }
