@@ -28,10 +28,10 @@ impl CipherCost {
         let (mut sealing, mut opening, mut bits) = (Duration::ZERO, Duration::ZERO, 0.0);
         while sealing + opening < DURATION {
             let start = Instant::now();
-            seal.close_in_place(&mut sent, FULL_MESSAGE);
+            seal.encrypt_in_place(&mut sent, FULL_MESSAGE);
             let sealed = Instant::now();
             gathered.copy_from_slice(&sent);
-            seal.open(&mut gathered).expect("it was just sealed with that key");
+            seal.decrypt(&mut gathered).expect("it was just sealed with that key");
             (sealing, opening) = (sealing + (sealed - start), opening + sealed.elapsed());
             bits += 8.0 * FULL_MESSAGE as f64;
         }

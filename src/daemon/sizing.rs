@@ -8,7 +8,7 @@ use crate::buffer::{CAPACITY, Layout, MAX_ENTRIES, page_size};
 use crate::config::{Bulk, Config, MAX_LANES, Tuning};
 use crate::host::sysfs::{self, Device, Kind};
 use crate::host::{cpu, limits};
-use crate::lane::most_receives;
+use crate::lane::max_receives;
 use crate::link::wire::MIN_WINDOW;
 
 /// The default where no port calls for more, given as many CPUs.
@@ -124,7 +124,7 @@ fn locked(tuning: &Tuning, conns: usize) -> usize {
     let receive = (1..=tuning.scatter_entries.min(MAX_ENTRIES)).map(size).max().unwrap_or(CAPACITY);
     // While two calls cross, or one replaces a connection, both have their first receives.
     let receives =
-        most_receives(conns, conns.min(MAX_UNPROVED), tuning.receive_buffers, tuning.window);
+        max_receives(conns, conns.min(MAX_UNPROVED), tuning.receive_buffers, tuning.window);
     let ring_slots = if tuning.bulk == Bulk::Write { conns * tuning.window } else { 0 };
     let completions = completion_queue(tuning, conns).1 * COMPLETION_SIZE;
     (tuning.send_buffers + ring_slots) * CAPACITY + receives * receive + completions

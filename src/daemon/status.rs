@@ -221,7 +221,7 @@ pub struct Peer {
     pub groups: Option<Vec<IpAddr>>,
     /// In Ethernet mode, how many MAC addresses are learnt behind it, and with `--learnt` which.
     pub learnt_count: u64,
-    pub learnt: Vec<Learnt>,
+    pub learnt: Vec<MacEntry>,
     /// Its identity, while it is connected.
     pub identity: Option<IpAddr>,
     /// Its version of rctun, while it is connected.
@@ -254,7 +254,7 @@ pub struct Peer {
 
 /// A MAC address behind a peer.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Learnt {
+pub struct MacEntry {
     pub mac: String,
     /// The ids of its tags, the outer first.
     pub vlans: Vec<u16>,

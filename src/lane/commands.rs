@@ -41,10 +41,10 @@ impl<T: Tun> Lane<T> {
     fn run_command(&mut self, command: Command, now: Instant) {
         let connections = &mut self.connections;
         match command {
-            Command::ReadSightings => {}
+            Command::ReadMacUpdates => {}
             Command::AddPeer(id, counters) => {
                 if self.plane == Plane::Ethernet {
-                    self.learner.add_peer(id, now);
+                    self.switch.add_peer(id, now);
                 }
                 connections.peers.insert(id, Peer::new(counters, now + GRACE));
             }
@@ -54,12 +54,14 @@ impl<T: Tun> Lane<T> {
             }
             Command::OnDemand(id, is_on) => connections.set_on_demand(id, is_on, now),
             Command::Route(changes) => {
-                changes.iter().for_each(|it| self.router.forwarding.apply(it))
+                for change in changes.iter() {
+                    self.router.forwarding.apply(change);
+                }
             }
             Command::AddDevice(new) => {
                 self.numa_node = self.numa_node.or(new.numa_node);
                 let device = LaneDevice::new(new, self.tuning.receive_buffers, now);
-                let review = device.demand.period_end();
+                let review = device.peak_use.period_end();
                 connections.deadlines.set(Timer::Pool(self.devices.insert(device)), review);
             }
             Command::Grow(device, chunk) => self.grow(self.device_index(device), chunk, now),
@@ -80,7 +82,7 @@ impl<T: Tun> Lane<T> {
                 conn.seal = seal;
                 if let Some(seal) = &mut conn.seal
                     && let Err(violation) =
-                        nudges.iter_mut().try_for_each(|it| seal.open(it).map(drop))
+                        nudges.iter_mut().try_for_each(|it| seal.decrypt(it).map(drop))
                 {
                     self.counters.dropped(Some(&conn.peer_counters), Reason::BadSeal, 1);
                     connections.fail(index, violation.into(), &mut self.tx, now);
@@ -144,8 +146,8 @@ impl<T: Tun> Lane<T> {
         let index =
             self.connections.insert(Conn::new(key, &new, [at, pair], counters.clone(), now));
         device.conns.insert(index);
-        device.note_demand();
-        device.claimants.reserve(device.conns.len());
+        device.note_use();
+        device.sharers.reserve(device.conns.len());
         device.queues.attach(pair, new.pair, new.capacity);
         self.post_first_receives(index, now);
     }
@@ -158,7 +160,9 @@ impl<T: Tun> Lane<T> {
             Ok(false) => device.ask_for_memory(self.index, true, now),
             Err(failure) => return self.connections.fail(index, failure, &mut self.tx, now),
         };
-        event.into_iter().for_each(|event| self.connections.events.send(event));
+        if let Some(event) = event {
+            self.connections.events.send(event);
+        }
     }
 
     fn grow(&mut self, device: usize, chunk: Result<Chunk, String>, now: Instant) {
@@ -167,7 +171,7 @@ impl<T: Tun> Lane<T> {
             let conn = &self.connections.conns[index];
             match (&outcome, conn.usage) {
                 (Ok(()), Use::NeedsMemory) => self.post_first_receives(index, now),
-                (Ok(()), _) if conn.is_claimant => _ = self.connections.service(index),
+                (Ok(()), _) if conn.shares_allowance => _ = self.connections.service(index),
                 (Err(why), Use::NeedsMemory) => {
                     self.connections.fail(
                         index,

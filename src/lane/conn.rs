@@ -23,12 +23,12 @@ slotmap::new_key_type! {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Use {
-    /// It has no receives yet, and waits for the receive pool to grow.
+    /// The connection has no receives yet, and waits for the receive pool to grow.
     NeedsMemory,
-    /// It sends only messages without packets.
+    /// The connection sends only messages without packets.
     ControlOnly,
     Packets,
-    /// It waits for the control thread to detach and destroy it.
+    /// The connection waits for the control thread to detach and destroy it.
     Closed,
 }
 
@@ -62,7 +62,7 @@ impl Surplus {
 
 pub(super) struct Conn {
     pub key: ConnKey,
-    /// Its place among the lane's devices, and among that device's queue pairs.
+    /// The connection's place among the lane's devices, and among that device's queue pairs.
     pub device: usize,
     pub pair: usize,
     pub peer: PeerId,
@@ -71,17 +71,17 @@ pub(super) struct Conn {
     pub session: Option<Session>,
     /// Set together with `session`, if the connection is encrypted.
     pub seal: Option<Box<Seal>>,
-    /// The nudges that came before `session`, whole. If they are sealed, they are opened then.
+    /// The nudges that came before `session`, whole. Encrypted ones are decrypted then.
     pub early_nudges: Vec<Vec<u8>>,
     /// Whether the peer has sent anything.
     pub has_heard: bool,
     pub stalled: bool,
     /// Whether the last check postponed the timeout because completions were unread.
     pub timeout_postponed: bool,
-    /// Whether it is in the lane's list of that name.
+    /// Whether the connection is in the lane's list of that name.
     pub needs_service: bool,
-    /// Whether it is among its device's claimants.
-    pub is_claimant: bool,
+    /// Whether the connection is among its device's `sharers`.
+    pub shares_allowance: bool,
     pub credits: Credits,
     pub surplus: Surplus,
     pub next_window_review: Instant,
@@ -89,9 +89,9 @@ pub(super) struct Conn {
     /// The flow of the latest large frame.
     pub bulk_flow: Option<FlowKey>,
     pub receipts: Receipts,
-    /// Whether it must wait to send, because other connections are still delivering its flows.
+    /// Whether the connection must wait to send, because others are still delivering its flows.
     pub held: bool,
-    /// Whether it only finishes sending what it has queued.
+    /// Whether the connection only finishes sending what it has queued.
     pub is_parting: bool,
     /// The kinds and bodies of messages without packets that wait to be sent.
     pub outbox: VecDeque<(Kind, Vec<u8>)>,
@@ -125,7 +125,7 @@ impl Conn {
             stalled: false,
             timeout_postponed: false,
             needs_service: false,
-            is_claimant: false,
+            shares_allowance: false,
             credits: Credits::new(u32::try_from(new.capacity.receives).unwrap_or(MIN_WINDOW)),
             surplus: Surplus::None,
             next_window_review: now,

@@ -161,7 +161,7 @@ impl Connections {
         if std::mem::replace(&mut conn.usage, Use::Closed) != Use::Packets {
             return;
         }
-        if conn.is_claimant {
+        if conn.shares_allowance {
             self.deadlines.set_soon(Timer::Device(conn.device), now);
         }
         if !conn.is_parting {

@@ -57,13 +57,13 @@ pub enum Reason {
     ForeignSource,
     NoBuffer,
     TunRefused,
-    /// Its flow has kept a long queue, and it could not be marked instead.
+    /// The packet's flow has kept a long queue, and the packet could not be marked instead.
     Codel,
     /// No peer has joined its multicast group.
     NoListener,
     /// A message that failed its tag. It counts once, since its packets cannot be known.
     BadSeal,
-    /// In Ethernet mode, its sender has flooded more frames than it may.
+    /// In Ethernet mode, the frame's sender has flooded more frames than it may.
     FloodLimit,
 }
 
@@ -127,7 +127,7 @@ pub struct PeerCounters {
     pub drops: [Counter; Reason::NAMES.len()],
     /// What all the packets sent have spent in the flow queues.
     pub queue_delay: Time,
-    /// Packets that left them with an ECN mark.
+    /// Packets that left the flow queues with an ECN mark.
     pub marks: Counter,
     activity: Counter,
 }

@@ -82,7 +82,7 @@ impl<T: Tun> Lane<T> {
                 }
                 Some(Timer::Device(index)) if self.devices.contains(index) => {
                     self.devices[index].divide_allowance(&mut connections.conns);
-                    for &index in &self.devices[index].claimants {
+                    for &index in &self.devices[index].sharers {
                         if connections.conns[index].credits.has_surplus() {
                             connections.deadlines.set(Timer::Conn(index), now);
                         }

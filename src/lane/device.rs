@@ -9,8 +9,8 @@ use slotmap::SlotMap;
 
 use super::conn::{Conn, ConnIndex, Use};
 use super::counters::DeviceCounters;
-use super::demand::Demand;
 use super::message::{DeviceKey, Event, Failure, NewDevice};
+use super::peak_use::PeakUse;
 use crate::fabric::{Chunk, DeviceQueues};
 use crate::link::wire::MIN_WINDOW;
 
@@ -35,7 +35,7 @@ const MODERATION: (u16, u16) = (16, 8);
 
 /// The most receives that a pool grows to, for `conns` busy connections and `idle` others, with the
 /// settings of these names.
-pub fn most_receives(conns: usize, idle: usize, receive_buffers: usize, window: usize) -> usize {
+pub fn max_receives(conns: usize, idle: usize, receive_buffers: usize, window: usize) -> usize {
     let for_windows = (receive_buffers + SMALLEST_CHUNK)
         .min(conns * (window - MIN_WINDOW as usize) + LARGEST_CHUNK);
     (conns + idle) * PER_CONNECTION + SPARE + for_windows
@@ -45,14 +45,14 @@ pub(super) struct LaneDevice {
     pub key: DeviceKey,
     pub queues: Box<DeviceQueues>,
     pub counters: Arc<DeviceCounters>,
-    /// Its connections until they are reclaimed, by the index of their pair in `queues`.
+    /// The device's connections until they are reclaimed, by the index of their pair in `queues`.
     pub conns: Slab<ConnIndex>,
-    /// Those that want more than their first receives, and so divide the allowance among them.
-    pub claimants: Vec<ConnIndex>,
-    /// When it may next ask for memory. None while a request is unanswered.
+    /// The connections that want more than their first receives, and so share the allowance.
+    pub sharers: Vec<ConnIndex>,
+    /// When the pool may next ask for memory. None while a request is unanswered.
     may_grow_from: Option<Instant>,
-    /// The demand on the pool in the present period.
-    pub demand: Demand,
+    /// The greatest use of the pool in the present period.
+    pub peak_use: PeakUse,
     /// The receives that the last period called for.
     pub keep: usize,
     /// Whether the completion queue has failed.
@@ -82,9 +82,9 @@ impl LaneDevice {
             queues: new.queues,
             counters: new.counters,
             conns: Slab::new(),
-            claimants: Vec::new(),
+            sharers: Vec::new(),
             may_grow_from: Some(now),
-            demand: Demand::new(now),
+            peak_use: PeakUse::new(now),
             keep: 0,
             dead: false,
             armed: false,
@@ -106,9 +106,9 @@ impl LaneDevice {
         self.conns.len() * PER_CONNECTION + self.allowance()
     }
 
-    pub fn note_demand(&mut self) {
+    pub fn note_use(&mut self) {
         let pool = &self.queues.pool;
-        self.demand.note(self.conns.len(), pool.total() - pool.available());
+        self.peak_use.note(self.conns.len(), pool.total() - pool.available());
     }
 
     /// Posts a new connection's receives. Returns false if the pool has to grow first.
@@ -145,21 +145,23 @@ impl LaneDevice {
             let chain = self.queues.pool.take().expect("the pool has enough");
             self.queues.stage_receive(conn.pair, chain);
             conn.credits.receive_posted();
-            self.note_demand();
+            self.note_use();
         }
         Ok(())
     }
 
-    /// Gives each claimant an equal part of the allowance, and forgets those that want none.
+    /// Gives each sharer an equal part of the allowance, and forgets those that want none.
     pub fn divide_allowance(&mut self, conns: &mut SlotMap<ConnIndex, Conn>) {
-        self.claimants.retain(|&index| {
+        self.sharers.retain(|&index| {
             let Some(conn) = conns.get_mut(index) else { return false };
-            conn.is_claimant = conn.usage == Use::Packets && conn.credits.wants_a_share();
+            conn.shares_allowance = conn.usage == Use::Packets && conn.credits.wants_a_share();
             conn.credits.set_fair_share(usize::MAX);
-            conn.is_claimant
+            conn.shares_allowance
         });
-        let part = self.allowance().div_ceil(self.claimants.len().max(1));
-        self.claimants.iter().for_each(|&index| conns[index].credits.set_fair_share(part));
+        let part = self.allowance().div_ceil(self.sharers.len().max(1));
+        for &index in &self.sharers {
+            conns[index].credits.set_fair_share(part);
+        }
     }
 
     /// The request to send for more memory, unless one is unanswered or was just refused. A new
@@ -176,7 +178,7 @@ impl LaneDevice {
         Some(Event::PoolLow { lane, device: self.key, receives })
     }
 
-    /// The same for a chunk of a given size.
+    /// The request for a chunk of a given size, unless one is unanswered or was just refused.
     pub fn ask_for(&mut self, receives: usize, lane: usize, now: Instant) -> Option<Event> {
         self.may_grow_from.take_if(|from| now >= *from)?;
         Some(Event::PoolLow { lane, device: self.key, receives: receives.max(SMALLEST_CHUNK) })

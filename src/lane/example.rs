@@ -7,7 +7,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use crate::packet;
 
-/// It has one writer, which never waits. A reader that meets a write tries again.
+/// An example has one writer, which never waits. A reader that meets a write tries again.
 #[derive(Debug, Default)]
 pub struct Example {
     /// Nanoseconds since 1970. Zero before the first write, and during each.
@@ -26,11 +26,13 @@ impl Example {
         let now = UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
         self.when.store(0, Relaxed);
         fence(Release);
-        self.addresses.iter().zip(words).for_each(|(cell, word)| cell.store(word, Relaxed));
+        for (cell, word) in self.addresses.iter().zip(words) {
+            cell.store(word, Relaxed);
+        }
         self.when.store(now.try_into().unwrap_or(u64::MAX), Release);
     }
 
-    /// When it was dropped, and its source and destination.
+    /// When the packet was dropped, and its source and destination.
     pub fn get(&self) -> Option<(SystemTime, [IpAddr; 2])> {
         (0..64).find_map(|_| {
             let when = self.when.load(Acquire);

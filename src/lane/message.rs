@@ -47,7 +47,7 @@ pub struct DeviceKey(pub Via, pub DeviceId, pub usize);
 
 pub enum Command {
     /// Wakes the lane, whose next turn reads what the others have learnt.
-    ReadSightings,
+    ReadMacUpdates,
     /// Comes before any route or connection of the peer.
     AddPeer(PeerId, Arc<PeerCounters>),
     /// Comes after the peer's routes have been removed and its connections detached.
@@ -73,9 +73,9 @@ pub enum Command {
     Handled(ConnKey),
     /// Offer the peer this memory for its large messages.
     OfferRing(ConnKey, WritableChunk),
-    /// Its port is down, so do not wait for its silence to tell.
+    /// The connection's port is down, so do not wait for silence to tell.
     Stall(ConnKey),
-    /// Queue no more packets on it. Later messages of [`Command::Send`] follow the last one.
+    /// Queue no more packets on the connection. Later messages of [`Command::Send`] follow the last one.
     Part(ConnKey),
     Detach(ConnKey),
     /// There is no proof if the queue pair could not be destroyed.
@@ -102,7 +102,7 @@ pub struct NewConn {
 /// Destroying a verbs object is slow, so each comes back in an event for the control thread to do it.
 pub enum Event {
     /// Wakes the control thread, whose next turn reads what the lanes have learnt.
-    Sightings,
+    MacUpdates,
     /// A packet waits for this peer. It is repeated only after that wait or a connection has ended.
     Wanted(PeerId),
     Attached(ConnKey),

@@ -8,11 +8,10 @@ mod conn;
 mod connections;
 pub mod counters;
 mod deadlines;
-mod demand;
 mod device;
 mod example;
-pub mod learner;
 pub mod message;
+mod peak_use;
 mod peer;
 mod plane;
 mod ring;
@@ -20,6 +19,7 @@ mod rx;
 mod shrink;
 mod spin;
 mod steer;
+pub mod switch;
 pub mod thread;
 mod tx;
 
@@ -32,11 +32,11 @@ use slab::Slab;
 use self::connections::Connections;
 use self::counters::LaneCounters;
 use self::device::LaneDevice;
-pub use self::device::most_receives;
-use self::learner::{Exchange, Learner};
+pub use self::device::max_receives;
 use self::message::{Command, Event, Failure};
 pub use self::plane::Plane;
 use self::rx::Copies;
+use self::switch::{Exchange, Switch};
 use self::tx::{Reader, RouterState, TxQueues};
 use crate::buffer::{Region, RxPool};
 use crate::config::Tuning;
@@ -66,14 +66,14 @@ pub struct Lane<T> {
     reader: Reader,
     router: RouterState,
     /// Used only in Ethernet mode.
-    learner: Box<Learner>,
+    switch: Box<Switch>,
     tx: TxQueues,
     copies: Box<Copies>,
-    /// Where a sealed message is gathered and opened. It takes no memory until then.
-    opened: Vec<u8>,
+    /// Where an encrypted message is gathered and decrypted. The room takes no memory until then.
+    decrypted: Vec<u8>,
     connections: Connections,
     devices: Slab<LaneDevice>,
-    /// That of the first device which had one.
+    /// The NUMA node of the first device that reports one.
     numa_node: Option<usize>,
     /// Whether the last turn stopped at its bound on commands or reads, with more waiting.
     cut_short: bool,
@@ -91,7 +91,7 @@ impl<T: Tun> Lane<T> {
     ) -> io::Result<(Self, Handle)> {
         let commands = Mailbox::new()?;
         let counters = Arc::new(LaneCounters::new(plane));
-        let (learner, exchange) = Learner::new(plane, events.clone(), now);
+        let (switch, exchange) = Switch::new(plane, events.clone(), now);
         let mut tx = TxQueues::new(tuning.send_buffers, tuning.packing, plane, counters.clone())?;
         let tx_region = tx.pool().region().clone();
         let handle =
@@ -105,10 +105,10 @@ impl<T: Tun> Lane<T> {
             tun,
             reader: Reader::new(tx.pool_mut()),
             router: RouterState::new(tx.pool_mut(), now),
-            learner,
+            switch,
             tx,
             copies: Box::new(Copies::EMPTY),
-            opened: vec![0; MAX_SEALED],
+            decrypted: vec![0; MAX_SEALED],
             connections: Connections::new(events, now),
             devices: Slab::new(),
             numa_node: None,
@@ -128,7 +128,7 @@ impl<T: Tun> Lane<T> {
         self.cut_short = false;
         let had_commands = self.run_commands(now);
         if self.plane == Plane::Ethernet {
-            self.learner.maintain(now);
+            self.switch.maintain(now);
         }
         // Completions come before timers. If this thread was paused, they show that the peers were
         // not silent meanwhile.
@@ -211,6 +211,8 @@ impl<T: Tun> Lane<T> {
         // The reader and the router each keep one buffer, which is empty between turns.
         self.counters.send_buffers_free.set(self.tx.pool().available() + 2);
         self.counters.turns.add(1);
-        self.devices.iter().for_each(|(_, device)| device.publish());
+        for (_, device) in &self.devices {
+            device.publish();
+        }
     }
 }

@@ -16,7 +16,7 @@ use crate::packet::Offloads;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Active {
     pub index: ConnIndex,
-    /// Its number among the peer's.
+    /// The connection's number among the peer's.
     pub number: usize,
 }
 
@@ -32,15 +32,15 @@ pub(super) enum Demand {
 
 pub(super) struct Peer {
     pub counters: Arc<PeerCounters>,
-    /// Its connections that are up, oldest first.
+    /// The peer's connections that are up, oldest first.
     pub conns: Vec<ConnIndex>,
-    /// Those that carry traffic: the ones not stalled, or else all.
+    /// The connections that carry traffic: the ones not stalled, or else all.
     pub active: ArrayVec<Active, MAX_CONNECTIONS>,
-    /// While some of them are held back, the time at which they start at the latest.
+    /// While some connections are held back, the time at which they start at the latest.
     pub held_until: Option<Instant>,
     pub mtu: u16,
     pub offloads: Offloads,
-    /// Until this time, frames wait for it to connect. Later ones are dropped.
+    /// Until this time, frames wait for the peer to connect. Later ones are dropped.
     pub wait_until: Instant,
     pub demand: Demand,
 }

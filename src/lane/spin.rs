@@ -11,7 +11,7 @@ use crate::config::BusyPoll;
 /// About what sleeping and being woken costs.
 const SPIN: Duration = Duration::from_micros(50);
 /// The most idle periods to sleep through before spinning is tried again.
-const MOST_SKIPS: u32 = 256;
+const MAX_SKIPS: u32 = 256;
 
 #[derive(Debug)]
 pub(super) struct Spin {
@@ -50,7 +50,7 @@ impl Spin {
 
     pub fn found_nothing(&mut self) {
         self.skips = self.penalty;
-        self.penalty = (self.penalty * 4 + 1).min(MOST_SKIPS);
+        self.penalty = (self.penalty * 4 + 1).min(MAX_SKIPS);
     }
 }
 
@@ -76,7 +76,7 @@ mod tests {
     fn adaptive_spinning_stops_when_it_does_not_pay_and_returns_when_it_does() {
         let mut spin = Spin::new(BusyPoll::Adaptive);
         assert!(spins(&mut spin, false) < 50);
-        assert!(spins(&mut spin, true) >= 10_000 - MOST_SKIPS as usize);
+        assert!(spins(&mut spin, true) >= 10_000 - MAX_SKIPS as usize);
     }
 
     #[test]

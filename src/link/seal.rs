@@ -11,7 +11,7 @@ use super::wire::HEADER_LEN;
 use crate::config::Key;
 
 pub const TAG_LEN: usize = aead::MAX_TAG_LEN;
-/// The messages that one key seals: 1 GiB at most. TLS lets an AES-GCM key seal 360 times that.
+/// The messages that one key encrypts: 1 GiB at most. TLS lets an AES-GCM key encrypt 360 times that.
 pub const MESSAGES_PER_KEY: u64 = 1 << 14;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -108,18 +108,18 @@ impl Seal {
 
     /// Encrypts the body of the next message to send, and returns the tag that has to follow it.
     #[inline]
-    pub fn close(&mut self, header: &[u8], body: &mut [u8]) -> [u8; TAG_LEN] {
+    pub fn encrypt(&mut self, header: &[u8], body: &mut [u8]) -> [u8; TAG_LEN] {
         let (key, nonce) = self.sending.advance();
         let tag = key.seal_in_place_separate_tag(nonce, Aad::from(header), body);
         let tag = tag.expect("a message is far shorter than the cipher's limit");
         tag.as_ref().try_into().expect("both ciphers have such tags")
     }
 
-    /// The same for a message of `len` bytes at the start of `buffer`. Returns its new length.
+    /// Encrypts the message of `len` bytes at the start of `buffer`. Returns its length with the tag.
     #[inline]
-    pub fn close_in_place(&mut self, buffer: &mut [u8], len: usize) -> usize {
+    pub fn encrypt_in_place(&mut self, buffer: &mut [u8], len: usize) -> usize {
         let (header, body) = buffer[..len].split_at_mut(HEADER_LEN);
-        let tag = self.close(header, body);
+        let tag = self.encrypt(header, body);
         buffer[len..][..TAG_LEN].copy_from_slice(&tag);
         len + TAG_LEN
     }
@@ -127,7 +127,7 @@ impl Seal {
     /// Checks and decrypts the next message that was received, and returns it without its tag. After
     /// an error the connection has to end.
     #[inline]
-    pub fn open<'a>(&mut self, message: &'a mut [u8]) -> Result<&'a [u8], Violation> {
+    pub fn decrypt<'a>(&mut self, message: &'a mut [u8]) -> Result<&'a [u8], Violation> {
         let (key, nonce) = self.receiving.advance();
         let (header, rest) = message.split_at_mut_checked(HEADER_LEN).ok_or(Violation::BadSeal)?;
         let body =
@@ -161,9 +161,9 @@ mod tests {
         [Seal::new(&keys(1, 2)), Seal::new(&keys(2, 1))]
     }
 
-    fn sealed(seal: &mut Seal) -> Vec<u8> {
+    fn encrypted(seal: &mut Seal) -> Vec<u8> {
         let mut message = [PLAIN, &[0; TAG_LEN]].concat();
-        assert_eq!(seal.close_in_place(&mut message, PLAIN.len()), message.len());
+        assert_eq!(seal.encrypt_in_place(&mut message, PLAIN.len()), message.len());
         message
     }
 
@@ -185,11 +185,11 @@ mod tests {
         for (cipher, expected) in CIPHERS.into_iter().zip(expected) {
             let ([mut sender, mut receiver], mut found) = (pair(cipher), Vec::new());
             for number in 0..=MESSAGES_PER_KEY {
-                let mut message = sealed(&mut sender);
+                let mut message = encrypted(&mut sender);
                 if [0, 1, MESSAGES_PER_KEY].contains(&number) {
                     found.push(String::from_iter(message.iter().map(|byte| format!("{byte:02x}"))));
                 }
-                assert_eq!(receiver.open(&mut message), Ok(PLAIN));
+                assert_eq!(receiver.decrypt(&mut message), Ok(PLAIN));
             }
             assert_eq!(found, expected);
             assert_eq!([sender.key_changes(), receiver.key_changes()], [1, 1]);
@@ -199,7 +199,7 @@ mod tests {
     #[test]
     fn every_flipped_bit_and_every_cut_is_noticed() {
         for cipher in CIPHERS {
-            let message = sealed(&mut pair(cipher)[0]);
+            let message = encrypted(&mut pair(cipher)[0]);
             let flipped = (0..8 * message.len()).map(|bit| {
                 let mut changed = message.clone();
                 changed[bit / 8] ^= 1 << (bit % 8);
@@ -207,7 +207,7 @@ mod tests {
             });
             for mut changed in flipped.chain((0..message.len()).map(|len| message[..len].to_vec()))
             {
-                assert_eq!(pair(cipher)[1].open(&mut changed), Err(Violation::BadSeal));
+                assert_eq!(pair(cipher)[1].decrypt(&mut changed), Err(Violation::BadSeal));
             }
         }
     }

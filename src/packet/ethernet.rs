@@ -20,25 +20,25 @@ const LOOPBACK: u16 = 0x9000;
 
 /// A MAC address within a VLAN.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Station {
+pub struct VlanMac {
     mac: u64,
     /// The outer and the inner VLAN id, or zero where there is no tag.
     pub vlans: [u16; 2],
 }
 
-impl Station {
+impl VlanMac {
     #[inline]
     pub fn new([a, b, c, d, e, f]: [u8; 6], vlans: [u16; 2]) -> Self {
         Self { mac: u64::from_be_bytes([0, 0, a, b, c, d, e, f]), vlans }
     }
 
-    /// Whether it is a broadcast or multicast address.
+    /// Whether the address is a broadcast or multicast one.
     #[inline]
     pub fn is_group(self) -> bool {
         self.mac >> 40 & 1 != 0
     }
 
-    /// Whether it is one of the groups that bridges use among themselves, as for spanning tree.
+    /// Whether the address is one of the groups that bridges use among themselves, as for spanning tree.
     #[inline]
     pub fn is_for_bridges(self) -> bool {
         self.mac & !0xf == 0x0180_c200_0000
@@ -49,7 +49,7 @@ impl Station {
     }
 }
 
-impl fmt::Display for Station {
+impl fmt::Display for VlanMac {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.vlans {
             [0, 0] => write!(f, "{}", self.mac()),
@@ -129,10 +129,10 @@ impl<'a> EthernetFrame<'a> {
         headers: &'a [u8],
         frame_len: usize,
         offloads: Offloads,
-    ) -> Result<([Station; 2], Handling), Malformed> {
+    ) -> Result<([VlanMac; 2], Handling), Malformed> {
         let frame = Self::parse_start(headers, frame_len)?;
-        let stations = [frame.source(), frame.destination()];
-        offloads.contains(frame.needs).then(|| (stations, frame.handling())).ok_or(Malformed)
+        let macs = [frame.source(), frame.destination()];
+        offloads.contains(frame.needs).then(|| (macs, frame.handling())).ok_or(Malformed)
     }
 
     #[inline]
@@ -159,13 +159,13 @@ impl<'a> EthernetFrame<'a> {
     }
 
     #[inline]
-    pub fn destination(&self) -> Station {
-        Station::new(self.link.bytes.as_chunks().0[0], self.link.vlans)
+    pub fn destination(&self) -> VlanMac {
+        VlanMac::new(self.link.bytes.as_chunks().0[0], self.link.vlans)
     }
 
     #[inline]
-    pub fn source(&self) -> Station {
-        Station::new(self.link.bytes.as_chunks().0[1], self.link.vlans)
+    pub fn source(&self) -> VlanMac {
+        VlanMac::new(self.link.bytes.as_chunks().0[1], self.link.vlans)
     }
 
     /// The shortest frame from this one's source to that same address, in the same VLANs.

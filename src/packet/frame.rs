@@ -113,7 +113,7 @@ pub fn addresses(start: &[u8]) -> Option<[IpAddr; 2]> {
 }
 
 /// Whether a host may take a frame that has passed [`check_received`] for a router advertisement.
-/// It takes only one from a link-local address with a hop limit of 255 (RFC 4861), and unfragmented
+/// A host takes only one from a link-local address with a hop limit of 255 (RFC 4861), and unfragmented
 /// (RFC 6980). Other extension headers could hide one, and so count too.
 #[inline]
 pub fn may_advertise_a_router(headers: &[u8]) -> bool {

@@ -24,7 +24,7 @@ const HOP_LIMIT: u8 = 64;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Error {
     Unreachable,
-    /// It exceeds this MTU.
+    /// The packet exceeds this MTU.
     TooBig(u16),
 }
 

@@ -134,7 +134,7 @@ pub(super) fn finish_v4(header: &mut [u8], len: u16) {
 }
 
 /// The transport checksum of `bytes`, whose checksum field holds the sum of the pseudo-header.
-/// It is never zero, which UDP takes for no checksum.
+/// The checksum is never zero, which UDP takes for no checksum.
 pub(super) fn transport_checksum(bytes: &[u8]) -> u16 {
     u16::from_be(Sum16BitWords::new().add_slice(bytes).to_ones_complement_with_no_zero())
 }

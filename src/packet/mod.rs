@@ -19,7 +19,7 @@ mod segments;
 mod tunnel;
 
 pub use ecn::{is_ecn_capable, mark_congestion};
-pub use ethernet::{EthernetFrame, Station, link_len_before_ip};
+pub use ethernet::{EthernetFrame, VlanMac, link_len_before_ip};
 pub use fit::{Fit, Pieces};
 pub use frame::{Frame, HEADERS_LEN, Handling, addresses, check_received, may_advertise_a_router};
 pub use housekeeping::is_housekeeping;

@@ -102,7 +102,7 @@ impl Header {
         Ok(segmentation | tunnel | Offloads::CHECKSUM)
     }
 
-    /// The same for a frame that is not segmented, and whose `len` bytes need not be IP.
+    /// The offloads needed by a frame that is not segmented, and whose `len` bytes need not be IP.
     #[inline]
     pub fn needs_unsegmented(&self, len: usize) -> Result<Offloads, Malformed> {
         match self.checksum() {

@@ -4,16 +4,16 @@
 //! to date by the same [`Change`]s. Those come from the config, from the [`Mirror`] of the kernel's
 //! routes, and from what peers announce.
 //!
-//! In Ethernet mode [`Stations`] takes the place of `Forwarding`, and is kept up to date by [`Sighting`]s.
+//! In Ethernet mode [`MacTable`] takes the place of `Forwarding`, and is kept up to date by [`MacUpdate`]s.
 
 mod directory;
 mod floating;
 mod forwarding;
 mod groups;
+mod mac_table;
 mod mirror;
 mod next_hops;
 mod source_policy;
-mod stations;
 mod table;
 
 use std::net::{IpAddr, Ipv6Addr};
@@ -24,10 +24,10 @@ pub use floating::{Floating, FloatingClaim};
 pub use forwarding::{Forwarding, Target};
 pub use groups::is_control_group;
 use ipnet::IpNet;
+pub use mac_table::{AGE_LIMIT, MAX_MACS, MacTable, MacUpdate, Side};
 pub use mirror::{KernelRoute, Mirror, Object, Place};
 pub use next_hops::{Gateway, NextHop};
 pub use source_policy::SourcePolicy;
-pub use stations::{AGE_LIMIT, MAX_STATIONS, Side, Sighting, Stations};
 
 slotmap::new_key_type! {
     /// A peer. It carries a generation, so the id of a removed peer never names a later one.

@@ -5,7 +5,7 @@ use std::time::Duration;
 use rctun::config::{Bulk, Encrypt};
 use rctun::daemon::status::PeerState;
 use rctun::packet::OFFLOAD_LEN;
-use rctun::routing::{AGE_LIMIT, MAX_STATIONS};
+use rctun::routing::{AGE_LIMIT, MAX_MACS};
 
 use crate::support::cluster::{Cluster, Plan, SECOND};
 use crate::support::host::{self, Host, ethernet, roomy};
@@ -209,13 +209,13 @@ fn a_flood_of_new_addresses_is_bounded_and_costs_the_other_peers_nothing() {
     let mut cluster = Plan::TRIO.up(two_lanes);
     cluster.reached(0, mac(0), ALL);
     cluster.reached(2, mac(2), ALL);
-    for first in (100..).step_by(100).take(2 * MAX_STATIONS / 100) {
+    for first in (100..).step_by(100).take(2 * MAX_MACS / 100) {
         let frames = (first..first + 100).map(|n| frame(mac(n), mac(0), &[], 46));
         cluster.tun(1, 0).waiting.extend(frames);
         cluster.run(Duration::from_millis(50));
         assert_eq!(cluster.delivered(0).len(), 100);
     }
-    assert_eq!(cluster.peer(0, 1).learnt_count, MAX_STATIONS as u64);
+    assert_eq!(cluster.peer(0, 1).learnt_count, MAX_MACS as u64);
     assert!(cluster.warns_of(0, "peer host0001 has 4096 MAC addresses"));
     cluster.reached(2, mac(3), ALL);
     for (to, hosts) in [(2, &[2][..]), (3, &[2]), (100, &[1]), (8000, &[1, 2])] {

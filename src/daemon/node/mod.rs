@@ -24,7 +24,7 @@ use std::time::Instant;
 use self::connector::{Connector, Context};
 use self::devices::Devices;
 pub use self::devices::Fabrics;
-use self::learnt::Learnt;
+use self::learnt::MacMonitor;
 use self::listen::Listeners;
 use self::members::Members;
 pub use self::members::{ClusterRoutes, MemberRoutes, is_same_prefix};
@@ -76,7 +76,7 @@ pub struct Node {
     connector: Connector,
     devices: Devices,
     /// Only in Ethernet mode.
-    learnt: Option<Learnt>,
+    learnt: Option<MacMonitor>,
 }
 
 impl Node {
@@ -88,7 +88,7 @@ impl Node {
         let mut node = Self {
             config: Config { peers: Vec::new(), ..config.clone() },
             started: now,
-            learnt: config.interface.is_ethernet().then(|| Learnt::new(&lanes, now)),
+            learnt: config.interface.is_ethernet().then(|| MacMonitor::new(&lanes, now)),
             events,
             listeners: Listeners::default(),
             peers: PeerTable::new(lanes.clone()),
@@ -193,7 +193,7 @@ impl Node {
     fn lane_event(&mut self, event: Event, now: Instant) {
         let (connector, cx) = &mut self.connector(now);
         match event {
-            Event::Sightings => {}
+            Event::MacUpdates => {}
             Event::Wanted(id) => connector.wanted(cx, id),
             Event::Attached(key) => connector.receives_posted(cx, key),
             Event::Heard(key) => connector.advance(cx, key, Input::Heard),

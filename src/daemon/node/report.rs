@@ -41,7 +41,7 @@ impl Node {
 
     pub(super) fn report(
         &self,
-        mut learnt: HashMap<PeerId, Vec<status::Learnt>>,
+        mut learnt: HashMap<PeerId, Vec<status::MacEntry>>,
         now: Instant,
     ) -> Status {
         let interface = &self.config.interface;

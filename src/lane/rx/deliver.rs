@@ -10,9 +10,9 @@ use crate::buffer::{Cursor, Span, Spans};
 use crate::host::{BATCH, Tun};
 use crate::lane::conn::Conn;
 use crate::lane::counters::{LaneCounters, Load, PeerCounters, Reason};
-use crate::lane::learner::Learner;
 use crate::lane::plane::Plane;
 use crate::lane::ring::{self, RemoteRing};
+use crate::lane::switch::Switch;
 use crate::link::Violation;
 use crate::link::handshake::Features;
 use crate::link::wire::{self, Header, Kind, MAX_CONTROL_BODY, MAX_MESSAGE};
@@ -39,7 +39,7 @@ pub(super) struct Delivery<'a, T> {
     pub copies: &'a mut Copies,
     pub sources: SourcePolicy<'a>,
     /// In Ethernet mode, what takes the place of `sources`.
-    pub learner: &'a mut Learner,
+    pub switch: &'a mut Switch,
     pub plane: Plane,
     pub now: Instant,
     pub counters: &'a LaneCounters,
@@ -50,7 +50,7 @@ pub(super) struct Delivery<'a, T> {
 impl<T: Tun> Delivery<'_, T> {
     /// [`Self::message`] on an encrypted connection. The cipher takes no scatter list, so the
     /// message is gathered in `room`.
-    pub fn sealed_message(
+    pub fn encrypted_message(
         &mut self,
         conn: &mut Conn,
         mut message: Cursor,
@@ -58,7 +58,7 @@ impl<T: Tun> Delivery<'_, T> {
     ) -> Result<Option<(Kind, Vec<u8>)>, Violation> {
         let copy = &mut room[..message.remaining()];
         let seal = conn.seal.as_mut().filter(|_| message.read(copy));
-        match seal.ok_or(Violation::BadSeal).and_then(|seal| seal.open(copy)) {
+        match seal.ok_or(Violation::BadSeal).and_then(|seal| seal.decrypt(copy)) {
             Ok(plain) => self.message(conn, plain.into(), None),
             Err(violation) => {
                 self.counters.dropped(Some(&conn.peer_counters), Reason::BadSeal, 1);
@@ -120,7 +120,7 @@ impl<T: Tun> Delivery<'_, T> {
             let mut last = None;
             for copy in &mut self.copies.headers {
                 more = wire::frame_len(&mut message).map(|len| {
-                    match from.take_frame(&mut message, len, copy, self.learner, &mut is_activity) {
+                    match from.take_frame(&mut message, len, copy, self.switch, &mut is_activity) {
                         Some((spans, _)) if self.pool_is_empty => {
                             from.drop_spans(Reason::NoBuffer, &spans)
                         }
@@ -195,7 +195,7 @@ fn for_control(kind: Kind, mut message: Cursor) -> Result<(Kind, Vec<u8>), Viola
 /// long the headers that each repeats, and must not keep the lane from its other peers.
 const CUTTING_BUDGET: usize = 1 << 20;
 /// What even the shortest piece costs, for its system call.
-const LEAST_PIECE_COST: usize = 512;
+const MIN_PIECE_COST: usize = 512;
 
 /// Room for a frame that the TUN is not given whole, and for one of its pieces.
 struct Cutter {
@@ -228,7 +228,7 @@ impl Cutter {
         let frame = plane.parse(&self.frame[..len]).map_err(|_| Reason::Malformed)?;
         let mut pieces = frame.received_pieces().map_err(|_| Reason::Malformed)?;
         while let Some(len) = pieces.next(&mut self.piece) {
-            let left = self.budget.checked_sub(len.max(LEAST_PIECE_COST));
+            let left = self.budget.checked_sub(len.max(MIN_PIECE_COST));
             self.budget = left.ok_or(Reason::Malformed)?;
             ask_for_pages(&mut self.piece, len);
             tun.write(&[self.piece[..len].into()]).map_err(|_| Reason::TunRefused)?;
@@ -257,13 +257,13 @@ impl Sender<'_> {
 
     fn check_ethernet(
         &self,
-        learner: &mut Learner,
+        switch: &mut Switch,
         headers: &[u8],
         len: usize,
     ) -> Result<Handling, Reason> {
-        let (stations, handling) = EthernetFrame::check_received(headers, len, self.offloads)
+        let (macs, handling) = EthernetFrame::check_received(headers, len, self.offloads)
             .map_err(|_| Reason::Malformed)?;
-        learner.admit(self.sources.sender, stations, self.now).map(|()| handling)
+        switch.admit(self.sources.sender, macs, self.now).map(|()| handling)
     }
 
     /// Takes a frame of `len` bytes, which `message` holds, and checks it. The spans start with
@@ -274,7 +274,7 @@ impl Sender<'_> {
         message: &mut Cursor<'m>,
         len: usize,
         copy: &'a mut [u8; HEADERS_LEN],
-        learner: &mut Learner,
+        switch: &mut Switch,
         is_activity: &mut bool,
     ) -> Option<(Spans<'a>, Handling)> {
         let copy = &mut copy[..len.min(HEADERS_LEN)];
@@ -297,7 +297,7 @@ impl Sender<'_> {
                 Ok(_) => Reason::ForeignSource,
                 Err(_) => Reason::Malformed,
             },
-            Plane::Ethernet => match self.check_ethernet(learner, copy, len) {
+            Plane::Ethernet => match self.check_ethernet(switch, copy, len) {
                 Ok(handling) => return Some((spans, handling)),
                 Err(reason) => reason,
             },

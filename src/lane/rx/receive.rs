@@ -93,7 +93,7 @@ impl<T: Tun> Lane<T> {
             copies: &mut self.copies,
             sources: SourcePolicy { forwarding: &self.router.forwarding, sender: conn.peer },
             plane: self.plane,
-            learner: &mut self.learner,
+            switch: &mut self.switch,
             now,
             counters: &self.counters,
             pool_is_empty,
@@ -101,7 +101,7 @@ impl<T: Tun> Lane<T> {
         let message = pool.read(&filled, byte_len);
         let outcome = match conn.seal {
             None => delivery.message(conn, message, immediate),
-            Some(_) => delivery.sealed_message(conn, message, &mut self.opened),
+            Some(_) => delivery.encrypted_message(conn, message, &mut self.decrypted),
         };
 
         // Only now, with the message delivered, does its receive become a credit again.
@@ -110,7 +110,9 @@ impl<T: Tun> Lane<T> {
             None if keep => (Some(filled), None),
             None => (None, Some(filled)),
         };
-        spent.into_iter().for_each(|chain| pool.release(chain));
+        if let Some(chain) = spent {
+            pool.release(chain);
+        }
         if let Some(chain) = repost {
             device.queues.stage_receive(conn.pair, chain);
             conn.credits.receive_posted();
@@ -124,7 +126,9 @@ impl<T: Tun> Lane<T> {
         if self.connections.heard(index, &mut self.tx, now) {
             self.start_sending(index, now);
         }
-        for_control.into_iter().for_each(|event| self.connections.events.send(event));
+        if let Some(event) = for_control {
+            self.connections.events.send(event);
+        }
         Ok(receipts)
     }
 
@@ -139,12 +143,12 @@ impl<T: Tun> Lane<T> {
             }
             let device = &mut self.devices[conn.device];
             let shortage = device.widen(conn).err();
-            let claims = conn.credits.wants_a_share();
-            if claims != conn.is_claimant || shortage == Some(Shortage::Allowance) {
+            let wants_share = conn.credits.wants_a_share();
+            if wants_share != conn.shares_allowance || shortage == Some(Shortage::Allowance) {
                 connections.deadlines.set_soon(Timer::Device(conn.device), now);
             }
-            if claims && !std::mem::replace(&mut conn.is_claimant, true) {
-                device.claimants.push(index);
+            if wants_share && !std::mem::replace(&mut conn.shares_allowance, true) {
+                device.sharers.push(index);
             }
             if let Err(error) = device.queues.post_receives(conn.pair) {
                 connections.fail(index, Failure::Call("post a receive", error), &mut self.tx, now);

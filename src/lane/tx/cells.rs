@@ -20,7 +20,7 @@ pub struct Stored {
 }
 
 impl Cells {
-    /// It allocates again only if more than `capacity` cells are in use.
+    /// The store allocates again only if more than `capacity` cells are in use.
     pub fn with_capacity(capacity: usize) -> Self {
         Self {
             bytes: Vec::with_capacity(capacity),

@@ -20,7 +20,7 @@ const DROP: Times =
 
 /// A flow with fewer packets than this behind the one that leaves has no queue to give up. With
 /// the largest MTU, two packets are TCP's smallest window.
-const LEAST_BACKLOG: usize = 2;
+const MIN_BACKLOG: usize = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
@@ -45,7 +45,7 @@ impl Codel {
         round_trip: Duration,
         now: Instant,
     ) -> Verdict {
-        let delay = if behind < LEAST_BACKLOG { Duration::ZERO } else { delay };
+        let delay = if behind < MIN_BACKLOG { Duration::ZERO } else { delay };
         let mark = self.marks.is_due(delay, MARK.over(round_trip), now);
         if self.drops.is_due(delay, DROP.over(round_trip), now) {
             Verdict::MarkOrDrop

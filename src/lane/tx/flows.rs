@@ -39,11 +39,11 @@ impl FlowKey {
 
 pub struct Flow {
     pub key: FlowKey,
-    /// Its oldest and its newest packet, which are linked.
+    /// The flow's oldest and newest packet, which are linked.
     pub ends: Option<(usize, usize)>,
     pub usage: Usage,
     pub codel: Codel,
-    /// The bytes that it may still send in this round. Negative after a large packet.
+    /// The bytes that the flow may still send in this round. Negative after a large packet.
     deficit: isize,
     is_listed_sparse: bool,
 }
@@ -61,12 +61,12 @@ pub struct Flows {
     by_key: FxHashMap<FlowKey, usize>,
     /// Every flow, in the order of their turns.
     round: VecDeque<usize>,
-    /// Those of them that go first.
+    /// The flows that go first.
     sparse: VecDeque<usize>,
 }
 
 impl Flows {
-    /// It allocates again only when more flows have packets at once than ever before.
+    /// Memory is allocated again only when more flows have packets at once than ever before.
     pub fn new() -> Self {
         const USUAL: usize = 8;
         Self {

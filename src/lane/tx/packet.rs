@@ -30,7 +30,7 @@ pub struct Packet {
     pub len: usize,
     pub load: Load,
     pub queued: Instant,
-    /// The next of its flow, unless it is the newest.
+    /// The next packet of the flow, unless this one is the newest.
     pub next: usize,
 }
 

@@ -1,6 +1,6 @@
 //! Frames that wait while their peer is being connected.
 //!
-//! They are copied, so that small frames for a thousand peers do not take a transmit buffer each.
+//! The frames are copied, so that small frames for a thousand peers do not take a transmit buffer each.
 //! A peer's room is allocated when its first frame waits, and freed when it connects.
 
 use rustc_hash::FxHashMap;
@@ -8,8 +8,8 @@ use rustc_hash::FxHashMap;
 use crate::routing::PeerId;
 
 /// The bytes that may wait for one peer, and for all of them.
-const MOST_FOR_ONE: usize = 512 << 10;
-const MOST_FOR_ALL: usize = 8 << 20;
+const MAX_BYTES_PER_PEER: usize = 512 << 10;
+const MAX_BYTES: usize = 8 << 20;
 const LENGTH_LEN: usize = size_of::<usize>();
 
 /// One peer's frames, oldest first, each behind its length.
@@ -39,7 +39,7 @@ impl Parked {
     pub fn push(&mut self, peer: PeerId, frame: &[u8]) -> bool {
         let (Frames(bytes), size) =
             (self.by_peer.entry(peer).or_default(), LENGTH_LEN + frame.len());
-        let has_room = bytes.len() + size <= MOST_FOR_ONE && self.bytes + size <= MOST_FOR_ALL;
+        let has_room = bytes.len() + size <= MAX_BYTES_PER_PEER && self.bytes + size <= MAX_BYTES;
         if has_room {
             bytes.extend(frame.len().to_ne_bytes());
             bytes.extend(frame);

@@ -35,7 +35,7 @@ pub struct Message {
     pub buffer: TxBuffer,
     pub len: usize,
     pub load: Load,
-    /// Whether it is a broadcast, whose buffer other connections send too.
+    /// Whether the message is a broadcast, whose buffer other connections send too.
     pub shared: bool,
 }
 
@@ -44,9 +44,9 @@ pub struct Message {
 pub struct Request {
     pub sparse_only: bool,
     pub may_be_shared: bool,
-    /// Whether it needs a broadcast in a buffer of its own, to seal it there.
+    /// Whether the connection needs a broadcast in a buffer of its own, to encrypt it there.
     pub copies_shared: bool,
-    /// Whether none of its sends is unfinished.
+    /// Whether none of the connection's sends is unfinished.
     pub idle: bool,
     pub round_trip: Duration,
 }
@@ -56,7 +56,7 @@ struct Queue {
     flows: Flows,
     usage: Usage,
     peer: Arc<PeerCounters>,
-    /// Its place in `backlogged`, while it has packets.
+    /// The connection's place in `backlogged`, while it has packets.
     place: usize,
     is_ready: bool,
     is_deferred: bool,
@@ -72,9 +72,9 @@ pub struct TxQueues {
     queues: SecondaryMap<ConnIndex, Queue>,
     /// The connections that have packets.
     backlogged: Vec<ConnIndex>,
-    /// Those that may be able to send one.
+    /// The connections that may be able to send.
     ready: VecDeque<ConnIndex>,
-    /// Those that lack something which any connection's completion may free.
+    /// The connections that lack something which any connection's completion may free.
     deferred: Vec<ConnIndex>,
     packing: bool,
     plane: Plane,

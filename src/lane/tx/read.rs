@@ -17,7 +17,7 @@ const READ_BUDGET: usize = 128;
 /// Just less than a full offloaded frame.
 const STRIDE: usize = 63 << 10;
 /// The most full frames read in one turn.
-const MOST_STRIDES: usize = 16;
+const MAX_STRIDES: usize = 16;
 /// The frames of a lone flow that are read ahead of its connection.
 const READ_AHEAD: usize = 2;
 /// A pause ends if that connection confirms nothing for this long.
@@ -56,7 +56,7 @@ impl<T: Tun> Lane<T> {
     /// few buffers go round and stay in the cache. One with a backlog loses nothing by waiting for a
     /// longer chain, which saves doorbells and completions.
     fn read_allowance(&self) -> usize {
-        STRIDE * (1 + self.tx.pool().posted()).min(MOST_STRIDES)
+        STRIDE * (1 + self.tx.pool().posted()).min(MAX_STRIDES)
     }
 
     /// Reads what the TUN has, up to a bound, and sends it. Returns whether it had anything.

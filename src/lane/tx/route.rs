@@ -15,11 +15,11 @@ use crate::lane::conn::{Conn, ConnIndex};
 use crate::lane::connections::Connections;
 use crate::lane::counters::{LaneCounters, Load, Reason};
 use crate::lane::deadlines::Timer;
-use crate::lane::learner::Learner;
 use crate::lane::message::Event;
 use crate::lane::peer::{Demand, Peer};
 use crate::lane::plane::{AnyFrame, Plane};
 use crate::lane::ring::PLACED_AT;
+use crate::lane::switch::Switch;
 use crate::link::wire::{self, FIRST_FRAME, HEADER_LEN, LENGTH_LEN};
 use crate::mailbox::Bell;
 use crate::packet::{Fit, Frame, OFFLOAD_LEN, Pieces, icmp, is_housekeeping};
@@ -76,7 +76,7 @@ impl RouterState {
 }
 
 impl<T: Tun> Lane<T> {
-    fn router(&mut self, now: Instant) -> (Router<'_, T>, &mut Connections, &mut Learner) {
+    fn router(&mut self, now: Instant) -> (Router<'_, T>, &mut Connections, &mut Switch) {
         let router = Router {
             plane: self.plane,
             forwarding: &self.router.forwarding,
@@ -90,7 +90,7 @@ impl<T: Tun> Lane<T> {
             counters: &self.counters,
             now,
         };
-        (router, &mut self.connections, &mut self.learner)
+        (router, &mut self.connections, &mut self.switch)
     }
 
     /// Has `bell` rung whenever the kernel sends a report of its multicast groups.
@@ -100,10 +100,10 @@ impl<T: Tun> Lane<T> {
 
     /// Queues the frame in `buffer`. If the buffer itself is kept, a free one takes its place.
     pub(super) fn route(&mut self, buffer: &mut TxBuffer, len: usize, now: Instant) {
-        let (mut router, connections, learner) = self.router(now);
+        let (mut router, connections, switch) = self.router(now);
         match router.plane {
             Plane::Ip => router.route(connections, buffer, len),
-            Plane::Ethernet => router.switch(learner, connections, buffer, len),
+            Plane::Ethernet => router.switch(switch, connections, buffer, len),
         }
     }
 

@@ -24,7 +24,7 @@ const LARGE: usize = 1400;
 /// Why a connection sends no more for now.
 #[derive(PartialEq, Eq)]
 enum Stop {
-    /// It has nothing to send, or waits for the peer.
+    /// The connection has nothing to send, or waits for the peer.
     Done,
     ChainFull,
     /// The send queue or the completion queue has no room.
@@ -134,7 +134,7 @@ impl Conn {
                 message.buffer.bytes_mut()[..HEADER_LEN].copy_from_slice(header.as_bytes());
             }
             if let Some(seal) = &mut self.seal {
-                message.len = seal.close_in_place(message.buffer.bytes_mut(), message.len);
+                message.len = seal.encrypt_in_place(message.buffer.bytes_mut(), message.len);
             }
             let (pool, pair) = (tx.pool_mut(), self.pair);
             if let Some(ring) = self.remote_ring.as_mut().filter(|ring| ring.takes(&message)) {
@@ -154,7 +154,7 @@ impl Conn {
         Stop::Done
     }
 
-    /// Sends at most one. Its completion has the connection serviced again.
+    /// Sends at most one message, whose completion has the connection serviced again.
     fn send_control_message(
         &mut self,
         queues: &mut DeviceQueues,
@@ -176,7 +176,7 @@ impl Conn {
         let header = self.next_header(kind, now);
         self.message_sent(now);
         let seal = self.seal.as_mut().filter(|_| kind != Kind::Confirm);
-        let tag = seal.map(|seal| seal.close(header.as_bytes(), &mut body));
+        let tag = seal.map(|seal| seal.encrypt(header.as_bytes(), &mut body));
         let parts = [header.as_bytes(), &body, tag.as_slice().as_flattened()];
         counters.posted(queues.send_control(self.pair, parts)?);
         Ok(Stop::Done)

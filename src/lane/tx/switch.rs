@@ -7,8 +7,8 @@ use crate::buffer::TxBuffer;
 use crate::host::Tun;
 use crate::lane::connections::Connections;
 use crate::lane::counters::Reason;
-use crate::lane::learner::Learner;
 use crate::lane::plane::MAX_ETHERNET_FRAME;
+use crate::lane::switch::Switch;
 use crate::link::wire::HEADER_LEN;
 use crate::packet::{EthernetFrame, OFFLOAD_LEN, Pieces};
 use crate::routing::PeerId;
@@ -16,7 +16,7 @@ use crate::routing::PeerId;
 impl<T: Tun> Router<'_, T> {
     pub(super) fn switch(
         &mut self,
-        learner: &mut Learner,
+        switch: &mut Switch,
         connections: &mut Connections,
         buffer: &mut TxBuffer,
         len: usize,
@@ -26,8 +26,8 @@ impl<T: Tun> Router<'_, T> {
             return self.counters.dropped_frame(None, Reason::Malformed, bytes);
         };
         let flow = FlowKey::new(frame.flow_hash());
-        let is_new_here = learner.learn_local(frame.source(), self.now);
-        let target = learner.peer_of(frame.destination(), self.now);
+        let is_new_here = switch.learn_local(frame.source(), self.now);
+        let target = switch.peer_of(frame.destination(), self.now);
         if let Some(id) = target.filter(|&id| connections.peers.contains_key(id)) {
             if is_new_here {
                 self.tell_peers(connections, Some(id), flow, &frame);
@@ -47,7 +47,7 @@ impl<T: Tun> Router<'_, T> {
                 return self.park(connections, id, bytes);
             }
         }
-        if !learner.may_flood(frame.source(), frame.destination(), self.now) {
+        if !switch.may_flood(frame.source(), frame.destination(), self.now) {
             if is_new_here {
                 self.tell_peers(connections, None, flow, &frame);
             }

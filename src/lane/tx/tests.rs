@@ -242,7 +242,7 @@ fn a_broadcast_is_marked_only_for_the_connection_where_it_waited() {
 fn the_largest_flow_of_the_largest_connection_pays_for_a_lack_of_memory() {
     for (len, room) in [(9000, 63), (100, CELLS)] {
         let mut rig = Rig::new(64, false);
-        // Its flows are each smaller than the other connection's, but together they are larger.
+        // One connection's flows are each smaller than the other's, but together they are larger.
         (0..20).for_each(|flow| rig.enqueue(0, flow, len, room / 20));
         rig.enqueue(1, 1, len, room / 3);
         rig.enqueue(0, 50, len, 1);

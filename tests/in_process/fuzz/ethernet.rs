@@ -42,8 +42,8 @@ pub fn check(data: &[u8]) -> bool {
         assert!(received(&bytes, Offloads::ALL).is_err());
         return false;
     };
-    let stations = [frame.source(), frame.destination()];
-    assert_eq!(received(&bytes, Offloads::ALL).unwrap().0, stations);
+    let macs = [frame.source(), frame.destination()];
+    assert_eq!(received(&bytes, Offloads::ALL).unwrap().0, macs);
     assert!(LongHeader::for_ethernet(&bytes).is_some());
     let learning = frame.learning_frame();
     assert_eq!(received(&learning, Offloads::NONE).unwrap().0, [frame.source(); 2]);
@@ -56,7 +56,7 @@ pub fn check(data: &[u8]) -> bool {
         Fit::Malformed => assert_ne!(bytes[1], 0, "a frame that is not segmented always fits"),
     }
     for piece in pieces {
-        assert_eq!(received(&piece, Offloads::NONE).unwrap().0, stations);
+        assert_eq!(received(&piece, Offloads::NONE).unwrap().0, macs);
     }
     true
 }

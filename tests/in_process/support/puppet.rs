@@ -38,7 +38,7 @@ pub fn data(frame: &[u8]) -> Vec<u8> {
 
 pub fn sealed(seal: &mut Seal, plain: &[u8]) -> Vec<u8> {
     let mut message = [plain, &[0; TAG_LEN]].concat();
-    seal.close_in_place(&mut message, plain.len());
+    seal.encrypt_in_place(&mut message, plain.len());
     message
 }
 

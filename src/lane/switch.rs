@@ -16,15 +16,15 @@ use super::counters::Reason;
 use super::message::{Command, Event};
 use super::{Handle, Plane};
 use crate::mailbox::Sender;
-use crate::packet::Station;
-use crate::routing::{MAX_STATIONS, PeerId, Side, Sighting, Stations};
+use crate::packet::VlanMac;
+use crate::routing::{MAX_MACS, MacTable, MacUpdate, PeerId, Side};
 use crate::token_bucket::{Rate, TokenBucket};
 
 /// An address that stays on its side is told again after this long. That keeps it from ageing,
-/// and makes up for a sighting that found an inbox full.
+/// and makes up for an update that found an inbox full.
 const REFRESH: Duration = Duration::from_secs(5);
-const INBOX: usize = 2 * MAX_STATIONS;
-/// A reader that sleeps needs no sighting, and is woken only after this many, to empty its inbox.
+const INBOX: usize = 2 * MAX_MACS;
+/// A reader that sleeps needs no update, and is woken only after this many, to empty its inbox.
 const WAKE_EVERY: usize = 128;
 
 /// New and moved addresses on one side.
@@ -33,7 +33,7 @@ const CHANGES: Rate = Rate::per_second(1000, 4096);
 const FLOODS_SENT: Rate = Rate::per_second(10_000, 1000);
 /// Broadcast and multicast frames from one peer.
 const FLOODS_RECEIVED: Rate = Rate::per_second(50_000, 5000);
-/// Frames for [bridges](Station::is_for_bridges) from one side. Such frames have a limit of their
+/// Frames for [bridges](VlanMac::is_for_bridges) from one side. Such frames have a limit of their
 /// own, since a bridge that misses them opens a loop.
 const BRIDGE_FRAMES: Rate = Rate::per_second(1000, 1000);
 /// Local addresses are hashed to this many limits.
@@ -56,21 +56,21 @@ impl Limits {
     }
 }
 
-/// How a lane exchanges sightings with the rest of its node.
+/// How a lane exchanges updates with the rest of its node.
 pub(super) struct Exchange {
-    inbox: SyncSender<Sighting>,
+    inbox: SyncSender<MacUpdate>,
     /// Set by [`connect`], before the lane's first turn.
     readers: OnceLock<Readers>,
 }
 
 /// The inboxes of the other lanes and of the control thread, and the mailboxes that wake those lanes.
 struct Readers {
-    inboxes: Vec<SyncSender<Sighting>>,
+    inboxes: Vec<SyncSender<MacUpdate>>,
     lanes: Vec<Sender<Command>>,
 }
 
 /// Has each of `lanes` tell the others what it learns. Returns the control thread's inbox.
-pub fn connect(lanes: &[Handle]) -> Receiver<Sighting> {
+pub fn connect(lanes: &[Handle]) -> Receiver<MacUpdate> {
     let (control, inbox) = sync_channel(INBOX);
     for (index, lane) in lanes.iter().enumerate() {
         let others = || lanes[..index].iter().chain(&lanes[index + 1..]);
@@ -83,9 +83,9 @@ pub fn connect(lanes: &[Handle]) -> Receiver<Sighting> {
     inbox
 }
 
-pub(super) struct Learner {
-    stations: Stations,
-    inbox: Receiver<Sighting>,
+pub(super) struct Switch {
+    table: MacTable,
+    inbox: Receiver<MacUpdate>,
     exchange: Arc<Exchange>,
     control: Sender<Event>,
     told: usize,
@@ -94,12 +94,12 @@ pub(super) struct Learner {
     sources: [TokenBucket; SOURCE_BUCKETS],
 }
 
-impl Learner {
+impl Switch {
     pub fn new(plane: Plane, control: Sender<Event>, now: Instant) -> (Box<Self>, Arc<Exchange>) {
         let (sender, inbox) = sync_channel(if plane == Plane::Ethernet { INBOX } else { 0 });
         let exchange = Arc::new(Exchange { inbox: sender, readers: OnceLock::new() });
         let this = Self {
-            stations: Stations::default(),
+            table: MacTable::default(),
             inbox,
             exchange: exchange.clone(),
             control,
@@ -118,12 +118,12 @@ impl Learner {
     /// What each turn does.
     pub fn maintain(&mut self, now: Instant) {
         self.read_inbox();
-        self.stations.sweep(now);
+        self.table.sweep(now);
     }
 
     #[inline]
     fn read_inbox(&mut self) {
-        self.inbox.try_iter().take(INBOX).for_each(|sighting| self.stations.apply(sighting));
+        self.inbox.try_iter().take(INBOX).for_each(|update| self.table.apply(update));
     }
 
     /// Learns from a frame that `peer` has sent, and says whether it may enter.
@@ -131,7 +131,7 @@ impl Learner {
     pub fn admit(
         &mut self,
         peer: PeerId,
-        [source, destination]: [Station; 2],
+        [source, destination]: [VlanMac; 2],
         now: Instant,
     ) -> Result<(), Reason> {
         self.read_inbox();
@@ -148,15 +148,15 @@ impl Learner {
 
     /// Learns from a frame of the TAP, and says whether its source is new on this node.
     #[inline]
-    pub fn learn_local(&mut self, source: Station, now: Instant) -> bool {
+    pub fn learn_local(&mut self, source: VlanMac, now: Instant) -> bool {
         self.read_inbox();
         !source.is_group() && self.learn(source, Side::Local, now)
     }
 
     /// The peer that has `destination`, if that is known.
     #[inline]
-    pub fn peer_of(&self, destination: Station, now: Instant) -> Option<PeerId> {
-        match self.stations.get(destination, now)? {
+    pub fn peer_of(&self, destination: VlanMac, now: Instant) -> Option<PeerId> {
+        match self.table.get(destination, now)? {
             (Side::Peer(peer), _) => Some(peer),
             (Side::Local, _) => None,
         }
@@ -164,8 +164,8 @@ impl Learner {
 
     /// Returns whether `source` has become an address of `side`.
     #[inline]
-    fn learn(&mut self, source: Station, side: Side, now: Instant) -> bool {
-        match self.stations.get(source, now) {
+    fn learn(&mut self, source: VlanMac, side: Side, now: Instant) -> bool {
+        match self.table.get(source, now) {
             Some((holder, seen)) if holder == side => {
                 if now >= seen + REFRESH {
                     self.tell(source, Some(side), now);
@@ -179,7 +179,7 @@ impl Learner {
     #[cold]
     fn change_side(
         &mut self,
-        source: Station,
+        source: VlanMac,
         side: Side,
         seen: Option<Instant>,
         now: Instant,
@@ -188,8 +188,8 @@ impl Learner {
             Side::Local => &mut self.local.changes,
             Side::Peer(peer) => &mut self.peers[peer].changes,
         };
-        let is_allowed = self.stations.count(side) < MAX_STATIONS && changes.take(now);
-        // A turn's time may be older than a sighting that another lane has made since.
+        let is_allowed = self.table.count(side) < MAX_MACS && changes.take(now);
+        // A turn's time may be older than an update that another lane has made since.
         let when = seen.map_or(now, |seen| now.max(seen + Duration::from_nanos(1)));
         // If it cannot be learnt, its old side is forgotten: frames for it are flooded, and find it.
         if is_allowed || seen.is_some() {
@@ -199,7 +199,7 @@ impl Learner {
     }
 
     /// Whether one more frame from `source` may go to every peer.
-    pub fn may_flood(&mut self, source: Station, destination: Station, now: Instant) -> bool {
+    pub fn may_flood(&mut self, source: VlanMac, destination: VlanMac, now: Instant) -> bool {
         if destination.is_for_bridges() {
             return self.local.bridge_frames.take(now);
         }
@@ -208,19 +208,19 @@ impl Learner {
     }
 
     #[cold]
-    fn tell(&mut self, station: Station, side: Option<Side>, when: Instant) {
-        let sighting = Sighting { station, side, when };
-        self.stations.apply(sighting);
+    fn tell(&mut self, mac: VlanMac, side: Option<Side>, when: Instant) {
+        let update = MacUpdate { mac, side, when };
+        self.table.apply(update);
         let Some(readers) = self.exchange.readers.get() else { return };
         for inbox in &readers.inboxes {
-            _ = inbox.try_send(sighting);
+            _ = inbox.try_send(update);
         }
         self.told = (self.told + 1) % WAKE_EVERY;
         if self.told == 0 {
             for lane in &readers.lanes {
-                lane.send(Command::ReadSightings);
+                lane.send(Command::ReadMacUpdates);
             }
-            self.control.send(Event::Sightings);
+            self.control.send(Event::MacUpdates);
         }
     }
 }

@@ -4,19 +4,19 @@ use std::time::{Duration, Instant};
 
 use super::device::{LARGEST_CHUNK, PER_CONNECTION, SPARE};
 
-/// A pool is sized for the greatest demand of this long.
+/// A pool is sized for the greatest use of this long.
 pub(super) const PERIOD: Duration = Duration::from_secs(10);
 
-/// The greatest demand on a pool since some time.
+/// The greatest use of a pool since some time.
 #[derive(Clone, Copy)]
-pub(super) struct Demand {
+pub(super) struct PeakUse {
     since: Instant,
     conns: usize,
     /// Receives in use beyond those that each connection starts with.
     extra: usize,
 }
 
-impl Demand {
+impl PeakUse {
     pub fn new(since: Instant) -> Self {
         Self { since, conns: 0, extra: 0 }
     }

@@ -7,10 +7,10 @@ use arrayvec::ArrayVec;
 use rustc_hash::FxHashMap;
 
 use super::PeerId;
-use crate::packet::Station;
+use crate::packet::VlanMac;
 
 /// The most addresses that are learnt on one side.
-pub const MAX_STATIONS: usize = 4096;
+pub const MAX_MACS: usize = 4096;
 /// An address that has sent nothing for this long is forgotten.
 pub const AGE_LIMIT: Duration = Duration::from_secs(300);
 /// The entries that one sweep looks at, and the least time between two.
@@ -25,55 +25,55 @@ pub enum Side {
     Peer(PeerId),
 }
 
-/// That an address was seen on a side, or with `None` that its side is no longer known.
+/// The side on which an address was seen. `None` means that the side is no longer known.
 #[derive(Clone, Copy, Debug)]
-pub struct Sighting {
-    pub station: Station,
+pub struct MacUpdate {
+    pub mac: VlanMac,
     pub side: Option<Side>,
     pub when: Instant,
 }
 
 #[derive(Debug, Default)]
-pub struct Stations {
+pub struct MacTable {
     /// Peers choose these keys, so they are not hashed.
-    entries: BTreeMap<Station, (Side, Instant)>,
+    entries: BTreeMap<VlanMac, (Side, Instant)>,
     counts: FxHashMap<Side, usize>,
     /// Where and when the next sweep starts.
-    cursor: Station,
+    cursor: VlanMac,
     next_sweep: Option<Instant>,
 }
 
-impl Stations {
-    /// The side that has `station`, and when it was last seen there.
+impl MacTable {
+    /// The side that has `mac`, and when it was last seen there.
     #[inline]
-    pub fn get(&self, station: Station, now: Instant) -> Option<(Side, Instant)> {
-        self.entries.get(&station).copied().filter(|&(_, seen)| now < seen + AGE_LIMIT)
+    pub fn get(&self, mac: VlanMac, now: Instant) -> Option<(Side, Instant)> {
+        self.entries.get(&mac).copied().filter(|&(_, seen)| now < seen + AGE_LIMIT)
     }
 
     pub fn count(&self, side: Side) -> usize {
         self.counts.get(&side).copied().unwrap_or(0)
     }
 
-    pub fn all(&self, now: Instant) -> impl Iterator<Item = (Station, Side, Instant)> {
-        let all = self.entries.iter().map(|(&station, &(side, seen))| (station, side, seen));
+    pub fn all(&self, now: Instant) -> impl Iterator<Item = (VlanMac, Side, Instant)> {
+        let all = self.entries.iter().map(|(&mac, &(side, seen))| (mac, side, seen));
         all.filter(move |&(_, _, seen)| now < seen + AGE_LIMIT)
     }
 
-    /// Takes a sighting, unless it has a later one. A side that is at its bound gains no address.
-    pub fn apply(&mut self, Sighting { station, side, when }: Sighting) {
-        match self.entries.get_mut(&station) {
+    /// Takes an update, unless it has a later one. A side that is at its bound gains no address.
+    pub fn apply(&mut self, MacUpdate { mac, side, when }: MacUpdate) {
+        match self.entries.get_mut(&mac) {
             Some((_, seen)) if *seen > when => return,
             Some((holder, seen)) if Some(*holder) == side => return *seen = when,
-            _ => self.remove(station),
+            _ => self.remove(mac),
         }
-        if let Some(side) = side.filter(|&side| self.count(side) < MAX_STATIONS) {
-            self.entries.insert(station, (side, when));
+        if let Some(side) = side.filter(|&side| self.count(side) < MAX_MACS) {
+            self.entries.insert(mac, (side, when));
             *self.counts.entry(side).or_default() += 1;
         }
     }
 
-    fn remove(&mut self, station: Station) {
-        let Some((side, _)) = self.entries.remove(&station) else { return };
+    fn remove(&mut self, mac: VlanMac) {
+        let Some((side, _)) = self.entries.remove(&mac) else { return };
         match self.counts.get_mut(&side) {
             Some(count @ 2..) => *count -= 1,
             _ => _ = self.counts.remove(&side),
@@ -92,9 +92,9 @@ impl Stations {
     fn sweep_now(&mut self, now: Instant) {
         let mut rest = self.entries.range(self.cursor..);
         let aged = rest.by_ref().take(SWEEP).filter(|(_, (_, seen))| now >= *seen + AGE_LIMIT);
-        let aged: ArrayVec<_, SWEEP> = aged.map(|(&station, _)| station).collect();
-        self.cursor = rest.next().map(|(&station, _)| station).unwrap_or_default();
+        let aged: ArrayVec<_, SWEEP> = aged.map(|(&mac, _)| mac).collect();
+        self.cursor = rest.next().map(|(&mac, _)| mac).unwrap_or_default();
         self.next_sweep = Some(now + SWEEP_PAUSE);
-        aged.into_iter().for_each(|station| self.remove(station));
+        aged.into_iter().for_each(|mac| self.remove(mac));
     }
 }
