@@ -105,6 +105,8 @@ impl TxPool {
 
     /// Gives up a handle. The buffer is free again with its last one.
     pub fn release(&mut self, buffer: TxBuffer) {
+        // `discard_free` would otherwise wipe the buffer of this pool that has the same index.
+        assert!(Arc::ptr_eq(&self.region, &buffer.0.region), "the buffer is of another pool");
         if Arc::strong_count(&buffer.0) == 1 {
             self.free.push(buffer);
         }
@@ -163,6 +165,13 @@ mod tests {
         drop(pinned);
         pool.discard_free();
         assert!(is_whole(&kept) && !pool.free.iter().any(is_whole));
+    }
+
+    #[test]
+    #[should_panic(expected = "another pool")]
+    fn a_pool_takes_back_only_its_own_buffers() {
+        let foreign = TxPool::new(1).unwrap().take().unwrap();
+        TxPool::new(1).unwrap().release(foreign);
     }
 
     #[test]
