@@ -5,6 +5,7 @@ mod shrink;
 use std::collections::VecDeque;
 use std::io;
 use std::os::fd::BorrowedFd;
+use std::sync::mpsc;
 
 use arrayvec::ArrayVec;
 
@@ -40,9 +41,23 @@ pub enum Done {
 
 /// A queue pair that is no longer polled, and may still be using its buffers.
 #[derive(Debug)]
-pub struct Detached(QueuePair, PairKey);
+pub struct Detached {
+    pair: QueuePair,
+    key: PairKey,
+    /// Whether all of the pair's work has had its completion.
+    is_drained: bool,
+}
 
-/// Proof that a queue pair is gone, so that its buffers may be used again.
+/// A queue pair that is being destroyed. On iWARP that can wait for an unanswered handshake.
+#[derive(Debug)]
+pub struct Destroying {
+    outcome: mpsc::Receiver<io::Result<()>>,
+    key: PairKey,
+    is_drained: bool,
+}
+
+/// Proof that a queue pair's buffers may be used again: the pair is gone, or the device has
+/// completed all its work and no more can be posted.
 #[derive(Debug)]
 pub struct Destroyed(PairKey);
 
@@ -51,8 +66,18 @@ type PairKey = (u64, u64);
 
 impl Detached {
     /// Destroying can take milliseconds, so the control thread does it.
-    pub fn destroy(self) -> io::Result<Destroyed> {
-        self.0.object.destroy().map(|()| Destroyed(self.1))
+    pub fn destroy(self) -> Destroying {
+        let (sender, outcome) = mpsc::channel();
+        self.pair.object.destroy(sender);
+        Destroying { outcome, key: self.key, is_drained: self.is_drained }
+    }
+}
+
+impl Destroying {
+    /// The outcome, which is given once. `None` while the pair exists and may have work posted.
+    pub fn poll(&self) -> Option<io::Result<Destroyed>> {
+        let outcome = self.outcome.try_recv().ok().or(self.is_drained.then_some(Ok(())))?;
+        Some(outcome.map(|()| Destroyed(self.key)))
     }
 }
 
@@ -182,7 +207,8 @@ impl DeviceQueues {
         assert!(self.staged.is_empty());
         let pair = attached(&mut self.pairs, index);
         pair.attached = false;
-        Detached(self.queues.release(index), (self.pool_id, pair.id))
+        let key = (self.pool_id, pair.id);
+        Detached { pair: self.queues.release(index), key, is_drained: pair.awaited == 0 }
     }
 
     /// Removes a detached pair, and returns how many of its packets were unacknowledged. Without
@@ -420,4 +446,33 @@ impl Pair {
 
 fn attached(pairs: &mut [Option<Pair>], index: usize) -> &mut Pair {
     pairs[index].as_mut().filter(|pair| pair.attached).expect("the pair is attached")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fabric::PairObject;
+
+    /// A pair that the test destroys, in place of a handshake's thread.
+    struct Held(mpsc::Sender<mpsc::Sender<io::Result<()>>>);
+
+    impl PairObject for Held {
+        fn destroy(self: Box<Self>, outcome: mpsc::Sender<io::Result<()>>) {
+            self.0.send(outcome).unwrap();
+        }
+    }
+
+    #[test]
+    fn a_pair_that_a_thread_holds_keeps_its_buffers_unless_it_is_drained() {
+        let (holder, held) = mpsc::channel();
+        let destroy = |is_drained| {
+            let pair = QueuePair { max_inline: 0, object: Box::new(Held(holder.clone())) };
+            Detached { pair, key: (0, 0), is_drained }.destroy()
+        };
+        let busy = destroy(false);
+        assert!(busy.poll().is_none());
+        held.recv().unwrap().send(Ok(())).unwrap();
+        assert!(matches!(busy.poll(), Some(Ok(_))));
+        assert!(matches!(destroy(true).poll(), Some(Ok(_))));
+    }
 }

@@ -14,11 +14,11 @@ pub mod verbs;
 use std::any::Any;
 use std::net::SocketAddr;
 use std::os::fd::BorrowedFd;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 use std::{fmt, io};
 
 pub use chunk::{Chunk, WritableChunk};
-pub use device_queues::{Destroyed, Detached, DeviceQueues, Done, SIGNAL_EVERY};
+pub use device_queues::{Destroyed, Destroying, Detached, DeviceQueues, Done, SIGNAL_EVERY};
 pub use queues::{
     Cause, Completion, Failed, MAX_CHAIN, PostError, Queues, ReceiveRequest, SendOp, SendRequest,
 };
@@ -263,9 +263,11 @@ pub struct QueuePair {
 
 /// A fabric's own type for a queue pair. Dropping it destroys the pair too, but reports no failure.
 pub trait PairObject: Any + Send {
-    /// After `Ok` the device uses none of the pair's buffers. Its completions may still be queued.
-    fn destroy(self: Box<Self>) -> io::Result<()> {
-        Ok(())
+    /// Destroys the pair, now or later on another thread, and then sends the outcome. After `Ok`
+    /// the device uses none of the pair's buffers. Its completions may still be queued.
+    fn destroy(self: Box<Self>, outcome: mpsc::Sender<io::Result<()>>) {
+        drop(self);
+        let _ = outcome.send(Ok(()));
     }
 }
 

@@ -3,8 +3,8 @@
 use std::collections::VecDeque;
 use std::io;
 use std::os::fd::BorrowedFd;
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{Arc, mpsc};
 
 use super::audit::Claim;
 use super::card::{Card, Counted};
@@ -44,9 +44,10 @@ pub(super) struct Handle {
 }
 
 impl PairObject for Handle {
-    fn destroy(self: Box<Self>) -> io::Result<()> {
+    fn destroy(self: Box<Self>, outcome: mpsc::Sender<io::Result<()>>) {
         let fails = self.pair.card.strikes(Fault::DestroyPair);
-        if fails { Err(io::Error::from_raw_os_error(libc::EBUSY)) } else { Ok(()) }
+        drop(self);
+        let _ = outcome.send(if fails { Err(io::ErrorKind::ResourceBusy.into()) } else { Ok(()) });
     }
 }
 

@@ -10,7 +10,7 @@ use crate::buffer::{Layout, Region, Ring};
 use crate::config::{Bulk, Tuning};
 use crate::daemon::sizing;
 use crate::fabric::{
-    Capacity, Chunk, Detached, Device, DeviceId, DeviceQueues, Error, Fabric, QueuesId,
+    Capacity, Chunk, Destroying, Detached, Device, DeviceId, DeviceQueues, Error, Fabric, QueuesId,
     Registration, WritableChunk,
 };
 use crate::host::cpu;
@@ -71,6 +71,8 @@ pub(super) struct Devices {
     /// By device and lane.
     pub queues: BTreeMap<(DeviceKey, usize), QueuesRecord>,
     pairs: BTreeMap<ConnKey, PairRecord>,
+    /// The pairs whose buffers are not yet free, each with its ring.
+    destroying: Vec<(ConnKey, PairRecord, Destroying, Option<Registration>)>,
     lanes: Lanes,
     /// For each lane, whether its transmit pool has been moved to a device's NUMA node.
     placed: Vec<bool>,
@@ -95,9 +97,19 @@ fn place(region: &Region, device: &Device) {
 
 impl Devices {
     pub fn new(fabrics: Fabrics, lanes: Lanes, tuning: Tuning, page_size: usize) -> Self {
-        let ((queues, pairs, memory_warning), placed) =
-            (Default::default(), vec![false; lanes.len()]);
-        Self { fabrics, queues, pairs, lanes, placed, tuning, page_size, memory_warning }
+        let (queues, pairs, destroying, memory_warning) = Default::default();
+        let placed = vec![false; lanes.len()];
+        Self {
+            fabrics,
+            queues,
+            pairs,
+            destroying,
+            lanes,
+            placed,
+            tuning,
+            page_size,
+            memory_warning,
+        }
     }
 
     /// The queue pairs in existence.
@@ -235,21 +247,32 @@ impl Devices {
         }
     }
 
-    /// Finishes [`Self::close`], and tells the lane whether it may reuse the pair's buffers.
+    /// Finishes [`Self::close`]. The next [`Self::poll_destroying`] tells the lane.
     pub fn destroy_pair(&mut self, key: ConnKey, pair: Detached, ring: Option<Registration>) {
-        let proof = pair.destroy().inspect_err(|error| {
-            log::error!(
-                "cannot destroy a queue pair: {error}; its buffers stay unused until a restart"
-            );
-        });
-        drop(ring);
+        let record = self.pairs.remove(&key).expect("it had a record");
+        self.destroying.push((key, record, pair.destroy(), ring));
         self.fabrics.get(key.0).close(key.1);
-        let PairRecord { device, lane, .. } = self.pairs.remove(&key).expect("it had a record");
-        let queues = self.queues.get_mut(&(device, lane)).expect("queues outlive their pairs");
-        queues.pairs -= 1;
-        queues.has_lost_pair |= proof.is_err();
-        self.lanes[lane].commands.send(Command::Reclaim(key, proof.ok()));
-        self.recall_if_unused(device, lane);
+    }
+
+    /// Tells the lanes whether they may reuse the buffers of the pairs that have been destroyed.
+    pub fn poll_destroying(&mut self) {
+        for entry in std::mem::take(&mut self.destroying) {
+            let (key, PairRecord { device, lane, .. }, ref pair, _) = entry;
+            let Some(proof) = pair.poll() else {
+                self.destroying.push(entry);
+                continue;
+            };
+            if let Err(error) = &proof {
+                log::error!(
+                    "cannot destroy a queue pair: {error}; its buffers stay unused until a restart"
+                );
+            }
+            let queues = self.queues.get_mut(&(device, lane)).expect("queues outlive their pairs");
+            queues.pairs -= 1;
+            queues.has_lost_pair |= proof.is_err();
+            self.lanes[lane].commands.send(Command::Reclaim(key, proof.ok()));
+            self.recall_if_unused(device, lane);
+        }
     }
 
     /// Retires all queues of a device that is gone. See [`Self::retire`].

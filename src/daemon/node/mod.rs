@@ -175,6 +175,7 @@ impl Node {
             self.lane_event(event, now);
             busy = true;
         }
+        self.devices.poll_destroying();
         for via in Via::ALL {
             for _ in 0..EVENT_BUDGET {
                 let Some(event) = self.devices.fabrics.get(via).next_event() else { break };

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::ptr;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock, mpsc};
 
 use super::cm::{CmId, Side};
 use super::completion_queue::CompletionQueue;
@@ -16,8 +16,8 @@ const INLINE_SIZES: [u32; 7] = [256, 216, 128, 96, 80, 48, 0];
 pub struct Pair {
     raw: sys::Handle<sys::ibv_qp>,
     pub max_inline: usize,
-    /// Set by [`Self::destroy`], after which the pair is only dropped.
-    destroyed: bool,
+    /// Where the thread that drops the pair reports whether destroying it worked.
+    outcome: OnceLock<mpsc::Sender<io::Result<()>>>,
     id: Option<Arc<CmId>>,
     queue: Arc<CompletionQueue>,
     _domain: Arc<ProtectionDomain>,
@@ -70,7 +70,7 @@ impl Pair {
         let (raw, granted) = made?;
         let max_inline = granted.max_inline_data as usize;
         let (id, _domain) = (id.cloned(), domain.clone());
-        let pair = Self { raw, max_inline, destroyed: false, id, queue, _domain };
+        let pair = Self { raw, max_inline, outcome: OnceLock::new(), id, queue, _domain };
         let enough = granted.max_send_wr >= wanted.max_send_wr
             && granted.max_recv_wr >= wanted.max_recv_wr
             && granted.max_recv_sge >= wanted.max_recv_sge;
@@ -113,12 +113,11 @@ impl Pair {
             result => result,
         }
     }
+}
 
-    fn destroy(&mut self) -> io::Result<()> {
-        if std::mem::replace(&mut self.destroyed, true) {
-            return Ok(());
-        }
-        // These are the two steps of `rdma_destroy_qp`, kept apart because the second can take seconds
+impl Drop for Pair {
+    fn drop(&mut self) {
+        // The two steps of `rdma_destroy_qp` are kept apart, because the second can take seconds
         // on iWARP and must not hold up events.
         if let Some(id) = &self.id {
             let _guard = id.channel().lock();
@@ -126,24 +125,18 @@ impl Pair {
             unsafe { (*id.as_ptr()).qp = ptr::null_mut() };
         }
         // SAFETY: nothing refers to the pair any more. Events are acknowledged when fetched.
-        sys::ended(unsafe { sys::ibv_destroy_qp(self.as_ptr()) })
-    }
-}
-
-impl Drop for Pair {
-    fn drop(&mut self) {
-        if let Err(error) = self.destroy() {
-            log::warn!("cannot destroy a queue pair: {error}");
+        let result = unsafe { sys::ibv_destroy_qp(self.as_ptr()) };
+        match self.outcome.get() {
+            Some(outcome) => _ = outcome.send(sys::ended(result)),
+            None => sys::destroyed("a queue pair", result),
         }
     }
 }
 
-/// A lane's reference to a pair. The thread of an unfinished handshake may hold another.
+/// A lane's reference to a pair. The thread of an unfinished handshake may hold another, and then
+/// destroys the pair when the handshake ends.
 impl PairObject for Arc<Pair> {
-    fn destroy(self: Box<Self>) -> io::Result<()> {
-        match Arc::try_unwrap(*self) {
-            Ok(mut pair) => pair.destroy(),
-            Err(shared) => shared.set_error_state(),
-        }
+    fn destroy(self: Box<Self>, outcome: mpsc::Sender<io::Result<()>>) {
+        self.outcome.get_or_init(|| outcome);
     }
 }
