@@ -145,7 +145,7 @@ fn raw_rdma_keeps_within_its_credits() {
         let network = Network::new(Options { watch: 64, ..Options::IMMEDIATE });
         let node = |address| Fabrics {
             rdma_cm: Box::new(network.node(&[(address, profile)])),
-            manual: Box::new(network.node(&[])),
+            tcp_setup: Box::new(network.node(&[])),
         };
         let mut server = Server::bind(&[there], 0, node(there), Settings::default()).unwrap();
         let mut client = Client {

@@ -40,12 +40,12 @@ const MAX_PINGS: usize = 1_000_000;
 /// The two ways to make a raw RDMA connection.
 pub struct Fabrics {
     pub rdma_cm: Box<dyn Fabric>,
-    pub manual: Box<dyn Fabric>,
+    pub tcp_setup: Box<dyn Fabric>,
 }
 
 impl Fabrics {
     fn configured(&mut self, over_tcp: bool, settings: &Settings) -> &mut dyn Fabric {
-        let fabric = if over_tcp { &mut *self.manual } else { &mut *self.rdma_cm };
+        let fabric = if over_tcp { &mut *self.tcp_setup } else { &mut *self.rdma_cm };
         fabric.configure(settings);
         fabric
     }

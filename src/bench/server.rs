@@ -55,12 +55,12 @@ impl Server {
 
     /// Waits up to `limit` for a client, and serves it. A test that fails is only logged.
     pub fn serve(&mut self, limit: Duration) -> Result<()> {
-        for fabric in [&mut self.fabrics.rdma_cm, &mut self.fabrics.manual] {
+        for fabric in [&mut self.fabrics.rdma_cm, &mut self.fabrics.tcp_setup] {
             while let Some(event) = fabric.next_event() {
                 rdma::handle_stray_event(&mut **fabric, &event);
             }
         }
-        match self.accept(&[self.fabrics.rdma_cm.fd(), self.fabrics.manual.fd()], limit)? {
+        match self.accept(&[self.fabrics.rdma_cm.fd(), self.fabrics.tcp_setup.fd()], limit)? {
             Some((stream, client, Opening::Test(test))) => match self.test(&stream, test) {
                 Ok(()) => log::info!("served {client}: {}", describe(test)),
                 Err(error) => {

@@ -16,7 +16,7 @@ use crate::bench::{
 };
 use crate::daemon::socket;
 use crate::daemon::status::{Peer, PeerState, Status};
-use crate::fabric::verbs::{Manual, Verbs};
+use crate::fabric::verbs::{TcpSetup, Verbs};
 use crate::fabric::{PortName, Settings};
 use crate::host::cpu;
 use crate::link::seal::Cipher;
@@ -83,7 +83,8 @@ impl From<bench::Error> for Failure {
 
 pub fn run(args: &Args) -> Outcome {
     let rdma_cm = Box::new(Verbs::new().map_err(bench::Error::from)?);
-    let fabrics = Fabrics { rdma_cm, manual: Box::new(Manual::new().map_err(bench::Error::from)?) };
+    let fabrics =
+        Fabrics { rdma_cm, tcp_setup: Box::new(TcpSetup::new().map_err(bench::Error::from)?) };
     let status = |name: &String| socket::status(name).inspect_err(|e| log::warn!("{e}")).ok();
     let daemons = || Vec::from_iter(socket::interfaces().iter().filter_map(status));
     let Some(host) = &args.host else { return serve(args, fabrics, &daemons()) };

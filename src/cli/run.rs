@@ -7,7 +7,7 @@ use crate::config::Source;
 use crate::daemon::node::Fabrics;
 use crate::daemon::{self, Error, Incomplete};
 use crate::fabric::tcp::Tcp;
-use crate::fabric::verbs::{Manual, Verbs};
+use crate::fabric::verbs::{TcpSetup, Verbs};
 
 /// Run an interface in the foreground
 ///
@@ -25,7 +25,7 @@ pub fn run(args: &Args) -> Outcome {
     let (source, loaded) = Source::open(&args.config)?;
     let rdma = Box::new(Verbs::new().map_err(Error::from)?);
     let tcp = Box::new(Tcp::new().map_err(Error::from)?);
-    let manual = Box::new(Manual::new().map_err(Error::from)?);
+    let manual = Box::new(TcpSetup::new().map_err(Error::from)?);
     Ok(daemon::run(source, loaded, Fabrics { rdma, tcp, manual }, args.keep)?)
 }
 

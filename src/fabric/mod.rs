@@ -84,7 +84,7 @@ pub struct Path {
     pub remote: SocketAddr,
     /// The packet payload that the connection uses, if the port has an MTU.
     pub mtu: Option<u16>,
-    /// Which of the fabric's [rails](Fabric::rails) it takes.
+    /// Which of the fabric's [rails](SetupFabric::rails) it takes.
     pub rail: usize,
     /// What the two fabrics told each other beside the private data. The proofs cover it.
     pub exchanged: Vec<u8>,
@@ -102,7 +102,7 @@ pub struct Call {
     pub remote: SocketAddr,
     /// The local address, with port 0. Without one, the routing table chooses.
     pub source: Option<SocketAddr>,
-    /// Which of the fabric's [rails](Fabric::rails) to take.
+    /// Which of the fabric's [rails](SetupFabric::rails) to take.
     pub rail: usize,
 }
 
@@ -176,8 +176,8 @@ pub enum Event {
         port: u8,
         change: PortChange,
     },
-    /// A caller on the TCP port wants an RDMA connection. Pass it to [`Fabric::adopt`] of
-    /// [`verbs::Manual`], or drop it.
+    /// A caller on the TCP port wants an RDMA connection. Pass the request to
+    /// [`SetupFabric::adopt`], or drop it.
     SetupRequest(tcp::SetupRequest),
 }
 
@@ -311,22 +311,8 @@ pub unsafe trait Fabric: Send {
     /// to another device.
     fn underlay_changed(&mut self) {}
 
-    /// How many local ports a [`Call`] can choose from. Under the same settings the count never
-    /// falls. Most fabrics go by addresses alone, and have one.
-    fn rails(&mut self) -> Result<usize, Error> {
-        Ok(1)
-    }
-
-    /// Answers a call that came in on another fabric's listener.
-    fn adopt(&mut self, _request: tcp::SetupRequest) {}
-
     /// Starts to find a path.
     fn resolve(&mut self, call: Call) -> Result<ConnId, Error>;
-
-    /// The connection's path as it is now, if the handshake adds to what the first event said.
-    fn path(&self, _id: ConnId) -> Option<Path> {
-        None
-    }
 
     /// [`Chunk`], [`WritableChunk`] and [`Registration::local`] are the safe ways to call this.
     ///
@@ -372,4 +358,17 @@ pub unsafe trait Fabric: Send {
 
     /// Closes a removed device, once all its objects are dropped. The kernel's removal waits for this.
     fn forget(&mut self, device: DeviceId);
+}
+
+/// A fabric that sets its connections up over TCP, so that no address chooses its local port.
+pub trait SetupFabric: Fabric {
+    /// How many local ports a [`Call`] can choose from. Under the same settings the count never
+    /// falls.
+    fn rails(&mut self) -> Result<usize, Error>;
+
+    /// Answers a call that came in on the TCP fabric's listener.
+    fn adopt(&mut self, request: tcp::SetupRequest);
+
+    /// The connection's whole path, once the two sides have exchanged their addresses.
+    fn path(&self, id: ConnId) -> Option<Path>;
 }

@@ -15,9 +15,11 @@ use super::queues::{Handle, MemoryQueues};
 use super::switch::{End, Mailbox, Signal, State, Switch};
 use super::{Fault, Rule, lock};
 use rctun::buffer::Region;
+use rctun::fabric::tcp::SetupRequest;
 use rctun::fabric::{
     Access, Call, Capacity, ConnId, Device, DeviceId, Error, Event, Fabric, MAX_ACCEPT_DATA,
-    MAX_CONNECT_DATA, MAX_REJECT_DATA, QueuePair, Queues, QueuesId, Registration, Settings,
+    MAX_CONNECT_DATA, MAX_REJECT_DATA, Path, QueuePair, Queues, QueuesId, Registration, Settings,
+    SetupFabric,
 };
 
 /// A node's [`Fabric`]. Dropping it closes its listeners and connections, as an exit would.
@@ -301,5 +303,18 @@ impl Drop for Memory {
                 switch.close(id, Signal::Failed("the peer disconnected"));
             }
         });
+    }
+}
+
+/// A stand-in for the set-up over TCP, which has one rail and exchanges no addresses.
+impl SetupFabric for Memory {
+    fn rails(&mut self) -> Result<usize, Error> {
+        Ok(1)
+    }
+
+    fn adopt(&mut self, _request: SetupRequest) {}
+
+    fn path(&self, _id: ConnId) -> Option<Path> {
+        None
     }
 }

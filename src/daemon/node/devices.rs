@@ -11,7 +11,7 @@ use crate::config::{Bulk, Tuning};
 use crate::daemon::sizing;
 use crate::fabric::{
     Capacity, Chunk, Destroying, Detached, Device, DeviceId, DeviceQueues, Error, Fabric, QueuesId,
-    Registration, WritableChunk,
+    Registration, SetupFabric, WritableChunk,
 };
 use crate::host::cpu;
 use crate::lane::MAX_DEVICES;
@@ -29,7 +29,7 @@ const SEND_SLACK: usize = 8;
 pub struct Fabrics {
     pub rdma: Box<dyn Fabric>,
     pub tcp: Box<dyn Fabric>,
-    pub manual: Box<dyn Fabric>,
+    pub manual: Box<dyn SetupFabric>,
 }
 
 impl Fabrics {

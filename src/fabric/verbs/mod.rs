@@ -1,4 +1,4 @@
-//! The fabrics of real RDMA devices. [`Verbs`] makes its connections through rdma_cm, and [`Manual`]
+//! The fabrics of real RDMA devices. [`Verbs`] makes its connections through rdma_cm, and [`TcpSetup`]
 //! by an exchange over TCP. They share everything else.
 //!
 //! Each object of libibverbs and librdmacm has one owning wrapper, and a child holds its parents, so
@@ -10,19 +10,19 @@
 //!  `-----> CmId                 ^-- MemoryRegion
 //! ```
 //!
-//! Under [`Manual`] there is no `CmId`.
+//! Under [`TcpSetup`] there is no `CmId`.
 
 mod cm;
 mod completion_queue;
 mod context;
 mod devices;
 mod explain;
-mod manual;
 pub mod preflight;
 mod protection_domain;
 mod queue_pair;
 mod queues;
 mod sys;
+mod tcp_setup;
 
 use std::io;
 use std::os::fd::AsFd;
@@ -31,7 +31,7 @@ use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags, EpollTimeout};
 
 pub use self::cm::Verbs;
 pub use self::explain::ZERO_GUID_FIX;
-pub use self::manual::{ADDRESS_LEN, Manual, partition, usable_ports};
+pub use self::tcp_setup::{ADDRESS_LEN, TcpSetup, partition, usable_ports};
 
 /// A device's identity and limits, in one line for a bug report.
 pub fn limits(name: &str) -> io::Result<String> {

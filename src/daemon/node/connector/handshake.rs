@@ -176,7 +176,11 @@ impl Connector {
     /// The connection's path, with what its fabric has learnt since it was first reported.
     fn updated_path(&mut self, cx: &mut Context, key: ConnKey) -> Option<Path> {
         let path = self.conns.get_mut(&key)?.path.as_mut()?;
-        cx.devices.fabrics.get(key.0).path(key.1).into_iter().for_each(|new| *path = new);
+        if key.0 == Via::Manual
+            && let Some(new) = cx.devices.fabrics.manual.path(key.1)
+        {
+            *path = new;
+        }
         Some(path.clone())
     }
 

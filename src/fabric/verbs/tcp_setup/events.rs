@@ -3,7 +3,7 @@
 use std::sync::Weak;
 
 use super::address::Address;
-use super::{Connection, Manual, Progress, closed, ports};
+use super::{Connection, Progress, TcpSetup, closed, ports};
 use crate::fabric::tcp::SetupRequest;
 use crate::fabric::verbs::devices::Notice;
 use crate::fabric::verbs::ready;
@@ -13,7 +13,7 @@ use crate::host::host_addresses;
 /// Starts a rejection that comes from the fabric and not from the daemon. Text follows.
 const NO_PORT: &[u8] = b"port";
 
-impl Manual {
+impl TcpSetup {
     pub(super) fn poll(&mut self) -> Option<Event> {
         loop {
             let progress = self.mailbox.take().or_else(|| {

@@ -31,7 +31,7 @@ use crate::buffer::Region;
 use crate::fabric::tcp::{SetupRequest, Tcp};
 use crate::fabric::{
     Access, Call, Capacity, ConnId, Device, DeviceId, Error, Event, Fabric, Path, PortName,
-    QueuePair, Queues, QueuesId, Registration, Settings,
+    QueuePair, Queues, QueuesId, Registration, Settings, SetupFabric,
 };
 use crate::host::sysfs::{self, Port};
 use crate::link::wire::MAX_CONNECTIONS;
@@ -40,7 +40,7 @@ use crate::mailbox::Mailbox;
 const THREAD_STACK: usize = 128 << 10;
 
 /// The control thread's half.
-pub struct Manual {
+pub struct TcpSetup {
     epoll: Epoll,
     mailbox: Mailbox<Progress>,
     settings: Settings,
@@ -74,7 +74,7 @@ fn closed() -> Error {
     Error::Other("the connection is closed, or has no path".into())
 }
 
-impl Manual {
+impl TcpSetup {
     /// Works without a device. Each call that needs one looks for it then.
     pub fn new() -> Result<Self, Error> {
         let sockets = Tcp::for_setup()?;
@@ -204,7 +204,7 @@ impl Manual {
 }
 
 // SAFETY: `ProtectionDomain::register` registers exactly the given region, with the given access.
-unsafe impl Fabric for Manual {
+unsafe impl Fabric for TcpSetup {
     fn fd(&self) -> BorrowedFd<'_> {
         self.epoll.0.as_fd()
     }
@@ -213,7 +213,7 @@ unsafe impl Fabric for Manual {
         self.poll()
     }
 
-    /// A daemon does not call this: its TCP fabric listens, and passes the requests on.
+    /// For `rctun bench`. In a daemon the TCP fabric listens, and passes the requests on.
     fn listen(&mut self, address: SocketAddr) -> Result<Device, Error> {
         self.scan()?;
         self.sockets.listen(address)
@@ -230,14 +230,6 @@ unsafe impl Fabric for Manual {
         self.settings = settings.clone();
     }
 
-    fn rails(&mut self) -> Result<usize, Error> {
-        self.scan().map(|_| self.rails.len())
-    }
-
-    fn adopt(&mut self, request: SetupRequest) {
-        self.on_request(request);
-    }
-
     fn resolve(&mut self, call: Call) -> Result<ConnId, Error> {
         self.port(call.rail)?;
         let (id, pair) = (self.sockets.resolve(call)?, Weak::new());
@@ -246,15 +238,6 @@ unsafe impl Fabric for Manual {
             Connection { is_caller: true, rail, local: None, remote: None, pair, ended: false };
         self.connections.insert(id, connection);
         Ok(id)
-    }
-
-    fn path(&self, id: ConnId) -> Option<Path> {
-        let connection = self.connections.get(&id)?;
-        let ((local, path), remote) = (connection.local.as_ref()?, connection.remote?);
-        let both =
-            if connection.is_caller { [local.address, remote] } else { [remote, local.address] };
-        let (mtu, exchanged) = (Some(local.path_mtu(&remote)), both.as_bytes().into());
-        Some(Path { mtu, exchanged, ..path.clone() })
     }
 
     unsafe fn register(
@@ -319,5 +302,24 @@ unsafe impl Fabric for Manual {
 
     fn forget(&mut self, device: DeviceId) {
         self.devices.forget(device);
+    }
+}
+
+impl SetupFabric for TcpSetup {
+    fn rails(&mut self) -> Result<usize, Error> {
+        self.scan().map(|_| self.rails.len())
+    }
+
+    fn adopt(&mut self, request: SetupRequest) {
+        self.on_request(request);
+    }
+
+    fn path(&self, id: ConnId) -> Option<Path> {
+        let connection = self.connections.get(&id)?;
+        let ((local, path), remote) = (connection.local.as_ref()?, connection.remote?);
+        let both =
+            if connection.is_caller { [local.address, remote] } else { [remote, local.address] };
+        let (mtu, exchanged) = (Some(local.path_mtu(&remote)), both.as_bytes().into());
+        Some(Path { mtu, exchanged, ..path.clone() })
     }
 }
