@@ -8,7 +8,7 @@ use std::thread;
 use std::time::Duration;
 
 use rctun::bench::{Client, Fabrics, Path, Server, Target};
-use rctun::fabric::Settings;
+use rctun::config::FabricSettings;
 use rctun_testkit::{Network, Options, Profile};
 use serde_json::Value;
 
@@ -147,14 +147,14 @@ fn raw_rdma_keeps_within_its_credits() {
             rdma_cm: Box::new(network.node(&[(address, profile)])),
             tcp_setup: Box::new(network.node(&[])),
         };
-        let mut server = Server::bind(&[there], 0, node(there), Settings::default()).unwrap();
+        let mut server = Server::bind(&[there], 0, node(there), FabricSettings::default()).unwrap();
         let mut client = Client {
             target: Target { underlay: there, scope: 0, tunnel: Err(String::new()) },
             port: server.port().unwrap(),
             duration: Duration::from_millis(100),
             streams: 1,
             fabrics: node(here),
-            settings: Settings::default(),
+            settings: FabricSettings::default(),
             over_tcp: false,
         };
         let row = thread::scope(|scope| {

@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use rctun::config::*;
+use rctun::config::{PortName, PortSettings};
 use rctun::daemon::status::Status;
-use rctun::fabric::{PortName, PortSettings};
 use serde_json::Value;
 
 const EVERY_KEY: &str = include_str!("fixtures/every-key.toml");

@@ -14,7 +14,7 @@ use super::wait::Deadline;
 use super::{
     Error, Fabrics, Latency, Link, MAX_PINGS, Path, Result, Row, STALL_TIMEOUT, Target, Throughput,
 };
-use crate::fabric::Settings;
+use crate::config::FabricSettings;
 use crate::host::route_to;
 
 /// Latency needs less time to measure than throughput.
@@ -27,7 +27,7 @@ pub struct Client {
     pub duration: Duration,
     pub streams: u8,
     pub fabrics: Fabrics,
-    pub settings: Settings,
+    pub settings: FabricSettings,
     /// Whether raw RDMA is set up over TCP.
     pub over_tcp: bool,
 }

@@ -25,7 +25,8 @@ pub use server::Server;
 pub use target::Target;
 
 use self::protocol::Flow;
-use crate::fabric::{self, Fabric, Settings};
+use crate::config::FabricSettings;
+use crate::fabric::{self, Fabric};
 
 /// The control port. Raw RDMA takes the next one, since iWARP shares its ports with TCP.
 pub const DEFAULT_PORT: u16 = 4757;
@@ -44,7 +45,7 @@ pub struct Fabrics {
 }
 
 impl Fabrics {
-    fn configured(&mut self, over_tcp: bool, settings: &Settings) -> &mut dyn Fabric {
+    fn configured(&mut self, over_tcp: bool, settings: &FabricSettings) -> &mut dyn Fabric {
         let fabric = if over_tcp { &mut *self.tcp_setup } else { &mut *self.rdma_cm };
         fabric.configure(settings);
         fabric

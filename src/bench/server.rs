@@ -14,7 +14,7 @@ use super::rdma::{self, RdmaLink};
 use super::tcp::{self, TcpLink};
 use super::wait::{Deadline, first_readable};
 use super::{Error, Fabrics, Link, Result, STALL_TIMEOUT};
-use crate::fabric::Settings;
+use crate::config::FabricSettings;
 
 /// How long a connection that sends nothing can delay the others.
 const OPENING_TIMEOUT: Duration = Duration::from_secs(3);
@@ -22,7 +22,7 @@ const OPENING_TIMEOUT: Duration = Duration::from_secs(3);
 pub struct Server {
     listeners: Vec<TcpListener>,
     fabrics: Fabrics,
-    settings: Settings,
+    settings: FabricSettings,
 }
 
 impl Server {
@@ -31,7 +31,7 @@ impl Server {
         addresses: &[IpAddr],
         mut port: u16,
         fabrics: Fabrics,
-        settings: Settings,
+        settings: FabricSettings,
     ) -> Result<Self> {
         let mut listeners = Vec::new();
         let mut add = |ip| {
@@ -103,7 +103,7 @@ impl Server {
             }
             Carrier::Rdma | Carrier::RdmaSetUpOverTcp => {
                 let over_tcp = matches!(test.carrier, Carrier::RdmaSetUpOverTcp);
-                let settings = Settings { tos: test.tos, ..self.settings.clone() };
+                let settings = FabricSettings { tos: test.tos, ..self.settings.clone() };
                 let fabric = self.fabrics.configured(over_tcp, &settings);
                 let mut address = control.local_addr()?;
                 address.set_ip(address.ip().to_canonical());

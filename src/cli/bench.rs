@@ -14,10 +14,10 @@ use crate::bench::{
     self, CipherCost, Client, DEFAULT_PORT, Exercise, Fabrics, MAX_DURATION, MAX_STREAMS, Path,
     Report, Row, Server, Target, Throughput,
 };
+use crate::config::{FabricSettings, PortName};
 use crate::daemon::socket;
 use crate::daemon::status::{Peer, PeerState, Status};
 use crate::fabric::verbs::{TcpSetup, Verbs};
-use crate::fabric::{PortName, Settings};
 use crate::host::cpu;
 use crate::link::seal::Cipher;
 use crate::link::timers::GRACE;
@@ -117,7 +117,7 @@ fn connect_member(host: &str, daemons: impl Fn() -> Vec<Status>) {
 }
 
 /// A daemon's settings, so that raw RDMA takes the same way as its tunnel; and over those the flags.
-fn settings(args: &Args, daemon: Option<&Settings>) -> Settings {
+fn settings(args: &Args, daemon: Option<&FabricSettings>) -> FabricSettings {
     let mut settings = daemon.cloned().unwrap_or_default();
     (settings.tos, settings.remote_write) = (args.tos.or(settings.tos), false);
     args.device.iter().for_each(|device| settings.ports.devices = vec![device.clone()]);

@@ -13,9 +13,9 @@ use super::genkey::{create, new_key_line};
 use super::text::{BOLD, join, plain, print};
 use super::{Exit, Failure, Outcome, check, doctor, status};
 use crate::config::{
-    self, Config, Encrypt, Endpoint, Host, Interface, Mode, parse_interface_name, parse_prefix,
+    self, Config, Encrypt, Endpoint, Host, Interface, Mode, PortName, parse_interface_name,
+    parse_prefix,
 };
-use crate::fabric::PortName;
 use crate::host::Desired;
 use crate::{bench, daemon};
 

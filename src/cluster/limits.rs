@@ -2,6 +2,10 @@
 
 use std::time::Duration;
 
+pub use crate::config::{
+    MAX_ADVERTISED, MAX_MEMBER_ADDRESSES as MAX_ADDRESSES, MAX_MEMBER_NAME as MAX_NAME,
+};
+
 /// Live members, this node included.
 pub const MAX_MEMBERS: usize = 4096;
 /// Live members and those that are remembered as silent or gone.
@@ -11,11 +15,7 @@ pub(super) const MAX_ENTRIES: usize = 2 * MAX_MEMBERS;
 pub const MAX_DATAGRAM: usize = 1232;
 /// A member's encoded fields. With every list but `groups` full of IPv6 addresses they take 1,049.
 pub(super) const MAX_FIELDS: usize = 1088;
-/// In bytes.
-pub const MAX_NAME: usize = 64;
-pub const MAX_ADDRESSES: usize = 8;
 pub const MAX_ENDPOINTS: usize = 8;
-pub const MAX_ADVERTISED: usize = 16;
 pub const MAX_FLOATING: usize = 16;
 pub const MAX_GROUPS: usize = 32;
 

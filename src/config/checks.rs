@@ -7,10 +7,9 @@ use ipnet::IpNet;
 
 use super::document::{Document, Table};
 use super::{
-    Cluster, Config, Encrypt, Error, Host, Interface, MAX_ETHERNET_PEERS, MAX_PEERS, Mode, Peer,
-    Setup, Transport, Tuning,
+    Cluster, Config, Encrypt, Error, Host, Interface, MAX_ETHERNET_PEERS, MAX_MEMBER_ADDRESSES,
+    MAX_PEERS, Mode, Peer, Setup, Transport, Tuning,
 };
-use crate::cluster::MAX_ADDRESSES;
 
 pub const IPV6_MIN_MTU: u16 = 1280;
 pub(super) const NEEDS_ETHERNET: &str =
@@ -161,8 +160,8 @@ fn cluster(
         && own == own.trunc()
         && own.prefix_len() + 1 < own.max_prefix_len();
     let problem = match interface.addresses.len() {
-        count if count > MAX_ADDRESSES => {
-            Some(format!("has {count} entries; with [cluster] the most is {MAX_ADDRESSES}"))
+        count if count > MAX_MEMBER_ADDRESSES => {
+            Some(format!("has {count} entries; with [cluster] the most is {MAX_MEMBER_ADDRESSES}"))
         }
         _ if is_single(&own) && !interface.is_ethernet() => {
             Some(format!("{own} leaves no room for members; give the cluster's prefix length"))

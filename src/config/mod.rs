@@ -3,6 +3,7 @@
 mod checks;
 mod document;
 mod error;
+mod fabric;
 mod files;
 mod host_from;
 mod keys;
@@ -22,6 +23,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::checks::IPV6_MIN_MTU;
 pub use self::error::Error;
+pub use self::fabric::{FabricSettings, PortName, PortSettings};
 use self::files::Text;
 pub use self::files::{Files, directory, locate, names, read_text, replace_file};
 pub use self::keys::{Key, parse_keys, read_keys};
@@ -29,7 +31,6 @@ pub use self::migrate::migrate;
 pub use self::schema::{CLUSTER_KEYS, INTERFACE_KEYS, PEER_KEYS, TUNING_KEYS};
 pub use self::source::{Handover, Loaded, Origin, Snapshot, Source};
 pub use self::value::{parse_interface_name, parse_prefix};
-use crate::fabric::{PortSettings, Settings};
 
 /// The most peers that one interface takes.
 pub const MAX_PEERS: usize = 4096;
@@ -39,6 +40,10 @@ pub const MAX_ETHERNET_PEERS: usize = 255;
 pub const MAX_LANES: usize = 32;
 /// The most keys in a key file: the old and the new one of a rotation.
 pub const MAX_KEYS: usize = 2;
+/// What one member's gossip has room for: the bytes of its name, its addresses and its prefixes.
+pub const MAX_MEMBER_NAME: usize = 64;
+pub const MAX_MEMBER_ADDRESSES: usize = 8;
+pub const MAX_ADVERTISED: usize = 16;
 
 /// A whole, valid configuration.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -111,10 +116,10 @@ impl Config {
         ports(self).into_iter().flatten().find(|&port| meet && ports(other).contains(&Some(port)))
     }
 
-    pub fn fabric_settings(&self) -> Settings {
+    pub fn fabric_settings(&self) -> FabricSettings {
         let Tuning { tos, ack_timeout, bulk, .. } = self.tuning;
         let ports = self.interface.ports.clone();
-        Settings { tos, ack_timeout, remote_write: bulk == Bulk::Write, ports }
+        FabricSettings { tos, ack_timeout, remote_write: bulk == Bulk::Write, ports }
     }
 }
 
@@ -368,7 +373,7 @@ pub struct Tuning {
     /// `scatter-entries`: the most entries in a receive, 1 to 32. One is a flat buffer.
     pub scatter_entries: usize,
     pub tos: Option<u8>,
-    /// `ack-timeout`: 1 to 31. See [`Settings::ack_timeout`].
+    /// `ack-timeout`: 1 to 31. See [`FabricSettings::ack_timeout`].
     pub ack_timeout: u8,
     /// `keepalive`: whether peers are asked for keepalives. If not, the two timeouts are off.
     pub keepalive: bool,
@@ -393,7 +398,7 @@ impl Default for Tuning {
             fragment_size: 4096,
             scatter_entries: 32,
             tos: None,
-            ack_timeout: Settings::ACK_TIMEOUT,
+            ack_timeout: FabricSettings::ACK_TIMEOUT,
             keepalive: true,
             stall_timeout: Duration::from_secs(2),
             dead_timeout: Duration::from_secs(30),

@@ -8,11 +8,9 @@ use toml::de::DeValue;
 use super::document::{Document, Table};
 use super::value::{self, boolean, choice, expected, integer, list, seconds, set, text};
 use super::{
-    Bulk, BusyPoll, Cluster, Config, Encrypt, Endpoint, Error, Interface, Key, MAX_LANES, Mode,
-    Peer, Setup, Transport, Tuning, checks,
+    Bulk, BusyPoll, Cluster, Config, Encrypt, Endpoint, Error, Interface, Key, MAX_ADVERTISED,
+    MAX_LANES, MAX_MEMBER_NAME, Mode, Peer, PortSettings, Setup, Transport, Tuning, checks,
 };
-use crate::cluster::{MAX_ADVERTISED, MAX_NAME};
-use crate::fabric::PortSettings;
 
 pub const INTERFACE_KEYS: &[&str] = &[
     "address",
@@ -275,10 +273,10 @@ fn seed(text: &str) -> Result<Endpoint, String> {
 }
 
 fn member_name(name: &str) -> Result<String, String> {
-    let is_valid = (1..=MAX_NAME).contains(&name.len()) && !name.contains(char::is_control);
+    let is_valid = (1..=MAX_MEMBER_NAME).contains(&name.len()) && !name.contains(char::is_control);
     is_valid
         .then(|| name.into())
-        .ok_or(format!("use 1 to {MAX_NAME} bytes and no control characters"))
+        .ok_or(format!("use 1 to {MAX_MEMBER_NAME} bytes and no control characters"))
 }
 
 fn tuning(table: &Table<'_>) -> Result<Tuning, Error> {

@@ -7,8 +7,7 @@ use std::net::{IpAddr, SocketAddr};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use crate::config::{Encrypt, Mode, Origin};
-use crate::fabric::Settings;
+use crate::config::{Encrypt, FabricSettings, Mode, Origin};
 
 /// Counts by reason. Reasons are `snake_case` words, and later versions may add more.
 pub type Reasons = BTreeMap<String, u64>;
@@ -52,7 +51,7 @@ pub struct Status {
     /// The settings that the last reload changed, and that wait for a restart.
     pub needs_restart: Vec<String>,
     /// How RDMA connections are made.
-    pub fabric: Settings,
+    pub fabric: FabricSettings,
     /// The size of all buffer pools and rings.
     pub pool_bytes: u64,
     /// Queue pairs in existence, those that are being made or closed included.

@@ -7,7 +7,6 @@
 mod chunk;
 mod device_queues;
 mod queues;
-mod settings;
 pub mod tcp;
 pub mod verbs;
 
@@ -23,9 +22,8 @@ pub use queues::{
     Cause, Completion, Failed, MAX_CHAIN, PostError, Queues, ReceiveRequest, SendOp, SendRequest,
 };
 
-pub use settings::{PortName, PortSettings, Settings};
-
 use crate::buffer::{Pinned, Region};
+use crate::config::FabricSettings;
 
 /// The most private data that a connection request can carry on every RDMA transport.
 pub const MAX_CONNECT_DATA: usize = 56;
@@ -305,7 +303,7 @@ pub unsafe trait Fabric: Send {
     fn unlisten(&mut self, address: SocketAddr);
 
     /// Applies to the connections that are made from now on.
-    fn configure(&mut self, settings: &Settings);
+    fn configure(&mut self, settings: &FabricSettings);
 
     /// Says that an interface or an address has changed, which may have moved a listener's address
     /// to another device.

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use super::pcie::Pcie;
-use crate::fabric::PortName;
+use crate::config::PortName;
 
 /// `ARPHRD_INFINIBAND`, the `type` of an IPoIB interface.
 const IPOIB: u32 = 32;

@@ -15,10 +15,11 @@ use super::queues::{Handle, MemoryQueues};
 use super::switch::{End, Mailbox, Signal, State, Switch};
 use super::{Fault, Rule, lock};
 use rctun::buffer::Region;
+use rctun::config::FabricSettings;
 use rctun::fabric::tcp::SetupRequest;
 use rctun::fabric::{
     Access, Call, Capacity, ConnId, Device, DeviceId, Error, Event, Fabric, MAX_ACCEPT_DATA,
-    MAX_CONNECT_DATA, MAX_REJECT_DATA, Path, QueuePair, Queues, QueuesId, Registration, Settings,
+    MAX_CONNECT_DATA, MAX_REJECT_DATA, Path, QueuePair, Queues, QueuesId, Registration,
     SetupFabric,
 };
 
@@ -160,7 +161,7 @@ unsafe impl Fabric for Memory {
         }
     }
 
-    fn configure(&mut self, _settings: &Settings) {}
+    fn configure(&mut self, _settings: &FabricSettings) {}
 
     /// Without a source, the path leaves from the node's address that is nearest to the remote one.
     fn resolve(&mut self, Call { remote, source, .. }: Call) -> Result<ConnId, Error> {

@@ -26,9 +26,10 @@ use stream::Stream;
 
 use super::{
     Access, Call, Capacity, ConnId, Device, DeviceId, Error, Event, Fabric, Path, QueuePair,
-    Queues, QueuesId, Registration, Settings,
+    Queues, QueuesId, Registration,
 };
 use crate::buffer::Region;
+use crate::config::FabricSettings;
 
 /// Scatter entries in one receive.
 const MAX_ENTRIES: usize = 32;
@@ -274,7 +275,7 @@ unsafe impl Fabric for Tcp {
         self.listeners.retain(|_, (bound, _)| *bound != address);
     }
 
-    fn configure(&mut self, settings: &Settings) {
+    fn configure(&mut self, settings: &FabricSettings) {
         self.tos = settings.tos;
     }
 

@@ -9,9 +9,10 @@ use std::sync::Arc;
 use nix::sys::socket::{SockaddrLike, SockaddrStorage};
 
 use super::event_channel::EventChannel;
+use crate::config::FabricSettings;
 use crate::fabric::verbs::RETRIES;
 use crate::fabric::verbs::sys::{self, context_of};
-use crate::fabric::{MAX_ACCEPT_DATA, MAX_CONNECT_DATA, MAX_REJECT_DATA, Settings};
+use crate::fabric::{MAX_ACCEPT_DATA, MAX_CONNECT_DATA, MAX_REJECT_DATA};
 
 /// For each of the two steps of resolution.
 const RESOLVE_TIMEOUT_MS: c_int = 2000;
@@ -116,7 +117,7 @@ impl CmId {
     }
 
     /// Sets the traffic class and the ACK timeout. Call it before resolving a route or accepting.
-    pub fn set_options(&self, settings: &Settings) -> io::Result<()> {
+    pub fn set_options(&self, settings: &FabricSettings) -> io::Result<()> {
         settings.tos.map_or(Ok(()), |tos| self.set_option(sys::RDMA_OPTION_ID_TOS, tos))?;
         match self.set_option(sys::RDMA_OPTION_ID_ACK_TIMEOUT, settings.ack_timeout) {
             // A kernel without the option takes the timeout from the path.

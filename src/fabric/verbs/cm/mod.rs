@@ -22,9 +22,10 @@ use super::context::Context;
 use super::devices::Devices;
 use super::{explain, preflight, watch};
 use crate::buffer::Region;
+use crate::config::FabricSettings;
 use crate::fabric::{
     Access, Call, Capacity, ConnId, Device, DeviceId, Error, Event, Fabric, QueuePair, Queues,
-    QueuesId, Registration, Settings,
+    QueuesId, Registration,
 };
 use crate::mailbox::Mailbox;
 
@@ -38,7 +39,7 @@ const CHANNEL: u64 = 2;
 pub struct Verbs {
     epoll: Epoll,
     mailbox: Mailbox<Event>,
-    settings: Settings,
+    settings: FabricSettings,
     /// Opened on first use, which needs a device.
     channel: Option<Arc<EventChannel>>,
     connections: HashMap<ConnId, Connection>,
@@ -66,7 +67,7 @@ impl Verbs {
             io::Result::Ok(Self {
                 epoll,
                 mailbox,
-                settings: Settings::default(),
+                settings: FabricSettings::default(),
                 channel: None,
                 connections: HashMap::new(),
                 listeners: HashMap::new(),
@@ -183,7 +184,7 @@ unsafe impl Fabric for Verbs {
         self.listeners.retain(|_, listener| listener.address != address);
     }
 
-    fn configure(&mut self, settings: &Settings) {
+    fn configure(&mut self, settings: &FabricSettings) {
         self.settings = settings.clone();
     }
 

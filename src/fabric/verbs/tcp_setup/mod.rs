@@ -28,10 +28,11 @@ use super::devices::Devices;
 use super::queue_pair::Pair;
 use super::{preflight, sys, watch};
 use crate::buffer::Region;
+use crate::config::{FabricSettings, PortName};
 use crate::fabric::tcp::{SetupRequest, Tcp};
 use crate::fabric::{
-    Access, Call, Capacity, ConnId, Device, DeviceId, Error, Event, Fabric, Path, PortName,
-    QueuePair, Queues, QueuesId, Registration, Settings, SetupFabric,
+    Access, Call, Capacity, ConnId, Device, DeviceId, Error, Event, Fabric, Path, QueuePair,
+    Queues, QueuesId, Registration, SetupFabric,
 };
 use crate::host::sysfs::{self, Port};
 use crate::link::wire::MAX_CONNECTIONS;
@@ -43,7 +44,7 @@ const THREAD_STACK: usize = 128 << 10;
 pub struct TcpSetup {
     epoll: Epoll,
     mailbox: Mailbox<Progress>,
-    settings: Settings,
+    settings: FabricSettings,
     /// The configured ports, or else those that have been seen active, in the order of that.
     rails: Vec<PortName>,
     /// Its ids are this fabric's too.
@@ -223,7 +224,7 @@ unsafe impl Fabric for TcpSetup {
         self.sockets.unlisten(address);
     }
 
-    fn configure(&mut self, settings: &Settings) {
+    fn configure(&mut self, settings: &FabricSettings) {
         if settings.ports.devices != self.settings.ports.devices {
             self.rails.clone_from(&settings.ports.devices);
         }

@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv6Addr};
 use ipnet::IpNet;
 
 use super::address::{Address, ETHERNET, FULL_MEMBER, INFINIBAND};
-use crate::fabric::PortName;
+use crate::config::PortName;
 use crate::host::sysfs::{self, Kind, Port};
 
 /// A GID table has up to 1,024 entries, and the kernel fills the lowest first. Reading stops after

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Settings {
+pub struct FabricSettings {
     /// The traffic class.
     pub tos: Option<u8>,
     /// A send is repeated after 4.096 µs times two to this power.
@@ -17,12 +17,12 @@ pub struct Settings {
     pub ports: PortSettings,
 }
 
-impl Settings {
+impl FabricSettings {
     /// About 0.54 s. With the seven retries, a dead path fails a send after 4 s or more.
     pub const ACK_TIMEOUT: u8 = 17;
 }
 
-impl Default for Settings {
+impl Default for FabricSettings {
     fn default() -> Self {
         let ports = PortSettings::default();
         Self { tos: None, ack_timeout: Self::ACK_TIMEOUT, remote_write: false, ports }
