@@ -23,3 +23,4 @@ pub mod packet;
 pub mod routing;
 pub mod schedule;
 mod token_bucket;
+pub mod warnings;

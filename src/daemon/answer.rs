@@ -51,7 +51,9 @@ impl Daemon {
     /// Adds what concerns the host and the files to the node's status, and sends it.
     fn send_status(&mut self, clients: &[ClientId], mut status: Status) {
         status.kernel_drops = self.interface.kernel_drops().unwrap_or(0);
-        status.warnings.extend(self.reconciler.warnings().chain(&self.interface.warnings).cloned());
+        status
+            .warnings
+            .extend(self.reconciler.warnings().chain(self.interface.warnings.iter()).cloned());
         self.follower.report(&mut status);
         self.gossip.report(&mut status);
         status.config = Some(self.source.origin(self.node.config()));

@@ -8,6 +8,7 @@ use nix::poll::{PollFd, PollFlags, poll};
 
 use super::Daemon;
 use super::record::Record;
+use super::throttle::Throttle;
 use crate::host::{Changes, Signal, resolver, systemd};
 use crate::lane::thread::timeout;
 use crate::link::timers::FIRST_RETRY;
@@ -21,33 +22,8 @@ const GROUPS_PAUSE: Duration = Duration::from_millis(20);
 /// The least time between two updates of the kernel's routes for members.
 const ROUTES_PAUSE: Duration = Duration::from_millis(20);
 
-/// A source of work whose cost grows with the peers. After serving it, the loop ignores it for a
-/// multiple of the time that took, so that it cannot crowd out the connections.
-struct Throttle {
-    pause_ends: Instant,
-    shortest_pause: Duration,
-}
-
-impl Throttle {
-    const FACTOR: u32 = 4;
-    const LONGEST_PAUSE: Duration = Duration::from_secs(1);
-
-    fn new(shortest_pause: Duration) -> Self {
-        Self { pause_ends: Instant::now(), shortest_pause }
-    }
-
-    fn run(&mut self, work: impl FnOnce(Instant)) {
-        let start = Instant::now();
-        work(start);
-        let pause =
-            (start.elapsed() * Self::FACTOR).clamp(self.shortest_pause, Self::LONGEST_PAUSE);
-        self.pause_ends = Instant::now() + pause;
-    }
-
-    fn paused_until(&self, now: Instant) -> Option<Instant> {
-        Some(self.pause_ends).filter(|&end| now < end)
-    }
-}
+/// The longest that the loop ignores a source of work.
+const MAX_PAUSE: Duration = Duration::from_secs(1);
 
 /// Sleeps until a descriptor is readable or `deadline`, and says which are.
 fn wait<const N: usize>(fds: [Option<BorrowedFd>; N], deadline: Instant) -> [bool; N] {
@@ -61,10 +37,11 @@ fn wait<const N: usize>(fds: [Option<BorrowedFd>; N], deadline: Instant) -> [boo
 
 impl Daemon {
     pub(super) fn serve(mut self) {
+        let throttle = |min_pause| Throttle::new(min_pause, MAX_PAUSE);
         // A change of the host makes calls due, which must not happen more often than retries do.
         let [mut host, mut groups, mut routes] =
-            [FIRST_RETRY, GROUPS_PAUSE, ROUTES_PAUSE].map(Throttle::new);
-        let [mut names, mut clients, mut statuses] = [Duration::ZERO; 3].map(Throttle::new);
+            [FIRST_RETRY, GROUPS_PAUSE, ROUTES_PAUSE].map(throttle);
+        let [mut names, mut clients, mut statuses] = [Duration::ZERO; 3].map(throttle);
         loop {
             let now = Instant::now();
             let busy = self.node.turn(now);

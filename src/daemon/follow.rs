@@ -8,15 +8,15 @@ use std::time::{Duration, Instant, SystemTime};
 use super::Daemon;
 use super::node::Node;
 use super::status::Status;
+use super::throttle::Throttle;
 use crate::host::{self, Interface, Watcher};
 use crate::mailbox::Bell;
 use crate::routing::Mirror;
+use crate::warnings::Warnings;
 
 /// The most routes that a lane applies in one command, so that packets pass in between.
 const CHANGES_PER_COMMAND: usize = 256;
-/// After a dump, the next waits for this many times as long as it took.
-const DUMP_PAUSE_FACTOR: u32 = 4;
-const SHORTEST_DUMP_PAUSE: Duration = Duration::from_millis(10);
+const MIN_DUMP_PAUSE: Duration = Duration::from_millis(10);
 const RETRY: Duration = Duration::from_secs(1);
 /// How often the groups are read unprompted. Nothing announces one whose report was filtered out.
 const GROUPS_INTERVAL: Duration = Duration::from_secs(10);
@@ -24,16 +24,16 @@ const GROUPS_INTERVAL: Duration = Duration::from_secs(10);
 pub(super) struct Follower {
     watcher: Option<Watcher>,
     mirror: Mirror,
-    /// The earliest time for the next dump, and how many there have been.
-    next_dump: Instant,
+    /// The pause between dumps, and how many there have been.
+    throttle: Throttle,
     dumps: u64,
     /// The lanes ring it when the kernel reports that it has joined or left a group.
     pub groups_changed: Bell,
     groups_due: Instant,
     /// Why the last dump failed.
-    fault: Option<String>,
+    fault: Warnings,
     /// The last warning of the mirror's that was logged.
-    logged: Option<String>,
+    logged: Warnings,
 }
 
 impl Follower {
@@ -41,12 +41,12 @@ impl Follower {
         Ok(Self {
             watcher: None,
             mirror: Mirror::default(),
-            next_dump: now,
+            throttle: Throttle::new(MIN_DUMP_PAUSE, Duration::MAX),
             dumps: 0,
             groups_changed: Bell::new()?,
             groups_due: now + GROUPS_INTERVAL,
-            fault: None,
-            logged: None,
+            fault: Warnings::default(),
+            logged: Warnings::default(),
         })
     }
 
@@ -67,7 +67,7 @@ impl Follower {
 
     /// When the next dump is due, if one is needed.
     pub fn deadline(&self) -> Option<Instant> {
-        self.watcher.as_ref().is_none_or(Watcher::is_stale).then_some(self.next_dump)
+        self.watcher.as_ref().is_none_or(Watcher::is_stale).then_some(self.throttle.pause_ends)
     }
 
     pub fn report(&self, status: &mut Status) {
@@ -76,28 +76,23 @@ impl Follower {
     }
 
     fn dump(&mut self, interface: &Interface, node: &mut Node) {
-        let start = Instant::now();
-        let outcome = self.try_dump(interface, node.config().interface.next_hops);
-        let pause = if outcome.is_ok() { SHORTEST_DUMP_PAUSE } else { RETRY };
-        self.next_dump = Instant::now() + pause.max(start.elapsed() * DUMP_PAUSE_FACTOR);
-        // A deleted device is reported, and made again, elsewhere.
-        let fault = outcome.err().filter(|_| !interface.is_deleted()).map(|it| it.to_string());
-        if fault != self.fault {
-            fault.iter().for_each(|fault| log::warn!("{fault}"));
-            self.fault = fault;
+        let Self { watcher, mirror, dumps, .. } = self;
+        let outcome = self.throttle.run(|_| {
+            let watcher = match watcher {
+                Some(watcher) => watcher,
+                none => none.insert(interface.watcher(node.config().interface.next_hops)?),
+            };
+            *dumps += 1;
+            let action = "read the interface's routes and addresses".into();
+            watcher.dump(mirror).map_err(|cause| host::Error::System { action, cause })
+        });
+        if outcome.is_err() {
+            self.throttle.pause_ends += RETRY;
         }
+        // A deleted device is reported, and made again, elsewhere.
+        self.fault.set(outcome.err().filter(|_| !interface.is_deleted()).map(|it| it.to_string()));
         self.announce_addresses(node);
         self.announce_groups(node);
-    }
-
-    fn try_dump(&mut self, interface: &Interface, next_hops: bool) -> Result<(), host::Error> {
-        let watcher = match &mut self.watcher {
-            Some(watcher) => watcher,
-            none => none.insert(interface.watcher(next_hops)?),
-        };
-        self.dumps += 1;
-        let action = "read the interface's routes and addresses".into();
-        watcher.dump(&mut self.mirror).map_err(|cause| host::Error::System { action, cause })
     }
 
     fn announce_addresses(&self, node: &mut Node) {
@@ -120,11 +115,7 @@ impl Follower {
             self.groups_due = now + GROUPS_INTERVAL;
             self.announce_groups(node);
         }
-        let warning = self.mirror.warning();
-        if warning != self.logged {
-            warning.iter().for_each(|warning| log::warn!("{warning}"));
-            self.logged = warning;
-        }
+        self.logged.set(self.mirror.warning());
     }
 
     /// Takes the node's new `next-hops` and `floating`.

@@ -15,6 +15,7 @@ use super::node::Node;
 use super::status::Status;
 use crate::cluster::MAX_DATAGRAM;
 use crate::config::{Config, Host};
+use crate::warnings::Warnings;
 
 /// The datagrams read from one socket in one turn, so that a flood cannot hold up the rest.
 const BUDGET: usize = 128;
@@ -23,7 +24,7 @@ const RECEIVE_BUFFER: usize = 2 << 20;
 pub(super) struct Gossip {
     sockets: BTreeMap<SocketAddr, UdpSocket>,
     readable: Epoll,
-    warnings: Vec<String>,
+    warnings: Warnings,
     /// The datagrams that the kernel would not take.
     unsent: u64,
 }
@@ -47,7 +48,7 @@ fn shared_bits(a: IpAddr, b: IpAddr) -> Option<u8> {
 impl Gossip {
     pub fn new() -> io::Result<Self> {
         let readable = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
-        Ok(Self { sockets: BTreeMap::new(), readable, warnings: Vec::new(), unsent: 0 })
+        Ok(Self { sockets: BTreeMap::new(), readable, warnings: Warnings::default(), unsent: 0 })
     }
 
     pub fn fd(&self) -> BorrowedFd<'_> {
@@ -55,8 +56,10 @@ impl Gossip {
     }
 
     pub fn report(&self, status: &mut Status) {
-        status.warnings.extend_from_slice(&self.warnings);
-        status.cluster.iter_mut().for_each(|cluster| cluster.unsent += self.unsent);
+        status.warnings.extend(self.warnings.iter().cloned());
+        if let Some(cluster) = &mut status.cluster {
+            cluster.unsent += self.unsent;
+        }
     }
 
     /// Opens and closes sockets to suit `config`. What fails is tried again by the next call.
@@ -78,8 +81,7 @@ impl Gossip {
                 )),
             }
         }
-        warnings.iter().filter(|it| !self.warnings.contains(it)).for_each(|it| log::warn!("{it}"));
-        self.warnings = warnings;
+        self.warnings.set(warnings);
     }
 
     fn open(&self, address: SocketAddr) -> io::Result<UdpSocket> {

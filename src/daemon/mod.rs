@@ -14,6 +14,7 @@ pub mod sizing;
 pub mod socket;
 pub mod status;
 mod takeover;
+mod throttle;
 
 use std::io;
 use std::os::fd::AsFd;

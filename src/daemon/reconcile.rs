@@ -12,6 +12,7 @@ use super::record::Record;
 use crate::config::Config;
 use crate::fabric::verbs::preflight;
 use crate::host::{self, Changes, Desired, HostAddress, Interface, systemd};
+use crate::warnings::Warnings;
 
 /// How often to retry what nothing announces, such as a new RDMA device or a failed repair.
 const INTERVAL: Duration = Duration::from_secs(1);
@@ -23,9 +24,9 @@ pub(super) struct Reconciler {
     /// The lanes' queues have failed, or are of a device that was deleted.
     needs_queues: bool,
     /// Why the interface is not as it should be.
-    fault: Option<String>,
+    fault: Warnings,
     /// That librdmacm would wait for ibacm.
-    ibacm: Option<String>,
+    ibacm: Warnings,
     /// As it was last written.
     record: Record,
     summary: String,
@@ -40,8 +41,8 @@ impl Reconciler {
             due: now,
             local: Vec::new(),
             needs_queues: false,
-            fault: None,
-            ibacm: None,
+            fault: Warnings::default(),
+            ibacm: Warnings::default(),
             record,
             summary: String::new(),
             watchdog: systemd::watchdog_interval(),
@@ -50,7 +51,7 @@ impl Reconciler {
     }
 
     pub fn warnings(&self) -> impl Iterator<Item = &String> {
-        self.fault.iter().chain(&self.ibacm)
+        self.fault.iter().chain(self.ibacm.iter())
     }
 }
 
@@ -70,16 +71,13 @@ impl Daemon {
         self.reconciler.needs_queues |=
             self.node.lane_counters().any(|it| it.tun_failed.get() != 0);
         self.reconciler.needs_queues |= self.interface.namespace_is_replaced();
-        if self.reconciler.fault.is_some() || self.reconciler.needs_queues {
+        if !self.reconciler.fault.is_empty() || self.reconciler.needs_queues {
             self.repair();
         }
         self.listen(now);
         self.follower.reconcile(&mut self.node, now);
         let ibacm = self.node.asks_for_paths().then(|| preflight::ibacm(Path::new("/"))).flatten();
-        if ibacm != self.reconciler.ibacm {
-            ibacm.iter().for_each(|warning| log::warn!("{warning}"));
-            self.reconciler.ibacm = ibacm;
-        }
+        self.reconciler.ibacm.set(ibacm);
 
         let summary = self.node.summary();
         if summary != self.reconciler.summary {
@@ -179,10 +177,7 @@ impl Daemon {
     /// Brings the interface back to what the running config says.
     pub(super) fn repair(&mut self) {
         let fault = self.try_repair().err().map(|error| error.to_string());
-        if fault != self.reconciler.fault {
-            fault.iter().for_each(|fault| log::warn!("{fault}"));
-            self.reconciler.fault = fault;
-        }
+        self.reconciler.fault.set(fault);
     }
 
     fn try_repair(&mut self) -> Result<(), host::Error> {

@@ -18,6 +18,7 @@ use crate::lane::MAX_DEVICES;
 use crate::lane::counters::DeviceCounters;
 use crate::lane::message::{Command, ConnKey, DeviceKey, NewConn, NewDevice, Via};
 use crate::link::wire::MIN_WINDOW;
+use crate::warnings::Warnings;
 
 /// A queue that is refused is halved down to this: cxgb4 needs contiguous memory for it.
 const FEWEST_COMPLETIONS: usize = 1024;
@@ -79,7 +80,7 @@ pub(super) struct Devices {
     tuning: Tuning,
     page_size: usize,
     /// Why a receive pool could not grow, until one can.
-    pub memory_warning: Option<String>,
+    pub memory_warning: Warnings,
 }
 
 fn region(len: usize, device: &Device) -> Result<Region, Error> {
@@ -218,10 +219,7 @@ impl Devices {
         };
         let (device, len) = (queues.device.clone(), receives * queues.layout.capacity());
         let chunk = self.chunk(key.0, &device, len).map_err(|error| error.to_string());
-        if self.memory_warning.as_ref() != chunk.as_ref().err() {
-            self.memory_warning = chunk.as_ref().err().cloned();
-            self.memory_warning.iter().for_each(|warning| log::warn!("{warning}"));
-        }
+        self.memory_warning.set(chunk.as_ref().err().cloned());
         self.lanes[lane].commands.send(Command::Grow(key, chunk));
     }
 

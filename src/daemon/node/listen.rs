@@ -10,6 +10,7 @@ use crate::daemon::status;
 use crate::fabric::{Device, Error, Fabric};
 use crate::host::HostAddress;
 use crate::lane::message::Via;
+use crate::warnings::Warnings;
 
 #[derive(Default)]
 pub(super) struct Listeners {
@@ -17,7 +18,7 @@ pub(super) struct Listeners {
     local: Vec<HostAddress>,
     /// The interfaces that link-local endpoints are on.
     zones: BTreeSet<String>,
-    pub warnings: Vec<String>,
+    pub warnings: Warnings,
 }
 
 /// `ip` and `port`, on the interface with this index if the address is link-local.
@@ -123,12 +124,7 @@ impl Listeners {
             self.update_via(&mut *fabrics.tcp, Via::Tcp, config.filter(|it| it.listens_for_tcp()));
         // Otherwise rdma_cm is only there for peers that lack the set-up over TCP.
         let needs_rdma_cm = config.is_some_and(|it| it.uses_setup(Setup::RdmaCm));
-        let warnings =
-            Vec::from_iter(rdma.into_iter().filter(|_| needs_rdma_cm).chain(tcp).chain(warning));
-        for warning in warnings.iter().filter(|warning| !self.warnings.contains(warning)) {
-            log::warn!("{warning}");
-        }
-        self.warnings = warnings;
+        self.warnings.set(rdma.into_iter().filter(|_| needs_rdma_cm).chain(tcp).chain(warning));
         self.open.keys().any(|listener| !before.contains(listener))
     }
 

@@ -102,7 +102,7 @@ impl Node {
     }
 
     fn warnings(&self) -> impl Iterator<Item = &String> {
-        self.listeners.warnings.iter().chain(&self.devices.memory_warning)
+        self.listeners.warnings.iter().chain(self.devices.memory_warning.iter())
     }
 
     /// The state in one line.

@@ -28,6 +28,7 @@ use super::{
 };
 use crate::config::Mode;
 use crate::packet::Offloads;
+use crate::warnings::Warnings;
 
 /// The most prefixes that a message lists, and the most overlaps that get a warning.
 const MOST_NAMED: usize = 8;
@@ -61,7 +62,7 @@ pub struct Interface {
     /// Whether a change of the underlay may call for other routes, or let a failed one succeed.
     depends_on_underlay: bool,
     /// What the last [`apply`](Self::apply) could not do, although the interface works.
-    pub warnings: Vec<String>,
+    pub warnings: Warnings,
 }
 
 /// A socket for requests, and one for notifications.
@@ -93,7 +94,7 @@ impl Interface {
             applied: Applied::default(),
             watched: BTreeSet::new(),
             depends_on_underlay: false,
-            warnings: Vec::new(),
+            warnings: Warnings::default(),
         };
         interface.offloads = interface.set_offloads()?;
         Ok(interface)
@@ -266,8 +267,7 @@ impl Interface {
         }
         warnings.extend(overlaps.into_iter().take(MOST_NAMED).map(Desired::overlap_warning));
         warnings.dedup();
-        warnings.iter().filter(|it| !self.warnings.contains(it)).for_each(|it| log::warn!("{it}"));
-        self.warnings = warnings;
+        self.warnings.set(warnings);
 
         let routes = self.apply_routes(&routed, has_ipv6, others);
         if let Err(Error::RouteTaken { prefix, .. }) = &routes {
