@@ -121,6 +121,8 @@ impl Daemon {
     }
 
     fn listen(&mut self, now: Instant) {
+        // A reload may have left farewells for the sockets that are about to close.
+        self.gossip.send(&mut self.node);
         self.gossip.listen(self.node.config());
         self.node.listen(&self.reconciler.local, now);
     }

@@ -23,6 +23,7 @@ scenarios![
     RXE Pair(members_are_set_up_over_tcp),
     EVERY Trio(the_first_member_with_an_address_keeps_it),
     EVERY Trio(bad_gossip_is_counted_and_changes_nothing),
+    NATIVE Pair(a_reload_without_the_cluster_says_farewell),
     NATIVE Pair(a_start_waits_for_the_address_of_host_from),
     NATIVE Crowd(a_hundred_nodes_from_one_file_heal),
 ];
@@ -119,6 +120,16 @@ fn members_leave_die_and_return_and_the_first_is_not_special(
     on_a.start_again()?;
     [&on_a, &on_b, &on_c].into_iter().try_for_each(|daemon| wait_members(daemon, 2))?;
     ping_both(b, a).and(ping_both(a, c))
+}
+
+fn a_reload_without_the_cluster_says_farewell(a: &Host, b: &Host) -> Result<()> {
+    let [on_a, mut on_b] = cluster([a, b], |_, config| config)?;
+    on_b.reload(Config::mesh(b, []).interface("key-file", Config::KEY_FILE))?;
+    // A member that only falls silent stays listed, as down.
+    on_a.wait_for("b to leave", |status| {
+        ensure!(status.peer("b").is_err(), "it is listed");
+        Ok(())
+    })
 }
 
 fn an_advertised_prefix_is_routed_if_it_is_accepted(a: &Host, b: &Host) -> Result<()> {
