@@ -48,6 +48,13 @@ impl Daemon {
             while let Some(name) = self.node.next_lookup(now) {
                 resolver::resolve(name, &self.names);
             }
+            if host.paused_until(now).is_none() {
+                // Most notifications on a router change nothing here, and earn no pause.
+                let changes = self.interface.take_changes();
+                if changes != Changes::default() {
+                    host.run(|now| self.host_changed(changes, now));
+                }
+            }
             if routes.paused_until(now).is_none() && self.node.take_route_change() {
                 routes.run(|_| self.repair());
             }
@@ -60,33 +67,25 @@ impl Daemon {
             let pauses = [&host, &names, &clients, &groups, &routes, &statuses]
                 .map(|it| it.paused_until(now));
             let due = pauses.into_iter().flatten().chain(self.node.deadline());
-            let due = due.chain(self.follower.deadline()).fold(self.reconciler.due, Ord::min);
+            let due = due
+                .chain(self.follower.deadline(&self.interface))
+                .fold(self.reconciler.due, Ord::min);
             let [lanes, rdma, tcp, manual] = self.node.fds().map(Some);
             let fds = [
                 Some(self.signals.as_fd()),
-                pauses[0].is_none().then(|| self.interface.as_fd()),
-                self.interface.outside_fd().filter(|_| pauses[0].is_none()),
+                Some(self.interface.fd()),
+                self.interface.outside_fd(),
                 pauses[1].is_none().then(|| self.names.as_fd()),
                 pauses[2].is_none().then(|| self.server.fd()),
                 pauses[3].is_none().then(|| self.follower.groups_changed.as_fd()),
-                self.follower.fd(),
                 Some(self.gossip.fd()),
                 lanes,
                 rdma,
                 tcp,
                 manual,
             ];
-            let [
-                signalled,
-                changed,
-                changed_outside,
-                resolved,
-                asked,
-                joined,
-                notified,
-                gossiped,
-                ..,
-            ] = wait(fds, if busy { now } else { due });
+            let [signalled, notified, notified_outside, resolved, asked, joined, gossiped, ..] =
+                wait(fds, if busy { now } else { due });
 
             if signalled {
                 for signal in self.signals.pending() {
@@ -96,19 +95,12 @@ impl Daemon {
                     }
                 }
             }
-            self.follow_interface(notified, Instant::now());
-            if changed || changed_outside {
-                // Most notifications on a router change nothing here, and earn no pause.
-                let changes = self.interface.changes();
-                if changes != Changes::default() {
-                    host.run(|now| self.host_changed(changes, now));
-                }
-            }
+            self.follow_interface(notified || notified_outside, Instant::now());
             if gossiped {
                 self.gossip.receive(&mut self.node, Instant::now());
             }
             if joined {
-                groups.run(|_| self.follower.announce_groups(&mut self.node));
+                groups.run(|_| self.follower.announce_groups(&mut self.interface, &mut self.node));
             }
             if resolved {
                 names.run(|now| self.names_resolved(now));

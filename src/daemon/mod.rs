@@ -147,7 +147,7 @@ impl Daemon {
         };
         let mut node = Node::new(parts, now);
         node.inherit_routes(record.routes.clone(), now);
-        follower.start(&interface, &mut node);
+        follower.start(&mut interface, &mut node);
         // Only now, with the routes in their mailboxes, may the lanes read their first packets.
         let lanes = lanes.into_iter().map(Thread::spawn).collect::<Result<_, _>>();
         let mut daemon = Self {

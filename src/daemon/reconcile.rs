@@ -75,7 +75,7 @@ impl Daemon {
             self.repair();
         }
         self.listen(now);
-        self.follower.reconcile(&mut self.node, now);
+        self.follower.reconcile(&mut self.interface, &mut self.node, now);
         let ibacm = self.node.asks_for_paths().then(|| preflight::ibacm(Path::new("/"))).flatten();
         self.reconciler.ibacm.set(ibacm);
 
@@ -186,7 +186,6 @@ impl Daemon {
         if self.reconciler.needs_queues {
             if self.interface.is_deleted() {
                 self.interface.recreate()?;
-                self.follower.interface_replaced();
             }
             for lane in &self.lanes {
                 lane.replace_tun(self.interface.queue()?);

@@ -98,7 +98,7 @@ impl Daemon {
         (self.source, self.needs_restart) = (source, needs_restart.clone());
         self.node.reconfigure(config, keys, now);
         self.repair();
-        self.follower.reconfigure(&mut self.node);
+        self.follow_config();
         self.follow_underlay(now);
         Ok(needs_restart)
     }

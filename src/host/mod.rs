@@ -17,6 +17,7 @@ mod monitor;
 mod namespace;
 mod netlink;
 mod next_hops;
+mod notifications;
 mod owner;
 pub mod pcie;
 pub mod resolver;

@@ -1,18 +1,16 @@
 //! The next hops of routes, and nexthop objects, as netlink describes them.
 
 use std::hash::{DefaultHasher, Hasher};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::IpAddr;
 
 use ipnet::IpNet;
 use netlink_packet_core::{
     Emitable, NLM_F_APPEND, NLM_F_EXCL, NLM_F_REPLACE, NlasIterator, parse_ip, parse_u32,
 };
-use netlink_packet_route::AddressFamily;
-use netlink_packet_route::route::{
-    RouteAddress, RouteAttribute, RouteFlags, RouteMessage, RouteType, RouteVia,
-};
+use netlink_packet_route::route::{RouteAddress, RouteAttribute, RouteVia};
 
 use super::netlink::PROTOCOL;
+use super::routes::Route;
 use crate::routing::{Gateway, KernelRoute, NextHop, Object, Place};
 
 // From linux/nexthop.h and linux/rtnetlink.h. The netlink crates lack nexthop objects.
@@ -29,41 +27,26 @@ const NHA_GATEWAY: u16 = 6;
 
 /// A route, as seen from one interface.
 pub(super) struct Described {
-    pub prefix: IpNet,
     pub route: KernelRoute,
-    /// Its preferred source, and the interfaces of its paths. If one of them goes, the kernel may
+    /// The preferred source, and the interfaces of the paths. If one of them goes, the kernel may
     /// remove the route without notice.
     pub source: Option<IpAddr>,
     pub links: Vec<u32>,
 }
 
-/// `None` for cached entries, and for routes that only some packets to the prefix take.
-pub(super) fn read_route(message: &RouteMessage, index: u32) -> Option<Described> {
-    let header = &message.header;
-    let mut network: IpAddr = match header.address_family {
-        AddressFamily::Inet => Ipv4Addr::UNSPECIFIED.into(),
-        AddressFamily::Inet6 => Ipv6Addr::UNSPECIFIED.into(),
-        _ => return None,
-    };
-    if header.flags.contains(RouteFlags::Cloned)
-        || header.source_prefix_length != 0
-        || header.tos != 0
-    {
-        return None;
-    }
-    let (mut table, mut metric, mut source, mut object) = (header.table.into(), 0, None, None);
+/// `route`, as seen from the interface with this index.
+pub(super) fn describe(route: &Route, index: u32) -> Described {
+    let attributes = route.next_hop.as_ref().map_or(&[][..], |hop| &hop.attributes);
+    let mut source = None;
     // Each path's interface, weight and attributes.
     let mut paths = Vec::new();
-    for attribute in &message.attributes {
+    for attribute in attributes {
         match attribute {
-            RouteAttribute::Destination(address) => network = ip(address)?,
-            RouteAttribute::Table(number) => table = *number,
-            RouteAttribute::Priority(number) => metric = *number,
             RouteAttribute::PrefSource(address) => source = ip(address),
-            RouteAttribute::NhId(id) => object = Some(*id),
-            RouteAttribute::Oif(link) => paths.push((*link, 1, &message.attributes)),
+            RouteAttribute::Oif(link) => paths.push((*link, 1, attributes)),
             RouteAttribute::MultiPath(hops) => paths.extend(
-                hops.iter().map(|it| (it.interface_index, u32::from(it.hops) + 1, &it.attributes)),
+                hops.iter()
+                    .map(|it| (it.interface_index, u32::from(it.hops) + 1, &it.attributes[..])),
             ),
             _ => {}
         }
@@ -73,19 +56,19 @@ pub(super) fn read_route(message: &RouteMessage, index: u32) -> Option<Described
         Some(Gateway { address: attributes.iter().find_map(gateway)?, weight })
     }));
     gateways.sort_unstable();
-    let next_hop = match object {
+    let next_hop = match route.object {
         // rctun's own routes stand for `allowed-ips`, which the lanes have already.
-        _ if header.kind != RouteType::Unicast || u8::from(header.protocol) == PROTOCOL => None,
+        _ if route.next_hop.is_none() || route.protocol == PROTOCOL => None,
         Some(id) => Some(NextHop::Object(id)),
         None => (here.count() > 0).then(|| NextHop::Gateways(gateways.into())),
     };
-    let variant = if network.is_ipv4() && next_hop.is_some() { variant(message) } else { 0 };
-    Some(Described {
-        prefix: IpNet::new(network, header.destination_prefix_length).ok()?,
-        route: KernelRoute { table, metric, next_hop, variant },
+    let has_variants = route.prefix.addr().is_ipv4() && next_hop.is_some();
+    let variant = if has_variants { variant(route, attributes) } else { 0 };
+    Described {
+        route: KernelRoute { table: route.table, metric: route.metric, next_hop, variant },
         source,
         links: paths.iter().map(|path| path.0).collect(),
-    })
+    }
 }
 
 fn ip(address: &RouteAddress) -> Option<IpAddr> {
@@ -106,10 +89,10 @@ fn gateway(attribute: &RouteAttribute) -> Option<IpAddr> {
 }
 
 /// A hash of what else lets two IPv4 routes with the same next hop exist side by side.
-fn variant(message: &RouteMessage) -> u64 {
+fn variant(route: &Route, attributes: &[RouteAttribute]) -> u64 {
     let mut hasher = DefaultHasher::new();
-    hasher.write(&[message.header.protocol.into(), message.header.scope.into()]);
-    for attribute in &message.attributes {
+    hasher.write(&[route.protocol, route.scope]);
+    for attribute in attributes {
         if matches!(attribute, RouteAttribute::PrefSource(_) | RouteAttribute::Metrics(_)) {
             let mut bytes = vec![0; attribute.buffer_len()];
             attribute.emit(&mut bytes);

@@ -34,13 +34,12 @@ impl Owner {
     }
 
     pub fn pin(self, table: u32, prefix: IpNet, next_hop: Option<NextHop>) -> Route {
-        let metric = FIRST_PIN_METRIC + self.tag;
-        Route { table, prefix, metric, protocol: PROTOCOL, next_hop, is_unreachable: false }
+        Route::new(table, prefix, FIRST_PIN_METRIC + self.tag, next_hop)
     }
 
     pub fn guard(self, table: u32, prefix: IpNet) -> Route {
         let metric = FIRST_GUARD_METRIC + self.tag;
-        Route { table, prefix, metric, protocol: PROTOCOL, next_hop: None, is_unreachable: true }
+        Route { is_unreachable: true, ..Route::new(table, prefix, metric, None) }
     }
 
     pub fn owns(self, route: &Route) -> bool {

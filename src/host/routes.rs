@@ -21,7 +21,7 @@ const FEATURE_ECN: u32 = 1;
 /// A lookup's errors for no route, and for the types unreachable, prohibit, blackhole and throw.
 const NO_ROUTE: [i32; 5] = [ENETUNREACH, EHOSTUNREACH, EACCES, EINVAL, EAGAIN];
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 pub(super) struct Route {
     pub table: u32,
     pub prefix: IpNet,
@@ -31,12 +31,15 @@ pub(super) struct Route {
     /// `throw` route, which sends the lookup on to the next table.
     pub next_hop: Option<NextHop>,
     pub is_unreachable: bool,
+    /// The scope and the nexthop object's id, as the kernel reports them. Neither is written.
+    pub scope: u8,
+    pub object: Option<u32>,
 }
 
 /// A route's interface or gateways, with its source address and metrics.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct NextHop {
-    attributes: Vec<RouteAttribute>,
+    pub attributes: Vec<RouteAttribute>,
     onlink: bool,
 }
 
@@ -60,12 +63,25 @@ impl NextHop {
 }
 
 impl Route {
+    /// A route of rctun's.
+    pub fn new(table: u32, prefix: IpNet, metric: u32, next_hop: Option<NextHop>) -> Self {
+        Self {
+            table,
+            prefix,
+            metric,
+            protocol: PROTOCOL,
+            next_hop,
+            is_unreachable: false,
+            scope: 0,
+            object: None,
+        }
+    }
+
     /// A route of rctun's into the interface with this index, at the family's usual metric.
     pub fn into_interface(table: u32, prefix: IpNet, index: u32) -> Self {
         let metric = if prefix.addr().is_ipv4() { 0 } else { 1024 };
         let hop = NextHop { attributes: vec![RouteAttribute::Oif(index)], onlink: false };
-        let next_hop = Some(hop.with_ecn());
-        Self { table, prefix, metric, protocol: PROTOCOL, next_hop, is_unreachable: false }
+        Self::new(table, prefix, metric, Some(hop.with_ecn()))
     }
 
     /// If the kernel made this route for one of `subnets` and it lacks ECN, the same route with it.
@@ -79,9 +95,18 @@ impl Route {
 
     /// The routes of every table that lead into the interface with this index.
     pub fn all_into(netlink: &Netlink, index: u32) -> io::Result<Vec<Self>> {
+        Self::all_through(netlink, index, |route| route.leads_to(index))
+    }
+
+    /// The `wanted` routes among those with a path through the interface with this index.
+    pub fn all_through(
+        netlink: &Netlink,
+        index: u32,
+        wanted: impl Fn(&Self) -> bool,
+    ) -> io::Result<Vec<Self>> {
         let mut filter = RouteMessage::default();
         filter.attributes.push(RouteAttribute::Oif(index));
-        Self::list(netlink, filter, |route| route.leads_to(index))
+        Self::list(netlink, filter, wanted)
     }
 
     /// The routes of every table that any rctun daemon has made.
@@ -129,9 +154,10 @@ impl Route {
         }
         let mut network: IpAddr = match header.address_family {
             AddressFamily::Inet => Ipv4Addr::UNSPECIFIED.into(),
-            _ => Ipv6Addr::UNSPECIFIED.into(),
+            AddressFamily::Inet6 => Ipv6Addr::UNSPECIFIED.into(),
+            _ => return None,
         };
-        let (mut table, mut metric) = (header.table.into(), 0);
+        let (mut table, mut metric, mut object) = (header.table.into(), 0, None);
         let mut next_hop =
             NextHop { attributes: Vec::new(), onlink: header.flags.contains(RouteFlags::Onlink) };
         for attribute in message.attributes {
@@ -141,6 +167,7 @@ impl Route {
                 RouteAttribute::Destination(_) => return None,
                 RouteAttribute::Table(number) => table = number,
                 RouteAttribute::Priority(number) => metric = number,
+                RouteAttribute::NhId(id) => object = Some(id),
                 RouteAttribute::MultiPath(mut hops) => {
                     // The other flags report a state, and are refused in a request.
                     hops.iter_mut().for_each(|hop| hop.flags &= RouteNextHopFlags::Onlink);
@@ -164,6 +191,8 @@ impl Route {
             protocol: header.protocol.into(),
             next_hop,
             is_unreachable,
+            scope: header.scope.into(),
+            object,
         })
     }
 
@@ -197,7 +226,7 @@ impl Route {
     }
 }
 
-/// Whether it is a default route, or one of the two halves that stand in for one.
+/// Whether `prefix` is a default route, or one of the two halves that stand in for one.
 pub fn is_default(prefix: IpNet) -> bool {
     prefix.prefix_len() <= 1
 }

@@ -2,20 +2,20 @@
 
 mod addresses;
 mod bridge;
+mod follow;
 mod routes;
 
 use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::net::IpAddr;
-use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
 use std::{fs, io};
 
-use ipnet::IpNet;
 use netlink_packet_route::link::LinkAttribute::{Address, Mtu};
 
 use self::routes::OtherRoutes;
 use super::device::find;
+use super::groups::GroupFiles;
 use super::leftovers::trim_for_stop;
 use super::links::Link;
 use super::monitor::Applied;
@@ -24,7 +24,7 @@ use super::netlink::Netlink;
 use super::owner::Owner;
 use super::tun::Descriptor;
 use super::{
-    Changes, Desired, DeviceSpec, Error, HostAddress, TunQueue, Watcher, monitor, underlay,
+    Changes, Desired, DeviceSpec, Error, HostAddress, TunQueue, Watcher, notifications, underlay,
 };
 use crate::config::Mode;
 use crate::packet::Offloads;
@@ -35,8 +35,6 @@ const MOST_NAMED: usize = 8;
 
 /// The device, with its addresses and routes. Unless it is persistent, these last until this and
 /// every [`TunQueue`] are closed.
-///
-/// Its descriptor is readable when [`changes`](Self::changes) has notifications to read.
 #[derive(Debug)]
 pub struct Interface {
     spec: DeviceSpec,
@@ -46,7 +44,12 @@ pub struct Interface {
     is_persistent: bool,
     offloads: Offloads,
     netlink: Netlink,
-    monitor: Netlink,
+    subscription: Netlink,
+    /// What the notifications have said since the changes were last taken.
+    changes: Changes,
+    changes_outside: Changes,
+    pub watcher: Watcher,
+    groups: GroupFiles,
     /// With `netns`, that namespace, and the same two sockets for the daemon's own.
     namespace: Option<Namespace>,
     outside: Option<[Netlink; 2]>,
@@ -67,16 +70,15 @@ pub struct Interface {
 
 /// A socket for requests, and one for notifications.
 fn sockets() -> Result<[Netlink; 2], Error> {
-    let open =
-        |groups| Netlink::open(groups).map_err(|it| Error::of("open a netlink socket".into(), it));
-    Ok([open(&[])?, open(monitor::GROUPS)?])
+    let failed = |error| Error::of("open a netlink socket".into(), error);
+    Ok([Netlink::open(&[]).map_err(failed)?, notifications::subscribe().map_err(failed)?])
 }
 
 impl Interface {
     /// Creates the device, or takes over one that was left behind.
     pub fn open(spec: &DeviceSpec, offload: bool) -> Result<Self, Error> {
         let namespace = spec.namespace()?;
-        let [netlink, monitor] = within(namespace.as_ref(), sockets)?;
+        let [netlink, subscription] = within(namespace.as_ref(), sockets)?;
         let (control, link) = within(namespace.as_ref(), || spec.claim(&netlink))?;
         let mut interface = Self {
             spec: spec.clone(),
@@ -85,7 +87,11 @@ impl Interface {
             is_persistent: link.is_persistent,
             offloads: Offloads::all_if(offload),
             netlink,
-            monitor,
+            subscription,
+            changes: Changes::default(),
+            changes_outside: Changes::default(),
+            watcher: Watcher::new(link.index),
+            groups: within(namespace.as_ref(), || Ok(GroupFiles::open()))?,
             outside: namespace.as_ref().map(|_| sockets()).transpose()?,
             namespace,
             record: None,
@@ -114,12 +120,14 @@ impl Interface {
         let _ = self.control.set_persistent(false);
         if let Some(old) = self.namespace.as_ref().filter(|it| it.is_replaced()) {
             let new = Namespace::open(&old.path)?;
-            [self.netlink, self.monitor] = new.enter(sockets)?;
+            self.groups = new.enter(|| Ok(GroupFiles::open()))?;
+            [self.netlink, self.subscription] = new.enter(sockets)?;
             self.namespace = Some(new);
         }
         let (control, link) = within(self.namespace.as_ref(), || self.spec.claim(&self.netlink))?;
         self.control = control;
         self.owner.index = link.index;
+        self.watcher = Watcher::new(link.index);
         self.mtu = None;
         self.set_persistent(self.is_persistent)?;
         self.set_offloads().map(drop)
@@ -134,13 +142,6 @@ impl Interface {
         })?;
         self.set_offloads()?;
         Ok(queue)
-    }
-
-    /// Follows the device's addresses and groups, and its routes if `has_routes`. A device that is
-    /// made anew needs another.
-    pub fn watcher(&self, has_routes: bool) -> Result<Watcher, Error> {
-        let (index, failed) = (self.owner.index, self.spec.failed("watch"));
-        within(self.namespace.as_ref(), || Watcher::open(index, has_routes).map_err(failed))
     }
 
     /// The offloads that frames from the device may rely on.
@@ -173,56 +174,6 @@ impl Interface {
     /// Those of the other interfaces in this one's namespace.
     fn neighbouring_addresses(&self) -> io::Result<Vec<HostAddress>> {
         underlay::list(&self.netlink, Some(self.owner.index))
-    }
-
-    /// With `netns`, a second descriptor to watch for [`changes`](Self::changes).
-    pub fn outside_fd(&self) -> Option<BorrowedFd<'_>> {
-        self.outside.as_ref().map(|[_, monitor]| monitor.socket.as_fd())
-    }
-
-    /// What others have changed since the last call.
-    pub fn changes(&mut self) -> Changes {
-        let mut changes = monitor::read(
-            &self.monitor,
-            self.owner,
-            &self.watched,
-            &mut self.applied,
-            self.netlink.port,
-        );
-        changes.drifted |= changes.underlay
-            && (self.depends_on_underlay
-                || self.neighbouring_addresses().is_ok_and(|now| now != self.attached));
-        changes.deleted = changes.drifted && self.is_deleted();
-        if let Some([netlink, monitor]) = &self.outside {
-            let nobody = Owner::new(&self.spec.name, 0);
-            let nothing = &mut Applied::default();
-            changes.underlay =
-                monitor::read(monitor, nobody, &self.watched, nothing, netlink.port).underlay;
-        }
-        self.log_damage(changes);
-        changes
-    }
-
-    fn log_damage(&mut self, changes: Changes) {
-        let what = match changes {
-            Changes { moved: true, deleted: true, .. } => {
-                "was moved to another namespace, for which there is interface.netns; making it again"
-            }
-            Changes { deleted: true, .. } => "was deleted; making it again",
-            Changes { was_down: true, .. } => "was set down; bringing it up again",
-            _ => return,
-        };
-        log::warn!("{} {what}", self.spec.name);
-        let lost = std::mem::take(&mut self.applied.foreign_routes);
-        if !lost.is_empty() {
-            let named =
-                Vec::from_iter(lost.iter().take(MOST_NAMED).map(IpNet::to_string)).join(", ");
-            let more = if lost.len() > MOST_NAMED { " and more" } else { "" };
-            log::warn!(
-                "the routes that others had added through {} are gone: {named}{more}",
-                self.spec.name
-            );
-        }
     }
 
     pub fn is_deleted(&self) -> bool {
@@ -330,12 +281,6 @@ impl Interface {
 
     fn set_offloads(&self) -> Result<Offloads, Error> {
         self.control.set_offloads(self.offloads).map_err(self.spec.failed("set the offloads of"))
-    }
-}
-
-impl AsFd for Interface {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.monitor.socket.as_fd()
     }
 }
 

@@ -16,7 +16,7 @@ pub(super) fn add_underlay() {
 /// Does what the daemon does, and checks that this comes to an end.
 pub(super) fn reapply_until_stable(interface: &mut Interface, desired: &Desired) {
     for _ in 0..20 {
-        let changes = interface.changes();
+        let changes = changes(interface);
         if changes.deleted {
             interface.recreate().unwrap();
         }
@@ -197,7 +197,7 @@ fn a_foreign_route_is_never_replaced() {
         let wanted = desired(&[prefix], &[]);
         assert!(matches!(interface.apply(&wanted), Err(Error::RouteTaken { .. })));
         assert!(routes().is_empty());
-        interface.changes();
+        changes(&mut interface);
         ip(&format!("route del {prefix} dev wire"));
         reapply_until_stable(&mut interface, &wanted);
         assert_eq!(routes(), [prefix]);
@@ -240,7 +240,7 @@ fn damage_is_noticed_and_undone() {
     ] {
         reapply_until_stable(&mut interface, &wanted);
         ip(damage);
-        assert!(readable(&interface, 20));
+        assert!(readable(&interface.fd(), 20));
         reapply_until_stable(&mut interface, &wanted);
         assert_eq!(state(), sound, "{damage}");
     }
@@ -310,7 +310,7 @@ fn only_a_route_to_an_endpoint_is_a_change_of_the_underlay() {
     ] {
         for action in ["add", "del"] {
             ip(&format!("route {action} {prefix} dev lo"));
-            assert_eq!(interface.changes().underlay, matters, "{action} {prefix}");
+            assert_eq!(changes(&mut interface).underlay, matters, "{action} {prefix}");
         }
     }
 }
@@ -329,7 +329,7 @@ fn local_addresses_are_those_that_can_be_bound() {
     let mut interface = start(&wanted);
     reapply_until_stable(&mut interface, &wanted);
     add_underlay();
-    assert!(interface.changes().underlay);
+    assert!(changes(&mut interface).underlay);
     ip("link add idle type veth peer name lonely");
     ip("address add 203.0.113.1/24 dev idle");
     ip("link set lonely up");

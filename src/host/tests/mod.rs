@@ -18,6 +18,7 @@ use nix::sched::{CloneFlags, unshare};
 use super::*;
 use crate::config::Mode;
 use crate::packet::Frame;
+use crate::routing::Mirror;
 
 /// For tests that change the whole process. Runs the calling test again in a process of its own,
 /// and checks that it passes. Returns true in that process.
@@ -86,6 +87,14 @@ fn start(desired: &Desired) -> Interface {
     let mut interface = open();
     interface.apply(desired).unwrap();
     interface
+}
+
+/// Reads all waiting notifications, and returns what they mean.
+fn changes(interface: &mut Interface) -> Changes {
+    while readable(&interface.fd(), 0) {
+        interface.read_notifications(&mut Mirror::default());
+    }
+    interface.take_changes()
 }
 
 fn eventually(mut holds: impl FnMut() -> bool) {

@@ -11,7 +11,6 @@ use crate::routing::{Change, Claim, Forwarding, Mirror, PeerId, Target};
 
 /// An interface whose peers 2 to 5 have the addresses 198.51.100.N, 2001:db8::N and fe80::N.
 struct Router {
-    watcher: Watcher,
     mirror: Mirror,
     forwarding: Forwarding,
     dumps: usize,
@@ -47,20 +46,19 @@ impl Router {
         ip("link add wire up type veth peer name far");
         ip("link set far up");
         ip("address add 192.0.2.1/25 dev wire");
-        let watcher = interface.watcher(true).unwrap();
         let (mirror, forwarding) = (Mirror::default(), forwarding());
-        let mut router = Self { watcher, mirror, forwarding, dumps: 0, interface };
+        let mut router = Self { mirror, forwarding, dumps: 0, interface };
         router.follow();
         Self { dumps: 0, ..router }
     }
 
     /// Does what the daemon does.
     fn follow(&mut self) {
-        while readable(&self.watcher, 0) {
-            self.watcher.read(&mut self.mirror);
+        while readable(&self.interface.fd(), 0) {
+            self.interface.read_notifications(&mut self.mirror);
         }
-        if self.watcher.is_stale() {
-            self.watcher.dump(&mut self.mirror).unwrap();
+        if self.interface.watcher.is_stale {
+            self.interface.dump(true, &mut self.mirror).unwrap();
             self.dumps += 1;
         }
         self.mirror.take_changes().iter().for_each(|change| self.forwarding.apply(change));
@@ -75,7 +73,8 @@ impl Router {
             self.follow();
             assert_eq!(peers(&self.forwarding, address), wanted, "after {command}");
             let (mut mirror, mut fresh) = (Mirror::default(), forwarding());
-            self.interface.watcher(true).unwrap().dump(&mut mirror).unwrap();
+            let index = nix::net::if_::if_nametoindex("rct0").unwrap();
+            Watcher::dump(&netlink::Netlink::open(&[]).unwrap(), index, true, &mut mirror).unwrap();
             mirror.take_changes().iter().for_each(|change| fresh.apply(change));
             assert_eq!(peers(&fresh, address), wanted, "in a dump after {command}");
         }
@@ -190,7 +189,7 @@ fn routes_that_the_kernel_removes_without_notice_go() {
 fn lost_notifications_are_made_up_for_by_a_dump() {
     let mut router = Router::start();
     router.expect("203.0.113.9", &[("route add 203.0.113.0/24 via 198.51.100.2", &[2])]);
-    nix::sys::socket::setsockopt(&router.watcher, nix::sys::socket::sockopt::RcvBuf, &4096)
+    nix::sys::socket::setsockopt(&router.interface.fd(), nix::sys::socket::sockopt::RcvBuf, &4096)
         .unwrap();
     let mut batch = Command::new("ip").args(["-batch", "-"]).stdin(Stdio::piped()).spawn().unwrap();
     for n in 0..1000 {
@@ -205,6 +204,15 @@ fn lost_notifications_are_made_up_for_by_a_dump() {
 }
 
 #[test]
+fn damage_that_a_dump_overtakes_still_calls_for_a_repair() {
+    let mut router = Router::start();
+    router.interface.take_changes();
+    ip("link set rct0 mtu 1400");
+    router.interface.dump(true, &mut router.mirror).unwrap();
+    assert!(router.interface.take_changes().drifted);
+}
+
+#[test]
 fn addresses_and_groups_are_read() {
     let mut router = Router::start();
     let [floating, v4, v6] =
@@ -215,16 +223,16 @@ fn addresses_and_groups_are_read() {
         ip(&format!("address {verb} {v6}/128 dev rct0 autojoin"));
         ip(&format!("address {verb} 233.252.0.2/32 dev wire autojoin"));
         router.follow();
-        assert_eq!(router.watcher.addresses().any(|it| it == floating), is_there);
-        let mut groups = router.watcher.groups().unwrap().unwrap();
+        assert_eq!(router.interface.watcher.addresses().any(|it| it == floating), is_there);
+        let mut groups = router.interface.groups().unwrap().unwrap();
         groups.retain(|&group| !crate::routing::is_control_group(group));
         assert_eq!(groups, if is_there { vec![v4, v6] } else { vec![] });
     }
-    router.watcher.take_link_change();
+    router.interface.watcher.take_link_change();
     for (link, is_ours) in [("wire", false), ("rct0", true)] {
         ip(&format!("link set {link} allmulticast on"));
         router.follow();
-        assert_eq!(router.watcher.take_link_change(), is_ours);
+        assert_eq!(router.interface.watcher.take_link_change(), is_ours);
     }
-    assert_eq!(router.watcher.groups().unwrap(), None);
+    assert_eq!(router.interface.groups().unwrap(), None);
 }
