@@ -7,11 +7,11 @@ use crate::daemon::status::{Peer, Status};
 
 #[derive(Debug, PartialEq)]
 pub struct Target {
-    /// Its address on the RDMA network.
+    /// The server's address on the RDMA network.
     pub underlay: IpAddr,
-    /// The index of the interface that this is on, if it is link-local.
+    /// The index of the interface that `underlay` is on, if that is link-local.
     pub scope: u32,
-    /// Its address in the tunnel, or why none is known.
+    /// The server's address in the tunnel, or why none is known.
     pub tunnel: std::result::Result<IpAddr, String>,
 }
 

@@ -26,10 +26,10 @@ pub(super) fn finish(mut config: Config, document: &Document<'_>) -> Result<Conf
     if let Some((settings, table)) = config.cluster.as_ref().zip(document.cluster.as_ref()) {
         cluster(settings, table, &config.interface, &document.interface)?;
     }
-    let most = if config.interface.is_ethernet() { MAX_ETHERNET_PEERS } else { MAX_PEERS };
-    if let Some(extra) = config.peers.get(most) {
+    let max = if config.interface.is_ethernet() { MAX_ETHERNET_PEERS } else { MAX_PEERS };
+    if let Some(extra) = config.peers.get(max) {
         let count = config.peers.len();
-        let problem = format!("there are {count} peers, and an interface takes at most {most}");
+        let problem = format!("there are {count} peers, and an interface takes at most {max}");
         let table = &document.peers[&extra.name];
         return Err(table.error(naming_key(table), problem));
     }

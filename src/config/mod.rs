@@ -34,7 +34,7 @@ pub use self::value::{parse_interface_name, parse_prefix};
 
 /// The most peers that one interface takes.
 pub const MAX_PEERS: usize = 4096;
-/// The same in Ethernet mode, where all are always connected.
+/// The most peers in Ethernet mode, where all are always connected.
 pub const MAX_ETHERNET_PEERS: usize = 255;
 /// The most lanes, and the most endpoints of one peer.
 pub const MAX_LANES: usize = 32;
@@ -79,7 +79,7 @@ impl Config {
         self.any_peer(|transport, _| transports.contains(&transport))
     }
 
-    /// The same for RDMA with this kind of set-up.
+    /// Whether any peer may use RDMA with this kind of set-up.
     pub fn uses_setup(&self, wanted: Setup) -> bool {
         self.any_peer(|transport, setup| transport != Transport::Tcp && setup == wanted)
     }
@@ -247,7 +247,7 @@ pub struct Peer {
 }
 
 impl Peer {
-    /// Whether its RDMA connections are set up over TCP.
+    /// Whether the peer's RDMA connections are set up over TCP.
     pub fn is_set_up_over_tcp(&self) -> bool {
         self.setup == Setup::Tcp && self.transport != Transport::Tcp
     }

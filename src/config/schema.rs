@@ -65,7 +65,7 @@ const MAX_ADDRESSES: usize = 256;
 const MAX_ALLOWED_IPS: usize = 65_536;
 /// The default in Ethernet mode: the message of a doubly tagged frame is then exactly 64 KiB.
 const ETHERNET_MTU: u16 = 65_498;
-/// That of a new bridge. It holds until the bridge is found.
+/// The MTU of a new bridge, which holds until the bridge is found.
 const BRIDGE_MTU: u16 = 1500;
 /// What fits a `cpu_set_t`.
 const MAX_CPUS: usize = 1024;
@@ -86,7 +86,7 @@ pub(super) fn read(document: &Document<'_>, path: &Path) -> Result<Config, Error
     let peers = peers.collect::<Result<_, _>>()?;
     let mut cluster = document.cluster.as_ref().map(cluster).transpose()?;
     if let Some(cluster) = cluster.as_mut().filter(|_| interface.is_ethernet()) {
-        // They serve only to make routes.
+        // Both lists serve only to make routes.
         (cluster.advertise, cluster.accept) = Default::default();
     }
     checks::finish(

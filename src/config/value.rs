@@ -46,8 +46,8 @@ where
         let number = value.as_integer();
         let number = number.and_then(|n| i64::from_str_radix(n.as_str(), n.radix()).ok());
         number.and_then(|n| T::try_from(n).ok()).filter(|n| range.contains(n)).ok_or_else(|| {
-            let (least, most) = (range.start(), range.end());
-            expected_bare(format_args!("a whole number from {least} to {most}"), value)
+            let (min, max) = (range.start(), range.end());
+            expected_bare(format_args!("a whole number from {min} to {max}"), value)
         })
     }
 }
@@ -59,8 +59,8 @@ pub(super) fn seconds(range: RangeInclusive<f64>) -> impl Fn(&DeValue<'_>) -> Re
             _ => integer(0..=u32::MAX)(value).ok().map(f64::from),
         };
         number.filter(|n| range.contains(n)).map(Duration::from_secs_f64).ok_or_else(|| {
-            let (least, most) = (range.start(), range.end());
-            expected_bare(format_args!("a number of seconds from {least} to {most}"), value)
+            let (min, max) = (range.start(), range.end());
+            expected_bare(format_args!("a number of seconds from {min} to {max}"), value)
         })
     }
 }
@@ -85,12 +85,12 @@ pub(super) fn text<T>(parse: impl Fn(&str) -> Read<T>) -> impl Fn(&DeValue<'_>) 
 
 /// A list, or one value in place of it.
 pub(super) fn list<T>(
-    most: usize,
+    max: usize,
     item: impl Fn(&DeValue<'_>) -> Read<T>,
 ) -> impl Fn(&DeValue<'_>) -> Read<Vec<T>> {
     move |value| match value {
-        DeValue::Array(items) if items.len() > most => {
-            Err(format!("has {} entries; the most is {most}", items.len()))
+        DeValue::Array(items) if items.len() > max => {
+            Err(format!("has {} entries; the most is {max}", items.len()))
         }
         DeValue::Array(items) => items.iter().map(|value| item(value.get_ref())).collect(),
         _ => Ok(vec![item(value)?]),
@@ -99,11 +99,11 @@ pub(super) fn list<T>(
 
 /// A [`list`] of strings whose parsed values are all different.
 pub(super) fn set<T: Display + Eq + Hash>(
-    most: usize,
+    max: usize,
     parse: impl Fn(&str) -> Read<T>,
 ) -> impl Fn(&DeValue<'_>) -> Read<Vec<T>> {
     let read = list(
-        most,
+        max,
         text(move |text| match text.contains(',') {
             true => Err(format!("{} has a comma; write a list as [\"a\", \"b\"]", quoted(text))),
             false => parse(text),

@@ -25,9 +25,9 @@ pub(super) struct Reconciler {
     needs_queues: bool,
     /// Why the interface is not as it should be.
     fault: Warnings,
-    /// That librdmacm would wait for ibacm.
+    /// The warning that librdmacm would wait for ibacm.
     ibacm: Warnings,
-    /// As it was last written.
+    /// The record, as last written.
     record: Record,
     summary: String,
     watchdog: Option<Duration>,
@@ -63,7 +63,7 @@ pub(super) fn mtu(interface: &Interface, config: &Config) -> u16 {
 
 impl Daemon {
     pub(super) fn reconcile(&mut self, now: Instant) {
-        // It may run early, and so shares a wake-up with the fabric's check of its devices.
+        // Running early shares a wake-up with the fabric's check of its devices.
         if now + INTERVAL / 2 < self.reconciler.due {
             return;
         }
@@ -158,7 +158,7 @@ impl Daemon {
         desired
     }
 
-    /// The same under the running config, with the members' prefixes.
+    /// [`Self::desired`] under the running config, with the members' prefixes.
     fn desired_with(&self, cluster: &ClusterRoutes) -> Desired {
         let mut desired = self.desired(self.node.config());
         if self.node.config().interface.is_ethernet() {

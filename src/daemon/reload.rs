@@ -78,7 +78,7 @@ impl Daemon {
             return Err("interface.mode cannot change on a reload; restart the daemon".into());
         }
         if config.interface.bridge.is_some() {
-            // This holds while the bridge is missing.
+            // The running MTU holds while the bridge is missing.
             config.interface.mtu = self.node.config().interface.mtu;
         }
         config.interface.mtu = reconcile::mtu(&self.interface, &config);

@@ -19,14 +19,14 @@ const LANE_RATE: f64 = 12.0;
 /// A completion queue cannot grow, so it has room for this many times the connections that are
 /// expected, and for at least this many.
 const GROWTH: usize = 4;
-const LEAST_CONNECTIONS: usize = 256;
+const MIN_CONNECTIONS: usize = 256;
 /// The bytes of a completion on most cards.
 const COMPLETION_SIZE: usize = 64;
 
 /// The connections that a completion queue is made for, if `expected` are, and its entries. Each
 /// receive has one, and there are as many again for sends.
 pub fn completion_queue(tuning: &Tuning, expected: usize) -> (usize, usize) {
-    let conns = LEAST_CONNECTIONS.max(GROWTH * expected);
+    let conns = MIN_CONNECTIONS.max(GROWTH * expected);
     (conns, 2 * (conns * MIN_WINDOW as usize + tuning.receive_buffers) + tuning.send_buffers)
 }
 
@@ -63,7 +63,7 @@ pub fn default_lanes(config: &Config, resources: &Resources) -> usize {
         return usual;
     };
     let cpus = cpus_for_lanes(&config.tuning, device, resources.cpus);
-    let each = (most_locked_by_lane(config, usual) * devices.len()) as u64;
+    let each = (max_locked_by_lane(config, usual) * devices.len()) as u64;
     let affordable = resources.lockable.and_then(|bytes| usize::try_from(bytes / each).ok());
     lanes_for(rate).min(cpus).min(affordable.unwrap_or(MAX_LANES)).max(usual)
 }
@@ -112,8 +112,9 @@ pub fn working_set(tuning: &Tuning) -> usize {
     locked(tuning, 1)
 }
 
-/// The same with all peers busy, if there are `lanes` lanes and no peer has more.
-pub fn most_locked_by_lane(config: &Config, lanes: usize) -> usize {
+/// The memory that a lane locks per device with all peers busy, if there are `lanes` lanes and no
+/// peer has more.
+pub fn max_locked_by_lane(config: &Config, lanes: usize) -> usize {
     let conns = config.peers.iter().map(|peer| peer.endpoints.len().max(lanes).div_ceil(lanes));
     locked(&config.tuning, conns.sum::<usize>().max(1))
 }

@@ -188,7 +188,7 @@ pub enum PeerState {
     Connecting,
     /// Every lane has a working connection.
     Up,
-    /// One of its connections has been silent for longer than `stall-timeout`.
+    /// One of the peer's connections has been silent for longer than `stall-timeout`.
     Stalled,
     /// A member that is alive, and is connected when a packet needs it.
     Idle,
@@ -204,7 +204,7 @@ impl PeerState {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Peer {
     pub name: String,
-    /// Whether it is known through `[cluster]`, and not listed.
+    /// Whether the peer is known through `[cluster]`, and not listed.
     pub member: bool,
     pub state: PeerState,
     /// For how long it has been in that state.
@@ -221,15 +221,15 @@ pub struct Peer {
     /// In Ethernet mode, how many MAC addresses are learnt behind it, and with `--learnt` which.
     pub learnt_count: u64,
     pub learnt: Vec<MacEntry>,
-    /// Its identity, while it is connected.
+    /// The peer's identity, while it is connected.
     pub identity: Option<IpAddr>,
-    /// Its version of rctun, while it is connected.
+    /// The peer's version of rctun, while it is connected.
     pub version: Option<String>,
     /// The smaller of its MTU and ours, while it is connected.
     pub mtu: Option<u16>,
     /// The offloads that pass to it whole.
     pub offloads: Vec<String>,
-    /// Its setting; whether it has connections and all are encrypted; and if so, with what.
+    /// The peer's setting; whether it has connections and all are encrypted; and if so, with what.
     pub encrypt: Encrypt,
     pub encrypted: bool,
     pub cipher: Option<String>,
@@ -244,7 +244,7 @@ pub struct Peer {
     pub connects: u64,
     pub traffic: Traffic,
     pub queue: Queue,
-    /// Its share of the interface's drops, without the reasons that are zero.
+    /// The peer's share of the interface's drops, without the reasons that are zero.
     pub drops: Reasons,
     /// The latest failure, which may be older than the present connections.
     pub last_error: Option<String>,
@@ -257,7 +257,7 @@ pub struct MacEntry {
     pub mac: String,
     /// The ids of its tags, the outer first.
     pub vlans: Vec<u16>,
-    /// Since its entry was last renewed, which its frames do every few seconds.
+    /// The time since a frame last renewed the entry. Frames do so every few seconds.
     pub age_seconds: f64,
 }
 
@@ -277,7 +277,7 @@ pub struct Queue {
 /// An established connection.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Connection {
-    /// Its number, the same on both nodes.
+    /// The connection's number, the same on both nodes.
     pub index: u64,
     pub lane: u64,
     /// `rdma` or `tcp`.

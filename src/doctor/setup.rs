@@ -3,7 +3,7 @@
 use super::{Instance, Level, Machine, Report, daemon, endpoints, lanes};
 use crate::config::{Config, Host, Setup, Transport, read_keys};
 use crate::daemon::Incomplete;
-use crate::daemon::sizing::{lane_count, most_locked_by_lane};
+use crate::daemon::sizing::{lane_count, max_locked_by_lane};
 use crate::daemon::status::Status;
 use crate::fabric::verbs::{partition, usable_ports};
 use crate::host::cpu::parse_list;
@@ -90,7 +90,7 @@ fn locked_memory(report: &mut Report, machine: &Machine, config: &Config, daemon
     });
     let resources = machine.resources(daemon);
     let lanes = daemon.map_or_else(|| lane_count(config, &resources), |status| status.lanes.len());
-    let needed = lanes * most_locked_by_lane(config, lanes) * devices.count().max(1);
+    let needed = lanes * max_locked_by_lane(config, lanes) * devices.count().max(1);
     let needed = (needed as u64).div_ceil(1 << 20);
 
     let who = if daemon.is_some() { "the daemon" } else { "this user" };

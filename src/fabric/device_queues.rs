@@ -106,7 +106,7 @@ struct Pair {
     /// Memory for control messages, so that they never wait for a transmit buffer.
     control_buffer: Option<Chain>,
     control_busy: bool,
-    /// Whether its receives had memory that is leaving the pool, when that was last checked.
+    /// Whether the receives had memory that is leaving the pool, at the last check.
     is_vacating: bool,
 }
 
@@ -130,7 +130,7 @@ pub struct DeviceQueues {
     stale: usize,
     staged: ArrayVec<SendRequest, MAX_CHAIN>,
     staged_for: usize,
-    longest_unsignalled: usize,
+    max_unsignalled_len: usize,
     completions: Vec<Completion>,
     taken: usize,
 }
@@ -140,7 +140,7 @@ impl DeviceQueues {
     pub fn new(queues: Box<dyn Queues>, entries: usize, layout: Layout, tx: Registration) -> Self {
         let pool = RxPool::new(layout);
         Self {
-            longest_unsignalled: queues.longest_unsignalled(),
+            max_unsignalled_len: queues.max_unsignalled_len(),
             queues,
             pairs: Vec::new(),
             generation: 0,
@@ -335,7 +335,7 @@ impl DeviceQueues {
         let pair = attached(&mut self.pairs, index);
         let inline = data.length as usize <= pair.max_inline;
         let signalled = (self.staged.len() + 1).is_multiple_of(SIGNAL_EVERY)
-            || data.length as usize > self.longest_unsignalled;
+            || data.length as usize > self.max_unsignalled_len;
         let holds_control = buffer.is_none() && !inline;
         pair.control_busy |= holds_control;
         pair.sends.push_back(Sent { buffer, packets, signalled, holds_control });

@@ -27,9 +27,9 @@ use crate::config::FabricSettings;
 
 /// The most private data that a connection request can carry on every RDMA transport.
 pub const MAX_CONNECT_DATA: usize = 56;
-/// The same for an acceptance.
+/// The most private data in an acceptance.
 pub const MAX_ACCEPT_DATA: usize = 196;
-/// The same for a rejection.
+/// The most private data in a rejection.
 pub const MAX_REJECT_DATA: usize = 148;
 
 /// A connection, from its first step until [`Fabric::close`]. A fabric never reuses an id.
@@ -54,7 +54,7 @@ pub struct Device {
     pub max_completions: usize,
     /// Work requests in one send or receive queue.
     pub max_queue_depth: usize,
-    /// Whether it can do RDMA WRITE.
+    /// Whether the device can do RDMA WRITE.
     pub write: bool,
     /// Whether a WRITE can carry immediate data.
     pub write_immediate: bool,

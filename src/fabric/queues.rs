@@ -39,7 +39,7 @@ pub struct ReceiveRequest<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Completion {
     pub wr_id: u64,
-    /// Why it failed. The queue pair is then of no more use, and the fields below mean nothing.
+    /// Why the request failed. The pair is then of no more use, and the fields below mean nothing.
     pub error: Option<Cause>,
     /// The card's own code for that failure, or zero.
     pub vendor_code: u32,
@@ -84,7 +84,7 @@ pub struct PostError {
 
 /// One completion queue and its queue pairs, used by one thread. Only `adopt` may allocate.
 ///
-/// Dropping it destroys the queue pairs that it still holds, then the completion queue.
+/// Dropping the value destroys the queue pairs that are still held, then the completion queue.
 ///
 /// # Safety
 /// Callers reuse buffers based on completions. So an implementation must touch only posted memory,
@@ -95,7 +95,7 @@ pub struct PostError {
 pub unsafe trait Queues: Send {
     /// The longest send that is known to be finished once a later send completes. Longer ones must
     /// be signalled.
-    fn longest_unsignalled(&self) -> usize {
+    fn max_unsignalled_len(&self) -> usize {
         usize::MAX
     }
 

@@ -24,8 +24,8 @@ pub(super) struct Batcher {
 }
 
 impl Batcher {
-    /// It is off with `RCTUN_IO_URING=0`, where io_uring is forbidden, and before Linux 6.4, whose
-    /// TUN refuses `RWF_NOWAIT`.
+    /// Batching is off with `RCTUN_IO_URING=0`, where io_uring is forbidden, and before Linux 6.4,
+    /// whose TUN refuses `RWF_NOWAIT`.
     pub fn new(tun: BorrowedFd) -> Self {
         let wanted = std::env::var_os("RCTUN_IO_URING").is_none_or(|value| value != "0");
         let ring = wanted.then(|| IoUring::new(saturating_u32(BATCH)).ok()).flatten().map(Box::new);
@@ -48,7 +48,7 @@ impl Batcher {
         unsafe { self.run(requests, |index, result| lens[index] = result.try_into().unwrap_or(0)) }
     }
 
-    /// The same, with each frame spread over two buffers.
+    /// Reads a batch, with each frame spread over two buffers.
     pub fn read_scattered(
         &mut self,
         tun: BorrowedFd,

@@ -30,10 +30,10 @@ pub(super) struct Link {
     pub takes_all_multicast: bool,
     /// For a multi-queue TUN or TAP, how many of its descriptors are given packets.
     pub queues: Option<u32>,
-    /// Whether it is a TUN or TAP that outlasts its descriptors.
+    /// Whether the link is a TUN or TAP that outlasts its descriptors.
     pub is_persistent: bool,
     pub dropped: u64,
-    /// Whether it has Ethernet headers, as a TAP has.
+    /// Whether the link has Ethernet headers, as a TAP has.
     pub mode: Mode,
     pub mac: Vec<u8>,
     pub is_bridge: bool,

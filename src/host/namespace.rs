@@ -26,7 +26,7 @@ impl Namespace {
         Ok(Self { path: path.into(), file })
     }
 
-    /// Whether its name has been given to another, as when a container is made anew.
+    /// Whether the path now names another namespace, as when a container is made anew.
     pub fn is_replaced(&self) -> bool {
         let (old, new) = (self.file.metadata(), fs::metadata(&self.path));
         old.is_ok_and(|old| new.is_ok_and(|new| old.dev() == new.dev() && old.ino() != new.ino()))

@@ -43,22 +43,22 @@ impl Netlink {
         let _ = socket.set_netlink_get_strict_chk(true);
         groups.iter().try_for_each(|&group| socket.add_membership(group))?;
         if !groups.is_empty() {
-            // This is refused in a user namespace. Bursts then cause more dumps.
+            // The option is refused in a user namespace. Bursts then cause more dumps.
             let _ = setsockopt(&socket, sockopt::RcvBufForce, &NOTIFICATION_BUFFER);
         }
         Ok(Self { socket, port })
     }
 
-    /// Reads up to `most` queued datagrams, and calls `each` with every message, undecoded. It
+    /// Reads up to `max` queued datagrams, and calls `each` with every message, undecoded. It
     /// keeps reading after `each` fails, so that no leftover is mistaken for the next answer.
     pub fn drain(
         &self,
-        most: usize,
+        max: usize,
         mut each: impl FnMut(NetlinkBuffer<&[u8]>) -> io::Result<()>,
     ) -> io::Result<()> {
         let mut datagram = Vec::with_capacity(DATAGRAM);
         let mut outcome = Ok(());
-        for _ in 0..most {
+        for _ in 0..max {
             datagram.clear();
             match self.socket.recv(&mut datagram, 0) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
@@ -82,7 +82,7 @@ impl Netlink {
     }
 
     /// Asks for every object of a kind, and keeps what `pick` makes of each. Under constant change
-    /// the list may be inexact, but each such change also wakes the monitor.
+    /// the list may be inexact, but each such change also sends a notification.
     pub fn dump<T>(
         &self,
         request: &Message,

@@ -57,7 +57,7 @@ impl Owner {
     }
 }
 
-/// Whether it is a pin or a guard of any interface.
+/// Whether `route` is a pin or a guard of any interface.
 pub(super) fn is_pin_or_guard(route: &Route) -> bool {
     route.protocol == PROTOCOL && route.metric >= FIRST_PIN_METRIC
 }

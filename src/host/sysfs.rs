@@ -24,9 +24,9 @@ pub enum Kind {
 #[derive(Debug)]
 pub struct Device {
     pub name: String,
-    /// Whether it is Soft-RoCE or Soft-iWARP.
+    /// Whether the device is Soft-RoCE or Soft-iWARP.
     pub software: bool,
-    /// Virtual functions often start that way, and rdma_cm cannot use them.
+    /// Virtual functions often start with a zero GUID, and rdma_cm cannot use them.
     pub has_zero_guid: bool,
     pub firmware: Option<String>,
     pub pcie: Option<Pcie>,
@@ -38,7 +38,7 @@ pub struct Device {
 
 #[derive(Clone, Debug)]
 pub struct Port {
-    /// Its folder in sysfs.
+    /// The port's folder in sysfs.
     pub path: PathBuf,
     pub device: String,
     pub number: u8,

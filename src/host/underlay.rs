@@ -24,13 +24,13 @@ impl HostAddress {
         matches!(self.net.addr(), IpAddr::V6(v6) if v6.is_unicast_link_local())
     }
 
-    /// Whether `zone` is the name or the number of its interface.
+    /// Whether `zone` is the name or the number of the address's interface.
     pub fn is_on(&self, zone: &str) -> bool {
         self.interface == zone || zone.parse() == Ok(self.index)
     }
 }
 
-/// Those of the calling thread's network namespace.
+/// The addresses of the calling thread's network namespace.
 pub fn host_addresses() -> io::Result<Vec<HostAddress>> {
     list(&Netlink::open(&[])?, None)
 }

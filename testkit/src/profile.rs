@@ -59,7 +59,7 @@ impl Profile {
     ];
 
     /// siw goes on reading a longer send after later ones have completed.
-    pub(super) fn longest_unsignalled(&self) -> usize {
+    pub(super) fn max_unsignalled_len(&self) -> usize {
         if self.iwarp { 4095 } else { usize::MAX }
     }
 

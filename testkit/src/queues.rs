@@ -78,7 +78,7 @@ impl Handle {
         require(self.sends.taken < self.capacity.sends, Rule::SendQueueFull)?;
         require(!too_long && (!immediate || card.profile.write_immediate), Rule::BeyondDevice)?;
         self.check_entry(&send.data, !send.inline)?;
-        let is_short = send.data.length as usize <= card.profile.longest_unsignalled();
+        let is_short = send.data.length as usize <= card.profile.max_unsignalled_len();
         require(send.signalled || is_short, Rule::LongSendUnsignalled)?;
         if card.wire.audit.thorough() {
             // SAFETY: the caller vouches for the entry, and its key has been checked as well.
@@ -262,8 +262,8 @@ unsafe impl Queues for MemoryQueues {
         self.card.profile.completions_point_to_pair
     }
 
-    fn longest_unsignalled(&self) -> usize {
-        self.card.profile.longest_unsignalled()
+    fn max_unsignalled_len(&self) -> usize {
+        self.card.profile.max_unsignalled_len()
     }
 
     fn arm(&mut self) -> io::Result<()> {

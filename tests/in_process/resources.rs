@@ -1,7 +1,7 @@
 //! What the control thread makes for the lanes: where it lies, how much it is, and who destroys it.
 
 use rctun::config::{Bulk, Transport};
-use rctun::daemon::sizing::most_locked_by_lane;
+use rctun::daemon::sizing::max_locked_by_lane;
 use rctun::daemon::status::{PeerState, Status};
 use rctun_testkit::{Fault, Options, Profile};
 
@@ -74,7 +74,7 @@ fn the_estimate_of_locked_memory_is_never_too_low_and_is_close() {
         }
         cluster.converge(10 * SECOND);
         (1..hosts).for_each(|from| cluster.pass(from, 0, &[5000; 200]));
-        let estimate = most_locked_by_lane(&cluster.hosts[0].config, 1) as u64;
+        let estimate = max_locked_by_lane(&cluster.hosts[0].config, 1) as u64;
         let used = cluster.status(0).pool_bytes;
         assert!(used <= estimate && estimate < used * 3 / 2, "{used} of {estimate} with {hosts}");
     }

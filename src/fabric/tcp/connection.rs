@@ -29,7 +29,7 @@ pub(super) struct Connection {
     pub socket: Arc<Socket>,
     pub remote: SocketAddr,
     pub state: State,
-    /// Whether it only sets up an RDMA connection.
+    /// Whether the socket only sets up an RDMA connection.
     pub is_setup: bool,
     greeting: Vec<u8>,
 }

@@ -14,7 +14,7 @@ pub(super) enum Kind {
     Request = 1,
     Accept = 2,
     Reject = 3,
-    /// These two open an RDMA connection. Their data starts with the queue pair's address.
+    /// The two set-up kinds open an RDMA connection. Their data starts with the queue pair's address.
     SetupRequest = 4,
     SetupAccept = 5,
 }

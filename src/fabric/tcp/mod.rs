@@ -101,7 +101,7 @@ pub struct Tcp {
     timer_running: bool,
     last_token: u64,
     tos: Option<u8>,
-    /// Whether its own calls ask to set up RDMA connections.
+    /// Whether outgoing calls ask to set up RDMA connections.
     calls_for_setup: bool,
     listeners: BTreeMap<u64, (SocketAddr, Socket)>,
     connections: BTreeMap<ConnId, Connection>,
@@ -129,7 +129,7 @@ impl Tcp {
         })
     }
 
-    /// One that carries only the handshakes of RDMA connections.
+    /// A fabric that carries only the handshakes of RDMA connections.
     pub(super) fn for_setup() -> Result<Self, Error> {
         Ok(Self { calls_for_setup: true, ..Self::new()? })
     }
@@ -353,7 +353,7 @@ unsafe impl Fabric for Tcp {
     fn close(&mut self, id: ConnId) {
         self.unidentified.remove(&id);
         if let Some(connection) = self.connections.remove(&id) {
-            // This fails only for a socket that is not connected, or no longer.
+            // Shutting down fails only for a socket that is not connected, or no longer.
             let _ = connection.socket.shutdown(Shutdown::Both);
         }
     }

@@ -31,7 +31,7 @@ const TIMER: u64 = u64::MAX;
 pub struct OpenDevice {
     pub info: Device,
     domain: Arc<ProtectionDomain>,
-    /// Whether its removal has been reported.
+    /// Whether the device's removal has been reported.
     lost: bool,
 }
 
@@ -167,7 +167,7 @@ impl Devices {
     fn mark_lost(&mut self, id: DeviceId, how: &str) {
         let Some(device) = self.open.get_mut(&id).filter(|device| !device.lost) else { return };
         device.lost = true;
-        // It was added when the device was opened, so this cannot fail.
+        // The descriptor was added when the device was opened, so this cannot fail.
         let _ = self.epoll.delete(device.context());
         self.notices.push_back(Notice::Lost(id, format!("{} {how}", device.info.name)));
     }
@@ -211,7 +211,7 @@ impl Devices {
                     return;
                 };
                 queue.mark_dead();
-                // Its lane may be asleep, and no completion will wake it. Reporting the device as
+                // The lane may be asleep, and no completion will wake it. Reporting the device as
                 // removed makes the caller recreate everything on it.
                 return self.mark_lost(id, "lost a completion queue");
             }

@@ -54,11 +54,11 @@ impl VerbsQueues {
 }
 
 // SAFETY: these are the guarantees of an RC queue pair, with the one exception that
-// `longest_unsignalled` handles.
+// `max_unsignalled_len` handles.
 unsafe impl Queues for VerbsQueues {
     /// Soft-iWARP passes an unsignalled send of a page or more to TCP without copying it, and later
     /// sends complete while TCP still refers to it. Reusing the buffer then would corrupt the data.
-    fn longest_unsignalled(&self) -> usize {
+    fn max_unsignalled_len(&self) -> usize {
         if self.iwarp { 4095 } else { usize::MAX }
     }
 

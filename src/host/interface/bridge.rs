@@ -10,7 +10,7 @@ use crate::host::{Desired, Error};
 /// The interface's alias while rctun has put it into a bridge. Unlike the process, it outlasts a restart.
 const JOINED: &str = "bridged by rctun";
 /// The most interfaces that are followed down from one that sits on another.
-const MOST_STACKED: usize = 8;
+const MAX_STACKED: usize = 8;
 
 impl Interface {
     /// The MTU to take from the bridge `name`, if there is such a bridge.
@@ -42,7 +42,7 @@ impl Interface {
     /// Whether the interface `index` is `base`, or sits on it.
     pub(super) fn rests_on(&self, index: u32, base: u32) -> bool {
         let below = |&index: &u32| Link::by_index(&self.netlink, index).ok()?.parent;
-        std::iter::successors(Some(index), below).take(MOST_STACKED).any(|it| it == base)
+        std::iter::successors(Some(index), below).take(MAX_STACKED).any(|it| it == base)
     }
 
     /// The index of the bridge `name`, or why the interface stays out of it.

@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use ipnet::IpNet;
 
-use super::{Interface, MOST_NAMED};
+use super::{Interface, MAX_NAMED};
 use crate::host::links::Link;
 use crate::host::monitor::Applied;
 use crate::host::owner::Owner;
@@ -107,8 +107,8 @@ impl Interface {
         let lost = std::mem::take(&mut self.applied.foreign_routes);
         if !lost.is_empty() {
             let named =
-                Vec::from_iter(lost.iter().take(MOST_NAMED).map(IpNet::to_string)).join(", ");
-            let more = if lost.len() > MOST_NAMED { " and more" } else { "" };
+                Vec::from_iter(lost.iter().take(MAX_NAMED).map(IpNet::to_string)).join(", ");
+            let more = if lost.len() > MAX_NAMED { " and more" } else { "" };
             log::warn!(
                 "the routes that others had added through {} are gone: {named}{more}",
                 self.spec.name

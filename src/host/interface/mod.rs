@@ -31,7 +31,7 @@ use crate::packet::Offloads;
 use crate::warnings::Warnings;
 
 /// The most prefixes that a message lists, and the most overlaps that get a warning.
-const MOST_NAMED: usize = 8;
+const MAX_NAMED: usize = 8;
 
 /// The device, with its addresses and routes. Unless it is persistent, these last until this and
 /// every [`TunQueue`] are closed.
@@ -171,7 +171,7 @@ impl Interface {
         }
     }
 
-    /// Those of the other interfaces in this one's namespace.
+    /// The addresses of the other interfaces in this one's namespace.
     fn neighbouring_addresses(&self) -> io::Result<Vec<HostAddress>> {
         underlay::list(&self.netlink, Some(self.owner.index))
     }
@@ -194,7 +194,7 @@ impl Interface {
         self.apply_with(desired, OtherRoutes::Remove)
     }
 
-    /// The same, but it removes no route. That is for a state that lacks the members' prefixes, or
+    /// [`Self::apply`] without removing any route, for a state that lacks the members' prefixes, or
     /// that may yet be undone: packets would leave by another route in the meantime.
     pub fn apply_keeping_routes(&mut self, desired: &Desired) -> Result<(), Error> {
         self.apply_with(desired, OtherRoutes::Keep)
@@ -216,7 +216,7 @@ impl Interface {
         for (prefix, _) in overlaps.iter().filter(|(prefix, own)| *prefix == own.net.trunc()) {
             routed.to_mut().prefixes.remove(prefix);
         }
-        warnings.extend(overlaps.into_iter().take(MOST_NAMED).map(Desired::overlap_warning));
+        warnings.extend(overlaps.into_iter().take(MAX_NAMED).map(Desired::overlap_warning));
         warnings.dedup();
         self.warnings.set(warnings);
 

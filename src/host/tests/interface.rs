@@ -112,7 +112,7 @@ fn tcp_into_the_tunnel_uses_ecn_and_a_subnets_route_still_goes_with_its_address(
     let mut interface = start(&Desired { table: None, ..wanted.clone() });
     assert!(!targets[..2].iter().any(has_ecn));
 
-    // Its routes with ECN taken off, and a setting made by hand.
+    // rctun's routes with ECN taken off, and a setting made by hand.
     ip("route add 203.0.113.0/25 dev rct0 proto 82");
     ip("route add 2001:db8:1::/48 dev rct0 proto 82");
     ip("route change 198.51.100.0/25 dev rct0 proto kernel scope link src 198.51.100.1 initcwnd 7");

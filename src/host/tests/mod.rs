@@ -26,7 +26,7 @@ pub fn alone() -> bool {
     alone_after("true")
 }
 
-/// The same, in a process that a shell `script` has prepared.
+/// Like [`alone`], in a process that a shell `script` has prepared.
 pub fn alone_after(script: &str) -> bool {
     const MARK: &str = "RCTUN_TEST_ALONE";
     if env::var_os(MARK).is_some() {

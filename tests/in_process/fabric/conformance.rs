@@ -82,7 +82,7 @@ fn chains_of_every_length_of_message_arrive_in_order() {
             for (n, message) in messages.iter().enumerate() {
                 to.receive(n);
                 let signalled =
-                    n + 1 == messages.len() || message.len() > from.queues.longest_unsignalled();
+                    n + 1 == messages.len() || message.len() > from.queues.max_unsignalled_len();
                 let inline = message.len() <= from.max_inline;
                 chain.push(SendRequest { signalled, inline, ..from.request(n, message) });
             }

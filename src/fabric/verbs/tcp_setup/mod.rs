@@ -47,7 +47,7 @@ pub struct TcpSetup {
     settings: FabricSettings,
     /// The configured ports, or else those that have been seen active, in the order of that.
     rails: Vec<PortName>,
-    /// Its ids are this fabric's too.
+    /// The handshakes' TCP connections, whose ids this fabric uses too.
     sockets: Tcp,
     connections: HashMap<ConnId, Connection>,
     devices: Devices,
@@ -56,7 +56,7 @@ pub struct TcpSetup {
 struct Connection {
     is_caller: bool,
     rail: usize,
-    /// Ours, and the path that it gives, from when the TCP connection is made.
+    /// The local end and its path, once the TCP connection is made.
     local: Option<(Local, Path)>,
     remote: Option<Address>,
     pair: Weak<Pair>,

@@ -11,7 +11,7 @@ use crate::host::sysfs::{self, Kind, Port};
 
 /// A GID table has up to 1,024 entries, and the kernel fills the lowest first. Reading stops after
 /// this many empty ones, unless nothing has been found.
-const LONGEST_GAP: usize = 16;
+const MAX_GAP: usize = 16;
 
 /// The ports that `names` stand for, or with none all that are active. Each is there, or else has
 /// the reason why it cannot be used now.
@@ -66,7 +66,7 @@ pub fn gids(port: &Port) -> Vec<Gid> {
                 found.push(Gid { index, value, roce_version: roce_version(port, index) });
                 gap = 0;
             }
-            None if gap >= LONGEST_GAP && !found.is_empty() => break,
+            None if gap >= MAX_GAP && !found.is_empty() => break,
             None => gap += 1,
         }
     }
