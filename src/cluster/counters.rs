@@ -1,24 +1,24 @@
-//! What membership counts.
+//! What gossip counts.
 
 /// Why a datagram was refused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Refusal {
-    /// It is not rctun's gossip.
+    /// The datagram is not rctun's gossip.
     Stranger,
-    /// It has a format of another version.
+    /// The datagram has a format of another version.
     Version,
     Truncated,
     Oversized,
-    /// It was sealed with no key of ours, or altered.
+    /// The datagram was signed with no key of ours, or altered.
     WrongKey,
-    /// It is for another member, or for an earlier run of this one.
+    /// The datagram is for another member, or for an earlier run of this one.
     Misaddressed,
-    /// It is too old for a copy to be recognised.
+    /// The datagram is too old for a copy to be recognised.
     Stale,
     Replayed,
-    /// It is sealed, but it or an entry in it cannot be read.
+    /// The datagram is authentic, but has an absurd stamp or a part that cannot be read.
     Malformed,
-    /// It tells of a member for which there is no room.
+    /// The datagram tells of a member for which there is no room.
     Full,
 }
 

@@ -19,7 +19,7 @@ struct Doubt {
 
 pub enum Step {
     Ask,
-    /// It never answered. The suspicion is there if a probe of our own had failed.
+    /// The member never answered. The suspicion is there if a probe of our own had failed.
     GiveUp(Option<Suspicion>),
 }
 

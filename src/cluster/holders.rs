@@ -5,60 +5,72 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashSet;
 
+use super::fields;
 use super::member::Member;
 use super::roster::Roster;
 use super::wire::Presence;
 
 /// News of other members, by identity. This node's own identity is only ever in a conflict.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[expect(clippy::large_enum_variant, reason = "events are made one at a time, and most are `Up`")]
 pub enum Event {
     /// A member is new, is back, or has changed. It replaces whatever had its identity, such as an
     /// earlier run. Addresses that it has lost in a conflict are left out.
     Up(Member),
-    /// It has stopped answering. An `Up`, `Left` or `Forgotten` follows.
+    /// The member has stopped answering. An `Up`, `Left` or `Forgotten` follows.
     Silent(IpAddr),
-    /// It has stopped cleanly.
+    /// The member has stopped cleanly. An `Up` or `Forgotten` follows.
     Left(IpAddr),
-    /// It has been silent for [`super::FORGET`], or no longer has this identity.
+    /// The member has been absent for [`super::FORGET`], or no longer has this identity.
     Forgotten(IpAddr),
     Conflict(Box<Conflict>),
 }
 
-/// Two live members claim one address. Either may be this node.
+/// Two live members have one address. Either may be this node.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Conflict {
     pub address: IpAddr,
-    /// It started first, and keeps the address.
+    /// The member that had the address first, and keeps it.
     pub first: Member,
-    /// If the address is its identity, it is not `Up` anywhere while the conflict lasts.
+    /// If the address is its identity, this member is not `Up` anywhere while the conflict lasts.
     pub second: Member,
 }
 
 /// What the caller was last told of an identity.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq)]
 struct Told {
     run: u64,
-    version: u32,
-    /// A bit for each of its addresses that was left out.
-    lost: u8,
-    silent: bool,
+    /// Shared with the roster, until the entry there changes.
+    fields: Arc<[u8]>,
+    /// The [`fields::address_bits`] of the addresses that the member holds.
+    held: u8,
+    presence: Presence,
+}
+
+impl Told {
+    fn member(&self) -> Option<Member> {
+        let mut member = fields::parse(self.run, &self.fields).ok()?;
+        member.addresses = fields::select_addresses(&member.addresses, self.held);
+        Some(member)
+    }
 }
 
 #[derive(Default)]
 pub struct Holders {
     me: u64,
-    /// Each address of each live run.
-    claims: BTreeSet<(IpAddr, u64)>,
+    /// Each address of each live run, and whether the run has yielded it.
+    addresses: BTreeMap<(IpAddr, u64), bool>,
     /// Each socket of each live run.
     sockets: BTreeSet<(SocketAddr, u64)>,
     /// Live runs whose daemon has restarted. SWIM has yet to find them dead.
     replaced: FxHashSet<u64>,
     /// For an address and a run that lost it, the run that keeps it.
     conflicts: BTreeMap<(IpAddr, u64), u64>,
-    told: FxHashMap<IpAddr, Told>,
+    told: BTreeMap<IpAddr, Told>,
     changed: BTreeSet<IpAddr>,
     events: VecDeque<Event>,
 }
@@ -72,13 +84,17 @@ impl Holders {
     pub fn update(&mut self, roster: &Roster, before: Option<&Member>, after: Option<&Member>) {
         if let Some(member) = before {
             self.replaced.remove(&member.run);
-            member.sockets().for_each(|socket| _ = self.sockets.remove(&(socket, member.run)));
+            for socket in member.sockets() {
+                self.sockets.remove(&(socket, member.run));
+            }
             for &address in &member.addresses {
-                self.claims.remove(&(address, member.run));
+                self.addresses.remove(&(address, member.run));
             }
         }
         if let Some(member) = after {
-            self.claims.extend(member.addresses.iter().map(|&address| (address, member.run)));
+            for &address in &member.addresses {
+                self.addresses.insert((address, member.run), member.yielded.contains(&address));
+            }
             self.sockets.extend(member.sockets().map(|socket| (socket, member.run)));
             self.review_replaced(roster, member);
         }
@@ -93,15 +109,15 @@ impl Holders {
 
     /// Has the next events cover an identity whose member has changed while not live.
     pub fn review(&mut self, identity: IpAddr) {
-        if self.told.contains_key(&identity) || self.is_claimed(identity) {
+        if self.told.contains_key(&identity) || self.is_in_use(identity) {
             self.changed.insert(identity);
         } else if self.conflicts.range(all_runs(identity)).next().is_none() {
             self.changed.remove(&identity);
         }
     }
 
-    pub fn is_claimed(&self, address: IpAddr) -> bool {
-        self.claimants(address).next().is_some()
+    pub fn is_in_use(&self, address: IpAddr) -> bool {
+        self.runs_with(address).next().is_some()
     }
 
     /// Whether a live member receives gossip at `socket`.
@@ -109,17 +125,16 @@ impl Holders {
         self.sockets.range((socket, 0)..=(socket, u64::MAX)).next().is_some()
     }
 
-    fn claimants(&self, address: IpAddr) -> impl Iterator<Item = u64> {
-        self.claims.range(all_runs(address)).map(|&(_, run)| run)
+    fn runs_with(&self, address: IpAddr) -> impl Iterator<Item = u64> {
+        self.addresses.range(all_runs(address)).map(|(&(_, run), _)| run)
     }
 
-    /// The other live runs of the same daemon: they have its identity and one of its sockets.
+    /// The other live runs of the same daemon.
     fn other_runs(&self, roster: &Roster, member: &Member) -> Vec<Member> {
-        let others = self.claimants(member.identity()).filter(|&run| run != member.run);
+        let others = self.runs_with(member.identity()).filter(|&run| run != member.run);
         others
             .filter_map(|run| roster.member(run))
-            .filter(|other| other.identity() == member.identity())
-            .filter(|other| other.sockets().any(|a| member.sockets().any(|b| a == b)))
+            .filter(|other| other.is_same_daemon(member))
             .collect()
     }
 
@@ -133,10 +148,10 @@ impl Holders {
         }
     }
 
-    /// Marks a member's addresses as changed, and the identities of all others that claim them.
+    /// Marks a member's addresses as changed, and the identities of all others that have them.
     fn touch(&mut self, roster: &Roster, member: &Member) {
         for &address in &member.addresses {
-            let rivals = self.claimants(address).filter(|&run| run != member.run);
+            let rivals = self.runs_with(address).filter(|&run| run != member.run);
             let rivals: Vec<_> = rivals.filter_map(|run| roster.member(run)).collect();
             self.changed.extend(rivals.iter().map(Member::identity));
             self.review(address);
@@ -144,11 +159,30 @@ impl Holders {
     }
 
     fn contenders(&self, address: IpAddr) -> impl Iterator<Item = u64> {
-        self.claimants(address).filter(|run| !self.replaced.contains(run))
+        self.runs_with(address).filter(|run| !self.replaced.contains(run))
     }
 
-    fn holder(&self, roster: &Roster, address: IpAddr) -> Option<u64> {
-        self.contenders(address).min_by_key(|&run| seniority(roster, run))
+    /// The earliest of the runs that have the address and have not yielded it.
+    pub fn holder(&self, roster: &Roster, address: IpAddr) -> Option<u64> {
+        let candidates = self.contenders(address).filter(|&run| !self.addresses[&(address, run)]);
+        candidates.min_by_key(|&run| seniority(roster, run))
+    }
+
+    /// The member as of the last event for `identity`.
+    pub fn member(&self, identity: IpAddr) -> Option<(Member, Presence)> {
+        let told = self.told.get(&identity)?;
+        Some((told.member()?, told.presence))
+    }
+
+    /// The run of [`Self::member`].
+    pub fn run(&self, identity: IpAddr) -> Option<u64> {
+        self.told.get(&identity).map(|told| told.run)
+    }
+
+    /// The identities that have a [`Self::member`], in ring order from `start`.
+    pub fn ring(&self, start: IpAddr) -> impl Iterator<Item = (IpAddr, Presence)> {
+        let ring = self.told.range(start..).chain(self.told.range(..start));
+        ring.map(|(&identity, told)| (identity, told.presence))
     }
 
     pub fn conflicts(&self, roster: &Roster) -> impl Iterator<Item = Conflict> {
@@ -164,7 +198,7 @@ impl Holders {
             let member =
                 holder.filter(|_| address != own_identity).and_then(|run| roster.member(run));
             let event = match member.filter(|member| member.identity() == address) {
-                Some(member) => self.tell_up(roster, member),
+                Some(member) => self.tell_up(roster, &member),
                 None => self.tell_absent(roster, address),
             };
             self.events.extend(event);
@@ -173,29 +207,29 @@ impl Holders {
         self.events.pop_front()
     }
 
-    fn tell_up(&mut self, roster: &Roster, mut member: Member) -> Option<Event> {
-        let (run, mut lost) = (member.run, 0);
-        member.addresses.retain(|&address| {
-            let kept = self.holder(roster, address) == Some(run);
-            lost = lost << 1 | u8::from(!kept);
-            kept
-        });
-        let told = Told { run, version: roster.get(run)?.version, lost, silent: false };
-        (self.told.insert(member.identity(), told) != Some(told)).then_some(Event::Up(member))
+    fn tell_up(&mut self, roster: &Roster, member: &Member) -> Option<Event> {
+        let run = member.run;
+        let held =
+            fields::address_bits(&member.addresses, |it| self.holder(roster, it) == Some(run));
+        let fields = roster.get(run)?.fields.clone();
+        let told = Told { run, fields, held, presence: Presence::Live };
+        let old = self.told.insert(member.identity(), told.clone());
+        if old.as_ref() == Some(&told) { None } else { told.member().map(Event::Up) }
     }
 
     fn tell_absent(&mut self, roster: &Roster, identity: IpAddr) -> Option<Event> {
         let told = self.told.get_mut(&identity)?;
-        let event = match roster.get(told.run).map(|known| known.presence) {
-            Some(Presence::Silent) => {
-                let was_silent = std::mem::replace(&mut told.silent, true);
-                return (!was_silent).then_some(Event::Silent(identity));
+        let has_identity = roster.member(told.run).is_some_and(|it| it.identity() == identity);
+        let presence = roster.get(told.run).filter(|_| has_identity).map(|known| known.presence);
+        let (presence, event) = match presence {
+            Some(Presence::Silent) => (Presence::Silent, Event::Silent(identity)),
+            Some(Presence::Left) => (Presence::Left, Event::Left(identity)),
+            Some(Presence::Live) | None => {
+                self.told.remove(&identity);
+                return Some(Event::Forgotten(identity));
             }
-            Some(Presence::Left) => Event::Left(identity),
-            Some(Presence::Live) | None => Event::Forgotten(identity),
         };
-        self.told.remove(&identity);
-        Some(event)
+        (std::mem::replace(&mut told.presence, presence) != presence).then_some(event)
     }
 
     fn tell_conflicts(&mut self, roster: &Roster, address: IpAddr, holder: Option<u64>) {
@@ -213,7 +247,7 @@ impl Holders {
 }
 
 /// Lower for a run that started earlier.
-fn seniority(roster: &Roster, run: u64) -> (Option<u64>, u64) {
+pub fn seniority(roster: &Roster, run: u64) -> (Option<u64>, u64) {
     (roster.get(run).map(|known| known.since), run)
 }
 

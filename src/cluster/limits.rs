@@ -1,4 +1,4 @@
-//! Every size and interval of membership.
+//! Every size and interval of gossip.
 
 use std::time::Duration;
 
@@ -13,11 +13,15 @@ pub(super) const MAX_ENTRIES: usize = 2 * MAX_MEMBERS;
 
 /// What an MTU of 1,280 leaves behind the IPv6 and UDP headers.
 pub const MAX_DATAGRAM: usize = 1232;
-/// A member's encoded fields. With every list but `groups` full of IPv6 addresses they take 1,049.
+/// A member's encoded fields. Without the version and the groups they take at most 1,083.
 pub(super) const MAX_FIELDS: usize = 1088;
 pub const MAX_ENDPOINTS: usize = 8;
 pub const MAX_FLOATING: usize = 16;
 pub const MAX_GROUPS: usize = 32;
+/// The members that a node remembers for its next start.
+pub const MAX_CONTACTS: usize = 16;
+/// No honest entry reaches this version, so a node can always publish another.
+pub(super) const MAX_VERSION: u32 = u32::MAX / 2;
 
 /// Datagrams that wait for the caller.
 pub(super) const MAX_OUTBOX: usize = 1024;
@@ -49,6 +53,8 @@ pub(super) const ASK: Duration = Duration::from_millis(500);
 pub(super) const DOUBT_SPREAD: Duration = Duration::from_secs(2);
 /// How long a member that fell silent or left is remembered, and looked for.
 pub const FORGET: Duration = Duration::from_secs(3600);
+/// How long a node that has lost an address waits for its holder to restart, before it takes it.
+pub const RESTART_GRACE: Duration = Duration::from_secs(10);
 
 /// The pause after a pull. It doubles with each one that brings nothing new.
 pub(super) const FIRST_PULL: Duration = Duration::from_millis(100);

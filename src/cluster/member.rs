@@ -5,6 +5,8 @@ use std::net::{IpAddr, SocketAddr};
 use ipnet::IpNet;
 
 use super::limits::{MAX_ADDRESSES, MAX_ADVERTISED, MAX_ENDPOINTS, MAX_FLOATING, MAX_NAME};
+use crate::config::Encrypt;
+use crate::routing::FloatingClaim;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Member {
@@ -13,33 +15,31 @@ pub struct Member {
     pub run: u64,
     /// Untrusted text without control characters. It need not be unique.
     pub name: String,
-    /// Its addresses in the tunnel. The first is its identity.
+    /// The member's addresses in the tunnel. The first is its identity.
     pub addresses: Vec<IpAddr>,
-    /// Its addresses on the underlay.
+    /// The member's addresses on the underlay.
     pub endpoints: Vec<IpAddr>,
     /// The port of rdma_cm, and the UDP port of gossip.
     pub port: u16,
     pub tcp_port: u16,
-    /// The prefixes behind it.
+    /// The prefixes behind the member.
     pub advertise: Vec<IpNet>,
-    /// The floating addresses that it holds. The claim with the highest number wins;
-    /// [`super::Membership::clock`] gives such numbers.
-    pub floating: Vec<(IpAddr, u64)>,
-    pub groups: Groups,
-}
-
-/// The multicast groups that a member has joined.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Groups {
-    /// Others see this as `All` if it has over [`super::MAX_GROUPS`], or overfills the record.
-    Only(Vec<IpAddr>),
-    All,
-}
-
-impl Default for Groups {
-    fn default() -> Self {
-        Self::Only(Vec::new())
-    }
+    /// The member's floating addresses. Parsing sorts them by address, and leaves no duplicates.
+    pub floating: Vec<FloatingClaim>,
+    /// The serial number of its whole list of floating addresses, if `floating` is only a part.
+    pub floating_serial: Option<u64>,
+    /// The multicast groups that the member has joined, or None for all. Others see None if there are over
+    /// [`super::MAX_GROUPS`], or the entry has no room for them.
+    pub groups: Option<Vec<IpAddr>>,
+    /// The member's version of rctun. Others see None if the entry has no room for it.
+    pub version: Option<String>,
+    pub encrypt: Option<Encrypt>,
+    /// The [`super::join_digest`] of its `join` list, or zero if that is unknown.
+    pub join_digest: u32,
+    /// A fingerprint of each of its keys. [`super::Gossip`] fills this in.
+    pub key_fingerprints: Vec<u32>,
+    /// The `addresses` that the member has lost to another. [`super::Gossip`] fills this in.
+    pub yielded: Vec<IpAddr>,
 }
 
 /// Why a [`Member`] cannot be told to a cluster.
@@ -57,14 +57,20 @@ pub enum InvalidMember {
 
 impl Member {
     /// # Panics
-    /// If it has no address, which [`Self::check`] refuses.
+    /// If the member has no address, which [`Self::check`] refuses.
     pub fn identity(&self) -> IpAddr {
         self.addresses[0]
     }
 
-    /// Where it receives gossip.
+    /// Where the member receives gossip.
     pub fn sockets(&self) -> impl Iterator<Item = SocketAddr> {
         self.endpoints.iter().map(|&endpoint| SocketAddr::new(endpoint, self.port))
+    }
+
+    /// Whether both are runs of one daemon: they share the identity and a socket.
+    pub(super) fn is_same_daemon(&self, other: &Self) -> bool {
+        self.identity() == other.identity()
+            && self.sockets().any(|ours| other.sockets().any(|theirs| ours == theirs))
     }
 
     /// Every member in an [`super::Event`] has passed this.
@@ -90,7 +96,7 @@ impl Member {
         if self.name.contains(char::is_control) {
             return Err(InvalidMember::ControlCharacter);
         }
-        let floating = self.floating.iter().map(|(address, _)| address);
+        let floating = self.floating.iter().map(|claim| &claim.address);
         let mut all = self.addresses.iter().chain(&self.endpoints).chain(floating);
         all.find(|address| !is_unicast(address.to_canonical()))
             .map_or(Ok(()), |&address| Err(InvalidMember::NotUnicast(address)))

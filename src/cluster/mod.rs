@@ -4,6 +4,8 @@
 //! copies its roster, `doubts` asks members whose state is unsure, and `holders` turns the roster
 //! into events. `docs/membership.md` has the protocol.
 
+pub mod auth;
+mod contacts;
 mod counters;
 mod doubts;
 pub mod fields;
@@ -14,27 +16,31 @@ mod pull;
 mod receive;
 mod replay;
 mod roster;
-pub mod seal;
 mod search;
 mod swim;
 pub mod wire;
+mod yielding;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant, SystemTime};
 
+use auth::{Authenticator, Envelope};
+pub use contacts::{Contact, join_digest};
 pub use counters::{Counters, Refusal, Traffic};
 use doubts::{Doubts, Step};
 use holders::Holders;
 pub use holders::{Conflict, Event};
 pub use limits::*;
-pub use member::{Groups, InvalidMember, Member};
+pub use member::{InvalidMember, Member};
 use pull::Pulls;
 use replay::{Clock, Seen};
 use roster::{Known, Roster};
-use seal::{Envelope, Seal};
+use rustc_hash::{FxHashMap, FxHashSet};
 use swim::{Output, Swim};
-use wire::{Body, Id, Presence, Update};
+pub use wire::Presence;
+use wire::{Body, Id, Update};
+use yielding::Yielded;
 
 use crate::config::Key;
 use crate::schedule::Schedule;
@@ -43,19 +49,21 @@ use crate::schedule::Schedule;
 ///
 /// After any call that changes it, send what [`Self::next_datagram`] gives, handle what
 /// [`Self::next_event`] gives, and call [`Self::poll`] at [`Self::deadline`].
-pub struct Membership {
+pub struct Gossip {
     me: Member,
-    /// When this node started, on the cluster's clock. None until it has heard that clock.
+    /// Since when this node has had its addresses. None until it has heard the cluster's clock.
     since: Option<u64>,
     left: bool,
     has_caught_up: bool,
+    is_forged: bool,
+    yielded: BTreeMap<IpAddr, Yielded>,
     /// See [`Self::take_greeter`].
     greeter: Option<IpAddr>,
     /// The latest time that the caller has told.
     now: Instant,
     rng: fastrand::Rng,
 
-    seal: Seal,
+    authenticator: Authenticator,
     clock: Clock,
     seen: Seen,
     outbox: VecDeque<(SocketAddr, Vec<u8>)>,
@@ -68,34 +76,45 @@ pub struct Membership {
     pulls: Pulls,
     /// When each member that is not live is to be forgotten.
     absent: Schedule<u64>,
+    /// The identities to which a connection works.
+    connected: FxHashSet<IpAddr>,
 
     seeds: Vec<SocketAddr>,
+    /// The run that last answered from each seed's address, which need not be one of its endpoints.
+    seed_runs: FxHashMap<SocketAddr, u64>,
+    /// Remembered members that have not been live since.
+    earlier_contacts: Vec<Contact>,
+    contacts_expire: Instant,
     next_search: Instant,
     search_pause: Duration,
 }
 
-impl Membership {
+impl Gossip {
     /// `seed` need not be secret, and `wall` need not be right.
     pub fn new(
-        me: Member,
+        mut me: Member,
         keys: &[Key],
         seed: u64,
         now: Instant,
         wall: SystemTime,
     ) -> Result<Self, InvalidMember> {
         me.check()?;
+        me.key_fingerprints = auth::fingerprints(keys);
+        me.yielded.clear();
         let mut rng = fastrand::Rng::with_seed(seed);
-        let mut membership = Self {
+        let mut gossip = Self {
             swim: Swim::new(me.run, rng.u64(..), now),
             holders: Holders::new(me.run),
             me,
             since: None,
             left: false,
             has_caught_up: false,
+            is_forged: false,
+            yielded: BTreeMap::new(),
             greeter: None,
             now,
             rng,
-            seal: Seal::new(keys),
+            authenticator: Authenticator::new(keys),
             clock: Clock::new(now, wall),
             seen: Seen::default(),
             outbox: VecDeque::new(),
@@ -104,38 +123,36 @@ impl Membership {
             doubts: Doubts::default(),
             pulls: Pulls::new(now),
             absent: Schedule::default(),
+            connected: FxHashSet::default(),
             seeds: Vec::new(),
+            seed_runs: FxHashMap::default(),
+            earlier_contacts: Vec::new(),
+            contacts_expire: now,
             next_search: now,
             search_pause: FIRST_SEARCH,
         };
-        membership.roster.insert(membership.swim.id());
-        membership.publish(Presence::Live);
-        Ok(membership)
-    }
-
-    /// Sets where to look for the cluster. The list may be empty, or hold this node or dead ones.
-    pub fn set_seeds(&mut self, mut seeds: Vec<SocketAddr>) {
-        seeds.retain(|&seed| !self.is_own(seed));
-        if self.roster.live() > 1 {
-            // A new seed may be in another cluster, and this node's turn to search may be far off.
-            let new = seeds.iter().filter(|seed| !self.seeds.contains(seed));
-            let new: Vec<_> = new.copied().take(LONE_HELLOS).collect();
-            new.into_iter().for_each(|seed| self.hello(seed));
-        } else if seeds != self.seeds {
-            (self.next_search, self.search_pause) = (self.now, FIRST_SEARCH);
-        }
-        self.seeds = seeds;
+        gossip.roster.insert(gossip.swim.id());
+        gossip.publish(Presence::Live);
+        Ok(gossip)
     }
 
     /// Two nodes understand each other if they share any key.
     pub fn set_keys(&mut self, keys: &[Key]) {
-        self.seal = Seal::new(keys);
+        self.authenticator = Authenticator::new(keys);
+        let fingerprints = auth::fingerprints(keys);
+        if fingerprints != self.me.key_fingerprints && !self.left {
+            self.me.key_fingerprints = fingerprints;
+            self.publish(Presence::Live);
+        }
     }
 
-    /// Changes what this node says of itself. Its run stays, whatever `me` has.
-    pub fn update_self(&mut self, me: Member) -> Result<(), InvalidMember> {
+    /// Changes what this node says of itself. Its run, its key fingerprints and the addresses that
+    /// it has yielded stay, whatever `me` has.
+    pub fn update_self(&mut self, mut me: Member) -> Result<(), InvalidMember> {
         me.check()?;
-        let me = Member { run: self.me.run, ..me };
+        me.run = self.me.run;
+        me.key_fingerprints.clone_from(&self.me.key_fingerprints);
+        me.yielded.clone_from(&self.me.yielded);
         if me == self.me || self.left {
             return Ok(());
         }
@@ -143,9 +160,26 @@ impl Membership {
         if me.addresses.iter().any(|address| !self.me.addresses.contains(address)) {
             self.since = self.since.map(|_| self.clock.read(self.now));
         }
+        if me.join_digest != self.me.join_digest {
+            self.earlier_contacts.clear();
+        }
         self.me = me;
         self.publish(Presence::Live);
+        self.review_addresses();
         Ok(())
+    }
+
+    /// Tells whether a connection to a member works. An absent member is forgotten no sooner than
+    /// [`FORGET`] after its last connection has ended.
+    pub fn set_connected(&mut self, identity: IpAddr, is_connected: bool) {
+        if is_connected {
+            self.connected.insert(identity);
+        } else if self.connected.remove(&identity)
+            && let Some(run) = self.holders.run(identity)
+            && self.absent.remove(run)
+        {
+            self.absent.set(run, self.now + FORGET);
+        }
     }
 
     /// Tells the cluster that this node stops. Once the datagrams are sent, nothing more happens.
@@ -156,7 +190,9 @@ impl Membership {
         let me = self.me.run;
         self.publish(Presence::Left);
         for run in self.rng.choose_multiple(self.roster.runs(true), FAREWELLS) {
-            self.routes(run).into_iter().for_each(|to| self.send_entry(to, run, me));
+            for to in self.routes(run) {
+                self.send_entry(to, run, me);
+            }
         }
         self.left = true;
     }
@@ -168,6 +204,8 @@ impl Membership {
             self.set_time(now);
             if let Err(reason) = self.handle(from, datagram) {
                 self.counters.refuse(reason);
+            } else {
+                self.review_addresses();
             }
         }
     }
@@ -198,8 +236,13 @@ impl Membership {
             self.follow_swim();
         }
         while let Some(run) = self.absent.pop_due(self.now) {
-            self.forget(run);
+            if self.is_connected(run) {
+                self.absent.set(run, self.now + FORGET);
+            } else {
+                self.forget(run);
+            }
         }
+        self.review_addresses();
         if self.next_search <= self.now {
             self.search();
         }
@@ -208,7 +251,8 @@ impl Membership {
     /// When to call [`Self::poll`], which may be at once. None after [`Self::leave`].
     pub fn deadline(&self) -> Option<Instant> {
         let times = [self.swim.deadline(), self.doubts.deadline(), self.absent.next_time()];
-        (!self.left).then(|| times.into_iter().flatten().fold(self.next_search, Instant::min))
+        let times = times.into_iter().chain(self.yielded.values().map(|it| it.until));
+        (!self.left).then(|| times.flatten().fold(self.next_search, Instant::min))
     }
 
     pub fn next_datagram(&mut self) -> Option<(SocketAddr, Vec<u8>)> {
@@ -219,12 +263,36 @@ impl Membership {
         self.holders.next_event(&self.roster, self.me.identity())
     }
 
+    /// A member as of the last event for its identity, without the addresses that it has lost.
+    /// None from [`Event::Forgotten`] on.
+    pub fn member(&self, identity: IpAddr) -> Option<(Member, Presence)> {
+        self.holders.member(identity)
+    }
+
+    /// The identities that have a [`Self::member`], in ascending order.
+    pub fn identities(&self) -> impl Iterator<Item = IpAddr> {
+        self.holders.ring(IpAddr::from([0; 4])).map(|(identity, _)| identity)
+    }
+
+    /// Whether this node or any member, even an absent one, receives gossip at `socket`. For a socket
+    /// of no live member, this reads every absent member's entry.
+    pub fn knows_socket(&self, socket: SocketAddr) -> bool {
+        self.holders.is_listening(socket)
+            || self.roster.runs(false).any(|run| self.sockets(run).contains(&socket))
+    }
+
+    /// Whether others hold an entry of this run that it never published and cannot correct. Only a
+    /// new run is a member again.
+    pub fn is_forged(&self) -> bool {
+        self.is_forged
+    }
+
     /// The conflicts that stand, as of the last event.
     pub fn conflicts(&self) -> impl Iterator<Item = Conflict> {
         self.holders.conflicts(&self.roster)
     }
 
-    /// Whether its roster has at some time been the same as another member's.
+    /// Whether this node's roster has at some time been the same as another member's.
     pub fn has_caught_up(&self) -> bool {
         self.has_caught_up
     }
@@ -250,9 +318,12 @@ impl Membership {
 
     /// Makes a new version of this node's entry.
     fn publish(&mut self, presence: Presence) {
-        let (since, fields) = (self.since.unwrap_or_default(), fields::encode(&self.me));
+        let since = self.since.unwrap_or_default();
+        let fields = fields::encode(&self.me);
         self.edit(self.me.run, |known| {
-            (known.presence, known.since, known.fields) = (presence, since, fields.into());
+            known.presence = presence;
+            known.since = since;
+            known.fields = fields.into();
             known.version = known.version.saturating_add(1);
         });
         self.spread(self.me.run);
@@ -266,13 +337,15 @@ impl Membership {
 
     /// Changes a member in the roster, and all that follows from the roster.
     fn edit(&mut self, run: u64, edit: impl FnOnce(&mut Known)) {
-        let is_live = |roster: &Roster| roster.get(run).is_some_and(Known::is_live);
-        let (was_live, before) = (is_live(&self.roster), self.roster.member(run));
+        let was_live = self.roster.is_live(run);
+        let before = self.roster.member(run);
         self.roster.edit(run, edit);
         let after = self.roster.live_member(run);
         self.holders.update(&self.roster, before.as_ref().filter(|_| was_live), after.as_ref());
-        before.into_iter().for_each(|member| self.holders.review(member.identity()));
-        if is_live(&self.roster) {
+        if let Some(member) = before {
+            self.holders.review(member.identity());
+        }
+        if self.roster.is_live(run) {
             self.absent.remove(run);
         } else {
             self.absent.set_at_latest(run, self.now + FORGET);
@@ -280,10 +353,25 @@ impl Membership {
     }
 
     fn forget(&mut self, run: u64) {
-        let member = self.roster.member(run);
-        self.roster.remove(run).into_iter().for_each(|id| self.swim.forget(id));
-        member.into_iter().for_each(|member| self.holders.review(member.identity()));
+        if let Some(member) = self.roster.member(run) {
+            self.keep_as_contact(&member);
+            self.holders.review(member.identity());
+        }
+        if let Some(id) = self.roster.remove(run) {
+            self.swim.forget(id);
+        }
+        self.absent.remove(run);
         self.doubts.end(run);
+    }
+
+    /// Whether `run` stands for an identity to which a connection works.
+    fn is_connected(&self, run: u64) -> bool {
+        let identity = self.roster.member(run).map(|member| member.identity());
+        identity.is_some_and(|it| self.connected.contains(&it) && self.holders.run(it) == Some(run))
+    }
+
+    fn is_alone(&self) -> bool {
+        self.roster.live() == 1
     }
 
     /// Sends what SWIM has to send, and makes the roster agree with it.
@@ -291,7 +379,9 @@ impl Membership {
         while let Some(output) = self.swim.next_output() {
             match output {
                 Output::Send { run, body } => {
-                    self.routes(run).into_iter().for_each(|to| self.send(to, run, &body));
+                    for to in self.routes(run) {
+                        self.send(to, run, &body);
+                    }
                 }
                 Output::Up(id) => self.change_presence(id.run, Presence::Silent, Presence::Live),
                 Output::Down(id) => self.change_presence(id.run, Presence::Live, Presence::Silent),
@@ -349,8 +439,9 @@ impl Membership {
             self.counters.unsent += 1;
             return;
         }
-        let (sender, digest) = (self.me.run, self.roster.digest());
-        let datagram = self.seal.close(Envelope { sender, receiver, stamp, digest }, body);
+        let sender = self.me.run;
+        let digest = self.roster.digest();
+        let datagram = self.authenticator.sign(Envelope { sender, receiver, stamp, digest }, body);
         self.outbox.push_back((to, datagram));
     }
 }

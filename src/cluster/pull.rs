@@ -3,9 +3,9 @@
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use super::Membership;
+use super::Gossip;
+use super::auth::MAX_BODY;
 use super::limits::{FIRST_PULL, LAST_PULL, PAGE};
-use super::seal::MAX_BODY;
 use super::wire::{BUCKETS, Body, EMPTY_ENTRIES};
 
 /// The pace of this node's pulls.
@@ -22,7 +22,7 @@ impl Pulls {
     }
 }
 
-impl Membership {
+impl Gossip {
     /// Pulls from a node whose digest is not ours, unless the last pull is too recent.
     pub(super) fn pull(&mut self, run: u64, from: SocketAddr) {
         if self.now >= self.pulls.sent + self.pulls.pause {
@@ -42,7 +42,8 @@ impl Membership {
     }
 
     fn ask_for_page(&mut self, run: u64, from: SocketAddr, start: u64) {
-        (self.pulls.last, self.pulls.sent) = (Some((run, start)), self.now);
+        self.pulls.last = Some((run, start));
+        self.pulls.sent = self.now;
         self.send(from, run, &Body::Pull { start, digests: self.roster.digests() }.encode());
     }
 
@@ -51,7 +52,8 @@ impl Membership {
         let mut differing = self.roster.differing(start, theirs).peekable();
         let mut bodies = Vec::new();
         while differing.peek().is_some() && bodies.len() < PAGE {
-            let (mut entries, mut room) = (Vec::new(), MAX_BODY - EMPTY_ENTRIES);
+            let mut entries = Vec::new();
+            let mut room = MAX_BODY - EMPTY_ENTRIES;
             while let Some(entry) = differing.next_if(|entry| entry.size() <= room) {
                 room -= entry.size();
                 entries.push(entry);

@@ -4,16 +4,17 @@ use std::net::{IpAddr, SocketAddr};
 
 use foca::{Header, State};
 
+use super::auth::Envelope;
 use super::counters::Refusal;
-use super::limits::{DOUBT_SPREAD, FORGET, MAX_ENTRIES, MAX_MEMBERS};
-use super::seal::Envelope;
+use super::limits::{DOUBT_SPREAD, MAX_ENTRIES, MAX_MEMBERS, MAX_VERSION};
 use super::wire::{Body, Entry, Id, Presence, Update};
-use super::{Membership, fields};
+use super::{Gossip, fields};
 
-impl Membership {
+impl Gossip {
     pub(super) fn handle(&mut self, from: SocketAddr, datagram: &[u8]) -> Result<(), Refusal> {
-        let (envelope, body) = self.seal.open(datagram)?;
-        let (body, sender) = (Body::parse(body)?, envelope.sender);
+        let (envelope, body) = self.authenticator.verify(datagram)?;
+        let body = Body::parse(body)?;
+        let sender = envelope.sender;
         match &body {
             Body::Hello { to, endpoints } => {
                 return self.answer_hello(from, envelope, *to, endpoints);
@@ -29,7 +30,9 @@ impl Membership {
                 self.handle_swim(from, header, updates, &entries)?;
             }
             Body::Pull { start, digests } => {
-                self.page(start, &digests).iter().for_each(|body| self.send(from, sender, body));
+                for body in self.page(start, &digests) {
+                    self.send(from, sender, &body);
+                }
             }
             Body::Entries { next, entries } => {
                 let had_news = self.learn_all(&entries);
@@ -59,7 +62,8 @@ impl Membership {
             return Ok(());
         }
         self.seen.accept_hello(hello)?;
-        if !self.is_own(to) && self.holders.is_listening(to) {
+        let is_for_other_socket = !self.is_own(to) && self.holders.is_listening(to);
+        if is_for_other_socket || !self.is_hello_for_me(hello.sender, hello.receiver) {
             return Err(Refusal::Misaddressed);
         }
         // Anyone can send a copy from another address, but not put that address under the tag.
@@ -75,6 +79,9 @@ impl Membership {
         if envelope.receiver != self.me.run || envelope.sender == self.me.run {
             return Err(Refusal::Misaddressed);
         }
+        if envelope.stamp > self.clock.limit(self.now) {
+            return Err(Refusal::Malformed);
+        }
         self.seen.accept(envelope, self.clock.read(self.now))?;
         self.clock.advance_to(envelope.stamp, self.now);
         if self.since.is_none() {
@@ -82,13 +89,16 @@ impl Membership {
             self.publish(Presence::Live);
         }
         self.roster.set_route(envelope.sender, Some(from));
-        if self.roster.get(envelope.sender).is_some_and(|known| known.is_live()) {
+        if self.roster.is_live(envelope.sender) {
             self.doubts.end(envelope.sender);
         }
         Ok(())
     }
 
     fn welcomed(&mut self, run: u64, from: SocketAddr) {
+        if self.seeds.contains(&from) {
+            self.seed_runs.insert(from, run);
+        }
         match self.roster.get(run).map(|known| (known.presence, known.generation)) {
             Some((Presence::Silent, generation)) if self.roster.live() < MAX_MEMBERS => {
                 // To SWIM death is final, so the member has to be a new one.
@@ -132,7 +142,7 @@ impl Membership {
             let wanted = if id.run == self.me.run {
                 id == self.swim.id()
             } else {
-                self.roster.get(id.run).is_some_and(|known| known.is_live()) || self.may_return(id)
+                self.roster.is_live(id.run) || self.may_return(id)
             };
             if wanted && self.is_sudden_death(&update) {
                 self.doubts.start(id.run, self.now, None);
@@ -150,7 +160,7 @@ impl Membership {
         let id = *update.id();
         update.state() == State::Down
             && id.run != self.me.run
-            && self.roster.get(id.run).is_some_and(|known| known.is_live())
+            && self.roster.is_live(id.run)
             && !self.swim.suspects(id)
     }
 
@@ -165,10 +175,9 @@ impl Membership {
         if self.roster.live() >= MAX_MEMBERS {
             return Err(Refusal::Full);
         }
-        if self.roster.count() >= MAX_ENTRIES
-            && let Some(oldest) = self.absent.pop_due(self.now + FORGET)
-        {
-            self.forget(oldest);
+        if self.roster.count() >= MAX_ENTRIES {
+            let oldest = self.absent.keys().find(|&run| !self.is_connected(run));
+            self.forget(oldest.ok_or(Refusal::Full)?);
         }
         self.roster.insert(id);
         self.swim.apply(Update::alive(id));
@@ -196,10 +205,7 @@ impl Membership {
     fn learn(&mut self, entry: &Entry) -> Result<bool, Refusal> {
         let run = entry.id.run;
         if run == self.me.run {
-            if entry.presence == Presence::Silent && entry.id == self.swim.id() {
-                self.swim.apply(Update::down(entry.id));
-                self.follow_swim();
-            }
+            self.learn_own(entry);
             return Ok(false);
         }
         let newer = match self.roster.get(run) {
@@ -214,7 +220,8 @@ impl Membership {
                 self.admit(entry.id)?;
             }
             self.edit(run, |known| {
-                (known.version, known.since) = (entry.version, entry.since);
+                known.version = entry.version;
+                known.since = entry.since;
                 known.fields = entry.fields.into();
                 if entry.presence == Presence::Left {
                     known.presence = Presence::Left;
@@ -222,6 +229,29 @@ impl Membership {
             });
         }
         Ok(self.learn_presence(entry) || newer)
+    }
+
+    /// Refutes this node's death, and corrects an entry of its run that it cannot have published.
+    fn learn_own(&mut self, entry: &Entry) {
+        let Some(own) = self.roster.entry(self.me.run) else { return };
+        let has_other_content = (entry.since, entry.fields) != (own.since, own.fields);
+        let is_foreign =
+            entry.version > own.version || entry.version == own.version && has_other_content;
+        if entry.presence == Presence::Left
+            || entry.id.generation > self.swim.id().generation
+            || is_foreign && entry.version >= MAX_VERSION
+        {
+            self.is_forged = true;
+            return;
+        }
+        if is_foreign {
+            self.roster.edit(self.me.run, |known| known.version = entry.version);
+            self.publish(Presence::Live);
+        }
+        if entry.presence == Presence::Silent && entry.id == self.swim.id() {
+            self.swim.apply(Update::down(entry.id));
+            self.follow_swim();
+        }
     }
 
     /// Returns whether the entry brought a new generation.

@@ -6,13 +6,14 @@
 use std::collections::{BTreeSet, VecDeque};
 use std::time::{Duration, Instant, SystemTime};
 
+use super::auth::Envelope;
 use super::counters::Refusal;
 use super::limits::{REMEMBERED, STALE};
-use super::seal::Envelope;
 
-/// In nanoseconds. It never goes back.
+/// The cluster's clock, in nanoseconds. It never goes back.
 pub struct Clock {
     started: Instant,
+    wall_at_start: u64,
     at_start: u64,
     last_stamp: u64,
 }
@@ -21,7 +22,7 @@ impl Clock {
     pub fn new(now: Instant, wall: SystemTime) -> Self {
         let wall = nanos(wall.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default());
         // However wrong the wall clock is, this one has centuries left to run.
-        Self { started: now, at_start: wall.min(u64::MAX / 2), last_stamp: 0 }
+        Self { started: now, wall_at_start: wall, at_start: wall.min(u64::MAX / 2), last_stamp: 0 }
     }
 
     /// When this node started, by the clock as it is set now.
@@ -37,6 +38,13 @@ impl Clock {
     pub fn stamp(&mut self, now: Instant) -> u64 {
         self.last_stamp = self.read(now).max(self.last_stamp.saturating_add(1));
         self.last_stamp
+    }
+
+    /// The latest stamp to accept. It leaves the clock room to run, and grows twice as fast, so that a
+    /// clock that was pushed up to it falls behind it again.
+    pub fn limit(&self, now: Instant) -> u64 {
+        let elapsed = nanos(now.saturating_duration_since(self.started));
+        self.wall_at_start.saturating_add(elapsed).saturating_mul(2).saturating_add(u64::MAX / 2)
     }
 
     pub fn advance_to(&mut self, stamp: u64, now: Instant) {

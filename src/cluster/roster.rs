@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
+use std::sync::Arc;
 
 use super::fields;
 use super::member::Member;
-use super::wire::{BUCKETS, Entry, Id, Presence};
+use super::wire::{BUCKETS, Entry, Id, Presence, short_hash};
 
 pub struct Known {
     pub generation: u32,
@@ -13,9 +14,9 @@ pub struct Known {
     /// Zero while only its probes have arrived. It then has no fields.
     pub version: u32,
     pub since: u64,
-    /// They have been parsed once without an error.
-    pub fields: Box<[u8]>,
-    /// Where it was last heard from. Without this, datagrams go to all its endpoints.
+    /// These bytes have been parsed once without an error.
+    pub fields: Arc<[u8]>,
+    /// Where the member was last heard from. Without this, datagrams go to all its endpoints.
     pub route: Option<SocketAddr>,
 }
 
@@ -35,14 +36,13 @@ impl Known {
         })
     }
 
-    /// What it adds to its bucket's digest.
+    /// What the member adds to its bucket's digest.
     fn digest(&self, run: u64) -> u32 {
         if !self.is_live() || self.version == 0 {
             return 0;
         }
         let state = u128::from(run) << 64 | u128::from(self.generation) << 32;
-        let hash = blake3::hash(&(state | u128::from(self.version)).to_be_bytes());
-        u32::from_be_bytes(*hash.as_bytes().first_chunk().expect("a hash has 32 bytes"))
+        short_hash(&(state | u128::from(self.version)).to_be_bytes())
     }
 }
 
@@ -78,6 +78,10 @@ impl Roster {
         self.known.get(&run)
     }
 
+    pub fn is_live(&self, run: u64) -> bool {
+        self.get(run).is_some_and(Known::is_live)
+    }
+
     pub fn entry(&self, run: u64) -> Option<Entry<'_>> {
         self.get(run)?.entry(run)
     }
@@ -108,7 +112,8 @@ impl Roster {
 
     /// Adds a live member of which nothing else is known yet.
     pub fn insert(&mut self, Id { run, generation }: Id) {
-        let (presence, fields) = (Presence::Live, Box::default());
+        let presence = Presence::Live;
+        let fields = Arc::default();
         let known = Known { generation, presence, version: 0, since: 0, fields, route: None };
         let old = self.known.insert(run, known);
         debug_assert!(old.is_none());
@@ -117,7 +122,8 @@ impl Roster {
 
     pub fn edit(&mut self, run: u64, edit: impl FnOnce(&mut Known)) {
         let Some(known) = self.known.get_mut(&run) else { return };
-        let (was_live, before) = (known.is_live(), known.digest(run));
+        let was_live = known.is_live();
+        let before = known.digest(run);
         edit(known);
         self.live = self.live + usize::from(known.is_live()) - usize::from(was_live);
         let change = before ^ known.digest(run);

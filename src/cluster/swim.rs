@@ -9,8 +9,8 @@ use foca::{Foca, Header, Notification, State, Timer};
 use rand::SeedableRng;
 use rand::rngs::SmallRng;
 
+use super::auth::MAX_BODY;
 use super::limits::{ASK, ASKS, FANOUT, GOSSIP, MAX_BACKLOG, PROBE, PROBE_ANSWER, TRANSMISSIONS};
-use super::seal::MAX_BODY;
 use super::wire::{self, Body, Entry, Id, Malformed, Update};
 
 /// What SWIM wants done, or has found.
@@ -21,11 +21,11 @@ pub enum Output {
     },
     Up(Id),
     Down(Id),
-    /// It has a new generation, which may be up or down.
+    /// The member has a new generation, which may be up or down.
     Renewed(Id),
-    /// It has not answered a direct probe.
+    /// The member has not answered a direct probe.
     Late(u64),
-    /// It has answered no probe. [`Swim::expire`] ends the suspicion.
+    /// The member has answered no probe. [`Swim::expire`] ends the suspicion.
     Suspected(u64, Suspicion),
 }
 
@@ -56,7 +56,8 @@ impl Swim {
             // `poll` does this, so that a node without news does not wake for it.
             periodic_gossip: None,
         };
-        let (id, rng) = (Id { run, generation: 0 }, SmallRng::seed_from_u64(seed));
+        let id = Id { run, generation: 0 };
+        let rng = SmallRng::seed_from_u64(seed);
         Self {
             foca: Foca::with_custom_broadcast(id, config, rng, Codec, Entries),
             runtime: Runtime { now, timers: BTreeMap::new(), set: 0, outputs: VecDeque::new() },
@@ -132,7 +133,8 @@ impl Swim {
         while let Some(first) = self.runtime.timers.first_entry()
             && first.key().0 <= now
         {
-            let (timer, outputs) = (first.remove(), self.runtime.outputs.len());
+            let timer = first.remove();
+            let outputs = self.runtime.outputs.len();
             let probed = match timer {
                 Timer::SendIndirectProbe { probed_id, .. } => Some(probed_id.run),
                 _ => None,

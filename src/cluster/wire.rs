@@ -50,7 +50,7 @@ pub struct Entry<'a> {
     pub presence: Presence,
     /// Rises from 1 with each change of what follows, and when the member leaves.
     pub version: u32,
-    /// When it started, on the cluster's clock.
+    /// Since when the member has had its addresses, on the cluster's clock.
     pub since: u64,
     /// Passed on as they came, so that fields of a later release cross this one.
     pub fields: &'a [u8],
@@ -97,7 +97,8 @@ impl<'a> Body<'a> {
                 Self::Swim { header, updates, entries: get_list(data, get_entry)? }
             }
             PULL => {
-                let (start, mut digests) = (data.try_get_u64()?, Box::new([0; BUCKETS]));
+                let start = data.try_get_u64()?;
+                let mut digests = Box::new([0; BUCKETS]);
                 for digest in digests.iter_mut() {
                     *digest = data.try_get_u32()?;
                 }
@@ -117,25 +118,35 @@ impl<'a> Body<'a> {
                 out.put_u8(HELLO);
                 put_address(&mut out, to.ip());
                 out.put_u16(to.port());
-                endpoints.iter().for_each(|&endpoint| put_address(&mut out, endpoint));
+                for &endpoint in endpoints {
+                    put_address(&mut out, endpoint);
+                }
             }
             Self::Welcome => out.put_u8(WELCOME),
             Self::Swim { header, updates, entries } => {
                 out.put_u8(SWIM);
                 put_header(&mut out, header);
                 out.put_u16(updates.len().try_into().expect("the updates fit a datagram"));
-                updates.iter().for_each(|update| put_update(&mut out, update));
-                entries.iter().for_each(|entry| put_sized(&mut out, &entry.encode()));
+                for update in updates {
+                    put_update(&mut out, update);
+                }
+                for entry in entries {
+                    put_sized(&mut out, &entry.encode());
+                }
             }
             Self::Pull { start, digests } => {
                 out.put_u8(PULL);
                 out.put_u64(*start);
-                digests.iter().for_each(|&digest| out.put_u32(digest));
+                for &digest in digests.iter() {
+                    out.put_u32(digest);
+                }
             }
             Self::Entries { next, entries } => {
                 out.put_u8(ENTRIES);
                 out.put_u64(*next);
-                entries.iter().for_each(|entry| put_sized(&mut out, &entry.encode()));
+                for entry in entries {
+                    put_sized(&mut out, &entry.encode());
+                }
             }
         }
         out
@@ -150,7 +161,7 @@ impl<'a> Body<'a> {
 impl Entry<'_> {
     const FIXED: usize = 12 + 1 + 4 + 8;
 
-    /// What it takes in a body, its length included.
+    /// The bytes of the entry in a body, its length included.
     pub(super) fn size(&self) -> usize {
         2 + Self::FIXED + self.fields.len()
     }
@@ -175,7 +186,8 @@ fn get_entry<'a>(data: &mut &'a [u8]) -> Result<Entry<'a>, Malformed> {
         2 => Presence::Left,
         _ => return Err(Malformed),
     };
-    let (version, since) = (data.try_get_u32()?, data.try_get_u64()?);
+    let version = data.try_get_u32()?;
+    let since = data.try_get_u64()?;
     (version > 0).then_some(Entry { id, presence, version, since, fields: data }).ok_or(Malformed)
 }
 
@@ -207,12 +219,17 @@ pub(super) fn put_header(out: &mut impl BufMut, header: &Header<Id>) {
     out.put_u16(header.src_incarnation);
     put_id(out, header.dst);
     out.put_slice(&[kind, probe]);
-    third.into_iter().for_each(|id| put_id(out, id));
+    if let Some(id) = third {
+        put_id(out, id);
+    }
 }
 
 pub(super) fn get_header(data: &mut impl Buf) -> Result<Header<Id>, Malformed> {
-    let (src, src_incarnation, dst) = (get_id(data)?, data.try_get_u16()?, get_id(data)?);
-    let (kind, probe_number) = (data.try_get_u8()?, data.try_get_u8()?);
+    let src = get_id(data)?;
+    let src_incarnation = data.try_get_u16()?;
+    let dst = get_id(data)?;
+    let kind = data.try_get_u8()?;
+    let probe_number = data.try_get_u8()?;
     let message = match kind {
         0 => Message::Gossip,
         1 => Message::Ping(probe_number),
@@ -237,7 +254,8 @@ pub(super) fn put_update(out: &mut impl BufMut, update: &Update) {
 }
 
 pub(super) fn get_update(data: &mut impl Buf) -> Result<Update, Malformed> {
-    let (id, incarnation) = (get_id(data)?, data.try_get_u16()?);
+    let id = get_id(data)?;
+    let incarnation = data.try_get_u16()?;
     let state = match data.try_get_u8()? {
         0 => State::Alive,
         1 => State::Suspect,
@@ -245,6 +263,11 @@ pub(super) fn get_update(data: &mut impl Buf) -> Result<Update, Malformed> {
         _ => return Err(Malformed),
     };
     Ok(Update::new(id, incarnation, state))
+}
+
+/// The first four bytes of BLAKE3.
+pub(super) fn short_hash(data: &[u8]) -> u32 {
+    u32::from_be_bytes(*blake3::hash(data).as_bytes().first_chunk().expect("a hash has 32 bytes"))
 }
 
 pub(super) fn put_address(out: &mut Vec<u8>, address: IpAddr) {

@@ -67,9 +67,7 @@ impl Record {
 
     fn parse(kind: u16, value: &[u8]) -> Option<Self> {
         match kind {
-            VERSION if value.len() <= LONGEST_VERSION && value.iter().all(u8::is_ascii_graphic) => {
-                String::from_utf8(value.to_vec()).ok().map(Self::Version)
-            }
+            VERSION => parse_version(value).map(Self::Version),
             CLAIMS => Claims::parse(value).map(Self::Claims),
             MEMBERSHIPS => Memberships::parse(value).map(Self::Memberships),
             GOODBYE => Some(Self::Goodbye),
@@ -78,6 +76,12 @@ impl Record {
             _ => None,
         }
     }
+}
+
+/// A version of rctun as another node gives it, if it is short and safe to print.
+pub fn parse_version(value: &[u8]) -> Option<String> {
+    let is_valid = value.len() <= LONGEST_VERSION && value.iter().all(u8::is_ascii_graphic);
+    is_valid.then(|| String::from_utf8_lossy(value).into())
 }
 
 #[cfg(test)]

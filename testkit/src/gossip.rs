@@ -1,10 +1,10 @@
-//! Many [`Membership`]s on a virtual clock, joined by a network that delays, loses and divides.
+//! Many [`Gossip`]s on a virtual clock, joined by a network that delays, loses and divides.
 
 use std::collections::{BTreeMap, HashMap};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::{Duration, Instant, SystemTime};
 
-use rctun::cluster::{Event, Member, Membership};
+use rctun::cluster::{Contact, Event, Gossip, Member};
 use rctun::config::Key;
 use rctun::schedule::Schedule;
 
@@ -37,6 +37,7 @@ pub fn member(node: usize) -> Member {
         endpoints: vec![socket(node).ip()],
         port: PORT,
         tcp_port: PORT,
+        groups: Some(Vec::new()),
         ..Member::default()
     }
 }
@@ -53,6 +54,7 @@ pub struct Node {
     pub member: Member,
     pub keys: Vec<Key>,
     pub seeds: Vec<SocketAddr>,
+    pub contacts: Vec<Contact>,
     /// What its wall clock reads when it starts.
     pub wall: SystemTime,
     /// Datagrams pass only between nodes on the same side.
@@ -61,15 +63,15 @@ pub struct Node {
     pub events: Vec<Event>,
     /// How often its deadline has come.
     pub polls: u64,
-    membership: Option<Membership>,
+    gossip: Option<Gossip>,
     /// The run of each identity that its events have left up, and the wrapping sum of those.
     up: HashMap<IpAddr, u64>,
     sum: u64,
 }
 
 impl Node {
-    pub fn membership(&self) -> &Membership {
-        self.membership.as_ref().expect("the node runs")
+    pub fn gossip(&self) -> &Gossip {
+        self.gossip.as_ref().expect("the node runs")
     }
 
     /// The run that it takes to be up under `identity`.
@@ -121,11 +123,12 @@ impl Simulator {
             member: member(number),
             keys: vec![KEY],
             seeds: vec![socket(0), socket(1)],
+            contacts: Vec::new(),
             wall: SystemTime::UNIX_EPOCH + Duration::from_secs(1_800_000_000),
             side: 0,
             events: Vec::new(),
             polls: 0,
-            membership: None,
+            gossip: None,
             up: HashMap::new(),
             sum: 0,
         };
@@ -153,37 +156,41 @@ impl Simulator {
         self.kill(number);
         let node = &mut self.nodes[number];
         let me = Member { run: self.rng.u64(1..), ..node.member.clone() };
-        let membership = Membership::new(me, &node.keys, self.rng.u64(..), self.now, node.wall);
-        node.membership = Some(membership.expect("the member is valid"));
+        let gossip = Gossip::new(me, &node.keys, self.rng.u64(..), self.now, node.wall);
+        node.gossip = Some(gossip.expect("the member is valid"));
         let seeds = node.seeds.clone();
-        self.change(number, |membership| membership.set_seeds(seeds));
+        let contacts = node.contacts.clone();
+        self.change(number, |gossip| {
+            gossip.set_seeds(seeds);
+            gossip.set_contacts(contacts);
+        });
     }
 
     /// Ends a node without a word to the others.
     pub fn kill(&mut self, number: usize) {
         let node = &mut self.nodes[number];
-        (node.membership, node.up, node.sum) = (None, HashMap::new(), 0);
+        (node.gossip, node.up, node.sum) = (None, HashMap::new(), 0);
         self.deadlines.remove(number);
     }
 
     /// Ends a node in good order.
     pub fn stop(&mut self, number: usize) {
-        self.change(number, Membership::leave);
+        self.change(number, Gossip::leave);
         self.kill(number);
     }
 
     /// Hands a node a datagram at once, past the network.
     pub fn deliver(&mut self, number: usize, from: SocketAddr, bytes: &[u8]) {
         let now = self.now;
-        self.change(number, |membership| membership.receive(from, bytes, now));
+        self.change(number, |gossip| gossip.receive(from, bytes, now));
     }
 
     /// Calls a running node, and then does for it what a daemon would.
-    pub fn change(&mut self, number: usize, call: impl FnOnce(&mut Membership)) {
+    pub fn change(&mut self, number: usize, call: impl FnOnce(&mut Gossip)) {
         let node = &mut self.nodes[number];
-        let mut membership = node.membership.take().expect("the node runs");
-        call(&mut membership);
-        while let Some((to, bytes)) = membership.next_datagram() {
+        let mut gossip = node.gossip.take().expect("the node runs");
+        call(&mut gossip);
+        while let Some((to, bytes)) = gossip.next_datagram() {
             let datagram = Datagram { from: number, to, bytes };
             self.sent.extend(self.records.then(|| datagram.clone()));
             if self.rng.f64() >= self.loss {
@@ -192,15 +199,15 @@ impl Simulator {
                 self.in_flight.insert((arrival, self.serial), datagram);
             }
         }
-        while let Some(event) = membership.next_event() {
+        while let Some(event) = gossip.next_event() {
             self.silences += u64::from(node.note(&event));
             node.events.extend(self.records.then_some(event));
         }
-        match membership.deadline() {
+        match gossip.deadline() {
             Some(deadline) => self.deadlines.set(number, deadline),
             None => _ = self.deadlines.remove(number),
         }
-        node.membership = Some(membership);
+        node.gossip = Some(gossip);
     }
 
     pub fn run(&mut self, duration: Duration) {
@@ -213,7 +220,7 @@ impl Simulator {
             let now = self.now;
             if let Some(number) = self.deadlines.pop_due(now) {
                 self.nodes[number].polls += 1;
-                self.change(number, |membership| membership.poll(now));
+                self.change(number, |gossip| gossip.poll(now));
             } else if let Some((_, datagram)) = self.in_flight.pop_first() {
                 self.arrive(&datagram);
             }
@@ -223,7 +230,7 @@ impl Simulator {
 
     fn arrive(&mut self, Datagram { from, to, bytes }: &Datagram) {
         let Some(&to) = self.by_socket.get(to) else { return };
-        if self.nodes[to].membership.is_some() && self.nodes[to].side == self.nodes[*from].side {
+        if self.nodes[to].gossip.is_some() && self.nodes[to].side == self.nodes[*from].side {
             self.deliver(to, socket(*from), bytes);
         }
     }
@@ -241,12 +248,12 @@ impl Simulator {
     }
 
     pub fn running(&self) -> impl Iterator<Item = &Node> {
-        self.nodes.iter().filter(|node| node.membership.is_some())
+        self.nodes.iter().filter(|node| node.gossip.is_some())
     }
 
     /// Whether each running node has as up exactly the other runs on its side.
     pub fn is_converged(&self) -> bool {
-        let run = |node: &Node| node.membership().me().run;
+        let run = |node: &Node| node.gossip().me().run;
         let mut sums = [0_u64; 256];
         for node in self.running() {
             let sum = &mut sums[usize::from(node.side)];

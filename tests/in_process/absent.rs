@@ -4,7 +4,7 @@ use std::io;
 use std::net::IpAddr;
 
 use rctun::cluster::FORGET;
-use rctun::cluster::seal::{Envelope, Seal};
+use rctun::cluster::auth::{Authenticator, Envelope};
 use rctun::cluster::wire::Body;
 use rctun::config::{self, Encrypt};
 
@@ -141,7 +141,8 @@ fn a_hello_keeps_its_source_out_of_the_tunnel_for_a_while_if_its_sender_names_it
     let hello = Body::Hello { to: (underlay(NODE, 0), 4755).into(), endpoints: vec![named] };
     for (stamp, from) in [(1, other), (2, named)] {
         let envelope = Envelope { sender: 7, receiver: 0, stamp, digest: 0 };
-        let datagram = Seal::new(std::slice::from_ref(&KEY)).close(envelope, &hello.encode());
+        let datagram =
+            Authenticator::new(std::slice::from_ref(&KEY)).sign(envelope, &hello.encode());
         let now = cluster.now;
         cluster.daemon(NODE).node.receive_gossip((from, 4755).into(), &datagram, now);
         assert_eq!(cluster.daemon(NODE).node.take_route_change(), from == named);

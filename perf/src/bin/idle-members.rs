@@ -8,7 +8,7 @@ use std::time::{Instant, SystemTime};
 use anyhow::Result;
 use clap::Parser;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
-use rctun::cluster::{MAX_DATAGRAM, Member, Membership};
+use rctun::cluster::{Gossip, MAX_DATAGRAM, Member};
 use rctun::config::{Key, read_keys};
 
 const FIRST_PORT: u16 = 10_000;
@@ -25,7 +25,7 @@ struct Args {
     key_file: PathBuf,
 }
 
-fn start(args: &Args, keys: &[Key], number: u16) -> Result<(UdpSocket, Membership)> {
+fn start(args: &Args, keys: &[Key], number: u16) -> Result<(UdpSocket, Gossip)> {
     let port = FIRST_PORT + number;
     let me = Member {
         run: fastrand::u64(1..),
@@ -34,14 +34,14 @@ fn start(args: &Args, keys: &[Key], number: u16) -> Result<(UdpSocket, Membershi
         endpoints: vec![args.endpoint],
         port,
         tcp_port: port,
+        groups: Some(Vec::new()),
         ..Member::default()
     };
-    let mut membership =
-        Membership::new(me, keys, fastrand::u64(..), Instant::now(), SystemTime::now())?;
-    membership.set_seeds(vec![args.seed]);
+    let mut gossip = Gossip::new(me, keys, fastrand::u64(..), Instant::now(), SystemTime::now())?;
+    gossip.set_seeds(vec![args.seed]);
     let socket = UdpSocket::bind((args.endpoint, port))?;
     socket.set_nonblocking(true)?;
-    Ok((socket, membership))
+    Ok((socket, gossip))
 }
 
 fn main() -> Result<()> {
@@ -58,17 +58,17 @@ fn main() -> Result<()> {
         }
         let count = epoll.wait(&mut ready, STEP)?;
         for event in &ready[..count] {
-            let (socket, membership) = &mut members[usize::try_from(event.data())?];
+            let (socket, gossip) = &mut members[usize::try_from(event.data())?];
             while let Ok((len, from)) = socket.recv_from(&mut buffer) {
-                membership.receive(from, &buffer[..len], Instant::now());
+                gossip.receive(from, &buffer[..len], Instant::now());
             }
         }
-        for (socket, membership) in &mut members {
+        for (socket, gossip) in &mut members {
             let now = Instant::now();
-            if membership.deadline().is_some_and(|due| due <= now) {
-                membership.poll(now);
+            if gossip.deadline().is_some_and(|due| due <= now) {
+                gossip.poll(now);
             }
-            while let Some((to, datagram)) = membership.next_datagram() {
+            while let Some((to, datagram)) = gossip.next_datagram() {
                 // Gossip survives a loss.
                 let _ = socket.send_to(&datagram, to);
             }

@@ -1,6 +1,5 @@
 //! The control thread's record of one peer.
 
-use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -9,7 +8,7 @@ use log::Level;
 
 use super::log::PeerLog;
 use super::peers::Announced;
-use crate::cluster::{Groups, Member};
+use crate::cluster::Member;
 use crate::config::{self, Endpoint, Host, Interface, Transport};
 use crate::daemon::status::PeerState;
 use crate::lane::counters::PeerCounters;
@@ -68,20 +67,13 @@ pub(super) struct MemberState {
 
 impl MemberState {
     pub fn new(member: &Member, is_alive: bool, problems: Vec<String>) -> Self {
-        let floating = BTreeMap::from_iter(member.floating.iter().copied());
         Self {
             is_alive,
             stays_connected: false,
             run: member.run,
             endpoints: member.endpoints.clone(),
-            floating: floating
-                .into_iter()
-                .map(|(address, stamp)| FloatingClaim { address, stamp })
-                .collect(),
-            groups: match &member.groups {
-                Groups::Only(groups) => Some(groups.clone()),
-                Groups::All => None,
-            },
+            floating: member.floating.clone(),
+            groups: member.groups.clone(),
             problems,
             next_endpoints: None,
             wanted_until: None,

@@ -1,4 +1,4 @@
-//! Any bytes as a datagram of gossip, and as what a holder of the key could seal.
+//! Any bytes as a datagram of gossip, and as what a holder of the key could authenticator.
 //!
 //! The input is first taken as a datagram. Then it is taken as steps, each of which is a byte that
 //! gives the sender and a pause, a length of two bytes, and a body.
@@ -8,9 +8,9 @@ use std::net::IpAddr;
 use std::time::{Duration, Instant, SystemTime};
 
 use foca::{Header, Message};
-use rctun::cluster::seal::{Envelope, MAX_BODY, Seal};
+use rctun::cluster::auth::{Authenticator, Envelope, MAX_BODY};
 use rctun::cluster::wire::{Body, Entry, Id, Presence, Update};
-use rctun::cluster::{Event, FORGET, MAX_DATAGRAM, Member, Membership, Refusal, fields};
+use rctun::cluster::{Event, FORGET, Gossip, MAX_DATAGRAM, Member, Refusal, fields};
 use rctun_testkit::gossip::{KEY, identity, member, socket};
 
 /// The run of the node under test. Senders have the runs from 1 to 4.
@@ -46,54 +46,61 @@ pub fn seeds() -> Vec<Vec<u8>> {
 }
 
 struct Subject {
-    membership: Membership,
+    gossip: Gossip,
     now: Instant,
-    /// The identities that events have left up or silent.
+    /// The identities that events have told of, and not as forgotten.
     known: BTreeSet<IpAddr>,
 }
 
 impl Subject {
     fn refused(&self) -> u64 {
-        Refusal::ALL.into_iter().map(|reason| self.membership.counters().refused(reason)).sum()
+        Refusal::ALL.into_iter().map(|reason| self.gossip.counters().refused(reason)).sum()
     }
 
     /// Checks all that the node has to say, and returns whether there was anything.
     fn drain(&mut self) -> bool {
         let mut any = false;
-        while let Some((_, datagram)) = self.membership.next_datagram() {
+        while let Some((_, datagram)) = self.gossip.next_datagram() {
             assert!(datagram.len() <= MAX_DATAGRAM);
-            Body::parse(Seal::new(&[KEY]).open(&datagram).unwrap().1).unwrap();
+            Body::parse(Authenticator::new(&[KEY]).verify(&datagram).unwrap().1).unwrap();
             any = true;
         }
-        while let Some(event) = self.membership.next_event() {
+        while let Some(event) = self.gossip.next_event() {
             match event {
                 Event::Up(member) => {
                     member.check().unwrap();
                     assert!(member.run != ME && member.identity() != identity(0));
                     self.known.insert(member.identity());
+                    assert_eq!(
+                        self.gossip.member(member.identity()),
+                        Some((member, Presence::Live))
+                    );
                 }
-                Event::Silent(identity) => assert!(self.known.contains(&identity)),
-                Event::Left(gone) | Event::Forgotten(gone) => assert!(self.known.remove(&gone)),
+                Event::Silent(absent) | Event::Left(absent) => {
+                    assert!(self.known.contains(&absent))
+                }
+                Event::Forgotten(gone) => assert!(self.known.remove(&gone)),
                 Event::Conflict(conflict) => assert_ne!(conflict.first.run, conflict.second.run),
             }
             any = true;
         }
+        assert!(self.gossip.identities().eq(self.known.iter().copied()));
         any
     }
 
     /// Gives it a datagram that must be refused without effect.
     fn refuse(&mut self, datagram: &[u8]) {
         let before = self.refused();
-        self.membership.receive(socket(1), datagram, self.now);
+        self.gossip.receive(socket(1), datagram, self.now);
         assert!(self.refused() == before + 1 && !self.drain());
     }
 
     fn pause(&mut self, pause: Duration) {
         self.now += pause;
         for _ in 0..10 {
-            self.membership.poll(self.now);
+            self.gossip.poll(self.now);
             self.drain();
-            if self.membership.deadline() > Some(self.now) {
+            if self.gossip.deadline() > Some(self.now) {
                 return;
             }
         }
@@ -102,10 +109,11 @@ impl Subject {
 }
 
 pub fn check(mut data: &[u8]) -> bool {
-    let (me, now, seal) = (Member { run: ME, ..member(0) }, Instant::now(), Seal::new(&[KEY]));
+    let (me, now, authenticator) =
+        (Member { run: ME, ..member(0) }, Instant::now(), Authenticator::new(&[KEY]));
     let wall = SystemTime::UNIX_EPOCH + FORGET;
-    let membership = Membership::new(me, &[KEY], 1, now, wall).unwrap();
-    let mut subject = Subject { membership, now, known: BTreeSet::new() };
+    let gossip = Gossip::new(me, &[KEY], 1, now, wall).unwrap();
+    let mut subject = Subject { gossip, now, known: BTreeSet::new() };
     subject.refuse(data);
 
     let mut valid = true;
@@ -118,9 +126,10 @@ pub fn check(mut data: &[u8]) -> bool {
         }
         let (sender, before) = (u64::from(first % 4) + 1, subject.refused());
         subject.now += Duration::from_nanos(1);
-        let stamp = subject.membership.clock(subject.now);
-        let datagram = seal.close(Envelope { sender, receiver: ME, stamp, digest: 0 }, body);
-        subject.membership.receive(socket(usize::from(first % 4) + 1), &datagram, subject.now);
+        let stamp = subject.gossip.clock(subject.now);
+        let datagram =
+            authenticator.sign(Envelope { sender, receiver: ME, stamp, digest: 0 }, body);
+        subject.gossip.receive(socket(usize::from(first % 4) + 1), &datagram, subject.now);
         valid &= subject.refused() == before;
         subject.drain();
         // A node's own hello is ignored, and not counted.

@@ -1,20 +1,15 @@
-//! Members join, change, leave, die, restart, lose contact and claim each other's addresses.
+//! Members join, change, leave, die, restart and lose contact.
 
 use std::net::IpAddr;
 use std::time::{Duration, SystemTime};
 
-use rctun::cluster::{self, Event, FORGET, Groups, Member};
+use rctun::cluster::{self, Event, FORGET, Member, Presence};
 use rctun::config::Key;
-use rctun_testkit::gossip::{KEY, Simulator, identity, member, socket};
+use rctun::routing::FloatingClaim;
+use rctun_testkit::gossip::{KEY, Simulator, identity, socket};
 
-use super::{expect_no_event, settled, settled_with, take_events};
+use super::{SEEDS, expect_no_event, me, settled, settled_with, take_events};
 use crate::support::cluster::SECOND;
-
-const SEEDS: std::ops::Range<u64> = 0..10;
-
-fn me(cluster: &Simulator, node: usize) -> Member {
-    cluster.nodes[node].membership().me().clone()
-}
 
 #[test]
 fn a_node_joins_through_any_member_and_each_hears_of_it_once() {
@@ -56,24 +51,28 @@ fn the_largest_record_reaches_everyone_and_too_many_groups_become_all() {
     };
     let mut cluster = settled(5, 1);
     let mut record = me(&cluster, 4);
+    record.floating_serial = Some(7);
+    record.join_digest = 8;
     record.name = "n".repeat(cluster::MAX_NAME);
     record.addresses.extend(addresses(0x2001, cluster::MAX_ADDRESSES - 1));
     record.endpoints.extend(addresses(0xfd00, cluster::MAX_ENDPOINTS - 1));
     record.advertise =
         addresses(0xfd01, cluster::MAX_ADVERTISED).into_iter().map(Into::into).collect();
-    record.floating = addresses(0xfd02, cluster::MAX_FLOATING).into_iter().zip(1..).collect();
+    record.floating = addresses(0xfd02, cluster::MAX_FLOATING)
+        .into_iter()
+        .map(|address| FloatingClaim { address, stamp: 1 })
+        .collect();
     for (groups, fit) in [(1, true), (cluster::MAX_GROUPS, false)] {
-        record.groups = Groups::Only(addresses(0xff05, groups));
-        cluster.change(4, |membership| membership.update_self(record.clone()).unwrap());
+        record.groups = Some(addresses(0xff05, groups));
+        cluster.change(4, |gossip| gossip.update_self(record.clone()).unwrap());
         cluster.run(3 * SECOND);
-        let seen =
-            if fit { record.clone() } else { Member { groups: Groups::All, ..record.clone() } };
+        let seen = if fit { record.clone() } else { Member { groups: None, ..record.clone() } };
         for node in 0..4 {
             assert_eq!(take_events(&mut cluster, node), [Event::Up(seen.clone())]);
         }
     }
     record.name.push('n');
-    cluster.change(4, |membership| assert!(membership.update_self(record).is_err()));
+    cluster.change(4, |gossip| assert!(gossip.update_self(record).is_err()));
 }
 
 #[test]
@@ -181,66 +180,21 @@ fn a_node_that_was_cut_off_takes_nobody_down_on_its_return() {
 }
 
 #[test]
-fn two_members_with_one_address_are_both_told_and_the_first_keeps_it() {
-    for seed in SEEDS {
-        let mut cluster = settled(5, seed);
-        cluster.stop(4);
-        cluster.run(SECOND);
-        (0..5).for_each(|node| drop(take_events(&mut cluster, node)));
-        // A wall clock that is behind does not make it the first.
-        cluster.nodes[4].wall = SystemTime::UNIX_EPOCH;
-        cluster.nodes[4].member = Member { addresses: vec![identity(2)], ..member(4) };
-        cluster.start(4);
-        cluster.run(30 * SECOND);
-
-        let (first, second) = (me(&cluster, 2), me(&cluster, 4));
-        let conflict = cluster::Conflict { address: identity(2), first, second };
-        let told = Event::Conflict(conflict.clone().into());
-        for node in &cluster.nodes {
-            assert_eq!(
-                Vec::from_iter(node.membership().conflicts()),
-                std::slice::from_ref(&conflict)
-            );
-            assert!(node.events.contains(&told));
-        }
-        for node in [0, 1, 2, 3] {
-            assert_eq!(cluster.nodes[node].events, std::slice::from_ref(&told));
-        }
-        assert_eq!(cluster.nodes[0].sees(identity(2)), Some(conflict.first.run));
-
-        cluster.stop(2);
-        cluster.converge(SECOND);
-        assert!(cluster.running().all(|node| node.membership().conflicts().count() == 0));
-    }
-}
-
-#[test]
-fn an_older_member_cannot_take_an_address_by_adding_it() {
-    let mut cluster = settled(3, 1);
-    cluster.start(2);
-    cluster.run(30 * SECOND);
-    take_events(&mut cluster, 1);
-    let greedy = Member { addresses: vec![identity(0), identity(2)], ..member(0) };
-    cluster.change(0, |membership| membership.update_self(greedy).unwrap());
-    cluster.run(3 * SECOND);
-    let conflict = cluster.nodes[1].membership().conflicts().next().unwrap();
-    assert_eq!((conflict.address, conflict.first), (identity(2), me(&cluster, 2)));
-    let without = Member { addresses: vec![identity(0)], ..me(&cluster, 0) };
-    assert!(cluster.nodes[1].events.contains(&Event::Up(without)));
-}
-
-#[test]
-fn a_key_is_rotated_one_node_at_a_time_with_no_event() {
+fn a_key_is_rotated_one_node_at_a_time_and_only_the_fingerprints_change() {
     let (mut cluster, new) = (settled(5, 1), Key([2; 32]));
     for keys in [vec![KEY, new.clone()], vec![new]] {
         for node in 0..5 {
-            cluster.change(node, |membership| membership.set_keys(&keys));
+            cluster.change(node, |gossip| gossip.set_keys(&keys));
             cluster.run(20 * SECOND);
+            assert_eq!(me(&cluster, node).key_fingerprints.len(), keys.len());
+            for other in (0..5).filter(|&other| other != node) {
+                assert_eq!(take_events(&mut cluster, other), [Event::Up(me(&cluster, node))]);
+            }
         }
     }
     expect_no_event(&cluster);
     let wrong = |cluster: &Simulator, node: usize| {
-        cluster.nodes[node].membership().counters().refused(cluster::Refusal::WrongKey)
+        cluster.nodes[node].gossip().counters().refused(cluster::Refusal::WrongKey)
     };
     assert!((0..5).all(|node| wrong(&cluster, node) == 0));
 
@@ -249,4 +203,77 @@ fn a_key_is_rotated_one_node_at_a_time_with_no_event() {
     cluster.run(30 * SECOND);
     assert!(wrong(&cluster, 0) > 0);
     assert_eq!(take_events(&mut cluster, 0), [Event::Silent(identity(4))]);
+}
+
+#[test]
+fn a_member_reads_as_its_last_event_told_until_it_is_forgotten() {
+    let mut cluster = settled(3, 1);
+    let (silent, left) = (me(&cluster, 1), me(&cluster, 2));
+    let seen = |cluster: &Simulator, node| cluster.nodes[0].gossip().member(identity(node));
+    assert_eq!(seen(&cluster, 0), None);
+
+    let renamed = Member { name: "renamed".into(), ..left.clone() };
+    cluster.change(2, |gossip| gossip.update_self(renamed).unwrap());
+    cluster.stop(2);
+    let farewell = cluster.sent.iter().find(|it| it.to == socket(0)).unwrap().clone();
+    let now = cluster.now();
+    cluster.change(0, |gossip| {
+        gossip.receive(socket(2), &farewell.bytes, now);
+        assert_eq!(gossip.member(identity(2)), Some((left.clone(), Presence::Live)));
+    });
+    assert_eq!(seen(&cluster, 2), Some((left, Presence::Left)));
+    cluster.kill(1);
+    cluster.run(FORGET - SECOND);
+    assert_eq!(seen(&cluster, 1), Some((silent, Presence::Silent)));
+    assert!(cluster.nodes[0].gossip().identities().eq([1, 2].map(identity)));
+    let knows = |cluster: &Simulator| {
+        [0, 1, 2, 3].map(|node| cluster.nodes[0].gossip().knows_socket(socket(node)))
+    };
+    assert_eq!(knows(&cluster), [true, true, true, false]);
+
+    cluster.run(30 * SECOND);
+    let [one, two] = [1, 2].map(identity);
+    let events =
+        [Event::Left(two), Event::Silent(one), Event::Forgotten(two), Event::Forgotten(one)];
+    assert_eq!(cluster.nodes[0].events, events);
+    assert_eq!(cluster.nodes[0].gossip().identities().count(), 0);
+    assert_eq!(knows(&cluster), [true, false, false, false]);
+}
+
+#[test]
+fn a_working_connection_keeps_a_silent_member_known_and_greeted() {
+    let mut cluster = settled(3, 1);
+    cluster.change(0, |gossip| gossip.set_connected(identity(2), true));
+    cluster.kill(2);
+    cluster.run(FORGET * 3 / 2);
+    assert_eq!(take_events(&mut cluster, 0), [Event::Silent(identity(2))]);
+    assert_eq!(cluster.nodes[1].events.last(), Some(&Event::Forgotten(identity(2))));
+    cluster.sent.clear();
+    cluster.run(10 * SECOND);
+    assert!(cluster.sent.iter().any(|it| it.to == socket(2)));
+
+    cluster.change(0, |gossip| gossip.set_connected(identity(2), false));
+    cluster.run(FORGET - SECOND);
+    assert_eq!(cluster.nodes[0].events, []);
+    cluster.run(2 * SECOND);
+    assert_eq!(cluster.nodes[0].events, [Event::Forgotten(identity(2))]);
+}
+
+#[test]
+fn a_seed_is_live_by_its_socket_or_by_the_run_that_answered() {
+    // Node 1 answers at an address that it does not give out.
+    let mut cluster = settled_with(4, 1, |cluster| {
+        cluster.nodes[1].member.endpoints = vec![socket(9).ip()];
+        cluster.nodes[2].seeds = vec![socket(0)];
+        cluster.nodes[3].seeds = vec![socket(1)];
+    });
+    let has_seed =
+        |cluster: &Simulator| [2, 3].map(|it| cluster.nodes[it].gossip().has_live_seed());
+    assert_eq!(has_seed(&cluster), [true, true]);
+    cluster.stop(1);
+    cluster.run(15 * SECOND);
+    assert_eq!(has_seed(&cluster), [true, false]);
+    cluster.stop(0);
+    cluster.run(SECOND);
+    assert_eq!(has_seed(&cluster), [false, false]);
 }

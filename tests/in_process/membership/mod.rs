@@ -1,14 +1,19 @@
 //! Cluster membership, in the gossip simulator.
 
+mod conflicts;
+mod contacts;
+mod forgery;
 mod format;
 mod life;
 mod refusals;
 mod scale;
 
-use rctun::cluster::Event;
+use rctun::cluster::{Event, Member};
 use rctun_testkit::gossip::Simulator;
 
 use crate::support::cluster::SECOND;
+
+const SEEDS: std::ops::Range<u64> = 0..10;
 
 /// `count` nodes that know each other and have no news left. Events are recorded from here on.
 fn settled(count: usize, seed: u64) -> Simulator {
@@ -24,6 +29,10 @@ fn settled_with(count: usize, seed: u64, adjust: impl FnOnce(&mut Simulator)) ->
     cluster.run(5 * SECOND);
     cluster.records = true;
     cluster
+}
+
+fn me(cluster: &Simulator, node: usize) -> Member {
+    cluster.nodes[node].gossip().me().clone()
 }
 
 fn take_events(cluster: &mut Simulator, node: usize) -> Vec<Event> {

@@ -1,6 +1,6 @@
 //! Datagrams that are not to be believed are counted, and change nothing.
 
-use rctun::cluster::seal::{Envelope, Seal};
+use rctun::cluster::auth::{Authenticator, Envelope};
 use rctun::cluster::wire::{Body, Entry, Id, Presence};
 use rctun::cluster::{Event, MAX_DATAGRAM, MAX_MEMBERS, Refusal, STALE, fields};
 use rctun::config::Key;
@@ -13,15 +13,15 @@ use crate::support::cluster::SECOND;
 const OUTSIDER: usize = 50;
 
 fn refusals(cluster: &Simulator) -> [u64; Refusal::ALL.len()] {
-    Refusal::ALL.map(|reason| cluster.nodes[0].membership().counters().refused(reason))
+    Refusal::ALL.map(|reason| cluster.nodes[0].gossip().counters().refused(reason))
 }
 
 /// Gives node 0 a datagram that must get no answer and cause no event, and says how it was counted.
 #[track_caller]
 fn refusal(cluster: &mut Simulator, datagram: &[u8]) -> Refusal {
     let state = |cluster: &Simulator| {
-        let membership = cluster.nodes[0].membership();
-        (cluster.sent.len(), membership.deadline(), membership.clock(cluster.now()))
+        let gossip = cluster.nodes[0].gossip();
+        (cluster.sent.len(), gossip.deadline(), gossip.clock(cluster.now()))
     };
     let (counts, before) = (refusals(cluster), state(cluster));
     cluster.deliver(0, socket(OUTSIDER), datagram);
@@ -41,9 +41,9 @@ fn expect_no_aftermath(mut cluster: Simulator) {
 
 /// The envelope of a new datagram for node 0.
 fn envelope(cluster: &Simulator) -> Envelope {
-    let membership = cluster.nodes[0].membership();
-    let stamp = membership.clock(cluster.now()) + 1;
-    Envelope { sender: 1, receiver: membership.me().run, stamp, digest: 0 }
+    let gossip = cluster.nodes[0].gossip();
+    let stamp = gossip.clock(cluster.now()) + 1;
+    Envelope { sender: 1, receiver: gossip.me().run, stamp, digest: 0 }
 }
 
 fn entry(run: u64, fields: &[u8]) -> Vec<u8> {
@@ -54,7 +54,8 @@ fn entry(run: u64, fields: &[u8]) -> Vec<u8> {
 
 /// A datagram that makes the outsider a member, if it is believed.
 fn newcomer(cluster: &Simulator, key: Key) -> Vec<u8> {
-    Seal::new(&[key]).close(envelope(cluster), &entry(1, &fields::encode(&member(OUTSIDER))))
+    Authenticator::new(&[key])
+        .sign(envelope(cluster), &entry(1, &fields::encode(&member(OUTSIDER))))
 }
 
 #[test]
@@ -77,8 +78,8 @@ fn a_stranger_another_version_and_a_wrong_key() {
     let foreign = newcomer(&cluster, Key([9; 32]));
     assert_eq!(refusal(&mut cluster, &foreign), Refusal::WrongKey);
     let hello = Body::Hello { to: socket(0), endpoints: Vec::new() };
-    let unsealed = Seal::new(&[]).close(envelope(&cluster), &hello.encode());
-    assert_eq!(refusal(&mut cluster, &unsealed), Refusal::WrongKey);
+    let unsigned = Authenticator::new(&[]).sign(envelope(&cluster), &hello.encode());
+    assert_eq!(refusal(&mut cluster, &unsigned), Refusal::WrongKey);
     expect_no_aftermath(cluster);
 }
 
@@ -110,7 +111,7 @@ fn replayed_at_once_later_elsewhere_or_after_a_restart() {
     // What was sent last may not have arrived yet.
     let recorded = cluster.sent.clone();
     cluster.run(SECOND);
-    let is_hello = |bytes: &[u8]| Seal::new(&[KEY]).open(bytes).unwrap().0.receiver == 0;
+    let is_hello = |bytes: &[u8]| Authenticator::new(&[KEY]).verify(bytes).unwrap().0.receiver == 0;
     let (hellos, others): (Vec<_>, Vec<_>) = recorded.iter().partition(|it| is_hello(&it.bytes));
     let (ours, theirs): (Vec<_>, Vec<_>) = others.into_iter().partition(|it| it.to == socket(0));
     let hellos = Vec::from_iter(hellos.into_iter().filter(|it| it.from != 0));
@@ -136,13 +137,13 @@ fn replayed_at_once_later_elsewhere_or_after_a_restart() {
 }
 
 #[test]
-fn sealed_but_unreadable() {
+fn authentic_but_unreadable() {
     let mut cluster = settled(3, 1);
     let nameless = fields::encode(&rctun::cluster::Member { addresses: vec![], ..member(9) });
     for body in [vec![], vec![99], vec![3, 0], entry(1, &[1, 0, 9]), entry(1, &nameless)] {
         cluster.run(SECOND);
         let envelope = Envelope { stamp: envelope(&cluster).stamp - 2, ..envelope(&cluster) };
-        let datagram = Seal::new(&[KEY]).close(envelope, &body);
+        let datagram = Authenticator::new(&[KEY]).sign(envelope, &body);
         assert_eq!(refusal(&mut cluster, &datagram), Refusal::Malformed);
     }
     expect_no_aftermath(cluster);
@@ -155,7 +156,7 @@ fn members_beyond_the_limit() {
     cluster.start(0);
     for number in 1..MAX_MEMBERS + 5 {
         let body = entry(number as u64, &fields::encode(&member(number)));
-        let datagram = Seal::new(&[KEY]).close(envelope(&cluster), &body);
+        let datagram = Authenticator::new(&[KEY]).sign(envelope(&cluster), &body);
         cluster.deliver(0, socket(1), &datagram);
     }
     assert!(cluster.nodes[0].events.iter().all(|event| matches!(event, Event::Up(_))));

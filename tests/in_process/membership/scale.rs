@@ -9,7 +9,7 @@ use crate::support::cluster::SECOND;
 
 /// The datagrams and the bytes that a node has sent, and how often its deadline has come.
 fn work(node: &Node) -> [u64; 3] {
-    let sent = node.membership().counters().sent;
+    let sent = node.gossip().counters().sent;
     [sent.datagrams, sent.bytes, node.polls]
 }
 

@@ -19,7 +19,7 @@ use self::seeds::Seeds;
 use super::Node;
 use super::connector::{Connector, Context};
 use super::peer::MemberState;
-use crate::cluster::{Event, Groups, MAX_FLOATING, Member, Membership};
+use crate::cluster::{Event, Gossip, MAX_FLOATING, Member, join_digest};
 use crate::config::{Config, MAX_ETHERNET_PEERS};
 use crate::host::HostAddress;
 use crate::lane::message::Via;
@@ -28,7 +28,7 @@ use crate::schedule::Schedule;
 #[derive(Default)]
 pub(super) struct Members {
     /// None without `[cluster]`, and until this node has an address to give out.
-    membership: Option<Membership>,
+    membership: Option<Gossip>,
     /// When that was made.
     since: Option<Instant>,
     /// Whether there has been a membership. Its run cannot be used again.
@@ -86,7 +86,7 @@ impl Members {
         self.roll.configure(cx.config);
         let identity = cx.config.interface.identity();
         let is_current =
-            |it: &Membership| cx.config.cluster.is_some() && it.me().identity() == identity;
+            |it: &Gossip| cx.config.cluster.is_some() && it.me().identity() == identity;
         if !self.membership.as_ref().is_none_or(is_current) {
             self.leave(connector, cx);
         }
@@ -137,15 +137,19 @@ impl Members {
             port: interface.port,
             tcp_port: interface.tcp_port,
             advertise: cluster.advertise.clone(),
-            floating: claims.map(|it| (it.address, it.stamp)).collect(),
-            groups: connector.own.memberships.groups.clone().map_or(Groups::All, Groups::Only),
+            floating: claims.copied().collect(),
+            groups: connector.own.memberships.groups.clone(),
+            version: Some(env!("CARGO_PKG_VERSION").into()),
+            encrypt: Some(interface.encrypt),
+            join_digest: join_digest(&cluster.join),
+            ..Member::default()
         };
         // The config's checks leave one way to be invalid: having no endpoint yet. `report` says so.
         match &mut self.membership {
             Some(membership) => _ = membership.update_self(me),
             none => {
                 let seed = connector.random();
-                *none = Membership::new(me, &connector.keys, seed, cx.now, SystemTime::now()).ok();
+                *none = Gossip::new(me, &connector.keys, seed, cx.now, SystemTime::now()).ok();
                 if none.is_some() {
                     (self.has_had_run, self.since) = (true, Some(cx.now));
                 }

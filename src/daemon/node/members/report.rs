@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::roll::name_of;
 use super::{Members, Node};
-use crate::cluster::{Conflict, MAX_FLOATING, Member, Membership, Refusal};
+use crate::cluster::{Conflict, Gossip, MAX_FLOATING, Member, Refusal};
 use crate::daemon::status::{self, Status};
 
 /// How long a node looks for the cluster before it warns.
@@ -67,7 +67,7 @@ impl Node {
                 )
             }));
         }
-        let conflicts = membership.into_iter().flat_map(Membership::conflicts);
+        let conflicts = membership.into_iter().flat_map(Gossip::conflicts);
         warnings.extend(conflicts.take(MOST_NAMED).map(|it| members.describe(&it)));
         warnings.extend(members.refused.values().take(MOST_NAMED).cloned());
         if self.own_claims().claims.len() > MAX_FLOATING {

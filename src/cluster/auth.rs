@@ -5,6 +5,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::counters::Refusal;
 use super::limits::MAX_DATAGRAM;
+use super::wire::short_hash;
 use crate::config::{Key, MAX_KEYS};
 
 const MAGIC: [u8; 4] = *b"rctg";
@@ -29,26 +30,26 @@ struct Header {
 pub struct Envelope {
     /// The sender's run.
     pub sender: u64,
-    /// The receiver's run. Zero in a hello.
+    /// The receiver's run. In a hello, zero or a [`super::Contact::receiver`].
     pub receiver: u64,
     /// The cluster's clock. A sender never uses one twice.
     pub stamp: u64,
-    /// Of the live members that the sender knows.
+    /// The digest of the live members that the sender knows.
     pub digest: u32,
 }
 
 /// Keys for gossip alone, derived from the cluster's.
-pub struct Seal(Vec<Key>);
+pub struct Authenticator(Vec<Key>);
 
-impl Seal {
-    /// With no key, nothing opens.
+impl Authenticator {
+    /// With no key, no datagram is accepted.
     pub fn new(keys: &[Key]) -> Self {
         let derive = |key: &Key| Key(blake3::derive_key("rctun gossip 1", &key.0));
         Self(keys.iter().take(MAX_KEYS).map(derive).collect())
     }
 
     /// `body` has at most [`MAX_BODY`] bytes.
-    pub fn close(&self, envelope: Envelope, body: &[u8]) -> Vec<u8> {
+    pub fn sign(&self, envelope: Envelope, body: &[u8]) -> Vec<u8> {
         debug_assert!(body.len() <= MAX_BODY);
         let header = Header {
             magic: MAGIC,
@@ -68,14 +69,15 @@ impl Seal {
         datagram
     }
 
-    pub fn open<'a>(&self, datagram: &'a [u8]) -> Result<(Envelope, &'a [u8]), Refusal> {
+    pub fn verify<'a>(&self, datagram: &'a [u8]) -> Result<(Envelope, &'a [u8]), Refusal> {
         match datagram.strip_prefix(&MAGIC) {
             None => return Err(Refusal::Stranger),
             Some([version, ..]) if *version != VERSION => return Err(Refusal::Version),
             Some(_) => {}
         }
         let (header, rest) = Header::ref_from_prefix(datagram).map_err(|_| Refusal::Truncated)?;
-        let (body_len, count) = (usize::from(header.body_len.get()), usize::from(header.tags));
+        let body_len = usize::from(header.body_len.get());
+        let count = usize::from(header.tags);
         if body_len > MAX_BODY || count > MAX_KEYS || rest.len() > body_len + count * TAG {
             return Err(Refusal::Oversized);
         }
@@ -83,11 +85,11 @@ impl Seal {
             return Err(Refusal::Truncated);
         }
         let (covered, tags) = datagram.split_at(size_of::<Header>() + body_len);
-        let sealed_with = |key| {
+        let is_signed_with = |key| {
             let ours = padded(&tag(key, covered));
             tags.chunks_exact(TAG).any(|theirs| padded(theirs) == ours)
         };
-        if !self.0.iter().any(sealed_with) {
+        if !self.0.iter().any(is_signed_with) {
             return Err(Refusal::WrongKey);
         }
         let envelope = Envelope {
@@ -98,6 +100,12 @@ impl Seal {
         };
         Ok((envelope, &rest[..body_len]))
     }
+}
+
+/// Tells keys apart, and reveals nothing of them.
+pub(super) fn fingerprints(keys: &[Key]) -> Vec<u32> {
+    let derive = |key: &Key| blake3::derive_key("rctun key fingerprint 1", &key.0);
+    keys.iter().take(MAX_KEYS).map(|key| short_hash(&derive(key))).collect()
 }
 
 fn tag(key: &Key, covered: &[u8]) -> [u8; TAG] {
