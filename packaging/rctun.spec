@@ -48,6 +48,7 @@ fi
 
 %postun
 if [ "$1" = 0 ]; then
+    rm -rf /var/lib/rctun
     rmdir /run/rctun 2>/dev/null || true
     [ ! -d /run/systemd/system ] || systemctl daemon-reload
 fi

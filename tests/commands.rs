@@ -31,7 +31,7 @@ impl Run {
     }
 }
 
-/// A folder that stands for both /etc/rctun and /run/rctun.
+/// A folder that stands for /etc/rctun, /run/rctun and /var/lib/rctun.
 struct Node(TempDir);
 
 impl Node {
@@ -50,6 +50,7 @@ impl Node {
             .env_clear()
             .env("RCTUN_CONFIG_DIR", self.0.path())
             .env("RCTUN_RUNTIME_DIR", self.0.path())
+            .env("STATE_DIRECTORY", self.0.path())
             .env("RCTUN_HANDOVER", self.path("unit.handover"))
             .output()
             .unwrap();

@@ -2,8 +2,10 @@
 
 use std::time::Duration;
 
+use rctun::cluster::Contact;
 use rctun::config::*;
 use rctun::config::{PortName, PortSettings};
+use rctun::daemon::remembered;
 use rctun::daemon::status::Status;
 use serde_json::Value;
 
@@ -240,4 +242,16 @@ fn assert_shows_the_true_defaults(example: &str) {
     let uncommented = uncommented.collect::<Vec<_>>().join("\n");
     let example = Config::parse(example, "rct0").unwrap();
     assert_eq!(Config::parse(&uncommented, "rct0"), Ok(example));
+}
+
+#[test]
+fn remembered_members_open_only_whole_and_under_their_own_join_list() {
+    let text = include_str!("fixtures/rct0.members");
+    let sockets = ["192.0.2.2:4755", "[2001:db8::2]:4755"].map(|it| it.parse().unwrap()).into();
+    let contact = Contact { identity: [198, 51, 100, 2].into(), join_digest: 8, sockets };
+    assert_eq!(remembered::parse(text, 7), [contact]);
+    assert_eq!(remembered::parse(text, 8), []);
+    for damaged in ["", &text[..text.len() / 2], &text.replace(r#""format":1"#, r#""format":2"#)] {
+        assert_eq!(remembered::parse(damaged, 7), []);
+    }
 }

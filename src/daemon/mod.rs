@@ -10,6 +10,7 @@ pub mod node;
 mod reconcile;
 pub mod record;
 mod reload;
+pub mod remembered;
 pub mod sizing;
 pub mod socket;
 pub mod status;
@@ -84,6 +85,7 @@ struct Daemon {
     reconciler: Reconciler,
     follower: Follower,
     gossip: Gossip,
+    remembered: remembered::Writer,
     /// The settings that the last reload changed in vain.
     needs_restart: Vec<String>,
 }
@@ -147,6 +149,9 @@ impl Daemon {
         };
         let mut node = Node::new(parts, now);
         node.inherit_routes(record.routes.clone(), now);
+        let contacts = remembered::read(&record.device.name, node.join_digest());
+        let remembered = remembered::Writer::new(node.join_digest(), contacts.clone());
+        node.set_contacts(contacts);
         follower.start(&mut interface, &mut node);
         // Only now, with the routes in their mailboxes, may the lanes read their first packets.
         let lanes = lanes.into_iter().map(Thread::spawn).collect::<Result<_, _>>();
@@ -163,6 +168,7 @@ impl Daemon {
             reconciler: Reconciler::new(record, now),
             follower,
             gossip: Gossip::new().map_err(system("create an epoll instance"))?,
+            remembered,
             needs_restart: Vec::new(),
         };
         daemon.follow_underlay(now);

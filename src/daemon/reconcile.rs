@@ -79,6 +79,9 @@ impl Daemon {
         let ibacm = self.node.asks_for_paths().then(|| preflight::ibacm(Path::new("/"))).flatten();
         self.reconciler.ibacm.set(ibacm);
 
+        let name = &self.node.config().interface.name;
+        self.remembered.update(name, self.node.join_digest(), self.node.contacts());
+
         let summary = self.node.summary();
         if summary != self.reconciler.summary {
             systemd::status(&summary);

@@ -90,6 +90,8 @@ impl Agent {
             .args(["--norc", "-e", "-o", "pipefail", "-c", script])
             .env_clear()
             .envs([("PATH", &*self.path), ("HOME", SCRATCH), ("SHELL", "/bin/bash")])
+            // /var/lib/rctun would be the machine's, in a namespace.
+            .env("STATE_DIRECTORY", format!("{SCRATCH}/state"))
             .stdin(Stdio::null())
             .stdout(job.stdout.try_clone()?)
             .stderr(job.stderr.try_clone()?)

@@ -24,6 +24,7 @@ scenarios![
     EVERY Trio(the_first_member_with_an_address_keeps_it),
     EVERY Trio(bad_gossip_is_counted_and_changes_nothing),
     NATIVE Pair(a_reload_without_the_cluster_says_farewell),
+    NATIVE Trio(remembered_members_meet_again_without_their_seed),
     NATIVE Pair(a_start_waits_for_the_address_of_host_from),
     NATIVE Crowd(a_hundred_nodes_from_one_file_heal),
 ];
@@ -53,6 +54,20 @@ fn wait_state(daemon: &Daemon, member: &Host, state: &str) -> Result<()> {
 
 fn expect_no_drops(daemon: &Daemon, member: &Host) -> Result<()> {
     daemon.peer(member)?.expect("/drops", json!({}))
+}
+
+fn remembered_members_meet_again_without_their_seed(a: &Host, b: &Host, c: &Host) -> Result<()> {
+    let mut daemons = cluster([a, b, c], |_, config| config)?;
+    eventually("b to remember c", || {
+        b.run(&format!("grep -F '\"{}\"' $STATE_DIRECTORY/rct0.members", c.tunnel()))
+    })?;
+    daemons.iter_mut().try_for_each(Daemon::crash)?;
+    // A state folder that cannot be made costs c only its own memory.
+    c.run("rm -rf $STATE_DIRECTORY; touch $STATE_DIRECTORY")?;
+    daemons[1..].iter_mut().try_for_each(Daemon::start_again)?;
+    daemons[1..].iter().try_for_each(|daemon| wait_members(daemon, 1))?;
+    eventually("c to warn", || c.run("grep 'cannot write .*rct0.members' rctun.log"))?;
+    ping(b, c.tunnel(), "").map(drop)
 }
 
 fn a_member_is_connected_on_demand_and_closed_when_idle(a: &Host, b: &Host) -> Result<()> {

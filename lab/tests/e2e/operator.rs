@@ -316,7 +316,8 @@ fn removal_leaves_nothing_running(a: &Host, _: &Host) -> Result<()> {
     a.run("dpkg --remove rctun")?;
     let left = leftovers(a)?;
     ensure!(left.is_empty(), "{left}");
-    a.run("dpkg --purge rctun; test -f /etc/rctun/rct0.toml")?;
+    a.run("test -d /var/lib/rctun")?;
+    a.run("dpkg --purge rctun; test -f /etc/rctun/rct0.toml; test ! -e /var/lib/rctun")?;
     let left =
         a.run("find /etc/systemd /usr/bin /usr/lib/systemd /usr/share/doc -name '*rctun*'")?;
     ensure!(left.is_empty(), "{left}");

@@ -19,7 +19,7 @@ use self::seeds::Seeds;
 use super::Node;
 use super::connector::{Connector, Context};
 use super::peer::MemberState;
-use crate::cluster::{Event, Gossip, MAX_FLOATING, Member, join_digest};
+use crate::cluster::{Contact, Event, Gossip, MAX_FLOATING, Member, join_digest};
 use crate::config::{Config, MAX_ETHERNET_PEERS};
 use crate::host::HostAddress;
 use crate::lane::message::Via;
@@ -34,6 +34,8 @@ pub(super) struct Members {
     /// Whether there has been a membership. Its run cannot be used again.
     has_had_run: bool,
     seeds: Seeds,
+    /// A join digest and its contacts, while there is no gossip to hold them.
+    contacts: (u32, Vec<Contact>),
     roll: Roll,
     absent: Absent,
     /// The endpoints that have lately said hello, and until when each keeps a pin.
@@ -101,6 +103,7 @@ impl Members {
     /// Tells the cluster that this node goes, and drops every member.
     pub fn leave(&mut self, connector: &mut Connector, cx: &mut Context) {
         let Some(mut membership) = self.membership.take() else { return };
+        self.contacts = (membership.me().join_digest, membership.contacts());
         membership.leave();
         self.farewells.extend(std::iter::from_fn(|| membership.next_datagram()));
         for identity in Vec::from_iter(self.roll.known.keys().copied()) {
@@ -150,7 +153,11 @@ impl Members {
             none => {
                 let seed = connector.random();
                 *none = Gossip::new(me, &connector.keys, seed, cx.now, SystemTime::now()).ok();
-                if none.is_some() {
+                if let Some(gossip) = none {
+                    let (digest, contacts) = std::mem::take(&mut self.contacts);
+                    if digest == gossip.me().join_digest {
+                        gossip.set_contacts(contacts);
+                    }
                     (self.has_had_run, self.since) = (true, Some(cx.now));
                 }
             }
@@ -309,6 +316,25 @@ impl Node {
     pub fn next_gossip(&mut self) -> Option<(SocketAddr, Vec<u8>)> {
         let Members { farewells, membership, .. } = &mut self.members;
         farewells.pop().or_else(|| membership.as_mut()?.next_datagram())
+    }
+
+    /// Takes the members that an earlier daemon remembered. Call it before [`Self::listen`].
+    pub fn set_contacts(&mut self, contacts: Vec<Contact>) {
+        self.members.contacts = (self.join_digest(), contacts);
+    }
+
+    /// The members to remember for the next start.
+    pub fn contacts(&self) -> Vec<Contact> {
+        match (&self.members.membership, &self.members.contacts) {
+            (Some(gossip), _) => gossip.contacts(),
+            (None, (digest, contacts)) if *digest == self.join_digest() => contacts.clone(),
+            (None, _) => Vec::new(),
+        }
+    }
+
+    /// The digest of the `join` list, or zero without `[cluster]`.
+    pub fn join_digest(&self) -> u32 {
+        self.config.cluster.as_ref().map_or(0, |it| join_digest(&it.join))
     }
 
     /// The peer entries that stand for members.
