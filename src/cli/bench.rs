@@ -20,7 +20,7 @@ use crate::daemon::status::{Peer, PeerState, Status};
 use crate::fabric::verbs::{TcpSetup, Verbs};
 use crate::host::cpu;
 use crate::link::seal::Cipher;
-use crate::link::timers::GRACE;
+use crate::link::timers::WAKE;
 
 /// Compare raw RDMA, the tunnel and plain TCP between two hosts
 ///
@@ -103,7 +103,7 @@ fn connect_member(host: &str, daemons: impl Fn() -> Vec<Status>) {
     };
     let is_unconnected =
         |peer: &Peer| matches!(peer.state, PeerState::Idle | PeerState::Connecting);
-    let deadline = Instant::now() + GRACE;
+    let deadline = Instant::now() + WAKE;
     while Instant::now() < deadline {
         let mut members = daemons().into_iter().flat_map(|it| it.peers).filter(|it| it.member);
         let member = members.find(|it| is_host(it) && is_unconnected(it));

@@ -165,7 +165,14 @@ fn peer(mut s: Scope<'_>, peer: &Peer, mode: Mode) {
     let window: u64 = peer.connections.iter().map(|each| each.window).sum();
     s.add("peer_up", u8::from(peer.state.counts_as_up()), "Whether every lane reaches the peer.");
     if peer.member {
-        s.add("peer_idle", u8::from(peer.state == PeerState::Idle), "Whether it is unconnected.");
+        let is = |state| u8::from(peer.state == state);
+        s.add("peer_idle", is(PeerState::Idle), "Whether it is unconnected.");
+        s.add(
+            "peer_unreachable",
+            is(PeerState::Unreachable),
+            "Whether it gossips but takes no call.",
+        );
+        s.add("peer_left", is(PeerState::Left), "Whether it has stopped cleanly.");
     }
     if mode == Mode::Ethernet {
         s.add("peer_learnt_addresses", peer.learnt_count, "MAC addresses learnt behind it.");

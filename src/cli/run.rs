@@ -25,8 +25,8 @@ pub fn run(args: &Args) -> Outcome {
     let (source, loaded) = Source::open(&args.config)?;
     let rdma = Box::new(Verbs::new().map_err(Error::from)?);
     let tcp = Box::new(Tcp::new().map_err(Error::from)?);
-    let manual = Box::new(TcpSetup::new().map_err(Error::from)?);
-    Ok(daemon::run(source, loaded, Fabrics { rdma, tcp, manual }, args.keep)?)
+    let tcp_setup = Box::new(TcpSetup::new().map_err(Error::from)?);
+    Ok(daemon::run(source, loaded, Fabrics { rdma, tcp, tcp_setup }, args.keep)?)
 }
 
 impl From<Error> for Failure {

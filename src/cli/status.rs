@@ -33,7 +33,7 @@ pub struct Args {
     #[arg(long, value_name = "NAME")]
     peer: Vec<String>,
     /// Show only the peers in these states
-    #[arg(long, value_delimiter = ',', value_parser = ["up", "connecting", "stalled", "down", "idle"])]
+    #[arg(long, value_delimiter = ',', value_parser = ["up", "connecting", "stalled", "down", "idle", "unreachable", "left"])]
     state: Vec<String>,
 }
 
@@ -118,6 +118,8 @@ pub fn state(state: PeerState) -> (&'static str, Style) {
         PeerState::Connecting => ("connecting", WARN),
         PeerState::Stalled => ("stalled", WARN),
         PeerState::Down => ("down", BAD),
+        PeerState::Unreachable => ("unreachable", BAD),
+        PeerState::Left => ("left", Style::new()),
     }
 }
 
@@ -201,6 +203,7 @@ fn render(status: &Status) -> String {
         let others = count(cluster.members, "other member");
         let text = format!("{} at {}, with {others}", cluster.name, join(&cluster.endpoints));
         page.styled("cluster", if cluster.searching { WARN } else { Style::new() }, &text);
+        page.field("  key fingerprints", join(&cluster.key_fingerprints));
         page.field("  refused gossip", reasons(&cluster.refused));
     }
     let buffers = bytes(status.pool_bytes);
@@ -336,6 +339,8 @@ fn peer(page: &mut Page, peer: &Peer, mode: Mode) {
         None if peer.encrypt == Encrypt::Off => page.field("encrypted", "no"),
         None => page.styled("encrypted", WARN, "no, since the peer does not offer it"),
     }
+    page.field("its encrypt", peer.its_encrypt.map(Encrypt::name).unwrap_or_default());
+    page.field("key fingerprints", join(&peer.key_fingerprints));
     page.field("version", peer.version.as_deref().unwrap_or_default());
     page.field("mtu", peer.mtu.map(|size| mtu(size, &peer.offloads)).unwrap_or_default());
     let amount = |size, packets| format!("{} ({})", bytes(size), count(packets, "packet"));

@@ -6,17 +6,18 @@ use std::time::{Duration, Instant};
 use super::text::{count, join};
 use super::{Exit, Failure, Outcome, status};
 use crate::config::parse_interface_name;
-use crate::daemon::socket;
-use crate::daemon::status::Status;
+use crate::daemon::socket::{self, Request};
+use crate::daemon::status::{PeerState, Status};
 
 const INTERVAL: Duration = Duration::from_millis(50);
-/// The minimum time allowed for one status request, even if `--timeout` is shorter.
+/// The minimum time allowed for one status request or a first connection, even if `--timeout` is shorter.
 const MIN_REQUEST_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Wait until every peer is up, or some of them
 ///
-/// It also waits for the daemon to start, and to find its cluster. An idle member counts as up. When
-/// the time runs out it says what is still missing, and exits with 75.
+/// It also waits for the daemon to start, and to find its cluster. An idle member counts as up once
+/// a connection to any member has worked, which it makes if need be. A member that has left is
+/// ignored. When the time runs out it says what is still missing, and exits with 75.
 #[derive(clap::Args)]
 pub struct Args {
     /// The interface
@@ -42,25 +43,37 @@ pub fn seconds(text: &str) -> Result<Duration, &'static str> {
 }
 
 pub fn run(args: &Args) -> Outcome {
-    let deadline = Instant::now() + args.timeout;
-    let left = || deadline.saturating_duration_since(Instant::now());
+    let mut deadline = Instant::now() + args.timeout;
     let path = socket::path(&args.interface);
+    let enough = args.count.or(args.any.then_some(1));
+    let mut request = Request::Status;
     loop {
-        let missing = match socket::status_within(&path, left().max(MIN_REQUEST_TIMEOUT)) {
-            Ok(status) => {
-                match missing(&status, args.peer.as_deref(), args.count.or(args.any.then_some(1)))?
-                {
+        let timeout = deadline.saturating_duration_since(Instant::now()).max(MIN_REQUEST_TIMEOUT);
+        let missing = match socket::ask_for_status(&path, &request, timeout) {
+            Ok(mut status) => {
+                status.peers.retain(|peer| peer.state != PeerState::Left);
+                let lacks_proof = enough != Some(0)
+                    && !status.peers.is_empty()
+                    && status.cluster.as_ref().is_some_and(|it| it.never_connected);
+                match missing(&status, args.peer.as_deref(), enough)? {
                     Some(missing) => missing,
-                    None => return Ok(()),
+                    None if !lacks_proof => return Ok(()),
+                    None => {
+                        if std::mem::replace(&mut request, Request::Connect) == Request::Status {
+                            deadline = deadline.max(Instant::now() + MIN_REQUEST_TIMEOUT);
+                        }
+                        "no connection to a member has worked yet".into()
+                    }
                 }
             }
             Err(error) => error.to_string(),
         };
-        if left().is_zero() {
+        let left = deadline.saturating_duration_since(Instant::now());
+        if left.is_zero() {
             let message = format!("gave up after {:?}: {missing}", args.timeout);
             return Err(Failure::new(Exit::TempFail, message));
         }
-        thread::sleep(INTERVAL.min(left()));
+        thread::sleep(INTERVAL.min(left));
     }
 }
 
@@ -70,8 +83,7 @@ fn missing(
     only: Option<&str>,
     enough: Option<usize>,
 ) -> Result<Option<String>, Failure> {
-    let (all, up) =
-        (status.peers.len(), status.peers.iter().filter(|it| it.state.counts_as_up()).count());
+    let (up, all) = status.peers_up();
     // Members may still come, so a cluster's lack of them is a reason to wait and not an error.
     if let Some(cluster) = &status.cluster {
         let lack = match (enough, only) {

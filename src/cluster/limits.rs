@@ -53,8 +53,6 @@ pub(super) const ASK: Duration = Duration::from_millis(500);
 pub(super) const DOUBT_SPREAD: Duration = Duration::from_secs(2);
 /// How long a member that fell silent or left is remembered, and looked for.
 pub const FORGET: Duration = Duration::from_secs(3600);
-/// How long a node that has lost an address waits for its holder to restart, before it takes it.
-pub const RESTART_GRACE: Duration = Duration::from_secs(10);
 
 /// The pause after a pull. It doubles with each one that brings nothing new.
 pub(super) const FIRST_PULL: Duration = Duration::from_millis(100);

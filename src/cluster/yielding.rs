@@ -9,8 +9,8 @@ use std::time::Instant;
 
 use super::Gossip;
 use super::holders::seniority;
-use super::limits::RESTART_GRACE;
 use super::wire::Presence;
+use crate::link::timers::RESTART;
 
 /// An address that this node has yielded.
 #[derive(Clone, Copy)]
@@ -44,7 +44,7 @@ impl Gossip {
             return (holder != self.me.run).then_some(Yielded { holder, until: None });
         }
         let Yielded { holder, until } = *self.yielded.get(&address)?;
-        let until = until.unwrap_or(self.now + RESTART_GRACE);
+        let until = until.unwrap_or(self.now + RESTART);
         let is_given_up =
             self.roster.live_member(holder).is_some_and(|it| !it.addresses.contains(&address));
         (self.now < until && !is_given_up).then_some(Yielded { holder, until: Some(until) })

@@ -275,6 +275,10 @@ pub enum Host {
 }
 
 impl Host {
+    pub fn name(&self) -> Option<&str> {
+        if let Self::Name(name) = self { Some(name) } else { None }
+    }
+
     pub fn ip(&self) -> Option<IpAddr> {
         match *self {
             Self::Address(address) => Some(address),

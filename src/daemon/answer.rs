@@ -29,6 +29,10 @@ impl Daemon {
         for (client, request) in self.server.requests(now) {
             match request {
                 Request::Status => self.status_requests.plain.push(client),
+                Request::Connect => {
+                    self.node.prove_connection(now);
+                    self.status_requests.plain.push(client);
+                }
                 Request::Learnt => self.status_requests.with_learnt.push(client),
                 Request::Reload { snapshot } => {
                     let response = self.reload(snapshot, now);

@@ -45,7 +45,7 @@ impl Daemon {
         loop {
             let now = Instant::now();
             let busy = self.node.turn(now);
-            while let Some(name) = self.node.next_lookup(now) {
+            while let Some(name) = self.node.next_lookup() {
                 resolver::resolve(name, &self.names);
             }
             if host.paused_until(now).is_none() {
@@ -137,7 +137,10 @@ impl Daemon {
                 return;
             }
             if !busy {
-                wait(self.node.fds().map(Some), deadline);
+                wait(
+                    self.node.fds().map(Some),
+                    self.node.deadline().map_or(deadline, |it| it.min(deadline)),
+                );
             }
         }
         // A lane may be stuck, or have thousands of queue pairs to go: the kernel is quicker.

@@ -174,7 +174,7 @@ impl Daemon {
         let endpoints = HashSet::<IpNet>::from_iter(desired.endpoints.iter().map(|&it| it.into()));
         let is_routed = |it: &&IpNet| desired.is_isolated || !endpoints.contains(it);
         let advertised = cluster.members.iter().flat_map(|it| &it.prefixes);
-        let entries = self.node.member_entries().flat_map(|it| &it.allowed_ips);
+        let entries = self.node.member_addresses();
         desired.prefixes.extend(advertised.chain(entries).filter(is_routed));
         desired
     }

@@ -7,7 +7,14 @@ use std::net::{IpAddr, SocketAddr};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
+use crate::cluster::Member;
 use crate::config::{Encrypt, FabricSettings, Mode, Origin};
+pub use crate::link::peer::PeerState;
+
+/// A member's key fingerprints, as the status shows them.
+pub(super) fn fingerprints(member: &Member) -> Vec<String> {
+    member.key_fingerprints.iter().map(|it| format!("{it:08x}")).collect()
+}
 
 /// Counts by reason. Reasons are `snake_case` words, and later versions may add more.
 pub type Reasons = BTreeMap<String, u64>;
@@ -80,15 +87,29 @@ pub struct Status {
     pub last_refusal: Option<String>,
 }
 
+impl Status {
+    /// How many peers are up, and how many should be. A member that has left is not among either.
+    pub fn peers_up(&self) -> (usize, usize) {
+        let expected = self.peers.iter().filter(|peer| peer.state != PeerState::Left);
+        (expected.clone().filter(|peer| peer.state.counts_as_up()).count(), expected.count())
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Cluster {
     /// The name and the underlay addresses that this node gives out.
     pub name: String,
     pub endpoints: Vec<IpAddr>,
+    /// The fingerprints of this node's keys, which reveal nothing of them.
+    #[serde(default)]
+    pub key_fingerprints: Vec<String>,
     /// The other members that are alive.
     pub members: u64,
     /// Whether `join` names another node, and no member has been found.
     pub searching: bool,
+    /// Whether no connection has worked since the daemon started.
+    #[serde(default)]
+    pub never_connected: bool,
     /// Gossip, with the bytes of its UDP payloads. What is received includes what is refused.
     pub tx_datagrams: u64,
     pub tx_bytes: u64,
@@ -178,29 +199,6 @@ pub struct Lane {
     pub sleeps: u64,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum PeerState {
-    /// No connection.
-    #[default]
-    Down,
-    /// Some of its connections are made, and some not yet.
-    Connecting,
-    /// Every lane has a working connection.
-    Up,
-    /// One of the peer's connections has been silent for longer than `stall-timeout`.
-    Stalled,
-    /// A member that is alive, and is connected when a packet needs it.
-    Idle,
-}
-
-impl PeerState {
-    /// Whether all is well with the peer.
-    pub fn counts_as_up(self) -> bool {
-        matches!(self, Self::Up | Self::Idle)
-    }
-}
-
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Peer {
     pub name: String,
@@ -223,8 +221,13 @@ pub struct Peer {
     pub learnt: Vec<MacEntry>,
     /// The peer's identity, while it is connected.
     pub identity: Option<IpAddr>,
-    /// The peer's version of rctun, while it is connected.
+    /// Its version of rctun, while it is connected or if gossip carries that.
     pub version: Option<String>,
+    /// A member's own `encrypt` and the fingerprints of its keys, if gossip carries them.
+    #[serde(default)]
+    pub its_encrypt: Option<Encrypt>,
+    #[serde(default)]
+    pub key_fingerprints: Vec<String>,
     /// The smaller of its MTU and ours, while it is connected.
     pub mtu: Option<u16>,
     /// The offloads that pass to it whole.

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use super::{Instance, Level, PEERS_SHOWN, Report};
 use crate::config::{Config, Encrypt, Mode};
 use crate::daemon::socket;
-use crate::daemon::status::{Peer, Status};
+use crate::daemon::status::{Peer, PeerState, Status};
 
 pub(super) fn examine(report: &mut Report, instance: &Instance, config: &Config) {
     let name = &instance.name;
@@ -23,8 +23,7 @@ pub(super) fn examine(report: &mut Report, instance: &Instance, config: &Config)
             return report.flag(Level::Note, "the daemon is not running", fix);
         }
     };
-    let not_up = status.peers.iter().filter(|peer| !peer.state.counts_as_up());
-    let (all, up) = (status.peers.len(), status.peers.len() - not_up.clone().count());
+    let (up, all) = status.peers_up();
     let level = if up == all { Level::Ok } else { Level::Note };
     report.say(level, format!("the daemon runs, with {up} of {all} peers up"));
     if status.version != env!("CARGO_PKG_VERSION") {
@@ -41,34 +40,39 @@ pub(super) fn examine(report: &mut Report, instance: &Instance, config: &Config)
     for problem in problems.chain(callers_at_other_endpoints(config, status)).take(PEERS_SHOWN) {
         report.error(Level::Problem, problem);
     }
-    for peer in not_up.take(PEERS_SHOWN) {
-        let silence = match peer.member {
-            true => "it has fallen silent; start rctun there, and check that UDP reaches its port",
-            false => "it has not called; start rctun there",
+    let expected = || status.peers.iter().filter(|peer| peer.state != PeerState::Left);
+    for peer in expected().filter(|peer| !peer.state.counts_as_up()).take(PEERS_SHOWN) {
+        let Peer { name, last_error, .. } = peer;
+        let silence =
+            "it has fallen silent; start rctun there, and check that UDP reaches its port";
+        let text = match (peer.state, last_error) {
+            (PeerState::Unreachable, error) => {
+                let error = error.as_deref().unwrap_or("it gives no address that can be called");
+                format!("member {name} answers gossip, but no call: {error}")
+            }
+            (PeerState::Down, _) if peer.member => format!("peer {name} is not up: {silence}"),
+            (_, Some(error)) => format!("peer {name} is not up: {error}"),
+            (_, None) if peer.member => format!("peer {name} is not up: it is being connected"),
+            (_, None) => format!("peer {name} is not up: it has not called; start rctun there"),
         };
-        let reason = peer.last_error.as_deref().unwrap_or(silence);
-        report.error(Level::Warning, format!("peer {} is not up: {reason}", peer.name));
+        report.error(Level::Warning, text);
     }
-    let unreachable =
-        status.peers.iter().filter(|it| it.member && it.state.counts_as_up() && it.connects == 0);
-    for (name, error) in
-        unreachable.filter_map(|it| Some((&it.name, it.last_error.as_ref()?))).take(PEERS_SHOWN)
-    {
-        report.error(Level::Warning, format!("member {name} answers gossip, but no call: {error}"));
-    }
-    let is_unknown = |it: &&Peer| it.encrypt == Encrypt::Prefer && it.connections.is_empty();
-    if let unknown @ 1.. = status.peers.iter().filter(is_unknown).count() {
+    let is_unknown = |it: &&Peer| {
+        it.encrypt == Encrypt::Prefer && it.connections.is_empty() && it.its_encrypt.is_none()
+    };
+    if let unknown @ 1.. = expected().filter(is_unknown).count() {
         let text =
             format!("whether {unknown} of the peers encrypt is unknown, as they are not connected");
-        report.flag(
-            Level::Note,
-            text,
-            format!("connect all members with `ping -c 2 ff02::1%{}`", status.interface),
-        );
+        let fix = format!("connect all members with `ping -c 2 ff02::1%{}`", status.interface);
+        report.flag(Level::Note, text, fix);
     }
-    let is_plain =
-        |it: &&Peer| it.encrypt == Encrypt::Prefer && !it.encrypted && !it.connections.is_empty();
-    for peer in status.peers.iter().filter(is_plain).take(PEERS_SHOWN) {
+    let is_plain = |it: &&Peer| match it.connections.is_empty() {
+        true => it.its_encrypt == Some(Encrypt::Off),
+        false => !it.encrypted,
+    };
+    for peer in
+        expected().filter(|it| it.encrypt == Encrypt::Prefer).filter(is_plain).take(PEERS_SHOWN)
+    {
         let text = format!("traffic with peer {} is not encrypted", peer.name);
         report.flag(Level::Warning, text, "set encrypt = \"prefer\" there too");
     }

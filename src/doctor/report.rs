@@ -86,7 +86,9 @@ fn device(device: &Device) -> Vec<String> {
 fn status(status: &Status) -> Vec<String> {
     let mut status = status.clone();
     let mut peers = std::mem::take(&mut status.peers);
-    peers.sort_by_key(|peer| (peer.state.counts_as_up(), peer.state == PeerState::Idle));
+    peers.sort_by_key(|peer| {
+        (peer.state == PeerState::Left, peer.state.counts_as_up(), peer.state == PeerState::Idle)
+    });
     let fields = serde_json::to_value(&status).unwrap_or_default();
     let fields = fields
         .as_object()

@@ -24,6 +24,7 @@ pub use queues::{
 
 use crate::buffer::{Pinned, Region};
 use crate::config::FabricSettings;
+pub use crate::link::peer::ConnId;
 
 /// The most private data that a connection request can carry on every RDMA transport.
 pub const MAX_CONNECT_DATA: usize = 56;
@@ -31,10 +32,6 @@ pub const MAX_CONNECT_DATA: usize = 56;
 pub const MAX_ACCEPT_DATA: usize = 196;
 /// The most private data in a rejection.
 pub const MAX_REJECT_DATA: usize = 148;
-
-/// A connection, from its first step until [`Fabric::close`]. A fabric never reuses an id.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct ConnId(pub u64);
 
 /// A device. One that is removed and comes back has a new id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

@@ -10,13 +10,14 @@ use super::connections::Connections;
 use super::counters::Reason;
 use super::deadlines::Timer;
 use super::device::LaneDevice;
-use super::message::{Command, ConnKey, DeviceKey, Event, Failure, NewConn};
+use super::message::{Command, DeviceKey, Event, Failure, NewConn};
 use super::peer::Peer;
 use super::plane::Plane;
 use super::ring::LocalRing;
 use crate::fabric::Chunk;
 use crate::host::Tun;
-use crate::link::timers::{FLUSH, GRACE, Timeouts};
+use crate::link::peer::ConnKey;
+use crate::link::timers::{FLUSH, Timeouts};
 use crate::link::wire::Kind;
 
 /// The most commands in one turn, so that a storm of connections does not hold up packets.
@@ -46,17 +47,27 @@ impl<T: Tun> Lane<T> {
                 if self.plane == Plane::Ethernet {
                     self.switch.add_peer(id, now);
                 }
-                connections.peers.insert(id, Peer::new(counters, now + GRACE));
+                connections.peers.insert(id, Peer::new(counters));
             }
             Command::RemovePeer(id) => {
                 self.drop_waiting(id, now);
                 self.connections.peers.remove(id);
             }
-            Command::OnDemand(id, is_on) => connections.set_on_demand(id, is_on, now),
+            Command::PacketsWait(id, frames_wait) => {
+                connections.peers[id].frames_wait = frames_wait;
+                if !frames_wait {
+                    self.drop_waiting(id, now);
+                }
+            }
+            Command::WaitFor(unknown) => {
+                self.router.unknown = unknown;
+                self.route_again(now);
+            }
             Command::Route(changes) => {
                 for change in changes.iter() {
                     self.router.forwarding.apply(change);
                 }
+                self.route_again(now);
             }
             Command::AddDevice(new) => {
                 self.numa_node = self.numa_node.or(new.numa_node);
@@ -87,7 +98,7 @@ impl<T: Tun> Lane<T> {
                     self.counters.dropped(Some(&conn.peer_counters), Reason::BadSeal, 1);
                     connections.fail(index, violation.into(), &mut self.tx, now);
                 } else if connections.activate(index, terms, Timeouts::of(&self.tuning), now) {
-                    self.start_sending(index, now);
+                    connections.start(index, &mut self.tx, now);
                 }
             }
             Command::Send(key, kind, body) => connections.send(key, kind, body),
@@ -98,7 +109,10 @@ impl<T: Tun> Lane<T> {
                 connections.send(key, Kind::Ring, offer.as_bytes().into());
             }
             Command::Stall(key) => connections.stall(connections.index(key), &mut self.tx, now),
-            Command::Part(key) => connections.part(connections.index(key), &mut self.tx, now),
+            Command::Roles(id, roles) => {
+                connections.set_roles(id, &roles, &mut self.tx, now);
+                self.send_waiting(id, now);
+            }
             Command::Detach(key) => {
                 let index = connections.index(key);
                 connections.close(index, &mut self.tx, now);

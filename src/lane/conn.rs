@@ -5,12 +5,13 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::counters::{ConnCounters, PeerCounters};
-use super::message::{ConnKey, NewConn};
+use super::message::NewConn;
 use super::ring::{LocalRing, RemoteRing};
 use super::tx::FlowKey;
 use crate::link::credits::Credits;
 use crate::link::flight::{Flight, Receipts, Room};
 use crate::link::handshake::Terms;
+use crate::link::peer::{ConnKey, Role};
 use crate::link::seal::Seal;
 use crate::link::timers::Timers;
 use crate::link::wire::{Header, Kind, MIN_WINDOW};
@@ -91,8 +92,8 @@ pub(super) struct Conn {
     pub receipts: Receipts,
     /// Whether the connection must wait to send, because others are still delivering its flows.
     pub held: bool,
-    /// Whether the connection only finishes sending what it has queued.
-    pub is_parting: bool,
+    /// As the control thread last said. Whether it is stalled is the lane's own knowledge.
+    pub role: Role,
     /// The kinds and bodies of messages without packets that wait to be sent.
     pub outbox: VecDeque<(Kind, Vec<u8>)>,
     pub keepalive_due: bool,
@@ -133,7 +134,7 @@ impl Conn {
             bulk_flow: None,
             receipts: Receipts::default(),
             held: false,
-            is_parting: false,
+            role: Role::Calling,
             outbox: VecDeque::new(),
             keepalive_due: false,
             local_ring: None,
@@ -141,6 +142,10 @@ impl Conn {
             counters: new.counters.clone(),
             peer_counters,
         }
+    }
+
+    pub fn is_parting(&self) -> bool {
+        matches!(self.role, Role::Parting { .. })
     }
 
     /// Notes a message sent, which serves as a keepalive whatever its kind.

@@ -7,11 +7,12 @@ use slotmap::{SecondaryMap, SlotMap};
 
 use super::conn::{Conn, ConnIndex, Session, Use};
 use super::deadlines::{Deadlines, Timer};
-use super::message::{ConnKey, Event, Failure};
-use super::peer::{Demand, Peer};
+use super::message::{Event, Failure};
+use super::peer::Peer;
 use super::tx::TxQueues;
 use crate::link::control;
 use crate::link::handshake::Terms;
+use crate::link::peer::{ConnKey, Role};
 use crate::link::timers::{Timeouts, Timers};
 use crate::link::wire::Kind;
 use crate::mailbox::Sender;
@@ -40,17 +41,6 @@ impl Connections {
             flushing,
             deadlines: Deadlines::new(now),
             events,
-        }
-    }
-
-    pub fn set_on_demand(&mut self, id: PeerId, is_on: bool, now: Instant) {
-        let peer = &mut self.peers[id];
-        if is_on {
-            peer.demand = Demand::Unasked;
-        } else {
-            peer.demand = Demand::Off;
-            peer.wait_until = now;
-            self.deadlines.set(Timer::Peer(id), now);
         }
     }
 
@@ -124,18 +114,35 @@ impl Connections {
         false
     }
 
-    /// Lets a connection carry packets, and returns its peer.
-    pub fn start(&mut self, index: ConnIndex, tx: &mut TxQueues, now: Instant) -> PeerId {
+    /// Readies a connection for packets. It gets them once its role is that of a current one.
+    pub fn start(&mut self, index: ConnIndex, tx: &mut TxQueues, now: Instant) {
         let conn = &mut self.conns[index];
         conn.usage = Use::Packets;
-        let terms = conn.session.as_ref().expect("the connection was activated").terms;
-        let (id, peer) = (conn.peer, &mut self.peers[conn.peer]);
-        (peer.mtu, peer.offloads) = (terms.mtu, terms.offloads);
-        peer.conns.push(index);
-        tx.open(index, peer.counters.clone());
+        tx.open(index, conn.peer_counters.clone());
         self.deadlines.set(Timer::Conn(index), now);
+    }
+
+    pub fn set_roles(
+        &mut self,
+        id: PeerId,
+        roles: &[(ConnKey, Role)],
+        tx: &mut TxQueues,
+        now: Instant,
+    ) {
+        for &(key, role) in roles {
+            let (index, peer) = (self.by_key[&key], &mut self.peers[id]);
+            let conn = &mut self.conns[index];
+            let Some(session) = conn.session.as_ref().filter(|_| conn.usage == Use::Packets) else {
+                continue;
+            };
+            if !std::mem::replace(&mut conn.role, role).is_established() {
+                peer.conns.push(index);
+                peer.mtu = session.terms.mtu;
+                peer.offloads = session.terms.offloads;
+            }
+            tx.wake(index);
+        }
         self.choose_active(id, tx, now);
-        id
     }
 
     /// Moves a connection's traffic to the peer's others, until it is heard from again.
@@ -164,31 +171,11 @@ impl Connections {
         if conn.shares_allowance {
             self.deadlines.set_soon(Timer::Device(conn.device), now);
         }
-        if !conn.is_parting {
-            self.take_out_of_use(index, tx, now);
-        }
+        let id = conn.peer;
+        self.peers[id].conns.retain(|&other| other != index);
+        self.choose_active(id, tx, now);
         // Packets that no other connection took over are dropped. They were cut to fit this
         // connection's terms, and the next one may have others.
         tx.close(index);
-    }
-
-    /// Lets a connection finish what it has queued, and gives it no more.
-    pub fn part(&mut self, index: ConnIndex, tx: &mut TxQueues, now: Instant) {
-        let conn = &mut self.conns[index];
-        if conn.usage == Use::Packets {
-            (conn.is_parting, conn.held) = (true, false);
-            self.take_out_of_use(index, tx, now);
-            tx.wake(index);
-        }
-    }
-
-    fn take_out_of_use(&mut self, index: ConnIndex, tx: &mut TxQueues, now: Instant) {
-        let id = self.conns[index].peer;
-        let peer = &mut self.peers[id];
-        peer.conns.retain(|&other| other != index);
-        if peer.conns.is_empty() {
-            peer.disconnected(now);
-        }
-        self.choose_active(id, tx, now);
     }
 }

@@ -1,4 +1,4 @@
-//! The lane's timers: keepalives, stalls, shrinking windows and pools, and packets that waited too long.
+//! The lane's timers: keepalives, stalls, handovers, and shrinking windows and pools.
 
 use std::time::{Duration, Instant};
 
@@ -19,7 +19,7 @@ const TIMER_BUDGET: usize = 64;
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) enum Timer {
     Conn(ConnIndex),
-    /// Frames wait for the peer to connect, or some of its connections are held back.
+    /// Some of the peer's connections are held back.
     Peer(PeerId),
     /// The device's allowance of receives has to be divided anew.
     Device(usize),
@@ -75,10 +75,6 @@ impl<T: Tun> Lane<T> {
                 }
                 Some(Timer::Peer(id)) if connections.peers.contains_key(id) => {
                     connections.release_held(id, &mut self.tx, now);
-                    match connections.peers[id].wait_until {
-                        end if now < end => connections.deadlines.set(Timer::Peer(id), end),
-                        _ => self.drop_waiting(id, now),
-                    }
                 }
                 Some(Timer::Device(index)) if self.devices.contains(index) => {
                     self.devices[index].divide_allowance(&mut connections.conns);

@@ -1,49 +1,37 @@
 //! What the control thread and a lane say to each other.
 //!
-//! A connection's life is `Attach` → `Attached` → `Activate`, and from any point `Detach` →
-//! `Detached` → `Reclaim`. In between, the lane passes on the messages that it does not handle
+//! A connection's life is `Attach` → `Attached` → `Activate` → `Roles`, and from any point
+//! `Detach` → `Detached` → `Reclaim`. In between, the lane passes on the messages that it does not handle
 //! itself. Each costs the peer a credit until it is `Handled`, which bounds both mailboxes.
 
 use std::sync::Arc;
 
 use super::counters::{ConnCounters, DeviceCounters, PeerCounters};
 use crate::fabric::{
-    Capacity, Chunk, ConnId, Destroyed, Detached, DeviceId, DeviceQueues, Failed, QueuePair,
-    Registration, WritableChunk,
+    Capacity, Chunk, Destroyed, Detached, DeviceId, DeviceQueues, Failed, QueuePair, Registration,
+    WritableChunk,
 };
 use crate::link::handshake::Terms;
+use crate::link::peer::{ConnKey, Role, Via};
 use crate::link::seal::Seal;
 use crate::link::wire::Kind;
 use crate::routing::{Change, PeerId};
-
-/// Which of a node's fabrics.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Via {
-    Rdma,
-    Tcp,
-    /// RDMA that is set up over TCP.
-    Manual,
-}
-
-impl Via {
-    pub const ALL: [Self; 3] = [Self::Rdma, Self::Tcp, Self::Manual];
-
-    /// The transport's name.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Rdma | Self::Manual => "rdma",
-            Self::Tcp => "tcp",
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct ConnKey(pub Via, pub ConnId);
 
 /// One of a lane's completion queues. The number tells apart those on the same device: a second is
 /// made only if a reload adds more connections than the first has room for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct DeviceKey(pub Via, pub DeviceId, pub usize);
+
+/// What a node that has just started has yet to learn. Frames that depend on it wait.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Unknown {
+    #[default]
+    Nothing,
+    /// A packet without a route may be about to get one.
+    Routes,
+    /// The same, and a broadcast or multicast would miss some of its receivers.
+    Peers,
+}
 
 pub enum Command {
     /// Wakes the lane, whose next turn reads what the others have learnt.
@@ -52,8 +40,9 @@ pub enum Command {
     AddPeer(PeerId, Arc<PeerCounters>),
     /// Comes after the peer's routes have been removed and its connections detached.
     RemovePeer(PeerId),
-    /// Whether packets wait for the peer whenever it has no connection, and cause [`Event::Wanted`].
-    OnDemand(PeerId, bool),
+    /// Whether packets wait for the peer while it has no connection, as they do at first.
+    PacketsWait(PeerId, bool),
+    WaitFor(Unknown),
     /// Applied together, with no packet in between.
     Route(Arc<[Change]>),
     AddDevice(NewDevice),
@@ -65,7 +54,7 @@ pub enum Command {
     DiscardSendBuffers,
     /// Take a queue pair, and post its first receives.
     Attach(ConnKey, NewConn),
-    /// The peer is proved. Take its packets, and send it ours once it has sent anything.
+    /// The peer is proved, so take its packets.
     Activate(ConnKey, Terms, Option<Box<Seal>>),
     /// Send a message with this body. The lane adds the header.
     Send(ConnKey, Kind, Vec<u8>),
@@ -75,8 +64,9 @@ pub enum Command {
     OfferRing(ConnKey, WritableChunk),
     /// The connection's port is down, so do not wait for silence to tell.
     Stall(ConnKey),
-    /// Queue no more packets on the connection. Later messages of [`Command::Send`] follow the last one.
-    Part(ConnKey),
+    /// The roles of a peer's connections. Only a current one is given packets. On a parting one,
+    /// later messages of [`Command::Send`] follow the last packet.
+    Roles(PeerId, Vec<(ConnKey, Role)>),
     Detach(ConnKey),
     /// There is no proof if the queue pair could not be destroyed.
     Reclaim(ConnKey, Option<Destroyed>),
@@ -103,7 +93,7 @@ pub struct NewConn {
 pub enum Event {
     /// Wakes the control thread, whose next turn reads what the lanes have learnt.
     MacUpdates,
-    /// A packet waits for this peer. It is repeated only after that wait or a connection has ended.
+    /// A packet waits for this peer. The event is not repeated for the packets behind it.
     Wanted(PeerId),
     Attached(ConnKey),
     /// A message that the lane does not handle itself, without its header.

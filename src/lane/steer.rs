@@ -11,26 +11,31 @@ use super::connections::Connections;
 use super::deadlines::Timer;
 use super::peer::Active;
 use super::tx::TxQueues;
+use crate::link::peer::Role;
 use crate::link::timers::HANDOVER;
-use crate::link::wire::MAX_CONNECTIONS;
 use crate::routing::PeerId;
 
 impl Connections {
-    /// Picks the connections that carry a peer's traffic, after one came, went or stalled.
+    /// Picks the connections that carry a peer's traffic, after one went, stalled or changed its role.
     pub fn choose_active(&mut self, id: PeerId, tx: &mut TxQueues, now: Instant) {
         let peer = &mut self.peers[id];
-        let all_stalled = peer.conns.iter().all(|&conn| self.conns[conn].stalled);
-        let usable = peer.conns.iter().filter(|&&conn| all_stalled || !self.conns[conn].stalled);
+        let is_current =
+            |&&index: &&ConnIndex| matches!(self.conns[index].role, Role::Current { .. });
+        let current = peer.conns.iter().filter(is_current);
+        let all_stalled = current.clone().all(|&index| self.conns[index].stalled);
+        let usable = current.filter(|&&index| all_stalled || !self.conns[index].stalled);
         let active = usable.map(|&index| Active { index, number: self.conns[index].number });
-        let before = std::mem::replace(&mut peer.active, active.take(MAX_CONNECTIONS).collect());
+        let before = std::mem::replace(&mut peer.active, active.collect());
 
-        if peer.active.iter().any(|active| !before.contains(active)) {
+        let new =
+            Vec::from_iter(peer.active.iter().filter(|it| !before.contains(it)).map(|it| it.index));
+        if !new.is_empty() {
             peer.held_until = Some(now + HANDOVER);
-            for active in peer.active.clone() {
-                if before.contains(&active) {
-                    self.service(active.index).flight.flush();
+            for index in peer.conns.clone() {
+                if new.contains(&index) {
+                    self.conns[index].held = true;
                 } else {
-                    self.conns[active.index].held = true;
+                    self.service(index).flight.flush();
                 }
             }
         }
@@ -60,7 +65,7 @@ impl Connections {
     pub fn release_held(&mut self, id: PeerId, tx: &mut TxQueues, now: Instant) {
         let peer = &mut self.peers[id];
         let Some(deadline) = peer.held_until else { return };
-        let mut conns = peer.active.iter().map(|active| &self.conns[active.index]);
+        let mut conns = peer.conns.iter().map(|&index| &self.conns[index]);
         if now < deadline && !conns.all(|conn| conn.stalled || conn.flight.is_flushed()) {
             return self.deadlines.set(Timer::Peer(id), deadline);
         }

@@ -22,14 +22,14 @@ const _: () = assert!(MAX_CLAIMS * CLAIM_LEN <= ROOM && MAX_GROUPS * ADDRESS_LEN
 const EVERY_GROUP: u8 = 1;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Claims {
+pub struct FloatingSet {
     pub serial: u64,
     /// In rising order of their addresses, IPv4 first.
     pub claims: Vec<FloatingClaim>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Memberships {
+pub struct GroupSet {
     pub serial: u64,
     /// In rising order, IPv4 first. `None` stands for every group.
     pub groups: Option<Vec<IpAddr>>,
@@ -45,7 +45,7 @@ fn entries<const N: usize>(bytes: &[u8], most: usize) -> Option<&[[u8; N]]> {
     (rest.is_empty() && entries.len() <= most).then_some(entries)
 }
 
-impl Claims {
+impl FloatingSet {
     pub fn encode(&self) -> Vec<u8> {
         let entry =
             |it: &FloatingClaim| octets(it.address).into_iter().chain(it.stamp.to_le_bytes());
@@ -64,7 +64,7 @@ impl Claims {
     }
 }
 
-impl Memberships {
+impl GroupSet {
     pub fn encode(&self) -> Vec<u8> {
         let flags = if self.groups.is_none() { EVERY_GROUP } else { 0 };
         let groups = self.groups.iter().flatten().copied().flat_map(octets);

@@ -4,11 +4,11 @@ use zerocopy::little_endian::U16;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::Violation;
-use super::announce::{Claims, Memberships};
+use super::announce::{FloatingSet, GroupSet};
 
 const VERSION: u16 = 1;
-const CLAIMS: u16 = 2;
-const MEMBERSHIPS: u16 = 3;
+const FLOATING: u16 = 2;
+const GROUPS: u16 = 3;
 const GOODBYE: u16 = 4;
 const GOODBYE_HEARD: u16 = 5;
 const OLDER_CLOSED: u16 = 6;
@@ -19,9 +19,9 @@ pub enum Record {
     /// The sender's version of rctun.
     Version(String),
     /// All floating addresses that it has.
-    Claims(Claims),
+    Floating(FloatingSet),
     /// All multicast groups that it has joined.
-    Memberships(Memberships),
+    Groups(GroupSet),
     /// It sends no more packets on this connection.
     Goodbye,
     /// The answer to that. It follows the sender's own goodbye.
@@ -34,15 +34,15 @@ pub enum Record {
 /// the same kind of set, each of which is sent as a message of its own.
 pub fn is_outdated(queued: &[u8], newer: &[u8]) -> bool {
     let kind = |body: &[u8]| body.first_chunk().copied().map(u16::from_le_bytes);
-    matches!(kind(newer), Some(CLAIMS | MEMBERSHIPS)) && kind(queued) == kind(newer)
+    matches!(kind(newer), Some(FLOATING | GROUPS)) && kind(queued) == kind(newer)
 }
 
 impl Record {
     pub fn encode(&self) -> Vec<u8> {
         let (kind, value) = match self {
             Self::Version(version) => (VERSION, version.as_bytes().to_vec()),
-            Self::Claims(claims) => (CLAIMS, claims.encode()),
-            Self::Memberships(memberships) => (MEMBERSHIPS, memberships.encode()),
+            Self::Floating(claims) => (FLOATING, claims.encode()),
+            Self::Groups(groups) => (GROUPS, groups.encode()),
             Self::Goodbye => (GOODBYE, Vec::new()),
             Self::GoodbyeHeard => (GOODBYE_HEARD, Vec::new()),
             Self::OlderClosed => (OLDER_CLOSED, Vec::new()),
@@ -67,9 +67,11 @@ impl Record {
 
     fn parse(kind: u16, value: &[u8]) -> Option<Self> {
         match kind {
-            VERSION => parse_version(value).map(Self::Version),
-            CLAIMS => Claims::parse(value).map(Self::Claims),
-            MEMBERSHIPS => Memberships::parse(value).map(Self::Memberships),
+            VERSION if value.len() <= LONGEST_VERSION && value.iter().all(u8::is_ascii_graphic) => {
+                String::from_utf8(value.to_vec()).ok().map(Self::Version)
+            }
+            FLOATING => FloatingSet::parse(value).map(Self::Floating),
+            GROUPS => GroupSet::parse(value).map(Self::Groups),
             GOODBYE => Some(Self::Goodbye),
             GOODBYE_HEARD => Some(Self::GoodbyeHeard),
             OLDER_CLOSED => Some(Self::OlderClosed),
@@ -94,11 +96,11 @@ mod tests {
 
     fn claims(addresses: impl IntoIterator<Item = IpAddr>) -> Record {
         let claims = addresses.into_iter().map(|address| FloatingClaim { address, stamp: 0x0403 });
-        Record::Claims(Claims { serial: 0x0201, claims: claims.collect() })
+        Record::Floating(FloatingSet { serial: 0x0201, claims: claims.collect() })
     }
 
     fn groups(groups: Option<Vec<IpAddr>>) -> Record {
-        Record::Memberships(Memberships { serial: 0x0201, groups })
+        Record::Groups(GroupSet { serial: 0x0201, groups })
     }
 
     #[test]

@@ -25,6 +25,8 @@ pub struct Current {
     pub endpoint: Option<usize>,
     pub fallback: bool,
     pub stalled: bool,
+    /// Whether it is to be replaced even by a connection on the same path.
+    pub outdated: bool,
     /// Whether this node spreads the connections over the endpoints. Only one of the two may, or
     /// two lists in different orders would replace each other's choice for ever.
     pub steers: bool,
@@ -79,7 +81,9 @@ impl Dialer {
                 is_current = same_kind
                     && current.endpoint.map_or(!passed_current, |known| known == target.endpoint);
                 passed_current |= is_current;
-                current.stalled || !passed_current && (current.steers || !same_kind)
+                current.stalled
+                    || current.outdated && is_current
+                    || !passed_current && (current.steers || !same_kind)
             });
             (wanted && !candidate.calling).then_some((rank, is_current))
         })
@@ -90,10 +94,11 @@ impl Dialer {
         let is_due =
             |&(rank, _): &(usize, _)| self.candidates[rank].due.max(self.quiet_until) <= now;
         // When calls are paced, all targets may be overdue each time, and must then take turns.
-        let (rank, _) = self
-            .wanted(current)
-            .filter(is_due)
-            .min_by_key(|&(rank, is_current)| (self.candidates[rank].attempts, is_current))?;
+        // The current path goes last if it is stalled, and first if it works.
+        let stalled = current.is_some_and(|it| it.stalled);
+        let (rank, _) = self.wanted(current).filter(is_due).min_by_key(|&(rank, is_current)| {
+            (self.candidates[rank].attempts, is_current == stalled)
+        })?;
         self.candidates[rank].attempts += 1;
         self.candidates[rank].calling = true;
         self.quiet_until = now + HEAD_START;
@@ -185,6 +190,7 @@ mod tests {
             endpoint: Some(target.endpoint),
             fallback: target.fallback,
             stalled,
+            outdated: false,
             steers,
         })
     }
@@ -212,6 +218,12 @@ mod tests {
     #[test]
     fn a_stall_calls_on_every_target_and_on_its_own_last() {
         assert_eq!(calls(on(rdma(1), true, false)), [rdma(0), tcp(1), tcp(0), rdma(1)]);
+    }
+
+    #[test]
+    fn an_outdated_connection_is_renewed_on_its_own_path_first() {
+        let outdated = on(tcp(0), false, false).map(|it| Current { outdated: true, ..it });
+        assert_eq!(calls(outdated), [tcp(0), rdma(1), rdma(0)]);
     }
 
     #[test]

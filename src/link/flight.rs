@@ -17,23 +17,23 @@ use super::timers::PROBE;
 use super::wire::{FULL_MESSAGE, Header, MAX_RECEIPTS, MAX_WINDOW};
 
 /// The lowest limit: two checkpoints' worth, so that one is on its way while the other is confirmed.
-const LEAST: u64 = 7 * FULL_MESSAGE as u64 / 2;
+const MIN_LIMIT: u64 = 7 * FULL_MESSAGE as u64 / 2;
 /// How late either lane may be, on a busy host, without the path running dry.
 const LATE_WAKE_UP: Duration = Duration::from_millis(1);
 /// The most that is allowed for this, so that on a short path the buffers in use fit in a cache.
-const MOST_FOR_WAKE_UP: u64 = 8 * FULL_MESSAGE as u64;
+const MAX_FOR_WAKE_UP: u64 = 8 * FULL_MESSAGE as u64;
 /// While only bulk flows use the connection, this many round trips are allowed in its place if they
 /// come to more. Hosts that are slow to answer gain much from longer batches.
 const BATCH_ROUND_TRIPS: u32 = 8;
-const MOST_FOR_BATCHES: u64 = 28 * FULL_MESSAGE as u64;
+const MAX_FOR_BATCHES: u64 = 28 * FULL_MESSAGE as u64;
 /// For how long after a small packet has met a bulk flow more are expected.
 pub const SHARED_FOR: Duration = Duration::from_secs(10);
 /// No window lets more be on its way.
-const MOST: u64 = MAX_WINDOW as u64 * FULL_MESSAGE as u64;
+const MAX_LIMIT: u64 = MAX_WINDOW as u64 * FULL_MESSAGE as u64;
 /// How far sparse flows may exceed the limit. A bulk flow's last message takes up to half of this.
 const SPARSE_EXTRA: u64 = 2 * FULL_MESSAGE as u64;
 /// The fewest bytes between two checkpoints: more than one message, and less than two large ones.
-const LEAST_SPACING: u64 = 3 * FULL_MESSAGE as u64 / 2;
+const MIN_SPACING: u64 = 3 * FULL_MESSAGE as u64 / 2;
 
 /// A busy connection always queues behind itself, so it cannot see that its path has become longer.
 /// It lets the path run empty once in this time, or in this many round trips if that is longer.
@@ -105,8 +105,8 @@ impl Flight {
         Self {
             sent: 0,
             confirmed: Confirmation { bytes: 0, sent: now, received: now },
-            shared_limit: LEAST,
-            alone_limit: LEAST,
+            shared_limit: MIN_LIMIT,
+            alone_limit: MIN_LIMIT,
             shared_until: None,
             per_wake_up: 0,
             checkpoints: ArrayVec::new(),
@@ -126,14 +126,14 @@ impl Flight {
 
     /// Notes a small packet that is not part of a bulk flow.
     pub fn small_packet_queued(&mut self, now: Instant) {
-        if self.shared_until.is_some() || self.in_flight() >= LEAST {
+        if self.shared_until.is_some() || self.in_flight() >= MIN_LIMIT {
             self.shared_until = Some(now + SHARED_FOR);
         }
     }
 
     /// Whether the path has of late carried about 3 Gbit/s or more.
     pub fn is_fast(&self) -> bool {
-        self.per_wake_up >= MOST_FOR_WAKE_UP * 3 / 4
+        self.per_wake_up >= MAX_FOR_WAKE_UP * 3 / 4
     }
 
     pub fn last_confirmed(&self) -> Instant {
@@ -192,7 +192,7 @@ impl Flight {
     pub fn checkpoint_is_due(&self) -> bool {
         let covered = self.checkpoints.last().map_or(self.confirmed.bytes, |last| last.sent);
         let spacing =
-            if self.phase == Phase::Empty { 1 } else { (self.limit() / 3).max(LEAST_SPACING) };
+            if self.phase == Phase::Empty { 1 } else { (self.limit() / 3).max(MIN_SPACING) };
         (self.sent - covered >= spacing || covered < self.flush_until)
             && self.checkpoints.remaining_capacity() > self.probe.iter().len()
     }
@@ -227,8 +227,8 @@ impl Flight {
         let round_trip = self.round_trip();
         self.latest_round_trip = round_trip;
         let for_path = rate.bytes_in(2 * round_trip);
-        let for_wake_up = rate.bytes_in(LATE_WAKE_UP).min(MOST_FOR_WAKE_UP);
-        let for_batches = rate.bytes_in(BATCH_ROUND_TRIPS * round_trip).min(MOST_FOR_BATCHES);
+        let for_wake_up = rate.bytes_in(LATE_WAKE_UP).min(MAX_FOR_WAKE_UP);
+        let for_batches = rate.bytes_in(BATCH_ROUND_TRIPS * round_trip).min(MAX_FOR_BATCHES);
         follow(&mut self.per_wake_up, for_wake_up);
         follow(&mut self.shared_limit, for_path + for_wake_up);
         follow(&mut self.alone_limit, for_path + for_wake_up.max(for_batches));
@@ -287,13 +287,13 @@ impl Rate {
     /// A very short time says little about the rate, so this is at most four times what was seen.
     fn bytes_in(self, span: Duration) -> u64 {
         let nanos = self.time.max(span / 4).as_nanos().max(1);
-        u64::try_from(u128::from(self.bytes) * span.as_nanos() / nanos).unwrap_or(MOST)
+        u64::try_from(u128::from(self.bytes) * span.as_nanos() / nanos).unwrap_or(MAX_LIMIT)
     }
 }
 
 /// A limit rises at once, and falls by degrees.
 fn follow(limit: &mut u64, needed: u64) {
-    let needed = needed.clamp(LEAST, MOST);
+    let needed = needed.clamp(MIN_LIMIT, MAX_LIMIT);
     *limit = needed.max(*limit - limit.saturating_sub(needed) / 8);
 }
 

@@ -11,6 +11,7 @@ pub mod flight;
 pub mod handshake;
 pub mod machine;
 pub mod noise;
+pub mod peer;
 pub mod refusal;
 pub mod seal;
 pub mod timers;

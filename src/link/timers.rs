@@ -16,10 +16,22 @@ pub const LAST_RETRY: Duration = Duration::from_secs(4);
 pub const HEAD_START: Duration = Duration::from_millis(500);
 /// A connection that lasted this long is retried at once when it ends.
 pub const SETTLED: Duration = Duration::from_secs(2);
-/// How long packets wait for a peer that is new or has just lost its connections.
+/// How long packets wait for a listed peer that is new or has just lost its connections.
 pub const GRACE: Duration = Duration::from_secs(3);
-/// The longest wait for the answer to a goodbye. It leaves a waiting packet time for a new call.
+/// How long packets wait for a peer that has said goodbye or left, and so may be restarting.
+pub const RESTART: Duration = Duration::from_secs(10);
+/// A member is unreachable once calls to it have made no progress for this long.
+pub const WAKE: Duration = Duration::from_secs(7);
+/// The longest wait for a member, whatever progress its calls make.
+pub const MAX_WAKE: Duration = Duration::from_secs(30);
+/// How long a connection whose terms no longer hold stays in use while its replacement is made.
+pub const RENEWAL: Duration = Duration::from_secs(2);
+/// The age at which an encrypted connection is replaced, for the sake of a new key agreement.
+pub const REKEY: Duration = Duration::from_secs(4 * 3600);
+/// The longest wait for the answer to a goodbye.
 pub const PARTING: Duration = Duration::from_secs(2);
+/// The same for a node that stops, so that a frozen peer does not hold up a restart.
+pub const LAST_PARTING: Duration = Duration::from_millis(200);
 /// The longest that flows which move to a new connection wait for their earlier packets to arrive.
 /// A working connection that is replaced stays open this long.
 pub const HANDOVER: Duration = Duration::from_secs(2);

@@ -3,7 +3,7 @@
 //! A node's identity and link-local address are its own. For any other address the longest prefix
 //! wins, and at equal length a kernel route, then a floating address, then `allowed-ips`.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr};
 
 use ipnet::IpNet;
@@ -11,7 +11,7 @@ use ipnet::IpNet;
 use super::groups::{Groups, is_control_group};
 use super::next_hops::{NextHops, in_order};
 use super::table::Table;
-use super::{Change, Claim, Gateway, PeerId};
+use super::{Change, Destination, Gateway, PeerId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Target {
@@ -38,6 +38,9 @@ pub struct Forwarding {
     prefixes: Table,
     /// Peers choose these keys, so they are not hashed.
     floating: BTreeMap<IpAddr, PeerId>,
+    /// The prefixes that each gateway advertises.
+    sources: BTreeSet<(PeerId, IpNet)>,
+    last_resorts: BTreeSet<PeerId>,
     next_hops: NextHops,
     groups: Groups,
     subnet_broadcasts: Vec<Ipv4Addr>,
@@ -51,12 +54,22 @@ impl Forwarding {
         self.next_hops.apply(change);
         self.groups.apply(change);
         match *change {
-            Change::Add(peer, Claim::Floating(address)) => _ = self.floating.insert(address, peer),
-            Change::Remove(peer, Claim::Floating(address))
+            Change::Add(peer, Destination::Floating(address)) => {
+                _ = self.floating.insert(address, peer)
+            }
+            Change::Remove(peer, Destination::Floating(address))
                 if self.floating.get(&address) == Some(&peer) =>
             {
                 self.floating.remove(&address);
             }
+            Change::Add(peer, Destination::Source(prefix)) => {
+                _ = self.sources.insert((peer, prefix))
+            }
+            Change::Remove(peer, Destination::Source(prefix)) => {
+                _ = self.sources.remove(&(peer, prefix))
+            }
+            Change::Add(peer, Destination::LastResort) => _ = self.last_resorts.insert(peer),
+            Change::Remove(peer, Destination::LastResort) => _ = self.last_resorts.remove(&peer),
             Change::Local { ref addresses, broadcast } => {
                 // RFC 3021: a /31 has no broadcast address.
                 let subnets = addresses.iter().filter_map(|own| match own {
@@ -84,7 +97,11 @@ impl Forwarding {
         }
         let peer = match self.path(destination) {
             Path::Direct(peer) => peer,
-            Path::Via(all) => in_order(all, flow_hash).find_map(|it| self.neighbour(it.address)),
+            Path::Via([only]) => self.neighbour(only.address),
+            Path::Via(all) => {
+                let peers = || in_order(all, flow_hash).filter_map(|it| self.neighbour(it.address));
+                peers().find(|it| !self.last_resorts.contains(it)).or_else(|| peers().next())
+            }
         };
         peer.map_or(Target::NoRoute, Target::Peer)
     }
@@ -119,6 +136,13 @@ impl Forwarding {
     #[inline]
     pub(super) fn neighbour(&self, address: IpAddr) -> Option<PeerId> {
         self.prefixes.by_link_local(address).or_else(|| Some(self.holder(address)?.1))
+    }
+
+    /// Whether `peer` advertises the very prefix by which `address` goes to another gateway.
+    #[cold]
+    pub(super) fn is_standby_for(&self, address: IpAddr, peer: PeerId) -> bool {
+        let prefix = self.holder(address).and_then(|(length, _)| IpNet::new(address, length).ok());
+        prefix.is_some_and(|prefix| self.sources.contains(&(peer, prefix.trunc())))
     }
 
     /// Whether `address` is this node's, or the identity or link-local address of another than `peer`.

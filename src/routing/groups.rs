@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
-use super::{Change, Claim, PeerId};
+use super::{Change, Destination, PeerId};
 
 /// Whether every peer gets this group's packets, joined or not: 224.0.0.0/24 and ff02::/16.
 /// Routing protocols and the membership reports themselves use these.
@@ -26,12 +26,12 @@ pub struct Groups {
 impl Groups {
     pub fn apply(&mut self, change: &Change) {
         match *change {
-            Change::Add(peer, Claim::EveryGroup) => _ = self.in_every_group.insert(peer),
-            Change::Remove(peer, Claim::EveryGroup) => _ = self.in_every_group.remove(&peer),
-            Change::Add(peer, Claim::Group(group)) => {
+            Change::Add(peer, Destination::EveryGroup) => _ = self.in_every_group.insert(peer),
+            Change::Remove(peer, Destination::EveryGroup) => _ = self.in_every_group.remove(&peer),
+            Change::Add(peer, Destination::Group(group)) => {
                 self.members.entry(group).or_default().insert(peer);
             }
-            Change::Remove(peer, Claim::Group(group)) => {
+            Change::Remove(peer, Destination::Group(group)) => {
                 let members = self.members.entry(group).or_default();
                 members.remove(&peer);
                 if members.is_empty() {

@@ -7,12 +7,12 @@
 //! In Ethernet mode [`MacTable`] takes the place of `Forwarding`, and is kept up to date by [`MacUpdate`]s.
 
 mod directory;
-mod floating;
 mod forwarding;
 mod groups;
 mod mac_table;
 mod mirror;
 mod next_hops;
+mod owners;
 mod source_policy;
 mod table;
 
@@ -20,13 +20,13 @@ use std::net::{IpAddr, Ipv6Addr};
 use std::sync::Arc;
 
 pub use directory::{Directory, link_local, mac_address};
-pub use floating::{Floating, FloatingClaim};
 pub use forwarding::{Forwarding, Target};
 pub use groups::is_control_group;
 use ipnet::IpNet;
 pub use mac_table::{AGE_LIMIT, MAX_MACS, MacTable, MacUpdate, Side};
 pub use mirror::{KernelRoute, Mirror, Object, Place};
 pub use next_hops::{Gateway, NextHop};
+pub use owners::{Candidacies, Owners, Rank, Standing};
 pub use source_policy::SourcePolicy;
 
 slotmap::new_key_type! {
@@ -34,26 +34,44 @@ slotmap::new_key_type! {
     pub struct PeerId;
 }
 
-/// Addresses that belong to a peer.
+/// A node's word that it has a floating address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Claim {
+pub struct FloatingClaim {
+    pub address: IpAddr,
+    /// The highest wins. See [`Owners::next_stamp`].
+    pub stamp: u64,
+}
+
+/// Addresses whose packets go to a peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Destination {
     Prefix(IpNet),
     /// The address derived from the peer's identity. No other peer's prefix can override it.
     LinkLocal(Ipv6Addr),
-    /// Its identity, which no route and no floating address can override.
+    /// The peer's identity, which no route and no floating address can override.
     Identity(IpAddr),
     Floating(IpAddr),
-    /// A multicast group that it has joined.
+    /// A multicast group that the peer has joined.
     Group(IpAddr),
-    /// It has not named its groups, or wants them all.
+    /// The peer has not named its groups, or wants them all.
     EveryGroup,
+    /// A prefix that the peer may send from, even while another peer has it.
+    Source(IpNet),
+    /// The peer is absent, and gets its share of a multipath route only if all the others are too.
+    LastResort,
+}
+
+impl Destination {
+    fn has_one_owner(self) -> bool {
+        matches!(self, Self::Prefix(_) | Self::LinkLocal(_) | Self::Identity(_) | Self::Floating(_))
+    }
 }
 
 #[derive(Clone, Debug)]
 pub enum Change {
-    Add(PeerId, Claim),
-    /// Does nothing if the claim has passed to another peer.
-    Remove(PeerId, Claim),
+    Add(PeerId, Destination),
+    /// Does nothing if the destination has passed to another peer.
+    Remove(PeerId, Destination),
     /// This node's addresses, its identity first, and whether it sends broadcasts.
     Local {
         addresses: Vec<IpNet>,

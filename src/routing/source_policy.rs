@@ -5,8 +5,8 @@ use std::net::IpAddr;
 use super::forwarding::Path;
 use super::{Forwarding, PeerId};
 
-/// The check for one peer: a packet enters only if its source routes back to that peer. With
-/// `source-check` off, only the addresses that are another node's own are refused.
+/// The check for one peer: a packet enters only if its source routes back to that peer, or
+/// would if the peer were not on standby. With `source-check` off, only the addresses that are another node's own are refused.
 #[derive(Clone, Copy)]
 pub struct SourcePolicy<'a> {
     pub forwarding: &'a Forwarding,
@@ -21,7 +21,7 @@ impl SourcePolicy<'_> {
             return !forwarding.is_reserved(source, sender);
         }
         match forwarding.path(source) {
-            Path::Direct(peer) => peer == Some(sender),
+            Path::Direct(peer) => peer == Some(sender) || forwarding.is_standby_for(source, sender),
             Path::Via(gateways) => {
                 gateways.iter().any(|it| forwarding.neighbour(it.address) == Some(sender))
             }

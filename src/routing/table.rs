@@ -6,7 +6,7 @@ use ipnet::IpNet;
 use prefix_trie::joint::JointPrefixMap;
 use rustc_hash::FxHashMap;
 
-use super::{Change, Claim, PeerId, link_local};
+use super::{Change, Destination, PeerId, link_local};
 
 #[derive(Debug, Default)]
 pub struct Table {
@@ -23,29 +23,31 @@ impl Table {
     pub fn apply(&mut self, change: &Change) {
         let is_host = |net: IpNet| net.prefix_len() == net.max_prefix_len();
         match *change {
-            Change::Add(peer, Claim::Prefix(net)) if is_host(net) => {
+            Change::Add(peer, Destination::Prefix(net)) if is_host(net) => {
                 _ = self.hosts.insert(net.addr(), peer)
             }
-            Change::Add(peer, Claim::Prefix(net)) => _ = self.networks.insert(net.trunc(), peer),
-            Change::Remove(peer, Claim::Prefix(net)) => {
+            Change::Add(peer, Destination::Prefix(net)) => {
+                _ = self.networks.insert(net.trunc(), peer)
+            }
+            Change::Remove(peer, Destination::Prefix(net)) => {
                 if is_host(net) && self.hosts.get(&net.addr()) == Some(&peer) {
                     self.hosts.remove(&net.addr());
                 } else if self.networks.get(&net.trunc()) == Some(&peer) {
                     self.networks.remove(&net.trunc());
                 }
             }
-            Change::Add(peer, Claim::LinkLocal(address)) => {
+            Change::Add(peer, Destination::LinkLocal(address)) => {
                 _ = self.link_local.insert(address, peer)
             }
-            Change::Remove(peer, Claim::LinkLocal(address))
+            Change::Remove(peer, Destination::LinkLocal(address))
                 if self.link_local.get(&address) == Some(&peer) =>
             {
                 self.link_local.remove(&address);
             }
-            Change::Add(peer, Claim::Identity(address)) => {
+            Change::Add(peer, Destination::Identity(address)) => {
                 _ = self.identities.insert(address, peer)
             }
-            Change::Remove(peer, Claim::Identity(address))
+            Change::Remove(peer, Destination::Identity(address))
                 if self.identities.get(&address) == Some(&peer) =>
             {
                 self.identities.remove(&address);
@@ -87,7 +89,10 @@ impl Table {
     /// The peer whose identity or link-local address this is.
     #[inline]
     pub fn owner(&self, address: IpAddr) -> Option<PeerId> {
-        self.by_link_local(address).or_else(|| self.identities.get(&address).copied())
+        // The identity of an absent member may have become another member's second address.
+        let holds_it = |peer: &PeerId| self.hosts.get(&address).is_none_or(|holder| holder == peer);
+        self.by_link_local(address)
+            .or_else(|| self.identities.get(&address).copied().filter(holds_it))
     }
 
     #[inline]
@@ -126,10 +131,10 @@ mod tests {
             for (net, peer, adds) in changes {
                 let peer = PeerId::from(KeyData::from_ffi(peer));
                 if adds {
-                    table.apply(&Change::Add(peer, Claim::Prefix(net)));
+                    table.apply(&Change::Add(peer, Destination::Prefix(net)));
                     model.insert(net.trunc(), peer);
                 } else {
-                    table.apply(&Change::Remove(peer, Claim::Prefix(net)));
+                    table.apply(&Change::Remove(peer, Destination::Prefix(net)));
                     model.retain(|&other, &mut owner| (other, owner) != (net.trunc(), peer));
                 }
             }

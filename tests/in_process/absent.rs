@@ -7,6 +7,7 @@ use rctun::cluster::FORGET;
 use rctun::cluster::auth::{Authenticator, Envelope};
 use rctun::cluster::wire::Body;
 use rctun::config::{self, Encrypt};
+use rctun::link::timers::RESTART;
 
 use crate::support::cluster::{Cluster, Plan, SECOND};
 use crate::support::host::{self, KEY, underlay};
@@ -78,7 +79,9 @@ fn with_encryption_a_prefix_stays_until_its_gateway_is_forgotten() {
 fn without_encryption_a_prefix_goes_once_the_node_knows_that_its_gateway_has_left() {
     let mut cluster = joined(Encrypt::Off);
     cluster.stop(GATEWAY);
-    cluster.run(SECOND);
+    cluster.run(RESTART - SECOND);
+    assert!(is_routed(&mut cluster), "the gateway may be restarting");
+    cluster.run(2 * SECOND);
     assert_gone(&mut cluster);
 
     let mut cluster = joined(Encrypt::Off);
@@ -158,7 +161,7 @@ fn a_seeds_last_address_serves_if_its_name_does_not_resolve_after_a_restart() {
     let resolve = |cluster: &mut Cluster, answer| {
         let now = cluster.now;
         let node = &mut cluster.daemon(NODE).node;
-        let name = node.next_lookup(now).unwrap();
+        let name = node.next_lookup().unwrap();
         node.name_resolved(&name, answer, now);
     };
     let mut cluster = joined(Encrypt::Require);

@@ -109,7 +109,9 @@ fn completions_that_a_destroyed_pair_left_do_not_touch_its_successor() {
     // Only some seeds flush.
     for seed in 0..8 {
         let mut cluster = Plan { options: Options::stepped(seed), ..Plan::PAIR }.up(|_| ());
-        cluster.hosts[0].config.peers[0].endpoints[0].port = Some(4755);
+        let peers = std::mem::take(&mut cluster.hosts[0].config.peers);
+        cluster.reload(0);
+        cluster.hosts[0].config.peers = peers;
         cluster.reload(0);
         let now = cluster.now;
         cluster.daemon(0).lanes[0].turn(now);
@@ -355,7 +357,7 @@ fn a_host_name_is_looked_up_again_when_its_address_fails() {
         assert_eq!(cluster.peer(0, 1).state, PeerState::Down);
         let now = cluster.now;
         let node = &mut cluster.daemon(0).node;
-        assert_eq!(Vec::from_iter(std::iter::from_fn(|| node.next_lookup(now))), ["b.example"]);
+        assert_eq!(Vec::from_iter(std::iter::from_fn(|| node.next_lookup())), ["b.example"]);
         node.name_resolved("b.example", answer, now);
         cluster.run(5 * SECOND);
     }

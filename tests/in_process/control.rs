@@ -1,14 +1,17 @@
 //! Control messages, which a lane passes on to the control thread.
 
+use rctun::link::announce::{FloatingSet, GroupSet};
 use rctun::link::control::Record;
 use rctun::link::handshake::{Ends, Features, Terms};
 use rctun::link::wire::{self, Header, Kind, MAX_CONTROL_BODY, MIN_WINDOW};
+use rctun::routing::FloatingClaim;
 use rctun_testkit::Profile;
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::support::cluster::{Cluster, Plan};
 use crate::support::endpoint::{DEPTH, Endpoint};
 use crate::support::host::underlay;
+use crate::support::ip;
 use crate::support::puppet::{Puppet, TERMS, initiator, message, scene};
 
 /// A puppet as host 2, which offers host 0 these features.
@@ -37,6 +40,27 @@ fn peers_learn_each_others_version() {
     let cluster = Plan::PAIR.up(|_| ());
     for (host, peer) in [(0, 1), (1, 0)] {
         assert_eq!(cluster.peer(host, peer).version.unwrap(), env!("CARGO_PKG_VERSION"));
+    }
+}
+
+#[test]
+fn a_set_that_is_older_than_the_known_one_is_ignored() {
+    let (mut cluster, _puppet, mut end) = connected(Features::MANDATORY);
+    cluster.hosts[0].config.interface.floating = vec!["203.0.113.0/24".parse().unwrap()];
+    cluster.reload(0);
+    for (slot, serial, newest) in [(0, 5, 5), (1, 4, 5), (2, 6, 6)] {
+        let [address, group] =
+            ["203.0.113", "233.252.0"].map(|net| move |n| ip(&format!("{net}.{n}")));
+        let claims = vec![FloatingClaim { address: address(serial), stamp: 1 }];
+        let floating = Record::Floating(FloatingSet { serial, claims });
+        let groups = Record::Groups(GroupSet { serial, groups: Some(vec![group(serial)]) });
+        end.send(slot, &message(Kind::Control, &[floating.encode(), groups.encode()].concat()));
+        cluster.settle();
+        let peer = cluster.peer(0, 2);
+        assert_eq!(
+            (peer.floating, peer.groups),
+            (vec![address(newest)], Some(vec![group(newest)]))
+        );
     }
 }
 

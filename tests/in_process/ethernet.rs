@@ -98,11 +98,8 @@ fn a_peer_that_is_connecting_learns_of_a_move_once_it_has_connected() {
         let mut cluster = Plan::TRIO.up(ethernet);
         cluster.reached(1, mac(9), ALL);
         cluster.reached(1, mac(1), ALL);
-        // A new MTU ends host 0's connections, and it cannot make others yet.
-        cluster.hosts[0].config.interface.mtu = 9000;
-        cluster.reload(0);
-        cluster.hosts[0].turn(cluster.now);
-        cluster.hosts[0].turn(cluster.now);
+        // Host 0 loses its connection, and cannot make another yet.
+        cluster.rdma.disconnect(host::underlay(0, 0), host::underlay(2, 0));
         cluster.hosts[0].frozen = true;
         cluster.settle();
         assert_eq!(cluster.peer(2, 0).connections.len(), 0);

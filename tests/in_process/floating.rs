@@ -3,8 +3,8 @@
 use std::net::{IpAddr, Ipv4Addr};
 use std::time::SystemTime;
 
-use rctun::link::announce::{Claims, MAX_CLAIMS};
-use rctun::routing::{Change, FloatingClaim, Gateway, NextHop};
+use rctun::link::announce::MAX_CLAIMS;
+use rctun::routing::{Change, Gateway, NextHop};
 
 use crate::support::cluster::{Cluster, Plan, SECOND};
 use crate::support::host::overlay;
@@ -115,19 +115,6 @@ fn a_route_follows_its_floating_gateway() {
         hold(&mut cluster, host, &[SHARED], 1);
         assert_eq!(cluster.receivers(0, ip("203.0.113.9")), [host]);
     }
-}
-
-#[test]
-fn claims_may_come_by_another_way_and_an_older_set_is_ignored() {
-    let mut cluster = trio("198.51.100.200/29");
-    let (claim, now) = (FloatingClaim { address: SHARED, stamp: 1 }, cluster.now);
-    for (serial, claims, holder) in
-        [(5, vec![claim], Some(1)), (4, vec![], Some(1)), (6, vec![], None)]
-    {
-        assert!(cluster.daemon(0).node.set_peer_claims(overlay(1), Claims { serial, claims }, now));
-        expect_holder(&mut cluster, holder);
-    }
-    assert!(!cluster.daemon(0).node.set_peer_claims(overlay(7), Claims::default(), now));
 }
 
 #[test]

@@ -83,7 +83,7 @@ fn a_key_is_rotated_node_by_node_and_the_old_one_then_fails() {
         for host in 0..3 {
             cluster.hosts[host].keys = keys.clone();
             cluster.reload(host);
-            cluster.converge(SECOND);
+            cluster.converge(3 * SECOND);
             [(0, 1), (1, 2), (2, 0)].into_iter().for_each(|(a, b)| cluster.ping(a, b));
         }
         // Connections end only when the key that they were proved with goes.

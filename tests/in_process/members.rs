@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::time::SystemTime;
 
 use rctun::config::{self, Key};
-use rctun::daemon::status::PeerState::{self, Down, Idle, Up};
+use rctun::daemon::status::PeerState::{self, Down, Idle, Left, Unreachable, Up};
 use rctun::packet::OFFLOAD_LEN;
 use rctun_testkit::Options;
 
@@ -13,7 +13,7 @@ use crate::support::host::{self, Host, overlay, overlay6, underlay};
 use crate::support::ip;
 use crate::support::tun::Packet;
 
-fn joined(plan: Plan, mut adjust: impl FnMut(&mut Host)) -> Cluster {
+pub fn joined(plan: Plan, mut adjust: impl FnMut(&mut Host)) -> Cluster {
     let mut cluster = plan.started(|host| {
         host::member(host);
         adjust(host);
@@ -22,11 +22,11 @@ fn joined(plan: Plan, mut adjust: impl FnMut(&mut Host)) -> Cluster {
     cluster
 }
 
-fn settings(host: &mut Host) -> &mut config::Cluster {
+pub fn settings(host: &mut Host) -> &mut config::Cluster {
     host.config.cluster.as_mut().unwrap()
 }
 
-fn states(cluster: &Cluster, host: usize) -> Vec<PeerState> {
+pub fn states(cluster: &Cluster, host: usize) -> Vec<PeerState> {
     cluster.status(host).peers.iter().map(|peer| peer.state).collect()
 }
 
@@ -116,15 +116,15 @@ fn a_timeout_of_zero_on_one_side_or_a_listed_entry_keeps_the_connection() {
 }
 
 #[test]
-fn a_member_that_stops_leaves_at_once_and_one_that_dies_is_down_until_it_is_back() {
+fn a_member_that_stops_has_left_and_one_that_dies_is_down_until_it_is_back() {
     let mut cluster = joined(Plan::TRIO, |_| ());
     cluster.ping(1, 0);
     cluster.ping(1, 2);
     cluster.stop(2);
-    assert_eq!(states(&cluster, 1), [Up]);
+    assert_eq!(states(&cluster, 1), [Up, Left]);
     cluster.hosts[0].frozen = true;
     cluster.run(20 * SECOND);
-    assert_eq!(states(&cluster, 1), [Down]);
+    assert_eq!(states(&cluster, 1), [Down, Left]);
     cluster.offer_all(1, 0, &[100]);
     cluster.settle();
     assert_eq!((cluster.drops(1), cluster.delivered(1).len()), (vec![("peer_down", 1)], 1));
@@ -132,7 +132,8 @@ fn a_member_that_stops_leaves_at_once_and_one_that_dies_is_down_until_it_is_back
     cluster.kill(0);
     [0, 2].into_iter().for_each(|host| cluster.start(host));
     cluster.run(3 * SECOND);
-    (0..3).for_each(|host| assert_eq!(states(&cluster, host), [Idle; 2]));
+    // A member whose connection was lost is not taken for reachable without a new one.
+    assert_eq!([states(&cluster, 1), states(&cluster, 2)], [[Up, Idle], [Idle; 2]]);
     cluster.ping(1, 0);
     cluster.ping(1, 2);
 }
@@ -153,8 +154,8 @@ fn packets_for_a_member_that_answers_no_call_are_refused_after_the_wait() {
         (cluster.drops(0), cluster.delivered(0).len()),
         (vec![("peer_down", 8), ("queue_full", 2)], 8)
     );
-    assert_eq!(states(&cluster, 0), [Idle]);
-    cluster.check_whole(0);
+    assert_eq!(states(&cluster, 0), [Unreachable]);
+    cluster.stop(0);
 }
 
 #[test]
@@ -322,7 +323,7 @@ fn a_cluster_is_joined_by_name_and_left_and_joined_again_by_reloads() {
     (0..2).for_each(|host| cluster.start(host));
     for _ in 0..2 {
         let (now, node) = (cluster.now, &mut cluster.daemon(1).node);
-        assert_eq!(Vec::from_iter(std::iter::from_fn(|| node.next_lookup(now))), ["first"]);
+        assert_eq!(Vec::from_iter(std::iter::from_fn(|| node.next_lookup())), ["first"]);
         node.name_resolved("first", Ok(vec![underlay(0, 0)]), now);
         cluster.run(SECOND);
         cluster.ping(0, 1);
@@ -330,7 +331,7 @@ fn a_cluster_is_joined_by_name_and_left_and_joined_again_by_reloads() {
         let settings = cluster.hosts[1].config.cluster.take();
         cluster.reload(1);
         cluster.settle();
-        assert_eq!([states(&cluster, 0), states(&cluster, 1)], [[], []]);
+        assert_eq!([states(&cluster, 0), states(&cluster, 1)], [vec![Left], vec![]]);
         cluster.hosts[1].config.cluster = settings;
         cluster.reload(1);
     }

@@ -33,7 +33,7 @@ fn a_name_that_leads_to_a_replacement_is_followed_within_eight_seconds() {
     let resolve_to = |cluster: &mut Cluster, host| {
         for _ in 0..80 {
             let now = cluster.now;
-            while let Some(name) = cluster.daemon(0).node.next_lookup(now) {
+            while let Some(name) = cluster.daemon(0).node.next_lookup() {
                 cluster.daemon(0).node.name_resolved(&name, Ok(vec![underlay(host, 0)]), now);
             }
             cluster.run(SECOND / 10);
@@ -86,7 +86,7 @@ fn a_stalled_connection_is_replaced_on_its_own_path_but_not_if_the_peer_only_pau
 fn a_flood_to_a_dead_peer_leaves_the_messages_that_tell_an_mtu() {
     let mut cluster =
         Plan::TRIO.up(|host| host.config.interface.mtu = if host.index == 1 { 1500 } else { 9000 });
-    cluster.stop(2);
+    cluster.kill(2);
     cluster.run(5 * SECOND);
     cluster.offer_all(0, 2, &[100; 200]);
     cluster.offer_all(0, 1, &[8000]);

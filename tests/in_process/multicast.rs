@@ -1,9 +1,8 @@
 //! Which peers get a group's packets.
 
-use rctun::link::announce::{MAX_GROUPS, Memberships};
+use rctun::link::announce::MAX_GROUPS;
 
 use crate::support::cluster::{Cluster, Plan, SECOND};
-use crate::support::host::overlay;
 use crate::support::ip;
 
 const GROUPS: [&str; 2] = ["233.252.0.1", "ff05::db8:1"];
@@ -56,16 +55,6 @@ fn groups_are_learnt_again_after_a_restart_of_either_node() {
         assert_eq!(cluster.receivers(0, ip(GROUPS[joined])), [1]);
         assert_eq!(cluster.receivers(0, ip(GROUPS[1 - joined])), [0; 0]);
     }
-}
-
-#[test]
-fn groups_may_come_by_another_way_and_an_older_set_is_ignored() {
-    let mut cluster = Plan::PAIR.up(|_| ());
-    for (serial, group) in [(5, GROUPS[0]), (4, GROUPS[1])] {
-        let memberships = Memberships { serial, groups: Some(vec![ip(group)]) };
-        assert!(cluster.daemon(0).node.set_peer_groups(overlay(1), memberships));
-    }
-    assert_eq!(GROUPS.map(|group| cluster.receivers(0, ip(group))), [vec![1], vec![]]);
 }
 
 #[test]

@@ -90,8 +90,7 @@ fn start_with_names(cluster: &mut Cluster) {
 }
 
 fn lookups(cluster: &mut Cluster) -> Vec<String> {
-    let now = cluster.now;
-    Vec::from_iter(std::iter::from_fn(|| cluster.daemon(0).node.next_lookup(now)))
+    Vec::from_iter(std::iter::from_fn(|| cluster.daemon(0).node.next_lookup()))
 }
 
 #[test]

@@ -23,8 +23,8 @@ scenarios![
     RXE Pair(members_are_set_up_over_tcp),
     EVERY Trio(the_first_member_with_an_address_keeps_it),
     EVERY Trio(bad_gossip_is_counted_and_changes_nothing),
-    NATIVE Pair(a_reload_without_the_cluster_says_farewell),
     NATIVE Trio(remembered_members_meet_again_without_their_seed),
+    NATIVE Pair(a_reload_without_the_cluster_says_farewell),
     NATIVE Pair(a_start_waits_for_the_address_of_host_from),
     NATIVE Crowd(a_hundred_nodes_from_one_file_heal),
 ];
@@ -73,10 +73,13 @@ fn remembered_members_meet_again_without_their_seed(a: &Host, b: &Host, c: &Host
 fn a_member_is_connected_on_demand_and_closed_when_idle(a: &Host, b: &Host) -> Result<()> {
     let daemons = cluster([a, b], |_, config| config.cluster("idle-timeout", 2))?;
     // The kernel has reported its groups and asked for routers by now, or does so meanwhile.
-    a.run("rctun wait rct0 --peer b --timeout 0; sleep 2")?;
+    a.run("rctun wait rct0 --count 0 --timeout 0; sleep 2")?;
     daemons[0].peer(b)?.expect("/connects", 0)?;
     mentions_all(&a.run("rctun status --state idle")?, &["member: b", "with 1 other member"])?;
     mentions_all(&a.run("rctun metrics")?, &["peer=\"b\"} 1", "rctun_gossip_bytes_total"])?;
+    a.run("rctun wait rct0 --peer b")?;
+    daemons[0].peer(b)?.expect_at_least("/connects", 1)?;
+    wait_state(&daemons[0], b, "idle")?;
     for (from, to) in [(a, b), (b, a)] {
         ping(from, to.tunnel6(), "-s 60000")?;
         Transfer::run(from, to, to.tunnel(), 4)?;
@@ -124,10 +127,8 @@ fn members_leave_die_and_return_and_the_first_is_not_special(
 
     // The one member that c's file names is dead, so the cluster has to find c.
     on_c.stop()?;
-    on_b.wait_for("c to leave", |status| {
-        ensure!(status.peer("c").is_err(), "it is listed");
-        Ok(())
-    })?;
+    wait_state(&on_b, c, "left")?;
+    mentions(&b.run("rctun metrics")?, "rctun_peer_left{interface=\"rct0\",peer=\"c\"} 1")?;
     on_c.start_again()?;
     wait_members(&on_c, 1)?;
     wait_members(&on_b, 1)?;
@@ -140,11 +141,8 @@ fn members_leave_die_and_return_and_the_first_is_not_special(
 fn a_reload_without_the_cluster_says_farewell(a: &Host, b: &Host) -> Result<()> {
     let [on_a, mut on_b] = cluster([a, b], |_, config| config)?;
     on_b.reload(Config::mesh(b, []).interface("key-file", Config::KEY_FILE))?;
-    // A member that only falls silent stays listed, as down.
-    on_a.wait_for("b to leave", |status| {
-        ensure!(status.peer("b").is_err(), "it is listed");
-        Ok(())
-    })
+    wait_state(&on_a, b, "left")?;
+    a.run("rctun wait rct0 --timeout 0").map(drop)
 }
 
 fn an_advertised_prefix_is_routed_if_it_is_accepted(a: &Host, b: &Host) -> Result<()> {

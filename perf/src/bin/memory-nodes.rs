@@ -43,7 +43,7 @@ fn node(network: &Network, config: &Path) -> Result<()> {
         .filter_map(|it| Some((it.ip()?, Profile::MLX5)))
         .collect();
     ensure!(!devices.is_empty(), "interface.listen is not set");
-    let [rdma, tcp, manual] = [&devices[..], &[], &[]].map(|it| Box::new(network.node(it)));
-    let fabrics = Fabrics { rdma, tcp, manual };
+    let [rdma, tcp, tcp_setup] = [&devices[..], &[], &[]].map(|it| Box::new(network.node(it)));
+    let fabrics = Fabrics { rdma, tcp, tcp_setup };
     Ok(daemon::run(source, loaded, fabrics, false)?)
 }

@@ -44,7 +44,7 @@ pub fn draw(frame: &mut Frame<'_>, history: &History, peers: &mut TableState, by
 }
 
 fn headline(status: &Status) -> Line<'static> {
-    let up = status.peers.iter().filter(|peer| peer.state.counts_as_up()).count();
+    let (up, all) = status.peers_up();
     let devices =
         status.devices.iter().map(|device| format!("{} ({})  ", device.name, device.kind));
     let drops = drops(status);
@@ -53,7 +53,7 @@ fn headline(status: &Status) -> Line<'static> {
         devices.collect::<String>(),
         status.mtu,
         duration(status.uptime_seconds),
-        count(status.peers.len(), "peer"),
+        count(all, "peer"),
     );
     Line::from(vec![plain(&format!(" {}", status.interface)).bold(), plain(&text).into()])
 }
@@ -134,7 +134,8 @@ fn peer_table(history: &History, by_rate: bool, width: u16) -> Table<'_> {
     let row = |peer: &Peer| {
         let colour = match peer.state {
             PeerState::Up | PeerState::Idle => Color::Green,
-            PeerState::Down => Color::Red,
+            PeerState::Down | PeerState::Unreachable => Color::Red,
+            PeerState::Left => Color::Reset,
             PeerState::Connecting | PeerState::Stalled => Color::Yellow,
         };
         let credits: u64 = peer.connections.iter().map(|each| each.credits).sum();

@@ -16,12 +16,13 @@ use crate::fabric::{
 use crate::host::cpu;
 use crate::lane::MAX_DEVICES;
 use crate::lane::counters::DeviceCounters;
-use crate::lane::message::{Command, ConnKey, DeviceKey, NewConn, NewDevice, Via};
+use crate::lane::message::{Command, DeviceKey, NewConn, NewDevice};
+use crate::link::peer::{ConnKey, Via};
 use crate::link::wire::MIN_WINDOW;
 use crate::warnings::Warnings;
 
 /// A queue that is refused is halved down to this: cxgb4 needs contiguous memory for it.
-const FEWEST_COMPLETIONS: usize = 1024;
+const MIN_COMPLETIONS: usize = 1024;
 /// Send queue slots beyond the window, for messages that the peer has taken and the device has
 /// not yet reported.
 const SEND_SLACK: usize = 8;
@@ -30,7 +31,7 @@ const SEND_SLACK: usize = 8;
 pub struct Fabrics {
     pub rdma: Box<dyn Fabric>,
     pub tcp: Box<dyn Fabric>,
-    pub manual: Box<dyn SetupFabric>,
+    pub tcp_setup: Box<dyn SetupFabric>,
 }
 
 impl Fabrics {
@@ -38,7 +39,7 @@ impl Fabrics {
         match via {
             Via::Rdma => &mut *self.rdma,
             Via::Tcp => &mut *self.tcp,
-            Via::Manual => &mut *self.manual,
+            Via::TcpSetup => &mut *self.tcp_setup,
         }
     }
 }
@@ -51,7 +52,7 @@ pub(super) struct QueuesRecord {
     id: QueuesId,
     pairs: usize,
     /// Beyond this, further pairs get another, larger completion queue.
-    most_pairs: usize,
+    max_pairs: usize,
     /// Whether its connections are being closed. It is destroyed after the last.
     is_retired: bool,
     /// Whether a pair could not be destroyed, and so may still use their memory.
@@ -131,7 +132,7 @@ impl Devices {
         device: &Device,
         expected: impl FnOnce() -> usize,
     ) -> Result<(), Error> {
-        let is_full = |at: &_| self.queues.get(at).is_some_and(|it| it.pairs >= it.most_pairs);
+        let is_full = |at: &_| self.queues.get(at).is_some_and(|it| it.pairs >= it.max_pairs);
         let mut at = (DeviceKey(key.0, device.id, 0), conn.lane);
         while is_full(&at) {
             at.0.2 += 1;
@@ -183,8 +184,8 @@ impl Devices {
         let tx = Registration::local(fabric, key.1, tx_region)?;
         let (id, queues) = loop {
             match fabric.create_queues(key.1, completions, lane) {
-                Err(_) if completions > FEWEST_COMPLETIONS => {
-                    completions = (completions / 2).max(FEWEST_COMPLETIONS);
+                Err(_) if completions > MIN_COMPLETIONS => {
+                    completions = (completions / 2).max(MIN_COMPLETIONS);
                 }
                 outcome => break outcome?,
             }
@@ -201,7 +202,7 @@ impl Devices {
             id,
             pairs: 0,
             // A device that refused the size would refuse a larger one too.
-            most_pairs: if completions == wanted { room } else { usize::MAX },
+            max_pairs: if completions == wanted { room } else { usize::MAX },
             is_retired: false,
             has_lost_pair: false,
             is_removed: false,
@@ -306,7 +307,7 @@ impl Devices {
         ) = self.queues.get_mut(&(device, lane))
         {
             // They count as full, so a connection that comes before they are gone gets new ones.
-            (queues.is_retired, queues.most_pairs) = (true, 0);
+            (queues.is_retired, queues.max_pairs) = (true, 0);
             self.recall_if_unused(device, lane);
         }
     }

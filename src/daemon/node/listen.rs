@@ -9,7 +9,7 @@ use crate::config::{Config, Host, Setup};
 use crate::daemon::status;
 use crate::fabric::{Device, Error, Fabric};
 use crate::host::HostAddress;
-use crate::lane::message::Via;
+use crate::link::peer::Via;
 use crate::warnings::Warnings;
 
 #[derive(Default)]
@@ -18,6 +18,8 @@ pub(super) struct Listeners {
     local: Vec<HostAddress>,
     /// The interfaces that link-local endpoints are on.
     zones: BTreeSet<String>,
+    /// Whether the set-up over TCP lacks a usable port.
+    lacks_rails: bool,
     pub warnings: Warnings,
 }
 
@@ -78,7 +80,7 @@ impl Listeners {
     /// The addresses from which a call to `remote` should leave, or none to let the routing table
     /// choose. Endpoint `k` takes the `k`th, so that two ports in one subnet make two rails.
     pub fn sources(&self, via: Via, remote: SocketAddr, choice: SourceChoice) -> Vec<SocketAddr> {
-        let via = if via == Via::Manual { Via::Tcp } else { via };
+        let via = if via == Via::TcpSetup { Via::Tcp } else { via };
         let Some(port) = self.open.keys().find(|(other, _)| *other == via).map(|(_, it)| it.port())
         else {
             return Vec::new();
@@ -103,7 +105,7 @@ impl Listeners {
     }
 
     /// Listens where `config` and the host's addresses allow, and with no config nowhere. Returns
-    /// whether any listener is new. `warning` is about the ports for a set-up over TCP.
+    /// whether a listener or a port is new. `warning` is about the ports for a set-up over TCP.
     pub fn update(
         &mut self,
         fabrics: &mut Fabrics,
@@ -124,8 +126,10 @@ impl Listeners {
             self.update_via(&mut *fabrics.tcp, Via::Tcp, config.filter(|it| it.listens_for_tcp()));
         // Otherwise rdma_cm is only there for peers that lack the set-up over TCP.
         let needs_rdma_cm = config.is_some_and(|it| it.uses_setup(Setup::RdmaCm));
+        let has_new_rails =
+            std::mem::replace(&mut self.lacks_rails, warning.is_some()) && warning.is_none();
         self.warnings.set(rdma.into_iter().filter(|_| needs_rdma_cm).chain(tcp).chain(warning));
-        self.open.keys().any(|listener| !before.contains(listener))
+        has_new_rails || self.open.keys().any(|listener| !before.contains(listener))
     }
 
     fn wanted(&self, named: &[Host], port: u16) -> Vec<Result<SocketAddr, String>> {

@@ -9,6 +9,8 @@ use super::peer::Peer;
 use crate::daemon::status::Reasons;
 use crate::link::refusal::Refusal;
 
+/// The most addresses or members that get a warning each, for one kind of mistake.
+pub(super) const MAX_NAMED: usize = 8;
 /// The same words about the same peer are not logged again within this time.
 const REPEAT_AFTER: Duration = Duration::from_secs(600);
 /// The most lines about one peer's errors within that time, and the same about its state.
@@ -17,7 +19,7 @@ const REMEMBERED: usize = 16;
 const REFUSAL_INTERVAL: Duration = Duration::from_secs(60);
 /// Over all peers, errors are logged for this many reasons in an interval, with this many lines each.
 const SUMMARY_INTERVAL: Duration = Duration::from_secs(60);
-const MOST_REASONS: usize = 32;
+const MAX_REASONS: usize = 32;
 const LINES_PER_REASON: usize = 8;
 
 /// One peer's errors and changes of state.
@@ -69,12 +71,12 @@ impl ErrorLog {
             return;
         }
         self.interval_ends.get_or_insert(now + SUMMARY_INTERVAL);
-        let has_room = self.counts.len() < MOST_REASONS || self.counts.contains_key(reason);
+        let has_room = self.counts.len() < MAX_REASONS || self.counts.contains_key(reason);
         let count =
             self.counts.entry(if has_room { reason } else { "other reasons" }.into()).or_default();
         *count += 1;
         if *count <= LINES_PER_REASON {
-            log::warn!("peer {}: {place}: {reason}", peer.config.name);
+            log::warn!("peer {}: {place}: {reason}", peer.entry.name);
         }
     }
 

@@ -7,40 +7,45 @@
 mod announce;
 mod connector;
 mod devices;
-mod learnt;
 mod listen;
 mod log;
+mod mac_monitor;
 mod members;
+mod names;
+mod pacer;
 mod peer;
 mod peers;
 mod report;
+mod turn;
 
+use std::collections::BTreeSet;
 use std::io;
 use std::net::IpAddr;
-use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Instant;
 
-use self::connector::{Connector, Context};
+use self::announce::Own;
+use self::connector::Connector;
 use self::devices::Devices;
 pub use self::devices::Fabrics;
-use self::learnt::MacMonitor;
 use self::listen::Listeners;
+use self::mac_monitor::MacMonitor;
 use self::members::Members;
 pub use self::members::{ClusterRoutes, MemberRoutes, is_same_prefix};
+use self::names::Names;
 use self::peers::PeerTable;
-use crate::config::{self, Config, Key, Setup};
+use crate::config::{Bulk, Config, Key, Setup};
 use crate::fabric;
 use crate::host::HostAddress;
 use crate::lane;
-use crate::lane::message::{Command, ConnKey, Event, Via};
+use crate::lane::message::{Event, Unknown};
 use crate::link::dial::Dialer;
-use crate::link::machine::Input;
+use crate::link::handshake::{Features, Identity};
+use crate::link::peer::{Input, Local, Via};
+use crate::link::timers::Timeouts;
 use crate::mailbox::Mailbox;
 use crate::packet::Offloads;
-
-/// Events taken from one source in one turn, so that a flood of calls cannot hold up the rest.
-const EVENT_BUDGET: usize = 256;
+use crate::routing::Change;
 
 /// The most calls that may hold a queue pair and its receives before they are proved.
 pub(super) const MAX_UNPROVED: usize = 128;
@@ -71,12 +76,16 @@ pub struct Node {
     lanes: Lanes,
     events: Mailbox<Event>,
     listeners: Listeners,
+    names: Names,
+    own: Own,
     peers: PeerTable,
     members: Members,
     connector: Connector,
     devices: Devices,
+    /// What the lanes were last told.
+    unknown: Unknown,
     /// Only in Ethernet mode.
-    learnt: Option<MacMonitor>,
+    macs: Option<MacMonitor>,
 }
 
 impl Node {
@@ -85,16 +94,40 @@ impl Node {
         let Parts { config, keys, fabrics, lanes, events, offloads, has_aes, page_size, seed } =
             parts;
         let lanes = Lanes::from(lanes);
+        let mut connector = Connector::new(seed, now);
+        let [instance, seed] = [(); 2].map(|()| u64::from_le_bytes(connector.random()));
+        let mut features = Features::empty();
+        features.set(Features::AES, has_aes);
+        features.set(Features::ETHERNET, config.interface.is_ethernet());
+        features
+            .set(Features::WRITE | Features::WRITE_IMMEDIATE, config.tuning.bulk == Bulk::Write);
+        let local = Local {
+            identity: Identity::new(config.interface.identity(), instance),
+            keys: keys.clone(),
+            mtu: config.interface.mtu,
+            offloads,
+            features,
+            keepalive: Timeouts::of(&config.tuning).map(|timeouts| timeouts.keepalive()),
+            lanes: lanes.len(),
+            port: config.interface.port,
+            tcp_port: config.interface.tcp_port,
+            rdma_ports: config.interface.ports.clone(),
+            rails: 1,
+            has_rdma_cm: false,
+        };
         let mut node = Self {
-            config: Config { peers: Vec::new(), ..config.clone() },
+            config: config.clone(),
             started: now,
-            learnt: config.interface.is_ethernet().then(|| MacMonitor::new(&lanes, now)),
+            macs: config.interface.is_ethernet().then(|| MacMonitor::new(&lanes, now)),
             events,
             listeners: Listeners::default(),
-            peers: PeerTable::new(lanes.clone()),
+            names: Names::default(),
+            own: Own::default(),
+            peers: PeerTable::new(lanes.clone(), local, seed),
             members: Members::default(),
-            connector: Connector::new(config.interface.identity(), offloads, has_aes, seed, now),
+            connector,
             devices: Devices::new(fabrics, lanes.clone(), config.tuning.clone(), page_size),
+            unknown: Unknown::Nothing,
             lanes,
         };
         node.reconfigure(config, keys, now);
@@ -105,171 +138,84 @@ impl Node {
         &self.config
     }
 
-    /// The connector, and all that it works on.
-    fn connector(&mut self, now: Instant) -> (&mut Connector, Context<'_>) {
-        let (_, connector, cx) = self.parts(now);
-        (connector, cx)
-    }
-
-    fn parts(&mut self, now: Instant) -> (&mut Members, &mut Connector, Context<'_>) {
-        let Self { config, lanes, listeners, peers, devices, members, connector, .. } = self;
-        (members, connector, Context { config, lanes, listeners, peers, devices, now })
-    }
-
     /// Applies all of `config`, whose name, mode and tuning must be those that the node has. A
-    /// connection ends only if the new config would not have made it. Listeners follow at the next
-    /// [`Self::listen`].
+    /// connection is renewed only if the new config would not have made it. Listeners follow at the
+    /// next [`Self::listen`].
     pub fn reconfigure(&mut self, config: Config, keys: Vec<Key>, now: Instant) {
-        let member_terms = |it: &Config| {
-            let has_timeout = it.cluster.as_ref().map(|cluster| cluster.idle_timeout.is_some());
-            (it.interface.transport, it.interface.setup, has_timeout)
-        };
-        let affects_members = member_terms(&self.config) != member_terms(&config);
-        let old = std::mem::replace(&mut self.config, config).interface;
-        let settings = self.config.fabric_settings();
-        Via::ALL.into_iter().for_each(|via| self.devices.fabrics.get(via).configure(&settings));
-        self.listeners.configure(&self.config);
-        let (members, connector, cx) = &mut self.parts(now);
-        let new = &cx.config.interface;
-        // The MTU is among the terms that a connection is made with.
-        let essentials = |it: &config::Interface| (it.identity(), it.port, it.tcp_port, it.mtu);
-        let outdated = cx.peers.outdated(cx.config, |peer| {
-            essentials(&old) != essentials(new)
-                || peer.config.is_set_up_over_tcp() && old.ports != new.ports
-                || peer.member.is_some() && affects_members
-        });
-        outdated.iter().for_each(|&id| connector.forget_peer(cx, id));
-        connector.set_credentials(cx, keys);
-        for id in cx.peers.apply(cx.config, &outdated, now) {
-            connector.forget_peer(cx, id);
+        self.members.prepare_reload(&self.config, &self.peers.local.keys, &config, &keys);
+        self.config = config;
+        let Self { config, peers, .. } = self;
+        for via in Via::ALL {
+            self.devices.fabrics.get(via).configure(&config.fabric_settings());
         }
-        members.reconfigure(connector, cx);
-        connector.follow_encrypt(cx);
+        self.listeners.configure(config);
+        let endpoints = config.peers.iter().flat_map(|peer| &peer.endpoints);
+        let names = endpoints.filter_map(|it| it.host.name()).chain(Self::seed_names(config));
+        self.names.retain(&BTreeSet::from_iter(names));
+
+        let mut local = Local {
+            keys,
+            mtu: config.interface.mtu,
+            port: config.interface.port,
+            tcp_port: config.interface.tcp_port,
+            rdma_ports: config.interface.ports.clone(),
+            ..Local::clone(&peers.local)
+        };
+        if local.identity.address() != config.interface.identity() {
+            let instance = u64::from_le_bytes(self.connector.random());
+            local.identity = Identity::new(config.interface.identity(), instance);
+        }
+        peers.set_local(local, now);
+        let dropped = peers.apply(config, now);
+        self.members.reconfigure(config, peers, dropped, now);
+        peers.drop_foreign_identities(now);
+        self.settle(now);
     }
 
     /// Changes only the MTU, as when the bridge's has changed.
     pub fn set_mtu(&mut self, mtu: u16, now: Instant) {
-        let mut config = self.config.clone();
-        config.interface.mtu = mtu;
-        self.reconfigure(config, self.connector.keys.clone(), now);
+        self.config.interface.mtu = mtu;
+        self.peers.set_local(Local { mtu, ..Local::clone(&self.peers.local) }, now);
+        self.settle(now);
     }
 
-    /// The descriptors that become readable when a turn is due.
-    pub fn fds(&self) -> [BorrowedFd<'_>; 4] {
-        let Fabrics { rdma, tcp, manual } = &self.devices.fabrics;
-        [self.events.as_fd(), rdma.fd(), tcp.fd(), manual.fd()]
-    }
-
-    /// When a turn is due even if no descriptor becomes readable.
-    pub fn deadline(&self) -> Option<Instant> {
-        let all = [self.peers.due.next_time(), self.connector.deadline(), self.members.deadline()];
-        all.into_iter().flatten().min()
-    }
-
-    /// Handles what is waiting, up to a bound. Call it again before sleeping if it returns true.
-    pub fn turn(&mut self, now: Instant) -> bool {
-        let mut busy = false;
-        self.events.acknowledge();
-        for _ in 0..EVENT_BUDGET {
-            let Some(event) = self.events.take() else { break };
-            self.lane_event(event, now);
-            busy = true;
-        }
-        self.devices.poll_destroying();
-        for via in Via::ALL {
-            for _ in 0..EVENT_BUDGET {
-                let Some(event) = self.devices.fabrics.get(via).next_event() else { break };
-                self.fabric_event(via, event, now);
-                busy = true;
-            }
-        }
-        self.learnt.iter_mut().for_each(|learnt| learnt.poll(&self.peers, now));
-        if std::mem::take(&mut self.connector.own.has_changed) {
-            self.announce_membership(now);
-        }
-        let (members, connector, cx) = &mut self.parts(now);
-        busy | members.poll(connector, cx, EVENT_BUDGET) | connector.poll(cx, EVENT_BUDGET)
-    }
-
-    fn lane_event(&mut self, event: Event, now: Instant) {
-        let (connector, cx) = &mut self.connector(now);
-        match event {
-            Event::MacUpdates => {}
-            Event::Wanted(id) => connector.wanted(cx, id),
-            Event::Attached(key) => connector.receives_posted(cx, key),
-            Event::Heard(key) => connector.advance(cx, key, Input::Heard),
-            Event::Message(key, kind, body) => {
-                connector.advance(cx, key, Input::Message(kind, &body));
-                connector.tell_lane(cx, key, Command::Handled(key));
-            }
-            Event::Stalled(key) => connector.set_stalled(cx, key, true),
-            Event::Resumed(key) => connector.set_stalled(cx, key, false),
-            Event::Failed(key, failure) => connector.lane_failed(cx, key, &failure),
-            Event::Detached(key, pair, ring) => cx.devices.destroy_pair(key, pair, ring),
-            Event::PoolLow { lane, device, receives } => {
-                cx.devices.grow_pool(device, lane, receives)
-            }
-            Event::PoolShrank(chunks) => drop(chunks),
-            Event::DeviceIdle { lane, device } => cx.devices.retire_if_idle(device, lane),
-            Event::DeviceFailed { lane, device } => {
-                for (key, reason) in cx.devices.retire(device, lane) {
-                    connector.fail(cx, key, &reason);
-                }
-            }
-            Event::DeviceRemoved { lane, device, queues } => {
-                cx.devices.destroy_queues(device, lane, queues)
-            }
-        }
-    }
-
-    fn fabric_event(&mut self, via: Via, event: fabric::Event, now: Instant) {
-        use fabric::Event as E;
-        let (connector, cx) = &mut self.connector(now);
-        let key = |id| ConnKey(via, id);
-        match event {
-            E::FindingPath { id } => connector.finding_path(key(id), now),
-            E::Resolved { id, path } => connector.resolved(cx, key(id), path),
-            E::Request { id, path, data } => connector.requested(cx, key(id), path, &data),
-            E::Accepted { id, data } => connector.accepted(cx, key(id), &data),
-            E::Rejected { id, data } => connector.advance(cx, key(id), Input::Rejected(&data)),
-            E::Failed { id, reason } => connector.broke(cx, key(id), &reason),
-            E::DeviceRemoved { device, listeners } => {
-                for (key, reason) in cx.devices.remove(via, device) {
-                    connector.fail(cx, key, &reason);
-                }
-                listeners.into_iter().for_each(|address| self.listeners.lost(via, address));
-            }
-            E::ListenerLost { address } => self.listeners.lost(via, address),
-            E::PortChanged { device, port, change } => {
-                connector.port_changed(cx, via, &device, port, change)
-            }
-            E::SetupRequest(request) => connector.setup_requested(cx, request),
-        }
+    /// Gives the lanes changes of the kernel's routes, to be applied together.
+    pub fn route(&mut self, changes: &[Change]) {
+        self.peers.route(changes.iter().cloned());
+        self.peers.flush();
     }
 
     /// Listens wherever the config and the host's addresses, `local`, allow, and nowhere else.
     /// A device can appear without any notice, so call this every second or so.
     pub fn listen(&mut self, local: &[HostAddress], now: Instant) {
-        let config = Some(&self.config).filter(|_| !self.connector.stopping);
+        let config = Some(&self.config).filter(|_| !self.peers.is_stopping);
         let fabrics = &mut self.devices.fabrics;
-        let rails = config.filter(|it| it.uses_setup(Setup::Tcp)).map(|_| fabrics.manual.rails());
-        self.peers.set_rails(rails.as_ref().and_then(|it| it.as_ref().ok().copied()), now);
-        let warning = rails.and_then(Result::err).map(|error| error.to_string());
+        let rails =
+            config.filter(|it| it.uses_setup(Setup::Tcp)).map(|_| fabrics.tcp_setup.rails());
+        let warning = rails.as_ref().and_then(|it| it.as_ref().err()).map(ToString::to_string);
         if self.listeners.update(fabrics, config, local, warning) {
             self.peers.redial_all(Dialer::start_afresh, now);
         }
-        self.announce_membership(now);
+        let settings = Local {
+            rails: rails.and_then(Result::ok).unwrap_or(self.peers.local.rails),
+            has_rdma_cm: self.listeners.devices(Via::Rdma).next().is_some(),
+            ..Local::clone(&self.peers.local)
+        };
+        self.peers.set_local(settings, now);
+        self.update_gossip(now);
+        self.settle(now);
     }
 
     /// Makes every missing connection's next call due, because a link or an address has changed.
     pub fn underlay_changed(&mut self, now: Instant) {
         self.devices.fabrics.rdma.underlay_changed();
         self.peers.redial_all(Dialer::reset_backoff, now);
+        self.settle(now);
     }
 
     /// A host name to look up now. Its answer must go to [`Self::name_resolved`].
-    pub fn next_lookup(&mut self, now: Instant) -> Option<String> {
-        self.connector.lookups.start_next().or_else(|| self.members.next_lookup(now))
+    pub fn next_lookup(&mut self) -> Option<String> {
+        self.names.start_next()
     }
 
     /// Takes a name's addresses, and says whether they changed. A failure keeps the old ones.
@@ -279,26 +225,22 @@ impl Node {
         answer: io::Result<Vec<IpAddr>>,
         now: Instant,
     ) -> bool {
-        let (members, connector, cx) = &mut self.parts(now);
-        let has_new_seeds = members.name_resolved(name, &answer, now);
-        if has_new_seeds {
-            members.announce(connector, cx);
+        let (mut waiting, mut has_changed) = self.names.answered(name, answer, now);
+        let Some(known) = self.names.get(name) else { return false };
+        waiting.retain(|&id| self.peers.get(id).is_some());
+        for id in waiting {
+            let peer = &mut self.peers[id];
+            if let Some(error) = &known.error {
+                self.connector.errors.record(peer, &format!("cannot resolve {name}"), error, now);
+            }
+            has_changed |= peer.link.names().any(|it| it.0 == name && it.1 != known.addresses);
+            self.peers.handle(id, Input::Addresses(name, &known.addresses), now);
         }
-        has_new_seeds | connector.name_resolved(cx, name, answer)
-    }
-
-    /// The underlay addresses that it uses beyond the listed peers' literal ones: those of host
-    /// names, of `join`, of members, and of nodes that are joining.
-    pub fn learnt_endpoints(&self) -> impl Iterator<Item = IpAddr> {
-        let named =
-            self.peers.all().flat_map(peer::Peer::names).flat_map(|(_, addresses)| addresses);
-        let members =
-            self.member_entries().flat_map(|it| &it.endpoints).filter_map(|it| it.host.ip());
-        named
-            .copied()
-            .chain(self.members.seed_addresses())
-            .chain(members)
-            .chain(self.members.greeters())
+        if has_changed {
+            self.update_gossip(now);
+        }
+        self.settle(now);
+        has_changed
     }
 
     /// Finds out now whether `len` bytes can be registered, if there is a device to try it on.
@@ -307,11 +249,11 @@ impl Node {
         device.map_or(Ok(()), |device| self.devices.chunk(Via::Rdma, device, len).map(drop))
     }
 
-    /// Closes every connection, and makes no more. Turn it and its lanes until [`Self::is_stopped`].
+    /// Parts from every peer and leaves the cluster. Packets wait from now on, and none is refused.
+    /// Turn the node and its lanes until [`Self::is_stopped`].
     pub fn stop(&mut self, now: Instant) {
-        let (members, connector, cx) = &mut self.parts(now);
-        connector.stop(cx);
-        members.leave(connector, cx);
+        self.peers.stop(now);
+        self.members.say_farewell();
         self.listen(&[], now);
     }
 
@@ -321,7 +263,7 @@ impl Node {
     }
 
     pub fn is_stopped(&self) -> bool {
-        self.connector.stopping && self.devices.pairs() == 0
+        self.peers.is_stopping && self.devices.pairs() == 0
     }
 
     pub fn lane_counters(&self) -> impl Iterator<Item = &lane::counters::LaneCounters> {

@@ -1,47 +1,65 @@
-//! The peers, listed or members. Each lane is told of a peer and its addresses as they come and go.
+//! The peers, listed or members, and what the lanes are told of them.
+//!
+//! A change to a peer only marks it. [`PeerTable::refresh`] then derives that peer's destinations
+//! anew, and [`PeerTable::flush`] gives the lanes all changes of routes in one step.
 
 mod announced;
-mod members;
+mod listed;
 
-use std::net::IpAddr;
+use std::collections::{BTreeSet, VecDeque};
 use std::ops::{Index, IndexMut};
 use std::sync::Arc;
 use std::time::Instant;
 
 use ipnet::IpNet;
-use rustc_hash::FxHashMap;
 use slotmap::SlotMap;
 
 pub(super) use self::announced::Announced;
 use super::Lanes;
-use super::peer::Peer;
-use crate::config::{self, Config};
+use super::peer::{Entry, Peer};
 use crate::lane::message::Command;
 use crate::link::dial::Dialer;
-use crate::routing::{Change, Claim, Directory, Floating, PeerId};
+use crate::link::peer::{Action, Input, Local, PeerLink, Settings, Want};
+use crate::routing::{Candidacies, Change, Directory, Owners, PeerId};
 use crate::schedule::Schedule;
 
 pub(super) struct PeerTable {
     peers: SlotMap<PeerId, Peer>,
+    pub local: Arc<Local>,
+    pub is_stopping: bool,
     pub directory: Directory,
-    /// The claims that lie in `floating_ranges`.
-    pub floating: Floating,
+    pub owners: Owners,
     floating_ranges: Vec<IpNet>,
-    /// When the connector next has to poll each peer.
+    /// When each link's timer is due.
     pub due: Schedule<PeerId>,
+    /// What the links have decided, for the connector to carry out.
+    pub actions: VecDeque<(PeerId, Action)>,
+    /// The peers that have changed since their last refresh.
+    pub changed: BTreeSet<PeerId>,
+    /// What the lanes have yet to be told.
+    changes: Vec<Change>,
+    removed: Vec<PeerId>,
     lanes: Lanes,
-    /// The local ports for connections that are set up over TCP, while any is usable.
-    rails: Option<usize>,
-}
-
-fn entries(config: &Config) -> FxHashMap<&str, &config::Peer> {
-    config.peers.iter().map(|entry| (entry.name.as_str(), entry)).collect()
+    seeds: fastrand::Rng,
 }
 
 impl PeerTable {
-    pub fn new(lanes: Lanes) -> Self {
-        let (peers, directory, floating, floating_ranges, due) = Default::default();
-        Self { peers, directory, floating, floating_ranges, due, lanes, rails: None }
+    pub fn new(lanes: Lanes, local: Local, seed: u64) -> Self {
+        Self {
+            peers: SlotMap::default(),
+            local: local.into(),
+            is_stopping: false,
+            directory: Directory::default(),
+            owners: Owners::default(),
+            floating_ranges: Vec::new(),
+            due: Schedule::default(),
+            actions: VecDeque::new(),
+            changed: BTreeSet::new(),
+            changes: Vec::new(),
+            removed: Vec::new(),
+            lanes,
+            seeds: fastrand::Rng::with_seed(seed),
+        }
     }
 
     pub fn all(&self) -> impl Iterator<Item = &Peer> {
@@ -56,135 +74,157 @@ impl PeerTable {
         self.peers.get(id)
     }
 
-    pub fn get_mut(&mut self, id: PeerId) -> Option<&mut Peer> {
-        self.peers.get_mut(id)
+    /// Gives a peer's link an input, unless the peer is gone.
+    pub fn handle(&mut self, id: PeerId, input: Input, now: Instant) {
+        self.handle_with(id, |link, _| link.handle(input, now));
     }
 
-    pub fn set_rails(&mut self, rails: Option<usize>, now: Instant) {
-        if std::mem::replace(&mut self.rails, rails) != rails
-            && let Some(rails) = rails
-        {
-            self.peers.values_mut().for_each(|peer| peer.set_rails(rails, now));
-            self.redial_all(Dialer::start_afresh, now);
+    /// The same for an input that needs the directory.
+    pub fn handle_with(
+        &mut self,
+        id: PeerId,
+        handle: impl FnOnce(&mut PeerLink, &Directory) -> Vec<Action>,
+    ) {
+        if let Some(peer) = self.peers.get_mut(id) {
+            let actions = handle(&mut peer.link, &self.directory);
+            self.actions.extend(actions.into_iter().map(|action| (id, action)));
+            self.changed.insert(id);
         }
     }
 
-    /// The peers that `config` drops or reaches in another way, and those that are `affected`.
-    pub fn outdated(&self, config: &Config, affected: impl Fn(&Peer) -> bool) -> Vec<PeerId> {
-        let entries = entries(config);
-        let is_current = |old: &config::Peer| {
-            let new = entries.get(old.name.as_str());
-            new.is_some_and(|new| {
-                (&new.endpoints, new.transport, new.setup)
-                    == (&old.endpoints, old.transport, old.setup)
-            })
-        };
-        self.peers
-            .iter()
-            .filter(|(_, it)| affected(it) || it.member.is_none() && !is_current(&it.config))
-            .map(|(id, _)| id)
-            .collect()
+    /// Makes the calls to every peer due, by applying `reset` to each dialer.
+    pub fn redial_all(&mut self, reset: fn(&mut Dialer, Instant), now: Instant) {
+        for id in Vec::from_iter(self.ids()) {
+            self.handle(id, Input::Redial(reset), now);
+        }
     }
 
-    /// Takes a new config, once the `outdated` peers have no connection left. A peer whose entry is
-    /// unchanged is not touched. Returns those whose proved identity is no longer theirs.
-    pub fn apply(&mut self, config: &Config, outdated: &[PeerId], now: Instant) -> Vec<PeerId> {
-        let mut entries = entries(config);
-        let (mut changed, mut removed) = (Vec::new(), Vec::new());
-        for (id, peer) in self.peers.iter_mut().filter(|(_, peer)| peer.member.is_none()) {
-            match entries.remove(peer.config.name.as_str()) {
-                Some(entry) if *entry == peer.config => continue,
-                Some(entry) => peer.config = entry.clone(),
-                None => {
-                    (peer.identity, peer.config.allowed_ips) = (None, Vec::new());
-                    removed.push(id);
-                }
+    pub fn set_local(&mut self, local: Local, now: Instant) {
+        if local != *self.local {
+            self.local = local.into();
+            self.configure_all(now);
+        }
+    }
+
+    /// Parts from every peer, and makes no more calls.
+    pub fn stop(&mut self, now: Instant) {
+        self.is_stopping = true;
+        self.configure_all(now);
+    }
+
+    fn configure_all(&mut self, now: Instant) {
+        for id in Vec::from_iter(self.ids()) {
+            let settings = self.peers[id].link.settings().clone();
+            self.configure(id, Settings { local: self.local.clone(), ..settings }, now);
+        }
+    }
+
+    fn configure(&mut self, id: PeerId, mut settings: Settings, now: Instant) {
+        if self.is_stopping {
+            settings.want = Want::Never;
+        }
+        if settings != *self.peers[id].link.settings() {
+            self.handle(id, Input::Configure(settings), now);
+        }
+    }
+
+    /// Changes the peer `id`, or adds one.
+    pub fn set(
+        &mut self,
+        id: Option<PeerId>,
+        entry: Entry,
+        settings: Settings,
+        now: Instant,
+    ) -> PeerId {
+        let id = id.unwrap_or_else(|| {
+            let link = PeerLink::new(settings.clone(), self.seeds.u64(..), now);
+            let id = self.peers.insert(Peer::new(link, self.lanes.len(), now));
+            for (lane, counters) in self.lanes.iter().zip(&self.peers[id].counters) {
+                lane.commands.send(Command::AddPeer(id, counters.clone()));
             }
-            changed.push(id);
-        }
-        outdated.iter().for_each(|&id| self.peers[id].start_over(now));
-        for entry in config.peers.iter().filter(|entry| entries.contains_key(entry.name.as_str())) {
-            changed.push(self.insert(entry.clone(), now));
-        }
-        for &id in changed.iter().chain(outdated) {
-            self.peers[id].set_rails(self.rails.unwrap_or(1), now);
-            self.redial(id, Dialer::start_afresh, now);
-        }
-
-        let config::Interface { addresses, broadcast, source_check, .. } = &config.interface;
-        let local = Change::Local { addresses: addresses.clone(), broadcast: *broadcast };
-        self.publish(&changed, vec![local, Change::SourceCheck(*source_check)]);
-        self.set_floating_ranges(&config.interface.floating);
-        removed.into_iter().for_each(|id| self.remove_unrouted(id));
-        let is_disowned = |id, identity| self.directory.peer(identity) != Some(id);
-        let disowned = self.peers.iter().filter(|(id, peer)| {
-            peer.member.is_none() && peer.identity.is_some_and(|it| is_disowned(*id, it))
+            id
         });
-        let disowned = Vec::from_iter(disowned.map(|(id, _)| id));
-        disowned.iter().for_each(|&id| self.set_identity(id, None));
-        disowned
-    }
-
-    /// Adds a peer that has no routes yet.
-    fn insert(&mut self, entry: config::Peer, now: Instant) -> PeerId {
-        let id = self.peers.insert(Peer::new(entry, self.lanes.len(), now));
-        self.peers[id].set_rails(self.rails.unwrap_or(1), now);
-        for (lane, counters) in self.lanes.iter().zip(&self.peers[id].counters) {
-            lane.commands.send(Command::AddPeer(id, counters.clone()));
+        self.configure(id, settings, now);
+        let peer = &mut self.peers[id];
+        if entry != peer.entry {
+            for problem in entry.problems.iter().filter(|it| !peer.entry.problems.contains(it)) {
+                let text = format!(": {problem}");
+                peer.address_log.announce(log::Level::Warn, &entry.name, &text, now);
+            }
+            peer.identity = entry.member.or(peer.identity);
+            peer.entry = entry;
+            self.changed.insert(id);
         }
         id
     }
 
-    fn remove_unrouted(&mut self, id: PeerId) {
-        self.end_announcements(id);
+    /// Closes a peer's connections at once, and removes the peer with its routes.
+    pub fn remove(&mut self, id: PeerId, now: Instant) {
+        self.handle(id, Input::Disconnect, now);
+        self.set_candidacies(id, Candidacies::new());
         self.peers.remove(id);
         self.due.remove(id);
-        self.lanes.iter().for_each(|lane| lane.commands.send(Command::RemovePeer(id)));
+        self.removed.push(id);
     }
 
-    /// Gives the peer the link-local address that goes with the identity which it has proved.
-    pub fn set_identity(&mut self, id: PeerId, identity: Option<IpAddr>) {
-        if std::mem::replace(&mut self.peers[id].identity, identity) != identity {
-            self.publish(&[id], Vec::new());
+    /// Brings all that follows from a peer's entry, link and announcements up to date.
+    pub fn refresh(&mut self, id: PeerId, now: Instant) {
+        self.changed.remove(&id);
+        if !self.peers.contains_key(id) {
+            return;
+        }
+        self.update_routes(id);
+        let peer = &mut self.peers[id];
+        match peer.link.deadline() {
+            Some(deadline) => self.due.set(id, deadline),
+            None => _ = self.due.remove(id),
+        }
+        if self.is_stopping {
+            return;
+        }
+        peer.log_changes(now);
+        let packets_wait = peer.link.packets_wait();
+        if std::mem::replace(&mut peer.packets_wait, packets_wait) != packets_wait {
+            self.tell_lanes(|| Command::PacketsWait(id, packets_wait));
         }
     }
 
-    /// Replaces these peers' routes, in one step with the other `changes`.
-    fn publish(&mut self, ids: &[PeerId], mut changes: Vec<Change>) {
-        for &id in ids {
-            let peer = &mut self.peers[id];
-            let old = std::mem::take(&mut peer.published);
-            // A new peer has announced nothing yet.
-            changes.extend(old.is_empty().then_some(Change::Add(id, Claim::EveryGroup)));
-            peer.published = peer.claims();
-            changes.extend(old.into_iter().map(|claim| Change::Remove(id, claim)));
-            changes.extend(peer.published.iter().map(|&claim| Change::Add(id, claim)));
-        }
-        changes.iter().for_each(|change| self.directory.apply(change));
-        self.route(&changes);
+    pub fn update_routes(&mut self, id: PeerId) {
+        self.set_candidacies(id, self.peers[id].derive_candidacies(&self.floating_ranges));
     }
 
-    /// Has each lane apply `changes` in one step.
-    pub fn route(&self, changes: &[Change]) {
-        if !changes.is_empty() {
-            let changes = Arc::<[_]>::from(changes);
-            self.lanes.iter().for_each(|lane| lane.commands.send(Command::Route(changes.clone())));
+    fn set_candidacies(&mut self, id: PeerId, new: Candidacies) {
+        let peer = &mut self.peers[id];
+        let changes = self.owners.replace(id, &peer.candidacies, &new);
+        peer.candidacies = new;
+        self.route(changes);
+    }
+
+    pub fn route(&mut self, changes: impl IntoIterator<Item = Change>) {
+        for change in changes {
+            self.directory.apply(&change);
+            self.changes.push(change);
         }
     }
 
-    /// Has the peer polled in this turn.
-    pub fn poll_soon(&mut self, id: PeerId, now: Instant) {
-        self.due.set_at_latest(id, now);
+    pub fn flush(&mut self) {
+        if !self.changes.is_empty() {
+            let changes = Arc::<[_]>::from(std::mem::take(&mut self.changes));
+            self.tell_lanes(|| Command::Route(changes.clone()));
+        }
     }
 
-    /// Makes a peer's calls due, by applying `reset` to each of its dialers.
-    pub fn redial(&mut self, id: PeerId, reset: fn(&mut Dialer, Instant), now: Instant) {
-        self.peers[id].slots.iter_mut().for_each(|slot| reset(&mut slot.dialer, now));
-        self.poll_soon(id, now);
+    /// Has the lanes drop the removed peers, once their connections are closed.
+    pub fn flush_removals(&mut self) {
+        for id in std::mem::take(&mut self.removed) {
+            self.tell_lanes(|| Command::RemovePeer(id));
+        }
     }
 
-    pub fn redial_all(&mut self, reset: fn(&mut Dialer, Instant), now: Instant) {
-        Vec::from_iter(self.peers.keys()).into_iter().for_each(|id| self.redial(id, reset, now));
+    pub fn tell_lanes(&self, command: impl Fn() -> Command) {
+        for lane in self.lanes.iter() {
+            lane.commands.send(command());
+        }
     }
 }
 

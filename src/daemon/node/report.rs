@@ -10,10 +10,13 @@ use crate::config::Bulk;
 use crate::daemon::status::{self, Reasons, Status, Traffic};
 use crate::host::stderr;
 use crate::lane::counters::{PeerCounters, Reason};
-use crate::lane::message::{ConnKey, Via};
 use crate::link::names;
+use crate::link::peer::{Conn, PeerState, Role, Via};
 use crate::link::wire::OVERHEAD;
-use crate::routing::PeerId;
+use crate::routing::{Destination, PeerId};
+
+/// For how long after its last sign a second node with a peer's identity is reported.
+const CONFLICT_SHOWN: Duration = Duration::from_secs(30);
 
 fn traffic<'a>(counters: impl Iterator<Item = &'a PeerCounters>) -> Traffic {
     counters.fold(Traffic::default(), |sum, PeerCounters { tx, rx, .. }| Traffic {
@@ -61,8 +64,8 @@ impl Node {
             mode: interface.mode,
             identity: Some(interface.identity()),
             bridge: interface.bridge.clone(),
-            offloads: names(self.connector.offloads),
-            authenticated: !self.connector.keys.is_empty(),
+            offloads: names(self.peers.local.offloads),
+            authenticated: !self.peers.local.keys.is_empty(),
             encrypt: interface.encrypt,
             listeners: self.listeners.report(),
             warnings: self.warnings().cloned().collect(),
@@ -84,7 +87,7 @@ impl Node {
             let text = "bulk = \"write\" is off on encrypted connections; remove it from [tuning]";
             status.warnings.push(text.into());
         }
-        status.warnings.extend(self.learnt.iter().flat_map(|it| it.warnings(&self.peers)));
+        status.warnings.extend(self.macs.iter().flat_map(|it| it.warnings(&self.peers)));
         self.report_announcements(&mut status);
         self.report_cluster(&mut status, now);
         status
@@ -107,9 +110,11 @@ impl Node {
 
     /// The state in one line.
     pub fn summary(&self) -> String {
-        let up = self.peers.all().filter(|peer| peer.state.counts_as_up()).count();
+        let states = || self.peers.all().map(|peer| peer.link.state());
+        let up = states().filter(|state| state.counts_as_up()).count();
+        let all = states().filter(|&state| state != PeerState::Left).count();
         let warning = self.warnings().next().map(|warning| format!("; {warning}"));
-        format!("{up} of {} peers up{}", self.peers.ids().count(), warning.unwrap_or_default())
+        format!("{up} of {all} peers up{}", warning.unwrap_or_default())
     }
 
     fn pool_bytes(&self) -> u64 {
@@ -154,41 +159,49 @@ impl Node {
 
     fn peer_status(&self, id: PeerId, now: Instant) -> status::Peer {
         let peer = &self.peers[id];
-        let current = peer.slots.iter().filter_map(|slot| slot.current);
-        let connections: Vec<_> = current.filter_map(|key| self.conn_status(key, now)).collect();
-        let known = peer.known.filter(|_| !connections.is_empty());
+        let Peer { entry, link, .. } = peer;
+        let mut connections =
+            Vec::from_iter(link.current().filter_map(|it| self.conn_status(it, now)));
+        connections.sort_by_key(|connection| connection.index);
+        let known = link.proved().filter(|_| !connections.is_empty());
+        let member = entry.member.and_then(|it| self.members.member(it)).map(|(member, _)| member);
+        let is_held =
+            |&prefix: &_| self.peers.owners.owner(Destination::Prefix(prefix)) == Some(id);
+        let held = entry.advertised.iter().copied().filter(is_held);
         let counters = peer.counters.iter().map(|counters| &**counters);
         let mut drops = drops(counters.clone());
         drops.retain(|_, count| *count > 0);
         let is_sealed = connections.iter().all(|it| it.cipher.is_some());
         let cipher = connections.first().filter(|_| is_sealed).and_then(|it| it.cipher.clone());
         status::Peer {
-            name: peer.config.name.clone(),
-            member: peer.member.is_some(),
-            state: peer.state,
-            state_seconds: (now - peer.since).as_secs_f64(),
-            endpoints: peer.config.endpoints.iter().map(ToString::to_string).collect(),
-            unresolved: peer
+            name: entry.name.clone(),
+            member: entry.member.is_some(),
+            state: link.state(),
+            state_seconds: (now - peer.state_since).as_secs_f64(),
+            endpoints: link.settings().endpoints.iter().map(ToString::to_string).collect(),
+            unresolved: link
                 .names()
                 .filter(|(_, found)| found.is_empty())
                 .map(|(name, _)| name.into())
                 .collect(),
-            allowed_ips: peer.config.allowed_ips.clone(),
+            allowed_ips: entry.allowed_ips.iter().copied().chain(held).collect(),
             identity: known.map(|(identity, _)| identity.address()),
-            version: known.and(peer.version.clone()),
+            version: known.and(peer.version.clone()).or_else(|| member.as_ref()?.version.clone()),
+            its_encrypt: member.as_ref().and_then(|it| it.encrypt),
+            key_fingerprints: member.as_ref().map(status::fingerprints).unwrap_or_default(),
             mtu: known.map(|(_, terms)| terms.mtu),
             offloads: known.map(|(_, terms)| names(terms.offloads)).unwrap_or_default(),
-            encrypt: peer.config.encrypt,
+            encrypt: link.settings().encrypt,
             encrypted: cipher.is_some(),
             cipher,
-            fallback: peer.fallback,
+            fallback: peer.is_on_fallback(),
             round_trip_seconds: self.round_trip(peer).map(|it| it.as_secs_f64()),
             floating: self.peers.floating_addresses(id),
-            groups: peer.announced.memberships.groups.clone(),
-            problems: peer.problems(now).into_iter().chain(self.peers.refused_claims(id)).collect(),
+            groups: peer.announced.groups.clone(),
+            problems: self.problems(id, now),
             connections,
-            connects: peer.connects,
-            learnt_count: self.learnt.as_ref().map_or(0, |it| it.count(id)),
+            connects: link.connects(),
+            learnt_count: self.macs.as_ref().map_or(0, |it| it.count(id)),
             learnt: Vec::new(),
             traffic: traffic(counters),
             queue: self.queue_status(peer),
@@ -198,16 +211,31 @@ impl Node {
         }
     }
 
+    /// Mistakes in the cluster's set-up that concern a peer, each with its fix.
+    fn problems(&self, id: PeerId, now: Instant) -> Vec<String> {
+        let Peer { entry, link, .. } = &self.peers[id];
+        let conflict = link.conflict.filter(|&(_, when)| now - when < CONFLICT_SHOWN);
+        let mut problems = Vec::from_iter(conflict.map(|(refusal, _)| refusal.to_string()));
+        for (who, at) in link.wrong_peers() {
+            let name = self.peers.directory.peer(who).map(|other| &self.peers[other].entry.name);
+            let who = name.map_or(who.to_string(), |name| format!("peer {name} ({who})"));
+            problems.push(format!(
+                "{who} answers at {at}; correct its endpoint, allowed-ips or identity"
+            ));
+        }
+        problems.extend(entry.problems.iter().cloned().chain(self.peers.refused_claims(id)));
+        problems
+    }
+
     fn round_trip(&self, peer: &Peer) -> Option<Duration> {
-        let conns =
-            peer.slots.iter().filter_map(|slot| Some(&self.connector.conns[&slot.current?]));
-        let times = conns.filter(|it| !it.stalled).map(|it| it.counters.latest_round_trip.get());
+        let working = peer.link.current().filter(|it| it.role == Role::Current { stalled: false });
+        let times =
+            working.map(|it| self.connector.conns[&it.key].counters.latest_round_trip.get());
         times.filter(|time| !time.is_zero()).min()
     }
 
     fn queue_status(&self, peer: &Peer) -> status::Queue {
-        let current = peer.slots.iter().filter_map(|slot| slot.current);
-        let conns = current.map(|key| &self.connector.conns[&key].counters);
+        let conns = peer.link.current().map(|it| &self.connector.conns[&it.key].counters);
         let delay = conns.clone().map(|counters| counters.queue_delay.get()).max();
         let total_delay: Duration = peer.counters.iter().map(|it| it.queue_delay.get()).sum();
         status::Queue {
@@ -218,8 +246,8 @@ impl Node {
         }
     }
 
-    fn conn_status(&self, key: ConnKey, now: Instant) -> Option<status::Connection> {
-        let conn = &self.connector.conns[&key];
+    fn conn_status(&self, state: &Conn, now: Instant) -> Option<status::Connection> {
+        let (key, conn) = (state.key, &self.connector.conns[&state.key]);
         let path = conn.path.as_ref()?;
         Some(status::Connection {
             index: conn.number as u64,
@@ -228,7 +256,7 @@ impl Node {
             device: path.device.name.clone(),
             setup: match key.0 {
                 Via::Rdma => Some("rdma-cm".into()),
-                Via::Manual => Some("tcp".into()),
+                Via::TcpSetup => Some("tcp".into()),
                 Via::Tcp => None,
             },
             port: path.port.number,
@@ -237,10 +265,10 @@ impl Node {
             local: path.local,
             remote: path.remote,
             bulk: if conn.counters.writing.get() == 0 { "send" } else { "write" }.into(),
-            cipher: conn.cipher().map(|it| it.name().into()),
+            cipher: state.cipher().map(|it| it.name().into()),
             key_changes: conn.counters.key_changes.get(),
-            stalled: conn.stalled,
-            age_seconds: (now - conn.machine.since()).as_secs_f64(),
+            stalled: state.role == Role::Current { stalled: true },
+            age_seconds: (now - state.machine.since()).as_secs_f64(),
             credits: conn.counters.credits.get(),
             window: conn.counters.window.get(),
             flight_limit_bytes: conn.counters.flight_limit.get(),

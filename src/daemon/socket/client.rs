@@ -41,7 +41,7 @@ pub fn status_within(path: &Path, timeout: Duration) -> Result<Status, Error> {
     ask_for_status(path, &Request::Status, timeout)
 }
 
-fn ask_for_status(path: &Path, request: &Request, timeout: Duration) -> Result<Status, Error> {
+pub fn ask_for_status(path: &Path, request: &Request, timeout: Duration) -> Result<Status, Error> {
     let problem = match ask(path, request, timeout)? {
         Response::Status(status) => return Ok(*status),
         Response::Failed { error } => error,

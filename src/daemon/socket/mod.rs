@@ -15,7 +15,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::client::{ask, interfaces, status, status_with_learnt, status_within};
+pub use self::client::{
+    ask, ask_for_status, interfaces, status, status_with_learnt, status_within,
+};
 pub use self::server::{ClientId, Server};
 use super::status::Status;
 use crate::config::Snapshot;
@@ -32,6 +34,8 @@ pub enum Request {
     Status,
     /// The status, with each peer's learnt addresses.
     Learnt,
+    /// The status, after starting a call to a member if no connection has worked yet.
+    Connect,
     /// Only from root and the daemon's own user.
     Reload {
         /// The files as the sender read them. If absent, the daemon reads them itself.

@@ -7,7 +7,7 @@ use std::process::Stdio;
 use slotmap::KeyData;
 
 use super::*;
-use crate::routing::{Change, Claim, Forwarding, Mirror, PeerId, Target};
+use crate::routing::{Change, Destination, Forwarding, Mirror, PeerId, Target};
 
 /// An interface whose peers 2 to 5 have the addresses 198.51.100.N, 2001:db8::N and fe80::N.
 struct Router {
@@ -25,8 +25,8 @@ fn forwarding() -> Forwarding {
     let mut forwarding = Forwarding::default();
     for n in 2..=5 {
         let own = parsed(&[&format!("198.51.100.{n}/32"), &format!("2001:db8::{n}/128")]);
-        let link_local = Claim::LinkLocal(format!("fe80::{n}").parse().unwrap());
-        for claim in own.into_iter().map(Claim::Prefix).chain([link_local]) {
+        let link_local = Destination::LinkLocal(format!("fe80::{n}").parse().unwrap());
+        for claim in own.into_iter().map(Destination::Prefix).chain([link_local]) {
             forwarding.apply(&Change::Add(peer(n), claim));
         }
     }

@@ -124,7 +124,7 @@ impl<T: Tun> Lane<T> {
         }
         let receipts = conn.receipts.take_received();
         if self.connections.heard(index, &mut self.tx, now) {
-            self.start_sending(index, now);
+            self.connections.start(index, &mut self.tx, now);
         }
         if let Some(event) = for_control {
             self.connections.events.send(event);

@@ -16,7 +16,7 @@ impl<T: Tun> Router<'_, T> {
     /// message. The frame counts as dropped only if no receiver is connected or waited for.
     pub(super) fn flood(
         &mut self,
-        connections: &mut Connections,
+        connections: &Connections,
         flow: FlowKey,
         is_housekeeping: bool,
         buffer: &mut TxBuffer,
@@ -54,7 +54,7 @@ impl<T: Tun> Router<'_, T> {
     /// whose frames wait. Returns whether there was such a peer.
     pub(super) fn park_for_unconnected(
         &mut self,
-        connections: &mut Connections,
+        connections: &Connections,
         frame: Option<&[u8]>,
     ) -> bool {
         let mut receivers = std::mem::take(self.receivers);
@@ -62,7 +62,7 @@ impl<T: Tun> Router<'_, T> {
         receivers.retain(|&id| {
             let peer = &connections.peers[id];
             let is_connected = !peer.active.is_empty();
-            if !is_connected && peer.frames_wait(self.now) {
+            if !is_connected && peer.frames_wait {
                 any_waits = true;
                 if let Some(frame) = frame {
                     self.park(connections, id, frame);

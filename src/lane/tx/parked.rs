@@ -30,13 +30,14 @@ impl Frames {
 
 #[derive(Default)]
 pub struct Parked {
-    by_peer: FxHashMap<PeerId, Frames>,
+    /// The frames under `None` wait for a route.
+    by_peer: FxHashMap<Option<PeerId>, Frames>,
     bytes: usize,
 }
 
 impl Parked {
     /// Returns whether there was room.
-    pub fn push(&mut self, peer: PeerId, frame: &[u8]) -> bool {
+    pub fn push(&mut self, peer: Option<PeerId>, frame: &[u8]) -> bool {
         let (Frames(bytes), size) =
             (self.by_peer.entry(peer).or_default(), LENGTH_LEN + frame.len());
         let has_room = bytes.len() + size <= MAX_BYTES_PER_PEER && self.bytes + size <= MAX_BYTES;
@@ -48,7 +49,12 @@ impl Parked {
         has_room
     }
 
-    pub fn take(&mut self, peer: PeerId) -> Frames {
+    /// Whether a frame has come for the peer since the last [`Self::take`], with or without room.
+    pub fn has_waiting(&self, peer: PeerId) -> bool {
+        self.by_peer.contains_key(&Some(peer))
+    }
+
+    pub fn take(&mut self, peer: Option<PeerId>) -> Frames {
         let frames = self.by_peer.remove(&peer).unwrap_or_default();
         self.bytes -= frames.0.len();
         frames
@@ -64,7 +70,7 @@ mod tests {
     #[test]
     fn frames_keep_their_order_within_both_bounds() {
         let (mut ids, mut parked) = (SlotMap::<PeerId, ()>::default(), Parked::default());
-        let peers = [(); 17].map(|()| ids.insert(()));
+        let peers = [(); 17].map(|()| Some(ids.insert(())));
         let frame = |fill| vec![fill; (64 << 10) - LENGTH_LEN];
         let kept = peers.map(|peer| (0..10).filter(|&n| parked.push(peer, &frame(n))).count());
         assert_eq!((&kept[..16], kept[16]), (&[8; 16][..], 0));

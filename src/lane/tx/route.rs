@@ -14,9 +14,8 @@ use crate::lane::Lane;
 use crate::lane::conn::{Conn, ConnIndex};
 use crate::lane::connections::Connections;
 use crate::lane::counters::{LaneCounters, Load, Reason};
-use crate::lane::deadlines::Timer;
-use crate::lane::message::Event;
-use crate::lane::peer::{Demand, Peer};
+use crate::lane::message::{Event, Unknown};
+use crate::lane::peer::Peer;
 use crate::lane::plane::{AnyFrame, Plane};
 use crate::lane::ring::PLACED_AT;
 use crate::lane::switch::Switch;
@@ -49,6 +48,7 @@ pub(super) fn append(buffer: &mut TxBuffer, end: usize, len: usize) -> (usize, L
 /// What routing keeps from one packet to the next.
 pub struct RouterState {
     pub forwarding: Forwarding,
+    pub unknown: Unknown,
     pub(super) lone_flow: LoneFlow,
     parked: Parked,
     receivers: Vec<PeerId>,
@@ -67,11 +67,11 @@ struct Refit {
 
 impl RouterState {
     pub fn new(pool: &mut TxPool, now: Instant) -> Self {
-        let (forwarding, lone_flow, parked, receivers) = Default::default();
+        let (forwarding, unknown, lone_flow, parked, receivers) = Default::default();
         let piece_buffer = pool.take().expect("a pool has more than two buffers");
         let [unreachable, too_big] = [TokenBucket::new(ICMP_ERRORS, now); 2];
         let refit = Refit { unreachable, too_big, piece_buffer };
-        Self { forwarding, lone_flow, parked, receivers, groups_changed: None, refit }
+        Self { forwarding, unknown, lone_flow, parked, receivers, groups_changed: None, refit }
     }
 }
 
@@ -79,6 +79,7 @@ impl<T: Tun> Lane<T> {
     fn router(&mut self, now: Instant) -> (Router<'_, T>, &mut Connections, &mut Switch) {
         let router = Router {
             plane: self.plane,
+            unknown: self.router.unknown,
             forwarding: &self.router.forwarding,
             lone_flow: &mut self.router.lone_flow,
             parked: &mut self.router.parked,
@@ -107,16 +108,28 @@ impl<T: Tun> Lane<T> {
         }
     }
 
-    /// Lets a connection carry packets, starting with those that waited for its peer.
-    pub(in crate::lane) fn start_sending(&mut self, index: ConnIndex, now: Instant) {
-        let peer = self.connections.start(index, &mut self.tx, now);
+    /// Routes the frames that waited for what the node had yet to learn.
+    pub(in crate::lane) fn route_again(&mut self, now: Instant) {
+        let mut buffer = self.reader.buffer.take().expect("put back after each use");
+        for bytes in self.router.parked.take(None).iter() {
+            frame_space(&mut buffer)[..bytes.len()].copy_from_slice(bytes);
+            self.route(&mut buffer, bytes.len(), now);
+        }
+        self.reader.buffer = Some(buffer);
+    }
+
+    /// Queues the frames that waited for a peer, if it now has a connection.
+    pub(in crate::lane) fn send_waiting(&mut self, id: PeerId, now: Instant) {
+        if self.connections.peers[id].active.is_empty() {
+            return;
+        }
         let mut buffer = self.reader.buffer.take().expect("put back after each use");
         let (mut router, connections, _) = self.router(now);
-        for bytes in router.parked.take(peer).iter() {
-            let peer = &connections.peers[peer];
+        for bytes in router.parked.take(Some(id)).iter() {
+            let peer = &connections.peers[id];
             let frame = router.plane.parse(bytes).expect("it parsed before");
             let flow = FlowKey::new(frame.flow_hash());
-            let conn = peer.conn_for(flow).unwrap_or(index);
+            let conn = peer.conn_for(flow).expect("the peer has a connection");
             peer.counters.note_activity();
             if router.fit(peer, conn, flow, frame.fit(peer.mtu, peer.offloads), bytes) {
                 frame_space(&mut buffer)[..bytes.len()].copy_from_slice(bytes);
@@ -130,7 +143,7 @@ impl<T: Tun> Lane<T> {
     /// Drops the frames that waited for a peer which did not connect.
     pub(in crate::lane) fn drop_waiting(&mut self, peer: PeerId, now: Instant) {
         let (mut router, connections, _) = self.router(now);
-        for bytes in router.parked.take(peer).iter() {
+        for bytes in router.parked.take(Some(peer)).iter() {
             router.refuse(Some(&connections.peers[peer]), bytes, Reason::PeerDown);
         }
     }
@@ -138,6 +151,7 @@ impl<T: Tun> Lane<T> {
 
 pub(super) struct Router<'a, T> {
     pub plane: Plane,
+    pub unknown: Unknown,
     forwarding: &'a Forwarding,
     lone_flow: &'a mut LoneFlow,
     parked: &'a mut Parked,
@@ -163,7 +177,7 @@ impl<T: Tun> Router<'_, T> {
         if let Target::Peer(id) = target {
             let peer = &connections.peers[id];
             let Some(index) = peer.conn_for(flow) else {
-                return match peer.frames_wait(self.now) {
+                return match peer.frames_wait {
                     true => self.park(connections, id, bytes),
                     false => self.refuse(Some(peer), bytes, Reason::PeerDown),
                 };
@@ -180,6 +194,15 @@ impl<T: Tun> Router<'_, T> {
         }
         self.receivers.clear();
         match target {
+            Target::BroadcastOff => {
+                return self.counters.dropped_frame(None, Reason::BroadcastOff, bytes);
+            }
+            Target::NoRoute if self.unknown != Unknown::Nothing => {
+                return self.park_unrouted(bytes);
+            }
+            _ if self.unknown == Unknown::Peers && !is_housekeeping(bytes) => {
+                return self.park_unrouted(bytes);
+            }
             Target::Broadcast | Target::ControlGroup => {
                 self.receivers.extend(connections.peers.keys());
             }
@@ -189,9 +212,6 @@ impl<T: Tun> Router<'_, T> {
                 if self.receivers.is_empty() {
                     return self.counters.dropped_frame(None, Reason::NoListener, bytes);
                 }
-            }
-            Target::BroadcastOff => {
-                return self.counters.dropped_frame(None, Reason::BroadcastOff, bytes);
             }
             Target::NoRoute | Target::Peer(_) => return self.refuse(None, bytes, Reason::NoRoute),
         }
@@ -216,16 +236,26 @@ impl<T: Tun> Router<'_, T> {
         }
     }
 
-    /// Keeps a frame for a peer that has no connection. For a member, it asks for one.
+    /// Keeps a frame for a peer that has no connection, and asks for one.
     #[cold]
-    pub(super) fn park(&mut self, connections: &mut Connections, id: PeerId, frame: &[u8]) {
-        let peer = &mut connections.peers[id];
-        if peer.demand != Demand::Off && peer.ask(self.now) {
+    pub(super) fn park(&mut self, connections: &Connections, id: PeerId, frame: &[u8]) {
+        if !self.parked.has_waiting(id) {
             connections.events.send(Event::Wanted(id));
         }
-        connections.deadlines.set(Timer::Peer(id), peer.wait_until);
-        if !self.parked.push(id, frame) {
-            self.counters.dropped_frame(Some(&peer.counters), Reason::QueueFull, frame);
+        if !self.parked.push(Some(id), frame) {
+            self.counters.dropped_frame(
+                Some(&connections.peers[id].counters),
+                Reason::QueueFull,
+                frame,
+            );
+        }
+    }
+
+    /// Keeps a frame until the node has learnt where it goes.
+    #[cold]
+    pub(super) fn park_unrouted(&mut self, frame: &[u8]) {
+        if !self.parked.push(None, frame) {
+            self.counters.dropped_frame(None, Reason::QueueFull, frame);
         }
     }
 

@@ -41,7 +41,7 @@ impl<T: Tun> Lane<T> {
             let stop =
                 conn.stage_chain(index, queues, &mut self.tx, &self.counters, data_kind, now);
             conn.counters.queued_bytes.set(self.tx.backlog(index).bytes);
-            if conn.flight.checkpoint_is_due() || conn.is_parting {
+            if conn.flight.checkpoint_is_due() || conn.is_parting() {
                 self.connections.service(index);
             }
             match stop {
@@ -61,7 +61,7 @@ impl<T: Tun> Lane<T> {
             let index = self.connections.needs_service[kept];
             let conn = &mut self.connections.conns[index];
             let queues = &mut self.devices[conn.device].queues;
-            let outbox_waits = conn.is_parting && self.tx.backlog(index).packets > 0;
+            let outbox_waits = conn.is_parting() && self.tx.backlog(index).packets > 0;
             let posted = conn.send_control_message(queues, outbox_waits, &self.counters, now);
             // If others have filled the completion queue, any turn may find room again.
             conn.needs_service =

@@ -7,6 +7,7 @@ use crate::buffer::TxBuffer;
 use crate::host::Tun;
 use crate::lane::connections::Connections;
 use crate::lane::counters::Reason;
+use crate::lane::message::Unknown;
 use crate::lane::plane::MAX_ETHERNET_FRAME;
 use crate::lane::switch::Switch;
 use crate::link::wire::HEADER_LEN;
@@ -43,9 +44,12 @@ impl<T: Tun> Router<'_, T> {
                 return;
             }
             // Once its peer is down, the address may be anywhere.
-            if peer.frames_wait(self.now) {
+            if peer.frames_wait {
                 return self.park(connections, id, bytes);
             }
+        }
+        if self.unknown == Unknown::Peers {
+            return self.park_unrouted(bytes);
         }
         if !switch.may_flood(frame.source(), frame.destination(), self.now) {
             if is_new_here {
@@ -64,7 +68,7 @@ impl<T: Tun> Router<'_, T> {
     #[cold]
     fn tell_peers(
         &mut self,
-        connections: &mut Connections,
+        connections: &Connections,
         receiver: Option<PeerId>,
         flow: FlowKey,
         frame: &EthernetFrame,

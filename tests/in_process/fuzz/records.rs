@@ -2,18 +2,21 @@
 
 use std::net::IpAddr;
 
-use rctun::link::announce::{Claims, MAX_CLAIMS, MAX_GROUPS, Memberships};
+use rctun::link::announce::{FloatingSet, GroupSet, MAX_CLAIMS, MAX_GROUPS};
 use rctun::link::control::Record;
+use rctun::link::wire::{Kind, MAX_CONTROL_BODY};
 use rctun::routing::FloatingClaim;
+use rctun_testkit::Profile;
 
-use crate::support::cluster::Plan;
 use crate::support::host::overlay;
+use crate::support::puppet::{message, scene};
 
 pub fn seeds() -> Vec<Vec<u8>> {
     let claim = |last| FloatingClaim { address: [198, 51, 100, last].into(), stamp: 7 };
-    let claims =
-        |serial, lasts: [u8; 3]| Record::Claims(Claims { serial, claims: lasts.map(claim).into() });
-    let groups = |serial, groups| Record::Memberships(Memberships { serial, groups });
+    let claims = |serial, lasts: [u8; 3]| {
+        Record::Floating(FloatingSet { serial, claims: lasts.map(claim).into() })
+    };
+    let groups = |serial, groups| Record::Groups(GroupSet { serial, groups });
     let joined = ["233.252.0.1", "ff05::9"].map(|group| group.parse().unwrap());
     let messages = [
         vec![Record::Version("0.1.0".into()), Record::OlderClosed],
@@ -32,19 +35,16 @@ pub fn check(body: &[u8]) -> bool {
     }
 
     let range = "198.51.100.0/24".parse().unwrap();
-    let mut cluster = Plan::TRIO.up(|host| host.config.interface.floating = vec![range]);
-    let now = cluster.now;
+    let (mut cluster, mut puppet) = scene(Profile::RXE);
+    cluster.hosts[0].config.interface.floating = vec![range];
+    cluster.reload(0);
+    let mut end = puppet.connect(&mut cluster, &[]);
+    end.send(0, &message(Kind::Control, &body[..body.len().min(MAX_CONTROL_BODY)]));
+    cluster.settle();
     for record in records {
-        let node = &mut cluster.daemon(0).node;
         match record {
-            Record::Claims(claims) => {
-                assert!(claims.claims.len() <= MAX_CLAIMS);
-                node.set_peer_claims(overlay(2), claims, now);
-            }
-            Record::Memberships(memberships) => {
-                assert!(memberships.groups.iter().flatten().count() <= MAX_GROUPS);
-                node.set_peer_groups(overlay(2), memberships);
-            }
+            Record::Floating(set) => assert!(set.claims.len() <= MAX_CLAIMS),
+            Record::Groups(set) => assert!(set.groups.iter().flatten().count() <= MAX_GROUPS),
             _ => {}
         }
     }

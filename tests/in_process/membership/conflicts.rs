@@ -2,7 +2,8 @@
 
 use std::time::SystemTime;
 
-use rctun::cluster::{self, Event, Member, RESTART_GRACE};
+use rctun::cluster::{self, Event, Member};
+use rctun::link::timers::RESTART;
 use rctun_testkit::gossip::{Simulator, identity, member};
 
 use super::{SEEDS, me, settled, take_events};
@@ -34,7 +35,7 @@ fn two_members_with_one_address_are_both_told_and_the_first_keeps_it() {
         assert_eq!(cluster.nodes[0].sees(identity(2)), Some(conflict.first.run));
 
         cluster.stop(2);
-        assert!(cluster.converge(RESTART_GRACE + SECOND) >= RESTART_GRACE);
+        assert!(cluster.converge(RESTART + SECOND) >= RESTART);
         assert!(cluster.running().all(|node| node.gossip().conflicts().count() == 0));
     }
 }
@@ -93,12 +94,12 @@ fn a_duplicate_stays_out_when_the_holder_adds_an_address_or_restarts() {
         |cluster| cluster.start(HOLDER),
         |cluster| {
             cluster.stop(HOLDER);
-            cluster.run(RESTART_GRACE - 2 * SECOND);
+            cluster.run(RESTART - 2 * SECOND);
             cluster.start(HOLDER);
         },
         |cluster| {
             cluster.kill(HOLDER);
-            cluster.run(RESTART_GRACE);
+            cluster.run(RESTART);
             cluster.start(HOLDER);
         },
     ];
@@ -125,7 +126,7 @@ fn a_duplicate_stays_out_when_the_holder_adds_an_address_or_restarts() {
 fn a_holder_that_returns_too_late_is_the_duplicate() {
     let mut cluster = with_duplicate(&[HOLDER], 1);
     cluster.stop(HOLDER);
-    cluster.run(RESTART_GRACE + SECOND);
+    cluster.run(RESTART + SECOND);
     cluster.start(HOLDER);
     cluster.run(30 * SECOND);
     assert_eq!(names_with_address(&cluster), ["node3"]);

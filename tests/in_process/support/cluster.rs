@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use rctun::daemon::node::Fabrics;
 use rctun::daemon::status::{self, PeerState, Status};
+use rctun::link::timers::PARTING;
 use rctun::packet::Frame;
 use rctun_testkit::{Census, Network, Options, Profile, Rule};
 
@@ -97,7 +98,7 @@ impl Cluster {
         let rdma = Box::new(self.rdma.node(&devices(host.profile)));
         let tcp = Box::new(self.tcp.node(&devices(TCP)));
         let seed = std::array::from_fn(|_| self.rng.u8(..));
-        host.start(Fabrics { rdma, tcp, manual: Box::new(self.tcp.node(&[])) }, seed, self.now);
+        host.start(Fabrics { rdma, tcp, tcp_setup: Box::new(self.tcp.node(&[])) }, seed, self.now);
     }
 
     /// Ends a daemon at once, and checks that nothing of it is left on its devices.
@@ -115,8 +116,8 @@ impl Cluster {
     pub fn stop(&mut self, index: usize) {
         let now = self.now;
         self.daemon(index).node.stop(now);
-        self.settle();
-        assert!(self.daemon(index).node.is_stopped());
+        let is_stopped = |it: &Self| it.hosts[index].daemon.as_ref().unwrap().node.is_stopped();
+        assert!(self.run_until(PARTING + SECOND, is_stopped));
         self.check_whole(index);
         self.hosts[index].daemon = None;
         self.check_rules();

@@ -1,349 +1,290 @@
-//! This node's part in a `[cluster]`: what it says of itself, and a peer for each other member.
+//! A peer for each other member of the `[cluster]`.
+//!
+//! [`Gossip`] alone stores the members. [`Members::refresh`] derives one member's peer from that
+//! and from the config, whenever either has changed.
 
+mod admission;
 mod endpoints;
+mod join;
 mod report;
-mod roll;
 mod routes;
-mod seeds;
 
-use std::collections::BTreeMap;
-use std::io;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
-use std::time::{Instant, SystemTime};
+use std::time::Instant;
 
-use self::endpoints::Listening;
-use self::roll::{Roll, Standing, name_of};
+use ipnet::IpNet;
+
+use self::admission::{Admission, Listed, name_of};
 use self::routes::Absent;
 pub use self::routes::{ClusterRoutes, MemberRoutes, is_same_prefix};
-use self::seeds::Seeds;
-use super::Node;
-use super::connector::{Connector, Context};
-use super::peer::MemberState;
-use crate::cluster::{Contact, Event, Gossip, MAX_FLOATING, Member, join_digest};
+use super::peer::Entry;
+use super::peers::PeerTable;
+use crate::cluster::{Contact, Event, Gossip, Member, Presence};
 use crate::config::{Config, MAX_ETHERNET_PEERS};
 use crate::host::HostAddress;
-use crate::lane::message::Via;
+use crate::link::handshake::Identity;
+use crate::link::peer::{Liveness, PeerState, Settings};
+use crate::link::refusal::Refusal;
+use crate::routing::PeerId;
 use crate::schedule::Schedule;
 
 #[derive(Default)]
 pub(super) struct Members {
     /// None without `[cluster]`, and until this node has an address to give out.
-    membership: Option<Gossip>,
-    /// When that was made.
-    since: Option<Instant>,
-    /// Whether there has been a membership. Its run cannot be used again.
+    gossip: Option<Gossip>,
+    /// When this node last began to look for the cluster.
+    joining_since: Option<Instant>,
+    /// Whether this node knows all members, or has stopped waiting for that.
+    pub has_joined: bool,
+    /// Whether there has been gossip. Its run cannot be used again.
     has_had_run: bool,
-    seeds: Seeds,
-    /// A join digest and its contacts, while there is no gossip to hold them.
-    contacts: (u32, Vec<Contact>),
-    roll: Roll,
+    /// The members to look for when gossip next starts.
+    contacts: Vec<Contact>,
+    /// Whether a reload has replaced all of `join`, which may have moved the node to another cluster.
+    has_new_seeds: bool,
+    /// The last words of gossip that has ended.
+    farewells: Vec<(SocketAddr, Vec<u8>)>,
+
+    listed: Listed,
+    /// The host's addresses when the peers were derived.
+    local: Vec<HostAddress>,
+    /// By identity, the members that are peers, and why those are refused that are.
+    peers: BTreeMap<IpAddr, PeerId>,
+    refused: BTreeMap<IpAddr, String>,
+
     absent: Absent,
     /// The endpoints that have lately said hello, and until when each keeps a pin.
     greeters: Schedule<IpAddr>,
-    /// Why members are no peers, by identity.
-    refused: BTreeMap<IpAddr, String>,
-    /// The host's addresses when the entries were made.
-    local: Vec<HostAddress>,
-    /// The last words of a membership that has ended.
-    farewells: Vec<(SocketAddr, Vec<u8>)>,
     /// Whether the kernel's routes for the members have to be brought up to date.
     routes_changed: bool,
 }
 
 impl Members {
     pub fn deadline(&self) -> Option<Instant> {
-        let gossip = self.membership.as_ref().map(|it| [it.deadline(), self.seeds.deadline()]);
-        gossip
-            .into_iter()
-            .flatten()
-            .chain([self.absent.deadline(), self.greeters.next_time()])
-            .flatten()
-            .min()
+        let gossip = self.gossip.as_ref().and_then(Gossip::deadline);
+        let all = [gossip, self.joining_until(), self.absent.deadline(), self.greeters.next_time()];
+        all.into_iter().flatten().min()
     }
 
-    pub fn next_lookup(&mut self, now: Instant) -> Option<String> {
-        self.seeds.next_lookup(now)
+    pub fn member(&self, identity: IpAddr) -> Option<(Member, Presence)> {
+        self.gossip.as_ref()?.member(identity)
     }
 
-    /// Returns whether a seed's addresses changed.
-    pub fn name_resolved(
+    fn identities(&self) -> Vec<IpAddr> {
+        self.gossip.iter().flat_map(Gossip::identities).collect()
+    }
+
+    /// Checks a node that would be the peer for `member`, if that is one. Gossip has settled which
+    /// node has a member's identity.
+    pub fn admit(&self, member: Option<IpAddr>, who: &Identity, at: IpAddr) -> Result<(), Refusal> {
+        let Some(identity) = member else { return Ok(()) };
+        match self.member(identity).filter(|_| identity == who.address()) {
+            Some((it, _)) if it.run == who.instance() || it.endpoints.contains(&at) => Ok(()),
+            Some((it, _)) => Err(Refusal::Duplicate { connected: it.endpoints[0], caller: at }),
+            None => Err(Refusal::UnknownPeer),
+        }
+    }
+
+    /// Takes a config that the peer table already has. Of the listed peers that it has `dropped`,
+    /// those that are members keep their connections.
+    pub fn reconfigure(
         &mut self,
-        name: &str,
-        answer: &io::Result<Vec<IpAddr>>,
+        config: &Config,
+        peers: &mut PeerTable,
+        dropped: BTreeSet<PeerId>,
         now: Instant,
-    ) -> bool {
-        self.seeds.resolved(name, answer, now)
-    }
-
-    pub fn seed_addresses(&self) -> impl Iterator<Item = IpAddr> {
-        self.seeds.sockets(0).map(|it| it.ip())
-    }
-
-    pub fn greeters(&self) -> impl Iterator<Item = IpAddr> {
-        self.greeters.keys()
-    }
-
-    /// Takes a config that the peer table already has.
-    pub fn reconfigure(&mut self, connector: &mut Connector, cx: &mut Context) {
-        self.roll.configure(cx.config);
-        let identity = cx.config.interface.identity();
-        let is_current =
-            |it: &Gossip| cx.config.cluster.is_some() && it.me().identity() == identity;
-        if !self.membership.as_ref().is_none_or(is_current) {
-            self.leave(connector, cx);
-        }
-        if cx.config.cluster.is_none() {
-            self.routes_changed |= self.absent.forget_all();
-        }
-        self.seeds.configure(cx.config.cluster.as_ref().map_or(&[], |it| &it.join), cx.now);
-        self.membership.iter_mut().for_each(|it| it.set_keys(&connector.keys));
-        self.refresh_all(connector, cx);
-    }
-
-    /// Tells the cluster that this node goes, and drops every member.
-    pub fn leave(&mut self, connector: &mut Connector, cx: &mut Context) {
-        let Some(mut membership) = self.membership.take() else { return };
-        self.contacts = (membership.me().join_digest, membership.contacts());
-        membership.leave();
-        self.farewells.extend(std::iter::from_fn(|| membership.next_datagram()));
-        for identity in Vec::from_iter(self.roll.known.keys().copied()) {
-            self.keep_routes(cx, identity);
-            self.update(connector, cx, identity, None, false);
-        }
-    }
-
-    /// Brings what this node says of itself, and whom it looks for, up to date.
-    pub fn announce(&mut self, connector: &mut Connector, cx: &mut Context) {
-        let Some(cluster) = cx.config.cluster.as_ref().filter(|_| !connector.stopping) else {
-            return;
-        };
-        let (interface, local) = (&cx.config.interface, cx.listeners.local());
-        let seeds = Vec::from_iter(self.seed_addresses());
-        let [rdma, tcp] = [Via::Rdma, Via::Tcp].map(|via| cx.listeners.addresses(via).collect());
-        let mut endpoints = endpoints::own(cx.config, &Listening { rdma, tcp }, local, &seeds);
-        if let Some(membership) = self.membership.as_ref().filter(|_| endpoints.is_empty()) {
-            endpoints.clone_from(&membership.me().endpoints);
-        }
-        // With the instance as its run, members can tell this node's calls from a duplicate's.
-        let run = if self.has_had_run { connector.random() } else { connector.identity.instance() };
-        let claims = connector.own.claims.claims.iter().take(MAX_FLOATING);
-        let me = Member {
-            run,
-            name: cluster.name.clone().unwrap_or_default(),
-            addresses: interface
-                .addresses
-                .iter()
-                .map(|it| it.addr())
-                .chain(interface.identity)
-                .collect(),
-            endpoints,
-            port: interface.port,
-            tcp_port: interface.tcp_port,
-            advertise: cluster.advertise.clone(),
-            floating: claims.copied().collect(),
-            groups: connector.own.memberships.groups.clone(),
-            version: Some(env!("CARGO_PKG_VERSION").into()),
-            encrypt: Some(interface.encrypt),
-            join_digest: join_digest(&cluster.join),
-            ..Member::default()
-        };
-        // The config's checks leave one way to be invalid: having no endpoint yet. `report` says so.
-        match &mut self.membership {
-            Some(membership) => _ = membership.update_self(me),
-            none => {
-                let seed = connector.random();
-                *none = Gossip::new(me, &connector.keys, seed, cx.now, SystemTime::now()).ok();
-                if let Some(gossip) = none {
-                    let (digest, contacts) = std::mem::take(&mut self.contacts);
-                    if digest == gossip.me().join_digest {
-                        gossip.set_contacts(contacts);
-                    }
-                    (self.has_had_run, self.since) = (true, Some(cx.now));
+    ) {
+        self.peers.retain(|_, id| peers[*id].entry.member.is_some());
+        for id in dropped {
+            let is_free = |it: &IpAddr| !self.peers.contains_key(it) && self.member(*it).is_some();
+            match peers[id].identity.filter(is_free) {
+                Some(identity) => {
+                    peers[id].entry.member = Some(identity);
+                    self.peers.insert(identity, id);
                 }
+                None => peers.remove(id, now),
             }
         }
-        let seeds = self.other_seeds(cx.config, local);
-        self.membership.iter_mut().for_each(|it| it.set_seeds(seeds.clone()));
-        if self.local != local {
-            self.refresh_all(connector, cx);
+        self.listed = Listed::new(peers);
+        self.refresh_all(config, peers, now);
+        if config.cluster.is_none() {
+            self.routes_changed |= self.absent.forget_all();
         }
-    }
-
-    /// The seeds that are not this node.
-    fn other_seeds(&self, config: &Config, local: &[HostAddress]) -> Vec<SocketAddr> {
-        let port = config.interface.port;
-        let is_own = |it: &SocketAddr| {
-            it.port() == port && local.iter().any(|own| own.net.addr() == it.ip())
-        };
-        self.seeds.sockets(port).filter(|it| !is_own(it)).collect()
     }
 
     /// Runs the timers, and handles up to `budget` events. Returns whether there was any.
-    pub fn poll(&mut self, connector: &mut Connector, cx: &mut Context, budget: usize) -> bool {
-        self.expire_routes(cx.now);
-        let Some(membership) = &mut self.membership else { return false };
-        if membership.deadline().is_some_and(|due| due <= cx.now) {
-            membership.poll(cx.now);
+    pub fn poll(
+        &mut self,
+        config: &Config,
+        peers: &mut PeerTable,
+        budget: usize,
+        now: Instant,
+    ) -> bool {
+        self.expire_routes(now);
+        self.has_joined |= self.joining_until().is_some_and(|until| now >= until);
+        let Some(gossip) = &mut self.gossip else { return false };
+        if gossip.deadline().is_some_and(|due| due <= now) {
+            gossip.poll(now);
         }
-        let events = Vec::from_iter(std::iter::from_fn(|| membership.next_event()).take(budget));
-        let has_events = !events.is_empty();
-        let knows_all_members = membership.has_caught_up() && events.len() < budget;
-        events.into_iter().for_each(|event| self.handle(connector, cx, event));
-        if knows_all_members && self.absent.deadline().is_some() && !cx.config.encrypts() {
+        let events = Vec::from_iter(std::iter::from_fn(|| gossip.next_event()).take(budget));
+        let knows_all_members = gossip.has_caught_up() && events.len() < budget;
+        for event in &events {
+            self.handle(config, peers, event, now);
+        }
+        self.has_joined |= knows_all_members;
+        if knows_all_members && !config.encrypts() {
             self.routes_changed |= self.absent.forget_all();
         }
-        has_events
+        !events.is_empty()
     }
 
-    fn handle(&mut self, connector: &mut Connector, cx: &mut Context, event: Event) {
-        if let Event::Left(identity) = event {
-            self.keep_routes(cx, identity);
-        }
-        let known = |identity| self.roll.known.get(&identity).map(|it| it.member.clone());
-        let (identity, member, is_alive) = match event {
-            Event::Up(member) => {
-                if known(member.identity()).is_none() {
-                    log::info!("member {} has joined as {}", name_of(&member), member.identity());
-                }
-                (member.identity(), Some(member), true)
+    fn handle(&mut self, config: &Config, peers: &mut PeerTable, event: &Event, now: Instant) {
+        let identity = match *event {
+            Event::Up(ref member) => member.identity(),
+            Event::Silent(identity) | Event::Left(identity) | Event::Forgotten(identity) => {
+                identity
             }
-            Event::Silent(identity) => (identity, known(identity), false),
-            Event::Left(identity) | Event::Forgotten(identity) => {
-                known(identity).inspect(|member| log::info!("member {} is gone", name_of(member)));
-                (identity, None, false)
-            }
-            Event::Conflict(conflict) => {
-                return log::warn!("{}", self.describe(&conflict));
-            }
+            Event::Conflict(ref conflict) => return log::warn!("{}", self.describe(conflict)),
         };
-        let before = self.routes_of(cx.config, cx.peers, identity);
-        self.update(connector, cx, identity, member, is_alive);
-        self.routes_changed |= before != self.routes_of(cx.config, cx.peers, identity);
-        if let Some(known) = self.roll.known.get(&identity).filter(|it| it.is_alive) {
-            self.routes_changed |= match self.refused.contains_key(&identity) {
-                true => self.absent.heard_refused(&known.member),
-                false => self.absent.heard(&known.member),
-            };
+        let before = self.peers.get(&identity).map(|&id| peers[id].entry.name.clone());
+        self.refresh(config, peers, identity, now);
+        match (before, self.peers.get(&identity)) {
+            (None, Some(&id)) => {
+                log::info!("member {} has joined as {identity}", peers[id].entry.name)
+            }
+            (Some(name), None) => log::info!("member {name} is gone"),
+            _ => {}
         }
-    }
-
-    fn update(
-        &mut self,
-        connector: &mut Connector,
-        cx: &mut Context,
-        identity: IpAddr,
-        member: Option<Member>,
-        is_alive: bool,
-    ) {
-        let is_gone = member.is_none();
-        if is_gone {
-            self.remove_peer(connector, cx, identity);
-            self.refused.remove(&identity);
-        }
-        let mut others = self.roll.update(identity, member, is_alive);
-        if is_gone && cx.config.interface.is_ethernet() && self.membership.is_some() {
+        if config.interface.is_ethernet() && matches!(event, Event::Left(_) | Event::Forgotten(_)) {
             // One of these may now have room.
-            others.extend(self.refused.keys());
-        }
-        others.into_iter().chain([identity]).for_each(|it| self.refresh(connector, cx, it));
-    }
-
-    fn refresh_all(&mut self, connector: &mut Connector, cx: &mut Context) {
-        self.local = cx.listeners.local().into();
-        for identity in Vec::from_iter(self.roll.known.keys().copied()) {
-            self.refresh(connector, cx, identity);
+            for identity in Vec::from_iter(self.refused.keys().copied()) {
+                self.refresh(config, peers, identity, now);
+            }
         }
     }
 
-    /// Makes a member's peer what the member and the config now call for.
-    fn refresh(&mut self, connector: &mut Connector, cx: &mut Context, identity: IpAddr) {
-        let Some(known) = self.roll.known.get(&identity) else { return };
+    /// Derives anew what follows for the members from a peer that has changed.
+    pub fn peer_changed(
+        &mut self,
+        config: &Config,
+        peers: &mut PeerTable,
+        id: PeerId,
+        now: Instant,
+    ) {
+        if let Some(identity) = peers[id].entry.member {
+            return self.refresh(config, peers, identity, now);
+        }
+        peers.review_announcements(id, None, now);
+        // A listed peer with a wide prefix may turn out to be one of the members in that prefix.
+        let wide = peers[id].entry.allowed_ips.iter().filter(|it| **it != IpNet::from(it.addr()));
+        let inside = wide.flat_map(|net| self.peers.range(net.network()..=net.broadcast()));
+        let is_same_node = |other: PeerId| {
+            let mut endpoints = peers[other].link.settings().endpoints.iter();
+            endpoints
+                .any(|it| it.host.ip().is_some_and(|it| peers[id].link.endpoint_of(it).is_some()))
+        };
+        let suspects = inside.filter(|&(_, &other)| is_same_node(other)).map(|(&it, _)| it);
+        let refused = peers[id].identity.filter(|it| self.refused.contains_key(it));
+        for identity in Vec::from_iter(suspects.chain(refused)) {
+            self.refresh(config, peers, identity, now);
+        }
+    }
+
+    fn refresh_all(&mut self, config: &Config, peers: &mut PeerTable, now: Instant) {
+        let derived = self.peers.keys().chain(self.refused.keys()).copied();
+        for identity in BTreeSet::from_iter(derived.chain(self.identities())) {
+            self.refresh(config, peers, identity, now);
+        }
+    }
+
+    /// Makes a member's peer what gossip and the config now call for.
+    fn refresh(&mut self, config: &Config, peers: &mut PeerTable, identity: IpAddr, now: Instant) {
+        let known = self.member(identity);
+        let old_id = self.peers.remove(&identity);
         let old_refusal = self.refused.remove(&identity);
-        let is_ethernet = cx.config.interface.is_ethernet();
-        let is_full =
-            is_ethernet && known.peer.is_none() && cx.peers.ids().count() >= MAX_ETHERNET_PEERS;
-        let standing = match self.roll.standing(cx.config, cx.peers, &known.member, &self.local) {
-            Standing::Peer(..) if is_full => Standing::Refused(format!(
+        let old_routes = old_id.and_then(|id| self.routes_of(config, &peers[id]));
+        let admission = known.as_ref().map(|it| self.admission(config, peers, it, old_id));
+        let live = known.as_ref().filter(|it| it.1 == Presence::Live).map(|it| &it.0);
+
+        match (admission, &known) {
+            (Some(Admission::Peer(entry, settings)), Some((member, _))) => {
+                let id = set_peer(config, peers, old_id, entry, settings, now);
+                peers.review_announcements(id, Some(member), now);
+                self.peers.insert(identity, id);
+            }
+            (admission, _) => {
+                if let Some(id) = old_id {
+                    peers.remove(id, now);
+                }
+                let may_return =
+                    self.gossip.is_none() || matches!(admission, Some(Admission::Refused(_)));
+                if let Some(routes) = old_routes.clone().filter(|_| may_return) {
+                    self.absent.insert(routes, now);
+                }
+                if let (Some(Admission::Refused(why)), Some(member)) = (admission, live) {
+                    let text = format!("member {}: {why}", name_of(member));
+                    if old_refusal.as_ref() != Some(&text) {
+                        log::warn!("{text}");
+                    }
+                    self.refused.insert(identity, text);
+                }
+            }
+        }
+        let peer = self.peers.get(&identity).map(|&id| &peers[id]);
+        self.routes_changed |= old_routes != peer.and_then(|it| self.routes_of(config, it));
+        if let Some(member) = live {
+            self.routes_changed |= self.absent.heard(member, self.refused.contains_key(&identity));
+        }
+        if let Some(gossip) = &mut self.gossip {
+            gossip.set_connected(identity, peer.is_some_and(|it| it.link.works()));
+        }
+    }
+
+    fn admission(
+        &self,
+        config: &Config,
+        peers: &PeerTable,
+        known: &(Member, Presence),
+        id: Option<PeerId>,
+    ) -> Admission {
+        let has_left = |id| peers[id].link.settings().liveness == Liveness::Left;
+        let is_full = config.interface.is_ethernet()
+            && known.1 == Presence::Live
+            && id.is_none_or(has_left)
+            && peers.ids().filter(|&id| !has_left(id)).count() >= MAX_ETHERNET_PEERS;
+        match self.listed.admission(config, peers, known, &self.local) {
+            Admission::Peer(..) if is_full => Admission::Refused(format!(
                 "Ethernet mode takes at most {MAX_ETHERNET_PEERS} peers; split the cluster"
             )),
             other => other,
-        };
-        match standing {
-            Standing::Listed => self.remove_peer(connector, cx, identity),
-            Standing::Refused(why) => {
-                let text = format!("member {}: {why}", name_of(&known.member));
-                if old_refusal.as_ref() != Some(&text) {
-                    log::warn!("{text}");
-                }
-                self.refused.insert(identity, text);
-                self.keep_routes(cx, identity);
-                self.remove_peer(connector, cx, identity);
-            }
-            Standing::Peer(entry, problems) => {
-                let old = known.peer.map(|id| &cx.peers[id].config);
-                if old != Some(&entry) {
-                    self.routes_changed |=
-                        old.into_iter().chain([&entry]).any(|it| self.needs_routes(cx.config, it));
-                }
-                let mut state = MemberState::new(&known.member, known.is_alive, problems);
-                state.stays_connected = is_ethernet;
-                let id = cx.peers.set_member(known.peer, entry, state, cx.now);
-                self.roll.known.entry(identity).and_modify(|known| known.peer = Some(id));
-            }
-        }
-    }
-
-    fn remove_peer(&mut self, connector: &mut Connector, cx: &mut Context, identity: IpAddr) {
-        if let Some(id) = self.roll.known.get_mut(&identity).and_then(|it| it.peer.take()) {
-            self.routes_changed |= self.needs_routes(cx.config, &cx.peers[id].config);
-            connector.forget_peer(cx, id);
-            cx.peers.remove(id);
         }
     }
 }
 
-impl Node {
-    /// Takes any datagram that arrived at the UDP port.
-    pub fn receive_gossip(&mut self, from: SocketAddr, datagram: &[u8], now: Instant) {
-        let Some(membership) = &mut self.members.membership else { return };
-        membership.receive(from, datagram, now);
-        if let Some(endpoint) = membership.take_greeter() {
-            self.members.greeted(&self.config, endpoint, now);
+/// Gives a member's peer its entry and settings, adjusted for what has become of that peer.
+fn set_peer(
+    config: &Config,
+    peers: &mut PeerTable,
+    id: Option<PeerId>,
+    mut entry: Entry,
+    settings: Settings,
+    now: Instant,
+) -> PeerId {
+    if let Some(id) = id {
+        let link = &peers[id].link;
+        let is_alive = matches!(settings.liveness, Liveness::Alive(_));
+        // Without encryption nothing is gained by refusing the packets of a gateway that is gone.
+        if link.state() == PeerState::Left
+            && !(link.packets_wait() || is_alive || config.encrypts())
+        {
+            entry.advertised.clear();
+        }
+        if is_alive && link.settings().liveness != settings.liveness && !link.works() {
+            peers[id].announced.restarted();
         }
     }
-
-    /// A datagram to send from the UDP port. Ask after each turn, and after [`Self::stop`].
-    pub fn next_gossip(&mut self) -> Option<(SocketAddr, Vec<u8>)> {
-        let Members { farewells, membership, .. } = &mut self.members;
-        farewells.pop().or_else(|| membership.as_mut()?.next_datagram())
-    }
-
-    /// Takes the members that an earlier daemon remembered. Call it before [`Self::listen`].
-    pub fn set_contacts(&mut self, contacts: Vec<Contact>) {
-        self.members.contacts = (self.join_digest(), contacts);
-    }
-
-    /// The members to remember for the next start.
-    pub fn contacts(&self) -> Vec<Contact> {
-        match (&self.members.membership, &self.members.contacts) {
-            (Some(gossip), _) => gossip.contacts(),
-            (None, (digest, contacts)) if *digest == self.join_digest() => contacts.clone(),
-            (None, _) => Vec::new(),
-        }
-    }
-
-    /// The digest of the `join` list, or zero without `[cluster]`.
-    pub fn join_digest(&self) -> u32 {
-        self.config.cluster.as_ref().map_or(0, |it| join_digest(&it.join))
-    }
-
-    /// The peer entries that stand for members.
-    pub fn member_entries(&self) -> impl Iterator<Item = &crate::config::Peer> {
-        self.peers.all().filter(|peer| peer.member.is_some()).map(|peer| &peer.config)
-    }
-
-    pub(super) fn announce_membership(&mut self, now: Instant) {
-        let (members, connector, cx) = &mut self.parts(now);
-        members.announce(connector, cx);
-    }
+    let id = peers.set(id, entry, settings, now);
+    peers.changed.insert(id);
+    id
 }

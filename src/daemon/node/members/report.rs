@@ -3,19 +3,19 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use super::roll::name_of;
-use super::{Members, Node};
-use crate::cluster::{Conflict, Gossip, MAX_FLOATING, Member, Refusal};
+use super::Members;
+use super::admission::name_of;
+use crate::cluster::{Conflict, Gossip, MAX_ENDPOINTS, Member, Presence, Refusal};
+use crate::daemon::node::Node;
+use crate::daemon::node::log::MAX_NAMED;
 use crate::daemon::status::{self, Status};
 
-/// How long a node looks for the cluster before it warns.
+/// How long a node looks for the cluster, or for a seed, before it warns.
 const PATIENCE: Duration = Duration::from_secs(5);
-/// The most members that get a warning each, for one kind of mistake.
-const MOST_NAMED: usize = 8;
 
 impl Members {
     pub(super) fn describe(&self, conflict: &Conflict) -> String {
-        let own_run = self.membership.as_ref().map(|it| it.me().run);
+        let own_run = self.gossip.as_ref().map(|it| it.me().run);
         let [first, second] = [&conflict.first, &conflict.second].map(|member: &Member| {
             match own_run == Some(member.run) {
                 true => "this node".to_owned(),
@@ -34,16 +34,24 @@ impl Node {
     pub(in crate::daemon::node) fn report_cluster(&self, status: &mut Status, now: Instant) {
         let Some(config) = &self.config.cluster else { return };
         let members = &self.members;
-        let membership = members.membership.as_ref();
-        let counters = membership.map(|it| *it.counters()).unwrap_or_default();
-        let alive = members.roll.known.values().filter(|it| it.is_alive).count() as u64;
-        let seeds = members.other_seeds(&self.config, self.listeners.local());
-        let is_searching = alive == 0 && (!seeds.is_empty() || members.seeds.has_unresolved());
+        let gossip = members.gossip.as_ref();
+        let counters = gossip.map(|it| *it.counters()).unwrap_or_default();
+        let known = members.identities().into_iter().filter_map(|it| members.member(it));
+        let alive = known.filter(|(_, presence)| *presence == Presence::Live).count() as u64;
+        let (own, seeds): (Vec<_>, Vec<_>) =
+            self.seeds().into_iter().partition(|&it| self.is_own(it));
+        let names = Self::seed_names(&self.config).map(|name| (name, self.names.get(name)));
+        let names = Vec::from_iter(names);
+        let has_unresolved =
+            names.iter().any(|(_, it)| it.is_none_or(|it| it.addresses.is_empty()));
+        let is_searching = alive == 0 && (!seeds.is_empty() || has_unresolved);
         status.cluster = Some(status::Cluster {
             name: config.name.clone().unwrap_or_default(),
-            endpoints: membership.map_or(Vec::new(), |it| it.me().endpoints.clone()),
+            endpoints: gossip.map_or(Vec::new(), |it| it.me().endpoints.clone()),
+            key_fingerprints: gossip.map_or(Vec::new(), |it| status::fingerprints(it.me())),
             members: alive,
-            searching: is_searching || membership.is_none(),
+            searching: is_searching || gossip.is_none(),
+            never_connected: !self.connector.has_connected,
             tx_datagrams: counters.sent.datagrams,
             tx_bytes: counters.sent.bytes,
             rx_datagrams: counters.received.datagrams,
@@ -53,29 +61,42 @@ impl Node {
         });
 
         let warnings = &mut status.warnings;
-        if membership.is_none() {
+        let has_waited = members.joining_since.is_some_and(|since| now - since >= PATIENCE);
+        let lacks_seed = own.is_empty() && !gossip.is_some_and(Gossip::has_live_seed);
+        if gossip.is_none() {
             let text =
                 "this node cannot join until it listens on an address; see the other warnings";
             warnings.push(text.into());
-        } else if is_searching && members.since.is_some_and(|since| now - since >= PATIENCE) {
-            warnings.extend(members.seeds.errors());
-            warnings.extend(seeds.first().map(|seed| {
-                format!(
-                    "no member answers at {seed}{}; start rctun there with the same key, and open \
-                     that UDP port",
-                    if seeds.len() > 1 { " or the rest of cluster.join" } else { "" }
-                )
+        } else if has_waited && (is_searching || lacks_seed) {
+            warnings.extend(names.iter().filter_map(|(name, it)| {
+                Some(format!(
+                    "cannot resolve {name} of cluster.join: {}",
+                    it.as_ref()?.error.as_ref()?
+                ))
             }));
+            let rest = if seeds.len() > 1 { " or the rest of cluster.join" } else { "" };
+            let fix = match is_searching {
+                true => "; start rctun there with the same key, and open that UDP port",
+                false => {
+                    ", so a new node would not find the cluster; name a live member in cluster.join"
+                }
+            };
+            warnings.extend(
+                seeds.first().map(|seed| format!("no member answers at {seed}{rest}{fix}")),
+            );
         }
-        let conflicts = membership.into_iter().flat_map(Gossip::conflicts);
-        warnings.extend(conflicts.take(MOST_NAMED).map(|it| members.describe(&it)));
-        warnings.extend(members.refused.values().take(MOST_NAMED).cloned());
-        if self.own_claims().claims.len() > MAX_FLOATING {
+        if let Some(surplus) =
+            self.config.interface.listen.get(MAX_ENDPOINTS..).filter(|it| !it.is_empty())
+        {
             warnings.push(format!(
-                "gossip carries {MAX_FLOATING} floating addresses, so idle members cannot reach the \
-                 others; advertise a prefix instead"
+                "a member gives out at most {MAX_ENDPOINTS} addresses, and interface.listen has {} \
+                 more; remove those that members need not call",
+                surplus.len()
             ));
         }
+        let conflicts = gossip.into_iter().flat_map(Gossip::conflicts);
+        warnings.extend(conflicts.take(MAX_NAMED).map(|it| members.describe(&it)));
+        warnings.extend(members.refused.values().take(MAX_NAMED).cloned());
         tell_names_apart(&mut status.peers);
     }
 }
@@ -83,7 +104,9 @@ impl Node {
 /// Host names need not be unique, but scripts and metrics go by a peer's name.
 fn tell_names_apart(peers: &mut [status::Peer]) {
     let mut counts = HashMap::<_, usize>::new();
-    peers.iter().for_each(|peer| *counts.entry(peer.name.clone()).or_default() += 1);
+    for peer in peers.iter() {
+        *counts.entry(peer.name.clone()).or_default() += 1;
+    }
     for peer in peers.iter_mut().filter(|peer| peer.member && counts[&peer.name] > 1) {
         peer.name = format!("{}@{}", peer.name, peer.allowed_ips[0].addr());
     }

@@ -1,6 +1,6 @@
 //! The members' prefixes that the kernel routes into the tunnel, those of absent members included.
 //!
-//! A member is absent after it has left or has come to be refused, and after this node's own start
+//! A member is absent after it has come to be refused, and after this node's own start or new run
 //! until it is heard again. With encryption its prefixes stay until it returns or is forgotten, so
 //! that their packets leave by no other route. Without, they stay only until this node has caught up
 //! with the cluster.
@@ -12,11 +12,11 @@ use std::time::{Duration, Instant};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use super::{Members, Node};
+use super::Members;
 use crate::cluster::{FORGET, MAX_MEMBERS, Member};
-use crate::config::{self, Config};
-use crate::daemon::node::connector::Context;
-use crate::daemon::node::peers::PeerTable;
+use crate::config::Config;
+use crate::daemon::node::Node;
+use crate::daemon::node::peer::Peer;
 use crate::host::is_default;
 use crate::schedule::Schedule;
 
@@ -63,8 +63,13 @@ impl Absent {
         self.members.insert(routes.identity, routes);
     }
 
-    /// A member that is heard speaks for itself. Returns whether that changes anything.
-    pub fn heard(&mut self, member: &Member) -> bool {
+    /// A member that is heard speaks for itself. One that is refused gets no prefix, and can only
+    /// withdraw those that it had. Returns whether anything changes.
+    pub fn heard(&mut self, member: &Member, is_refused: bool) -> bool {
+        if is_refused {
+            let Some(routes) = self.members.get_mut(&Some(member.identity())) else { return false };
+            return routes.prefixes.extract_if(.., |it| !member.advertise.contains(it)).count() > 0;
+        }
         let mut has_changed = self.remove(Some(member.identity()));
         if let Some(unclaimed) = self.members.get_mut(&None) {
             let is_claimed = |prefix| member.advertise.iter().any(|&it| is_same_prefix(it, prefix));
@@ -74,12 +79,6 @@ impl Absent {
             }
         }
         has_changed
-    }
-
-    /// A member that is refused gets no prefix, and can only withdraw those that it had.
-    pub fn heard_refused(&mut self, member: &Member) -> bool {
-        let Some(routes) = self.members.get_mut(&Some(member.identity())) else { return false };
-        routes.prefixes.extract_if(.., |it| !member.advertise.contains(it)).count() > 0
     }
 
     /// Forgets the member that has been absent for longest, if it is due. Returns whether it did.
@@ -103,29 +102,15 @@ impl Absent {
 }
 
 impl Members {
-    /// What a known member needs, if it is a peer and needs anything. A gateway on standby has its
-    /// prefixes too.
-    pub(super) fn routes_of(
-        &self,
-        config: &Config,
-        peers: &PeerTable,
-        identity: IpAddr,
-    ) -> Option<MemberRoutes> {
-        let known = self.roll.known.get(&identity)?;
-        let entry = &peers[known.peer?].config;
-        let prefixes = self.roll.accepted(config, &known.member.advertise);
-        (!prefixes.is_empty() || self.needs_routes(config, entry)).then(|| MemberRoutes {
-            identity: Some(identity),
-            prefixes,
-            endpoints: entry.endpoints.iter().filter_map(|it| it.host.ip()).collect(),
+    /// What a member's peer needs, if anything. A gateway on standby has its prefixes too.
+    pub(super) fn routes_of(&self, config: &Config, peer: &Peer) -> Option<MemberRoutes> {
+        let endpoints = peer.link.settings().endpoints.iter().filter_map(|it| it.host.ip());
+        let may_need_pin = endpoints.clone().any(|it| self.may_need_pin(config, it));
+        (may_need_pin || !peer.entry.advertised.is_empty()).then(|| MemberRoutes {
+            identity: peer.entry.member,
+            prefixes: peer.entry.advertised.clone(),
+            endpoints: endpoints.collect(),
         })
-    }
-
-    /// Keeps the routes of a member that is about to lose its peer, and may return.
-    pub(super) fn keep_routes(&mut self, cx: &Context, identity: IpAddr) {
-        if let Some(routes) = self.routes_of(cx.config, cx.peers, identity) {
-            self.absent.insert(routes, cx.now);
-        }
     }
 
     /// Keeps the way open to a node that says hello. It may be a gateway that returns at a new
@@ -144,22 +129,16 @@ impl Members {
         }
     }
 
-    /// Whether it has a prefix beyond the interface's subnets, or an endpoint that may need a pin.
-    pub(super) fn needs_routes(&self, config: &Config, entry: &config::Peer) -> bool {
-        let subnets = &config.interface.addresses;
-        let mut endpoints = entry.endpoints.iter().filter_map(|it| it.host.ip());
-        entry.allowed_ips.iter().any(|prefix| !subnets.iter().any(|it| it.contains(prefix)))
-            || endpoints.any(|it| self.may_need_pin(config, it))
-    }
-
     fn may_need_pin(&self, config: &Config, endpoint: IpAddr) -> bool {
         let mut accepted = config.cluster.iter().flat_map(|it| &it.accept);
-        self.roll.is_in_listed_prefix(endpoint) || accepted.any(|it| it.contains(&endpoint))
+        self.listed.covers(endpoint) || accepted.any(|it| it.contains(&endpoint))
     }
 
     /// `routes` without the prefixes that `config` does not accept.
     fn accepted(&self, config: &Config, routes: &MemberRoutes) -> MemberRoutes {
-        MemberRoutes { prefixes: self.roll.accepted(config, &routes.prefixes), ..routes.clone() }
+        let mut routes = routes.clone();
+        routes.prefixes.retain(|&prefix| self.listed.accepts(config, prefix));
+        routes
     }
 }
 
@@ -171,18 +150,38 @@ impl Node {
 
     pub fn cluster_routes(&self) -> ClusterRoutes {
         let Self { members, config, peers, .. } = self;
-        let known =
-            members.roll.known.keys().filter_map(|&it| members.routes_of(config, peers, it));
+        let known = members.peers.values().filter_map(|&id| members.routes_of(config, &peers[id]));
         let absent = members.absent.members.values().map(|it| members.accepted(config, it));
-        ClusterRoutes { members: known.chain(absent).collect(), seeds: members.seeds.known_names() }
+        let seeds = Self::seed_names(config).filter_map(|name| {
+            let known = self.names.get(name)?;
+            Some((name.into(), [&known.addresses[..], &known.inherited].concat()))
+        });
+        ClusterRoutes { members: known.chain(absent).collect(), seeds: seeds.collect() }
+    }
+
+    /// The members' addresses in the tunnel.
+    pub fn member_addresses(&self) -> impl Iterator<Item = &IpNet> {
+        self.members.peers.values().flat_map(|&id| &self.peers[id].entry.allowed_ips)
+    }
+
+    /// The underlay addresses that the node uses beyond the listed peers' literal ones: those of
+    /// host names, of `join`, of members, and of nodes that are joining.
+    pub fn learnt_endpoints(&self) -> impl Iterator<Item = IpAddr> {
+        let named = self.peers.all().flat_map(|peer| peer.link.names()).flat_map(|(_, it)| it);
+        let members = self.members.peers.values().map(|&id| self.peers[id].link.settings());
+        let members = members.flat_map(|it| &it.endpoints).filter_map(|it| it.host.ip());
+        let seeds = self.seeds().into_iter().map(|it| it.ip());
+        named.copied().chain(members).chain(seeds).chain(self.members.greeters.keys())
     }
 
     /// Takes what the daemon before this one has left. Its members count as absent.
-    pub fn inherit_routes(&mut self, routes: ClusterRoutes, now: Instant) {
+    pub fn inherit_routes(&mut self, mut routes: ClusterRoutes, now: Instant) {
         if self.config.cluster.is_none() {
             return;
         }
-        self.members.seeds.remember(routes.seeds);
+        for name in Self::seed_names(&self.config) {
+            self.names.entry(name).inherited.extend(routes.seeds.remove(name).unwrap_or_default());
+        }
         for member in &routes.members {
             let member = self.members.accepted(&self.config, member);
             if member.identity.is_some() || !member.prefixes.is_empty() {

@@ -1,96 +1,102 @@
-//! The floating addresses and multicast groups that peers announce. None of this needs a connection.
+//! The floating addresses and multicast groups that peers announce.
 //!
-//! Each announcement is a whole set with a serial number, so it may arrive twice or out of order.
+//! A set that came on a connection counts while there is a connection, and gossip's counts
+//! otherwise. Gossip has no room for a large set of floating addresses. It then gives the set's
+//! serial number, and the set is fetched by connecting.
 
 use std::net::IpAddr;
 use std::time::Instant;
 
-use ipnet::IpNet;
 use log::Level;
 
 use super::PeerTable;
-use crate::link::announce::{Claims, Memberships};
-use crate::routing::{Change, Claim, FloatingClaim, PeerId};
+use crate::cluster::Member;
+use crate::daemon::node::log::MAX_NAMED;
+use crate::link::announce::{FloatingSet, GroupSet};
+use crate::link::control::Record;
+use crate::link::peer::{Input, PeerState};
+use crate::routing::{Destination, FloatingClaim, PeerId, Standing};
 
-/// The most addresses that get a warning each, and the most that one peer's problems name.
-const MOST_NAMED: usize = 8;
-
-/// What one peer has last announced.
 #[derive(Default)]
 pub(in crate::daemon::node) struct Announced {
-    claims: Claims,
-    /// Those of the claims that lie in `floating`.
-    accepted: Vec<FloatingClaim>,
-    pub memberships: Memberships,
+    /// The newest sets that came on a connection. Those of an earlier run have the serial number 0.
+    floating_set: Option<FloatingSet>,
+    group_set: Option<GroupSet>,
+    /// What counts now. No groups stand for every group.
+    pub floating: Vec<FloatingClaim>,
+    pub groups: Option<Vec<IpAddr>>,
 }
 
-/// What the lanes hold for a peer that has joined these groups.
-fn group_claims(memberships: &Memberships) -> Vec<Claim> {
-    match &memberships.groups {
-        Some(groups) => groups.iter().copied().map(Claim::Group).collect(),
-        None => vec![Claim::EveryGroup],
+impl Announced {
+    /// The peer's serial numbers start again. Its old claims serve until it has made new ones.
+    pub fn restarted(&mut self) {
+        self.group_set = None;
+        if let Some(set) = &mut self.floating_set {
+            set.serial = 0;
+        }
+    }
+
+    fn floating_serial(&self) -> u64 {
+        self.floating_set.as_ref().map_or(0, |set| set.serial)
     }
 }
 
 impl PeerTable {
-    /// The peer now claims exactly these floating addresses, unless a newer set is known.
-    pub fn set_claims(&mut self, id: PeerId, claims: Claims, now: Instant) {
-        if claims.serial <= self.peers[id].announced.claims.serial {
-            return;
+    /// Takes a record from one of the peer's connections. A set may arrive twice or out of order.
+    pub fn receive(&mut self, id: PeerId, record: Record) {
+        let peer = &mut self.peers[id];
+        let announced = &mut peer.announced;
+        match record {
+            Record::Floating(set) if set.serial > announced.floating_serial() => {
+                announced.floating_set = Some(set);
+            }
+            Record::Groups(set)
+                if announced.group_set.as_ref().is_none_or(|old| set.serial > old.serial) =>
+            {
+                announced.group_set = Some(set);
+            }
+            // A version follows the sender's sets, so this run has made no claim.
+            Record::Version(version) => {
+                peer.version = Some(version);
+                announced.floating_set.take_if(|set| set.serial == 0);
+            }
+            _ => {}
         }
-        let old = std::mem::replace(&mut self.peers[id].announced.claims, claims).claims;
-        self.accept_claims(id);
-        let new = self.peers[id].announced.claims.claims.iter().filter(|it| !old.contains(it));
-        for address in Vec::from_iter(new.map(|it| it.address)) {
-            let is_shared = self.floating.claimants(address).count() > 1;
+        self.changed.insert(id);
+    }
+
+    /// Works out which of a peer's announcements count. `member` is what gossip says of it.
+    pub fn review_announcements(&mut self, id: PeerId, member: Option<&Member>, now: Instant) {
+        let peer = &mut self.peers[id];
+        let announced = &mut peer.announced;
+        if peer.link.current().next().is_none() {
+            announced.group_set = None;
+            announced
+                .floating_set
+                .take_if(|_| member.is_some_and(|it| it.floating_serial.is_none()));
+        }
+        announced.groups = match &announced.group_set {
+            Some(set) => set.groups.clone(),
+            None => member.and_then(|it| it.groups.clone()),
+        };
+        let claims = announced.floating_set.as_ref().map(|set| &set.claims);
+        let claims = claims.or(member.map(|it| &it.floating)).cloned().unwrap_or_default();
+        let old = std::mem::replace(&mut announced.floating, claims.clone());
+
+        let newest = member.and_then(|it| it.floating_serial).unwrap_or(0);
+        if newest > announced.floating_serial() && peer.link.state() == PeerState::Idle {
+            self.handle(id, Input::Needed, now);
+        }
+        for claim in claims.iter().filter(|it| !old.contains(it)) {
+            let address = claim.address;
+            let is_shared = self.claimants(address).any(|other| other != id);
             let (level, text) = match self.refusal(id, address) {
                 Some(refusal) => (Level::Warn, format!(" {refusal}")),
                 None if is_shared => (Level::Warn, format!(" claims {address}, as another does")),
                 None => (Level::Info, format!(" claims {address}")),
             };
             let peer = &mut self.peers[id];
-            peer.claim_log.announce(level, &peer.config.name, &text, now);
-        }
-    }
-
-    /// The peer has now joined exactly these groups, unless a newer set is known.
-    pub fn set_groups(&mut self, id: PeerId, memberships: Memberships) {
-        if memberships.serial > self.peers[id].announced.memberships.serial {
-            self.replace_groups(id, memberships);
-        }
-    }
-
-    /// For a peer that is down or has restarted. Its claims end, it gets every group until it says
-    /// otherwise, and its serial numbers may start again.
-    pub fn forget_announcements(&mut self, id: PeerId) {
-        self.peers[id].announced.claims = Claims::default();
-        self.accept_claims(id);
-        self.replace_groups(id, Memberships::default());
-    }
-
-    /// For a peer without a connection: a live member has what gossip says, and any other nothing.
-    pub fn fall_back_on_gossip(&mut self, id: PeerId) {
-        let peer = &mut self.peers[id];
-        let Some(member) = peer.member.as_ref().filter(|it| it.is_alive) else {
-            return self.forget_announcements(id);
-        };
-        let memberships = Memberships { serial: 0, groups: member.groups.clone() };
-        peer.announced.claims = Claims { serial: 0, claims: member.floating.clone() };
-        self.accept_claims(id);
-        self.replace_groups(id, memberships);
-    }
-
-    /// Call this before a peer is removed.
-    pub(super) fn end_announcements(&mut self, id: PeerId) {
-        self.forget_announcements(id);
-        self.route(&[Change::Remove(id, Claim::EveryGroup)]);
-    }
-
-    /// Takes the config's `floating`, and judges the standing claims by it.
-    pub(super) fn set_floating_ranges(&mut self, ranges: &[IpNet]) {
-        if self.floating_ranges != ranges {
-            self.floating_ranges = ranges.to_vec();
-            Vec::from_iter(self.peers.keys()).into_iter().for_each(|id| self.accept_claims(id));
+            peer.address_log.announce(level, &peer.entry.name, &text, now);
         }
     }
 
@@ -98,67 +104,56 @@ impl PeerTable {
         self.floating_ranges.iter().any(|range| range.contains(&address))
     }
 
-    fn accept_claims(&mut self, id: PeerId) {
-        let Announced { claims, accepted, .. } = &self.peers[id].announced;
-        let new =
-            Vec::from_iter(claims.claims.iter().copied().filter(|it| self.may_float(it.address)));
-        let changes = self.floating.replace(id, accepted, &new);
-        self.peers[id].announced.accepted = new;
-        self.route(&changes);
-    }
-
-    fn replace_groups(&mut self, id: PeerId, memberships: Memberships) {
-        let known = &mut self.peers[id].announced.memberships;
-        let (old, new) = (group_claims(known), group_claims(&memberships));
-        *known = memberships;
-        let left = old.iter().filter(|it| !new.contains(it)).map(|&it| Change::Remove(id, it));
-        let joined = new.iter().filter(|it| !old.contains(it)).map(|&it| Change::Add(id, it));
-        self.route(&Vec::from_iter(left.chain(joined)));
+    /// The present peers that claim a floating address, the newest claim first.
+    fn claimants(&self, address: IpAddr) -> impl Iterator<Item = PeerId> {
+        let candidates = self.owners.candidates(Destination::Floating(address));
+        candidates.filter(|(rank, _)| rank.standing == Standing::Present).map(|(_, id)| id)
     }
 
     /// Why a peer's claim has no effect, if it has none. Identities change with the peers, so the
     /// lanes check those for each packet.
     fn refusal(&self, id: PeerId, address: IpAddr) -> Option<String> {
-        let why = match self.directory.owner(address).filter(|&owner| owner != id) {
-            _ if !self.may_float(address) => "is outside interface.floating; add it there".into(),
-            _ if self.directory.is_own(address) => "is this node's own".into(),
-            Some(owner) => format!("is peer {}'s own", self.peers[owner].config.name),
-            None => return None,
-        };
+        let why =
+            match self.directory.owner(address).and_then(|it| self.get(it).filter(|_| it != id)) {
+                _ if !self.may_float(address) => {
+                    "is outside interface.floating; add it there".into()
+                }
+                _ if self.directory.is_own(address) => "is this node's own".into(),
+                Some(owner) => format!("is peer {}'s own", owner.entry.name),
+                None => return None,
+            };
         Some(format!("claims {address}, which is refused: it {why}"))
     }
 
-    /// The peer's refused claims, in words.
+    /// The refused claims of a peer that is present, in words.
     pub fn refused_claims(&self, id: PeerId) -> impl Iterator<Item = String> {
-        let claims = self.peers[id].announced.claims.claims.iter();
-        claims.filter_map(move |it| self.refusal(id, it.address)).take(MOST_NAMED)
+        let peer = &self.peers[id];
+        let claims = peer.announced.floating.iter().filter(|_| !peer.link.state().is_absent());
+        claims.filter_map(move |it| self.refusal(id, it.address)).take(MAX_NAMED)
     }
 
     /// The floating addresses whose packets go to this peer.
     pub fn floating_addresses(&self, id: PeerId) -> Vec<IpAddr> {
-        let addresses = self.peers[id].announced.accepted.iter().map(|it| it.address);
         let holds = |&address: &IpAddr| {
-            self.floating.claimants(address).next() == Some(id)
+            self.owners.owner(Destination::Floating(address)) == Some(id)
                 && self.refusal(id, address).is_none()
         };
-        addresses.filter(holds).collect()
+        self.peers[id].announced.floating.iter().map(|it| it.address).filter(holds).collect()
     }
 
     /// A warning for each address with two standing claims. `own` are this node's.
-    pub fn rival_claims(&self, own: &Claims) -> impl Iterator<Item = String> {
+    pub fn rival_claims(&self, own: &[FloatingClaim]) -> impl Iterator<Item = String> {
         let warning = |address| {
-            let peers = self.floating.claimants(address);
-            let peers = peers.filter(|&id| self.refusal(id, address).is_none());
-            let peers = peers.map(|id| format!("peer {}", self.peers[id].config.name));
-            let here =
-                own.claims.iter().find(|it| it.address == address).map(|_| "this node".into());
-            let names = Vec::from_iter(here.into_iter().chain(peers).take(MOST_NAMED));
+            let peers = self.claimants(address).filter(|&id| self.refusal(id, address).is_none());
+            let peers = peers.map(|id| format!("peer {}", self.peers[id].entry.name));
+            let here = own.iter().find(|it| it.address == address).map(|_| "this node".into());
+            let names = Vec::from_iter(here.into_iter().chain(peers).take(MAX_NAMED));
             let [first, _, ..] = &names[..] else { return None };
             Some(format!(
                 "{address} is claimed by {}, and goes to {first}; take it off all nodes but one",
                 names.join(" and ")
             ))
         };
-        self.floating.addresses().filter_map(warning).take(MOST_NAMED)
+        self.owners.floating().filter_map(warning).take(MAX_NAMED)
     }
 }

@@ -107,7 +107,7 @@ fn name(side: Side, peers: &PeerTable) -> String {
     match side {
         Side::Local => "this node".into(),
         Side::Peer(id) => {
-            peers.get(id).map_or("a removed peer".into(), |it| format!("peer {}", it.config.name))
+            peers.get(id).map_or("a removed peer".into(), |it| format!("peer {}", it.entry.name))
         }
     }
 }
@@ -115,6 +115,6 @@ fn name(side: Side, peers: &PeerTable) -> String {
 impl Node {
     /// [`Self::status`], with each peer's learnt addresses.
     pub fn status_with_learnt(&self, now: Instant) -> Status {
-        self.report(self.learnt.as_ref().map(|it| it.by_peer(now)).unwrap_or_default(), now)
+        self.report(self.macs.as_ref().map(|it| it.by_peer(now)).unwrap_or_default(), now)
     }
 }

@@ -1,0 +1,71 @@
+//! The peers that the config lists.
+
+use std::collections::BTreeSet;
+use std::time::Instant;
+
+use rustc_hash::FxHashMap;
+
+use super::PeerTable;
+use crate::config::Config;
+use crate::daemon::node::peer::{Entry, Peer};
+use crate::link::peer::{Input, Liveness, Settings, Want};
+use crate::routing::{Change, PeerId};
+
+impl PeerTable {
+    /// Takes a new config. A node keeps its connections when its entry is renamed, or when it was a
+    /// member. Returns the listed peers that the config no longer has, for the caller to reuse or remove.
+    pub fn apply(&mut self, config: &Config, now: Instant) -> BTreeSet<PeerId> {
+        let listed = self.peers.iter().filter(|(_, peer)| peer.entry.member.is_none());
+        let mut by_name = FxHashMap::from_iter(listed.map(|(id, it)| (it.entry.name.clone(), id)));
+        let named = Vec::from_iter(config.peers.iter().map(|peer| by_name.remove(&peer.name)));
+        let mut dropped = BTreeSet::from_iter(by_name.into_values());
+
+        for (peer, named) in config.peers.iter().zip(named) {
+            let same_node = Peer::hosts(&peer.allowed_ips).find_map(|host| {
+                let id = self.directory.peer(host)?;
+                let is_free = self.peers[id].entry.member.is_some() || dropped.contains(&id);
+                (is_free && self.peers[id].identity == Some(host)).then_some(id)
+            });
+            let entry = Entry {
+                name: peer.name.clone(),
+                allowed_ips: peer.allowed_ips.clone(),
+                ..Entry::default()
+            };
+            let settings = Settings {
+                local: self.local.clone(),
+                endpoints: peer.endpoints.clone(),
+                transport: peer.transport,
+                setup: peer.setup,
+                encrypt: peer.encrypt,
+                want: Want::Always,
+                liveness: Liveness::Unknown,
+            };
+            dropped.remove(&self.set(named.or(same_node), entry, settings, now));
+        }
+
+        let interface = &config.interface;
+        self.route([
+            Change::Local {
+                addresses: interface.addresses.clone(),
+                broadcast: interface.broadcast,
+            },
+            Change::SourceCheck(interface.source_check),
+        ]);
+        self.floating_ranges.clone_from(&interface.floating);
+        self.changed.extend(self.peers.keys());
+        dropped
+    }
+
+    /// Disconnects each listed peer whose proved identity is no longer among its `allowed-ips`.
+    pub fn drop_foreign_identities(&mut self, now: Instant) {
+        let ids = Vec::from_iter(self.ids());
+        ids.iter().for_each(|&id| self.update_routes(id));
+        for id in ids {
+            let peer = &mut self.peers[id];
+            let is_foreign = |identity: &mut _| self.directory.peer(*identity) != Some(id);
+            if peer.entry.member.is_none() && peer.identity.take_if(is_foreign).is_some() {
+                self.handle(id, Input::Disconnect, now);
+            }
+        }
+    }
+}
