@@ -19,7 +19,7 @@ mod throttle;
 
 use std::io;
 use std::os::fd::AsFd;
-use std::time::Instant;
+use std::time::{Instant, SystemTime};
 
 use self::answer::StatusRequests;
 pub use self::complete::{Incomplete, complete};
@@ -146,6 +146,7 @@ impl Daemon {
             has_aes: host::cpu::has_aes(),
             page_size: page_size(),
             seed,
+            wall_clock: SystemTime::now(),
         };
         let mut node = Node::new(parts, now);
         node.inherit_routes(record.routes.clone(), now);

@@ -22,7 +22,7 @@ use std::collections::BTreeSet;
 use std::io;
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Instant, SystemTime};
 
 use self::announce::Own;
 use self::connector::Connector;
@@ -68,11 +68,14 @@ pub struct Parts {
     pub page_size: usize,
     /// Secret and random: the instance number and every nonce come from it.
     pub seed: [u8; 32],
+    /// What the wall clock shows at the start. It need not be right.
+    pub wall_clock: SystemTime,
 }
 
 pub struct Node {
     config: Config,
     started: Instant,
+    wall_clock_at_start: SystemTime,
     lanes: Lanes,
     events: Mailbox<Event>,
     listeners: Listeners,
@@ -91,10 +94,10 @@ pub struct Node {
 impl Node {
     /// A node that is not listening yet: see [`Self::listen`].
     pub fn new(parts: Parts, now: Instant) -> Self {
-        let Parts { config, keys, fabrics, lanes, events, offloads, has_aes, page_size, seed } =
+        let Parts { config, keys, fabrics, lanes, events, offloads, has_aes, page_size, .. } =
             parts;
         let lanes = Lanes::from(lanes);
-        let mut connector = Connector::new(seed, now);
+        let mut connector = Connector::new(parts.seed, now);
         let [instance, seed] = [(); 2].map(|()| u64::from_le_bytes(connector.random()));
         let mut features = Features::empty();
         features.set(Features::AES, has_aes);
@@ -118,6 +121,7 @@ impl Node {
         let mut node = Self {
             config: config.clone(),
             started: now,
+            wall_clock_at_start: parts.wall_clock,
             macs: config.interface.is_ethernet().then(|| MacMonitor::new(&lanes, now)),
             events,
             listeners: Listeners::default(),

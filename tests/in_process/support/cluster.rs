@@ -1,9 +1,10 @@
 //! Real nodes and lanes on the memory fabric, with a virtual clock and no threads.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use rctun::daemon::node::Fabrics;
+use rctun::daemon::node::{Fabrics, Node};
 use rctun::daemon::status::{self, PeerState, Status};
 use rctun::link::timers::PARTING;
 use rctun::packet::Frame;
@@ -43,9 +44,10 @@ impl Plan {
     pub fn strangers(self) -> Cluster {
         let now = Instant::now();
         Cluster {
-            hosts: (0..self.hosts).map(|n| Host::new(n, self.profile, self.paths)).collect(),
+            hosts: (0..self.hosts).map(|n| Host::new(n, self.profile, self.paths, now)).collect(),
             rdma: Network::new(self.options),
             tcp: Network::new(self.options),
+            udp_cuts: BTreeSet::new(),
             now,
             rng: fastrand::Rng::with_seed(self.options.seed),
             next_upkeep: now,
@@ -85,6 +87,8 @@ pub struct Cluster {
     pub hosts: Vec<Host>,
     pub rdma: Network,
     pub tcp: Network,
+    /// The senders and receivers between which datagrams are lost.
+    pub udp_cuts: BTreeSet<(usize, usize)>,
     pub now: Instant,
     pub rng: fastrand::Rng,
     next_upkeep: Instant,
@@ -93,12 +97,19 @@ pub struct Cluster {
 
 impl Cluster {
     pub fn start(&mut self, index: usize) {
+        self.start_with(index, |_| ());
+    }
+
+    /// `prepare` gets the node before it listens.
+    pub fn start_with(&mut self, index: usize, prepare: impl FnOnce(&mut Node)) {
         let host = &mut self.hosts[index];
         let devices = |profile| Vec::from_iter(host.addresses.iter().map(|&ip| (ip, profile)));
         let rdma = Box::new(self.rdma.node(&devices(host.profile)));
         let tcp = Box::new(self.tcp.node(&devices(TCP)));
         let seed = std::array::from_fn(|_| self.rng.u8(..));
         host.start(Fabrics { rdma, tcp, tcp_setup: Box::new(self.tcp.node(&[])) }, seed, self.now);
+        prepare(&mut self.daemon(index).node);
+        self.hosts[index].listen(self.now);
     }
 
     /// Ends a daemon at once, and checks that nothing of it is left on its devices.
@@ -193,6 +204,7 @@ impl Cluster {
             {
                 let from = (self.hosts[index].addresses[0], to.port()).into();
                 let receiver = self.hosts.iter_mut().find(|it| it.addresses.contains(&to.ip()));
+                let receiver = receiver.filter(|it| !self.udp_cuts.contains(&(index, it.index)));
                 if let Some(daemon) = receiver.and_then(Host::awake) {
                     daemon.node.receive_gossip(from, &datagram, self.now);
                 }

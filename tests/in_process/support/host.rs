@@ -1,7 +1,7 @@
 //! One machine of a cluster: its addresses, its config, and its daemon while that runs.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
-use std::time::Instant;
+use std::time::{Duration, Instant, SystemTime};
 
 use ipnet::IpNet;
 use rctun::config::{self, Config, Endpoint, Interface, Key, Setup, Transport, Tuning};
@@ -90,11 +90,13 @@ pub struct Host {
     pub daemon: Option<Daemon>,
     /// Whether the daemon gets no turns, as after SIGSTOP. Its device goes on working.
     pub frozen: bool,
+    /// What the wall clock showed at one instant.
+    pub clock: (Instant, SystemTime),
 }
 
 impl Host {
     /// A host with one lane, small pools and no peers.
-    pub fn new(index: usize, profile: Profile, paths: usize) -> Self {
+    pub fn new(index: usize, profile: Profile, paths: usize, now: Instant) -> Self {
         let subnet = |ip: IpAddr| IpNet::new(ip, if ip.is_ipv4() { 24 } else { 64 }).unwrap();
         let addresses = [overlay(index), overlay6(index)].map(subnet).into();
         let tuning =
@@ -111,7 +113,12 @@ impl Host {
             addresses: (0..paths).map(|path| underlay(index, path)).collect(),
             daemon: None,
             frozen: false,
+            clock: (now, SystemTime::UNIX_EPOCH + Duration::from_secs(1_800_000_000)),
         }
+    }
+
+    pub fn wall_clock(&self, now: Instant) -> SystemTime {
+        self.clock.1 + (now - self.clock.0)
     }
 
     pub fn lanes(&self) -> usize {
@@ -128,6 +135,7 @@ impl Host {
         self.config.peers.iter_mut().for_each(|peer| peer.encrypt = encrypt);
     }
 
+    /// Makes a daemon that does not listen yet.
     pub fn start(&mut self, fabrics: Fabrics, seed: [u8; 32], now: Instant) {
         let events = Mailbox::new().unwrap();
         let plane = Plane::of(&self.config.interface);
@@ -144,9 +152,9 @@ impl Host {
             has_aes: self.has_aes,
             page_size: self.page_size,
             seed,
+            wall_clock: self.wall_clock(now),
         };
         self.daemon = Some(Daemon { lanes, node: Node::new(parts, now) });
-        self.listen(now);
     }
 
     /// The daemon, if it runs and is not frozen.

@@ -1,7 +1,7 @@
 //! This node's own part in the cluster: what it says of itself, where it looks, and when it leaves.
 
 use std::net::{IpAddr, SocketAddr};
-use std::time::{Instant, SystemTime};
+use std::time::Instant;
 
 use super::Members;
 use super::endpoints::{self, Listening};
@@ -125,8 +125,8 @@ impl Node {
             let [run, seed] = [(); 2].map(|()| u64::from_le_bytes(self.connector.random()));
             // With the instance as its run, members can tell this node's calls from a duplicate's.
             me.run = if members.has_had_run { run } else { self.peers.local.identity.instance() };
-            members.gossip =
-                Gossip::new(me, &self.peers.local.keys, seed, now, SystemTime::now()).ok();
+            let wall_clock = self.wall_clock_at_start + (now - self.started);
+            members.gossip = Gossip::new(me, &self.peers.local.keys, seed, now, wall_clock).ok();
             if let Some(gossip) = &mut members.gossip {
                 members.has_had_run = true;
                 gossip.set_contacts(std::mem::take(&mut members.contacts));
