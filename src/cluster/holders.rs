@@ -229,6 +229,13 @@ impl Holders {
                 return Some(Event::Forgotten(identity));
             }
         };
+        if presence == Presence::Left && told.presence != presence {
+            // A farewell may bring the first news of the member's last change.
+            let held = told.member()?.addresses;
+            told.held =
+                fields::address_bits(&roster.member(told.run)?.addresses, |it| held.contains(&it));
+            told.fields = roster.get(told.run)?.fields.clone();
+        }
         (std::mem::replace(&mut told.presence, presence) != presence).then_some(event)
     }
 

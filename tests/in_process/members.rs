@@ -371,3 +371,23 @@ fn a_member_inside_a_listed_prefix_cannot_lower_its_encrypt() {
     assert_eq!(cluster.delivered(1).len(), 0);
     assert!(cluster.peer(0, 1).last_error.unwrap().contains("lacks encryption"));
 }
+
+#[test]
+fn packets_wait_for_a_floating_address_that_its_member_took_just_before_a_restart() {
+    let shared = ip("198.51.100.200");
+    let mut cluster =
+        joined(Plan::PAIR, |host| host.config.interface.floating = vec![shared.into()]);
+    cluster.run(5 * SECOND);
+    cluster.daemon(1).node.set_own_addresses([shared], SystemTime::UNIX_EPOCH);
+    // Only the farewell tells of the address.
+    let now = cluster.now;
+    cluster.hosts[1].turn(now);
+    while cluster.daemon(1).node.next_gossip().is_some() {}
+    cluster.stop(1);
+    let packet = Packet { to: shared, ..cluster.packet(0, 0, 100) };
+    let frame = cluster.offer(0, packet);
+    cluster.run(SECOND);
+    cluster.start_with(1, |node| node.set_own_addresses([shared], SystemTime::UNIX_EPOCH));
+    cluster.run(SECOND);
+    cluster.expect(1, &[frame]);
+}
