@@ -391,3 +391,16 @@ fn packets_wait_for_a_floating_address_that_its_member_took_just_before_a_restar
     cluster.run(SECOND);
     cluster.expect(1, &[frame]);
 }
+
+#[test]
+fn a_listed_peer_is_called_as_soon_as_gossip_hears_of_its_restart() {
+    let mut cluster = joined(Plan::PAIR, |host| {
+        host.config.peers.extend((host.index == 0).then(|| host::entry(1, 1)));
+    });
+    cluster.stop(1);
+    let frames = cluster.offer_all(0, 1, &[100]);
+    cluster.run(9 * SECOND);
+    cluster.start(1);
+    cluster.run(SECOND / 10);
+    cluster.expect(1, &frames);
+}

@@ -23,8 +23,9 @@ use super::peers::PeerTable;
 use crate::cluster::{Contact, Event, Gossip, Member, Presence};
 use crate::config::{Config, MAX_ETHERNET_PEERS};
 use crate::host::HostAddress;
+use crate::link::dial::Dialer;
 use crate::link::handshake::Identity;
-use crate::link::peer::{Liveness, PeerState, Settings};
+use crate::link::peer::{Input, Liveness, PeerState, Settings};
 use crate::link::refusal::Refusal;
 use crate::routing::PeerId;
 use crate::schedule::Schedule;
@@ -149,6 +150,12 @@ impl Members {
         };
         let before = self.peers.get(&identity).map(|&id| peers[id].entry.name.clone());
         self.refresh(config, peers, identity, now);
+        // A listed peer that has this node as a member makes no call of its own after a restart.
+        if let (Event::Up(_), Some(id)) = (event, peers.directory.peer(identity))
+            && peers.get(id).is_some_and(|it| it.entry.member.is_none())
+        {
+            peers.handle(id, Input::Redial(Dialer::reset_backoff), now);
+        }
         match (before, self.peers.get(&identity)) {
             (None, Some(&id)) => {
                 log::info!("member {} has joined as {identity}", peers[id].entry.name)
