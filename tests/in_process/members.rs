@@ -404,3 +404,19 @@ fn a_listed_peer_is_called_as_soon_as_gossip_hears_of_its_restart() {
     cluster.run(SECOND / 10);
     cluster.expect(1, &frames);
 }
+
+#[test]
+fn the_first_broadcast_after_a_restart_reaches_listed_peers_and_members() {
+    let mut cluster = joined(Plan::TRIO, |host| {
+        host.config.peers.extend((host.index == 1).then(|| host::entry(2, 1)));
+    });
+    let contacts = cluster.daemon(1).node.contacts();
+    cluster.stop(1);
+    cluster.start_with(1, |node| node.set_contacts(contacts));
+    let packet = Packet { to: ip("198.51.100.255"), ..cluster.packet(1, 1, 100) };
+    let frame = cluster.offer(1, packet);
+    cluster.run(SECOND);
+    for host in [0, 2] {
+        cluster.expect(host, std::slice::from_ref(&frame));
+    }
+}

@@ -50,11 +50,13 @@ impl Node {
     /// What a node that has just started or joined has yet to learn.
     fn unknown_at(&self, now: Instant) -> Unknown {
         let is_joining = self.config.cluster.is_some() && !self.members.has_joined;
-        let awaits_claims =
-            !self.config.interface.floating.is_empty() && now < self.started + GRACE;
+        let is_new = now < self.started + GRACE;
+        let awaits_claims = is_new && !self.config.interface.floating.is_empty();
         match is_joining {
-            // Listed peers must not wait for their broadcasts while the cluster is being looked for.
-            true if self.config.peers.is_empty() => Unknown::Peers,
+            // Listed peers wait for their broadcasts only briefly, for members that are remembered.
+            true if self.config.peers.is_empty() || is_new && !self.contacts().is_empty() => {
+                Unknown::Peers
+            }
             _ if is_joining || awaits_claims => Unknown::Routes,
             _ => Unknown::Nothing,
         }
