@@ -4,6 +4,7 @@
 
 mod faults;
 mod ledger;
+mod operation;
 
 use std::ops::Range;
 use std::time::Duration;
@@ -13,29 +14,43 @@ use rctun::config::{Bulk, Key, Transport};
 use rctun_testkit::{Options, Profile};
 
 use self::ledger::Ledger;
+use self::operation::Operation;
 use crate::support::cluster::{Cluster, Plan, SECOND};
 use crate::support::host::Host;
 use crate::support::tun::Packet;
 
 const STEPS: usize = 600;
 
-#[test]
-fn clusters_keep_their_invariants_under_faults_and_converge_afterwards() {
-    let seeds: Range<u64> = std::env::var("RCTUN_SEEDS").map_or(0..300, |text| {
+/// Runs each seed, and names the first ten that fail.
+fn run_seeds(default: Range<u64>, run: fn(u64) -> Vec<u32>) {
+    let seeds: Range<u64> = std::env::var("RCTUN_SEEDS").map_or(default, |text| {
         let (first, end) = text.split_once("..").expect("RCTUN_SEEDS is FIRST..END");
         first.parse().unwrap()..end.parse().unwrap()
     });
     assert!(!seeds.is_empty());
-    let fails = |&seed: &u64| std::panic::catch_unwind(|| Simulation::new(seed).run()).is_err();
+    let fails = |&seed: &u64| std::panic::catch_unwind(|| run(seed)).is_err();
     let note = |seed: &u64| println!("seed {seed} failed; to repeat it: scripts/simulate 1 {seed}");
     let failed: Vec<_> = seeds.filter(fails).inspect(note).take(10).collect();
     assert_eq!(failed, [0; 0], "these seeds failed");
 }
 
 #[test]
+fn clusters_keep_their_invariants_under_faults_and_converge_afterwards() {
+    run_seeds(0..300, |seed| Simulation::new(seed).run());
+}
+
+#[test]
+fn clusters_in_operation_lose_no_packet_and_show_true_states_and_routes() {
+    run_seeds(0..100, |seed| Operation::new(seed).run());
+}
+
+#[test]
 fn a_seed_gives_the_same_run_every_time() {
     for seed in 0..4 {
         assert_eq!(Simulation::new(seed).run(), Simulation::new(seed).run());
+    }
+    for seed in 0..16 {
+        assert_eq!(Operation::new(seed).run(), Operation::new(seed).run());
     }
 }
 
