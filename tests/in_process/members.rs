@@ -420,3 +420,15 @@ fn the_first_broadcast_after_a_restart_reaches_listed_peers_and_members() {
         cluster.expect(host, std::slice::from_ref(&frame));
     }
 }
+
+#[test]
+fn an_idle_member_keeps_its_floating_address_when_it_becomes_a_listed_peer() {
+    let shared = ip("198.51.100.200");
+    let mut cluster =
+        joined(Plan::PAIR, |host| host.config.interface.floating = vec![shared.into()]);
+    cluster.daemon(1).node.set_own_addresses([shared], SystemTime::UNIX_EPOCH);
+    cluster.run(5 * SECOND);
+    cluster.hosts[0].config.peers.push(host::entry(1, 1));
+    cluster.reload(0);
+    assert_eq!(cluster.receivers(0, shared), [1]);
+}

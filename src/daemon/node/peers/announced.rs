@@ -36,6 +36,11 @@ impl Announced {
         }
     }
 
+    /// Gossip no longer speaks for the peer. Its claims serve until a connection brings new ones.
+    pub fn keep_claims(&mut self) {
+        self.floating_set.get_or_insert(FloatingSet { serial: 0, claims: self.floating.clone() });
+    }
+
     fn floating_serial(&self) -> u64 {
         self.floating_set.as_ref().map_or(0, |set| set.serial)
     }

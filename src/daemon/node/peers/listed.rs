@@ -26,6 +26,9 @@ impl PeerTable {
                 let is_free = self.peers[id].entry.member.is_some() || dropped.contains(&id);
                 (is_free && self.peers[id].identity == Some(host)).then_some(id)
             });
+            if let Some(id) = same_node {
+                self.peers[id].announced.keep_claims();
+            }
             let entry = Entry {
                 name: peer.name.clone(),
                 allowed_ips: peer.allowed_ips.clone(),
