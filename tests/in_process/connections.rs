@@ -207,6 +207,19 @@ fn just_moved(plan: Plan) -> Cluster {
 }
 
 #[test]
+fn no_connection_stays_on_an_endpoint_that_was_removed() {
+    let mut cluster = Plan { paths: 2, ..Plan::PAIR }.up(|host| {
+        host.keys = vec![host::KEY.clone()];
+        host.config.peers[0].endpoints.truncate(2 - host.index);
+    });
+    assert_eq!(paths(&cluster), [0, 1]);
+    cluster.hosts[0].config.peers[0].endpoints.truncate(1);
+    cluster.reload(0);
+    cluster.run(3 * SECOND);
+    assert_eq!(paths(&cluster), [0]);
+}
+
+#[test]
 fn a_replaced_connection_is_kept_if_its_replacement_fails() {
     for plan in Plan::every_pair() {
         let mut cluster = just_moved(plan);

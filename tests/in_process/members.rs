@@ -3,6 +3,7 @@
 use std::net::IpAddr;
 use std::time::SystemTime;
 
+use rctun::cluster::FORGET;
 use rctun::config::{self, Key};
 use rctun::daemon::status::PeerState::{self, Down, Idle, Left, Unreachable, Up};
 use rctun::packet::OFFLOAD_LEN;
@@ -136,6 +137,18 @@ fn a_member_that_stops_has_left_and_one_that_dies_is_down_until_it_is_back() {
     assert_eq!([states(&cluster, 1), states(&cluster, 2)], [[Up, Idle], [Idle; 2]]);
     cluster.ping(1, 0);
     cluster.ping(1, 2);
+}
+
+#[test]
+fn a_working_connection_keeps_a_member_that_gossip_has_lost_even_across_a_parting() {
+    let mut cluster = joined(Plan::PAIR, |host| host.config.interface.mtu = 1500);
+    cluster.ping(0, 1);
+    cluster.udp_cuts.extend([(0, 1), (1, 0)]);
+    cluster.run(FORGET + 100 * SECOND);
+    assert_eq!((cluster.status(0).cluster.unwrap().members, states(&cluster, 0)), (0, vec![Up]));
+    cluster.hosts[0].config.interface.mtu = 9000;
+    cluster.reload(0);
+    cluster.pass(0, 1, &[100]);
 }
 
 #[test]

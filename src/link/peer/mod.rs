@@ -276,7 +276,9 @@ impl PeerLink {
         }
         let has_failed = self.attempt == Attempt::Failed;
         match self.settings.liveness {
-            Liveness::Unknown if self.has_parted && !has_failed => PeerState::Connecting,
+            Liveness::Unknown | Liveness::Silent if self.has_parted && !has_failed => {
+                PeerState::Connecting
+            }
             Liveness::Unknown | Liveness::Silent => PeerState::Down,
             Liveness::Left => PeerState::Left,
             Liveness::Alive(_) if has_failed => PeerState::Unreachable,
@@ -288,6 +290,7 @@ impl PeerLink {
     /// Whether a lane that has no connection to the peer keeps packets for it, or refuses them.
     pub fn packets_wait(&self) -> bool {
         match self.settings.liveness {
+            Liveness::Silent if self.has_parted => self.attempt != Attempt::Failed,
             Liveness::Left | Liveness::Silent if self.current().next().is_none() => {
                 self.awaited_until.is_some()
             }
@@ -340,11 +343,13 @@ impl PeerLink {
     fn wants_connection(&self) -> bool {
         let is_there = matches!(self.settings.liveness, Liveness::Unknown | Liveness::Alive(_));
         match self.settings.want {
+            Want::Never => false,
+            // Only its connections showed that the member is alive, so they are made again at once.
+            _ if self.settings.liveness == Liveness::Silent => self.has_parted,
             Want::Always => is_there,
             Want::OnDemand { .. } => {
                 is_there && (self.is_needed || self.attempt == Attempt::Failed)
             }
-            Want::Never => false,
         }
     }
 

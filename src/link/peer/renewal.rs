@@ -7,7 +7,7 @@
 
 use std::time::Instant;
 
-use super::{Attempt, Cause, Conn, ConnKey, Liveness, PeerLink, Role, Settings, Want};
+use super::{Action, Attempt, Cause, Conn, ConnKey, Liveness, PeerLink, Role, Settings, Want};
 use crate::link::control::Record;
 use crate::link::handshake::Features;
 use crate::link::machine;
@@ -97,6 +97,7 @@ impl PeerLink {
         // What the calls to an earlier run have shown may no longer hold.
         self.end_all(Cause::Reconfigured, now, |_, conn| conn.is_unanswered());
         self.paths.forget_failures();
+        self.has_parted = false;
         if self.attempt != Attempt::Failed {
             self.attempt = Attempt::None;
         }
@@ -151,7 +152,10 @@ impl PeerLink {
 
     /// Parts if a current connection may no longer be used. Returns whether it did.
     pub(super) fn part_if_expired(&mut self, now: Instant) -> bool {
-        let has_expired = self.current().any(|conn| conn.expires.is_some_and(|it| it <= now));
+        // No call will replace a connection whose number is no longer in use.
+        let is_surplus = |conn: &Conn| conn.is_outdated && conn.number >= self.connections();
+        let has_expired =
+            self.current().any(|conn| is_surplus(conn) || conn.expires.is_some_and(|it| it <= now));
         if has_expired {
             self.part(now);
         }
@@ -161,12 +165,11 @@ impl PeerLink {
     /// Says goodbye on each working connection, and gives up the calls that carry nothing yet.
     fn part(&mut self, now: Instant) {
         self.is_needed |= self.conns.iter().any(|it| it.role == Role::Current { stalled: true });
-        let working = self.conns.iter().filter(|it| it.role == Role::Current { stalled: false });
-        let working = Vec::from_iter(working.map(|conn| conn.key));
-        self.say_goodbye(&working, now);
         self.end_all(Cause::Parted, now, |_, conn| {
-            conn.proved().is_none() || matches!(conn.role, Role::Current { .. })
+            conn.proved().is_none() || conn.role == Role::Current { stalled: true }
         });
+        let working = Vec::from_iter(self.current().map(|conn| conn.key));
+        self.say_goodbye(&working, now);
         for conn in &mut self.conns {
             conn.expires = Some(now);
         }
@@ -182,7 +185,7 @@ impl PeerLink {
         for conn in self.conns.iter_mut().filter(|conn| keys.contains(&conn.key)) {
             conn.role = Role::Parting { until: now + wait, answered: false };
         }
-        self.publish_roles();
+        self.actions.push(Action::Roles(self.roles()));
         for &key in keys {
             self.send(key, &Record::Goodbye);
         }

@@ -13,11 +13,11 @@ use crate::link::handshake::{Proved, Responder, Terms};
 use crate::link::machine::{Machine, State};
 use crate::link::refusal::Refusal;
 use crate::link::seal::Cipher;
-use crate::link::timers::{HANDOVER, SETTLED};
+use crate::link::timers::HANDOVER;
 use crate::link::wire::Kind;
 
-/// The most connections with one number that drain at once.
-const MAX_DRAINING: usize = 4;
+/// The most connections with one number that drain or part at once.
+const MAX_ENDING: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
@@ -156,10 +156,10 @@ impl PeerLink {
         }
         // A connection that has already expired must not be given a single packet.
         if !self.part_if_expired(now) {
-            self.publish_roles();
+            self.actions.push(Action::Roles(self.roles()));
         }
-        let draining = self.slot(number).filter(|it| matches!(it.role, Role::Draining { .. }));
-        let oldest = draining.clone().next().filter(|_| draining.count() > MAX_DRAINING);
+        let older = self.slot(number).filter(|conn| conn.key != key);
+        let oldest = older.clone().next().filter(|_| older.count() > MAX_ENDING);
         for surplus in oldest.map(|conn| conn.key).into_iter().chain(stalled) {
             self.end(surplus, Cause::Replaced, now);
         }
@@ -268,7 +268,7 @@ impl PeerLink {
             (Role::Current { .. }, _) if has_failed => self.current_lost(&conn, now),
             (Role::Parting { .. }, _) => {
                 self.is_needed |= has_failed;
-                self.dialer(conn.number, now).connection_lost(SETTLED, now);
+                self.dialer(conn.number, now).connection_lost(now - conn.machine.since(), now);
             }
             _ => {}
         }
@@ -315,7 +315,10 @@ impl PeerLink {
         if let Some(replaced) = self.conns.iter_mut().rfind(is_usable) {
             let stalled = matches!(replaced.role, Role::Draining { stalled: true, .. });
             replaced.role = Role::Current { stalled };
-            self.publish_roles();
+            // The lane must not have two current connections with one number until the close.
+            let mut roles = self.roles();
+            roles.push((lost.key, Role::Draining { until: now, stalled: true }));
+            self.actions.push(Action::Roles(roles));
         }
     }
 
@@ -336,9 +339,9 @@ impl PeerLink {
         self.actions.push(Action::Error(Error { place, reason: reason.into(), is_peers }));
     }
 
-    pub(super) fn publish_roles(&mut self) {
+    pub(super) fn roles(&self) -> Vec<(ConnKey, Role)> {
         let established = self.conns.iter().filter(|conn| conn.role.is_established());
-        self.actions.push(Action::Roles(established.map(|conn| (conn.key, conn.role)).collect()));
+        established.map(|conn| (conn.key, conn.role)).collect()
     }
 
     pub(super) fn send(&mut self, key: ConnKey, record: &Record) {

@@ -37,6 +37,8 @@ struct Pair {
     /// The packets that each side has yet to put on a connection, and that it has sent or received.
     waiting: [usize; 2],
     activity: [u64; 2],
+    /// The roles as each side's lanes know them.
+    roles: [BTreeMap<ConnKey, Role>; 2],
     lost: usize,
     errors: Vec<String>,
     is_cut: bool,
@@ -73,10 +75,11 @@ impl Pair {
             };
             PeerLink::new(settings, seed, now)
         });
-        let (wires, errors) = Default::default();
+        let (wires, roles, errors) = Default::default();
         Self {
             links,
             wires,
+            roles,
             waiting: [0; 2],
             activity: [0; 2],
             lost: 0,
@@ -109,7 +112,14 @@ impl Pair {
                 Action::Connect(key, data) => self.send(side, key, Wire::Request(data)),
                 Action::Accept(key, data) => self.send(side, key, Wire::Accept(data)),
                 Action::Send(key, kind, body) => self.send(side, key, Wire::Message(kind, body)),
+                Action::Roles(roles) => {
+                    let is_current = |role: &Role| matches!(role, Role::Current { .. });
+                    self.roles[side].extend(roles);
+                    let current = self.roles[side].values().filter(|it| is_current(it)).count();
+                    assert!(current <= self.links[side].connections());
+                }
                 Action::Close(key) => {
+                    self.roles[side].remove(&key);
                     for to in [0, 1] {
                         let unread = self.wires.remove(&(to, key)).unwrap_or_default();
                         self.lost += unread.iter().filter(|it| matches!(it, Wire::Packet)).count();
@@ -223,8 +233,8 @@ impl Pair {
 #[test]
 fn calls_renewals_and_goodbyes_may_cross_in_any_order_and_lose_no_packet() {
     for seed in 0..300 {
-        let (want, liveness) =
-            [(Want::Always, Liveness::Unknown), (IDLE, Liveness::Alive(1))][seed as usize % 2];
+        let (want, liveness) = [(Want::Always, Liveness::Unknown), (IDLE, Liveness::Alive(1))]
+            [usize::from(seed % 2 == 1)];
         let mut pair = Pair::new(seed, want, liveness);
         for _ in 0..1500 {
             let (side, number) = (pair.rng.usize(..2), pair.rng.u8(..));
@@ -266,6 +276,19 @@ fn an_encrypted_connection_is_renewed_once_in_its_period_and_outlasts_a_failure_
     pair.is_cut = true;
     pair.run(REKEY / 8);
     assert_eq!(pair.states(), [PeerState::Up; 2]);
+}
+
+#[test]
+fn a_replacement_that_fails_gives_its_role_back_in_one_step() {
+    let mut pair = Pair::new(1, Want::Always, Liveness::Unknown);
+    pair.run(RESTART);
+    let old = pair.keys()[0].clone();
+    pair.configure(0, |_, local| local.port += 1);
+    pair.run(MILLISECOND);
+    for key in &pair.keys()[0] - &old {
+        pair.handle(0, Input::Ended(key, "lost"));
+    }
+    assert_eq!((&pair.keys()[0], pair.states()[0]), (&old, PeerState::Up));
 }
 
 #[test]
