@@ -19,6 +19,7 @@ use crate::host::Tun;
 use crate::link::peer::ConnKey;
 use crate::link::timers::{FLUSH, Timeouts};
 use crate::link::wire::Kind;
+use crate::routing::{Change, Destination};
 
 /// The most commands in one turn, so that a storm of connections does not hold up packets.
 const COMMAND_BUDGET: usize = 16;
@@ -68,6 +69,13 @@ impl<T: Tun> Lane<T> {
                     self.router.forwarding.apply(change);
                 }
                 self.route_again(now);
+                for change in changes.iter() {
+                    if let Change::Remove(id, Destination::Prefix(_) | Destination::Floating(_))
+                    | Change::Add(id, Destination::LastResort) = *change
+                    {
+                        self.reroute_waiting(id, now);
+                    }
+                }
             }
             Command::AddDevice(new) => {
                 self.numa_node = self.numa_node.or(new.numa_node);

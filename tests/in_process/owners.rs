@@ -44,6 +44,8 @@ fn an_unreachable_gateway_yields_to_the_standby_and_both_return() {
         cluster.rdma.cut(underlay(0, 0), underlay(1, 0));
         assert_eq!(cluster.receivers(0, ip(BEHIND)), [0; 0]);
         assert!(cluster.run_until(10 * SECOND, |it| it.peer(0, 1).state == Unreachable));
+        // A packet that was still waiting follows the prefix.
+        assert_eq!(cluster.delivered(2).len(), usize::from(!was_connected));
         assert_eq!(cluster.receivers(0, ip(BEHIND)), [2]);
         cluster.run(1000 * SECOND);
         assert_eq!(cluster.peer(0, 1).state, Unreachable);

@@ -185,6 +185,8 @@ impl PeerTable {
         peer.log_changes(now);
         let packets_wait = peer.link.packets_wait();
         if std::mem::replace(&mut peer.packets_wait, packets_wait) != packets_wait {
+            // Packets whose route has moved to another peer are not to be refused.
+            self.flush();
             self.tell_lanes(|| Command::PacketsWait(id, packets_wait));
         }
     }

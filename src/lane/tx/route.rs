@@ -118,6 +118,27 @@ impl<T: Tun> Lane<T> {
         self.reader.buffer = Some(buffer);
     }
 
+    /// Lets the packets that wait for a peer go to the one that now has their destination.
+    pub(in crate::lane) fn reroute_waiting(&mut self, id: PeerId, now: Instant) {
+        let mut buffer = self.reader.buffer.take().expect("put back after each use");
+        for bytes in self.router.parked.take(Some(id)).iter() {
+            let target = match self.plane.parse(bytes) {
+                Ok(AnyFrame::Ip(frame)) => {
+                    Some(self.router.forwarding.target(frame.destination(), frame.flow_hash()))
+                }
+                _ => None,
+            };
+            if matches!(target, Some(Target::Peer(other)) if other != id) {
+                frame_space(&mut buffer)[..bytes.len()].copy_from_slice(bytes);
+                self.route(&mut buffer, bytes.len(), now);
+            } else {
+                let (mut router, connections, _) = self.router(now);
+                router.park(connections, id, bytes);
+            }
+        }
+        self.reader.buffer = Some(buffer);
+    }
+
     /// Queues the frames that waited for a peer, if it now has a connection.
     pub(in crate::lane) fn send_waiting(&mut self, id: PeerId, now: Instant) {
         if self.connections.peers[id].active.is_empty() {
