@@ -20,7 +20,7 @@ const PORTS: u8 = 4;
 const ADVERTISE: u8 = 5;
 const FLOATING: u8 = 6;
 const GROUPS: u8 = 7;
-const FLOATING_SERIAL: u8 = 8;
+const SERIAL: u8 = 8;
 const JOIN_DIGEST: u8 = 9;
 const YIELDED: u8 = 10;
 const ENCRYPT: u8 = 11;
@@ -55,7 +55,7 @@ pub fn encode(member: &Member) -> Vec<u8> {
         (PORTS, Some([member.port, member.tcp_port].map(u16::to_be_bytes).concat())),
         (ADVERTISE, unless_empty(advertise)),
         (FLOATING, unless_empty(floating)),
-        (FLOATING_SERIAL, member.floating_serial.map(|serial| serial.to_be_bytes().into())),
+        (SERIAL, member.serial.map(|serial| serial.to_be_bytes().into())),
         (JOIN_DIGEST, (member.join_digest != 0).then(|| member.join_digest.to_be_bytes().into())),
         (YIELDED, (yielded != 0).then(|| vec![yielded])),
         (ENCRYPT, encrypt.map(|&(_, code)| vec![code])),
@@ -103,9 +103,7 @@ pub fn parse(run: u64, mut fields: &[u8]) -> Result<Member, Malformed> {
             ADVERTISE => member.advertise = get_list(value, get_prefix)?,
             FLOATING => member.floating = get_list(value, get_floating)?,
             GROUPS => member.groups = Some(get_list(value, get_address)?),
-            FLOATING_SERIAL => {
-                member.floating_serial = value.try_into().ok().map(u64::from_be_bytes)
-            }
+            SERIAL => member.serial = value.try_into().ok().map(u64::from_be_bytes),
             JOIN_DIGEST => member.join_digest = value.try_into().map_or(0, u32::from_be_bytes),
             YIELDED => yielded = value.try_into().map_or(0, u8::from_be_bytes),
             ENCRYPT => {

@@ -26,8 +26,8 @@ pub struct Member {
     pub advertise: Vec<IpNet>,
     /// The member's floating addresses. Parsing sorts them by address, and leaves no duplicates.
     pub floating: Vec<FloatingClaim>,
-    /// The serial number of its whole list of floating addresses, if `floating` is only a part.
-    pub floating_serial: Option<u64>,
+    /// The serial number of the member's floating addresses and groups, as in its control records.
+    pub serial: Option<u64>,
     /// The multicast groups that the member has joined, or None for all. Others see None if there are over
     /// [`super::MAX_GROUPS`], or the entry has no room for them.
     pub groups: Option<Vec<IpAddr>>,

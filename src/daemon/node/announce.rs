@@ -12,11 +12,12 @@ use crate::link::control::Record;
 use crate::link::wire::Kind;
 use crate::routing::{FloatingClaim, is_control_group, link_local};
 
-/// This node's sets. Each serial number rises with each change, and is zero before the first.
 #[derive(Default)]
 pub(super) struct Own {
-    pub floating: FloatingSet,
-    pub groups: GroupSet,
+    /// Rises with each change of either set, and is zero before the first.
+    pub serial: u64,
+    pub claims: Vec<FloatingClaim>,
+    pub groups: Option<Vec<IpAddr>>,
     /// The floating addresses on the interface beyond [`MAX_CLAIMS`].
     unclaimed: usize,
     /// Whether gossip has yet to be told of a change.
@@ -24,11 +25,12 @@ pub(super) struct Own {
 }
 
 impl Own {
-    /// What a new connection is told.
+    /// What each connection is told.
     pub fn records(&self) -> impl Iterator<Item = Record> {
-        let floating = (self.floating.serial > 0).then(|| Record::Floating(self.floating.clone()));
-        let groups = (self.groups.serial > 0).then(|| Record::Groups(self.groups.clone()));
-        floating.into_iter().chain(groups)
+        let Self { serial, claims, groups, .. } = self;
+        let floating = Record::Floating(FloatingSet { serial: *serial, claims: claims.clone() });
+        let groups = Record::Groups(GroupSet { serial: *serial, groups: groups.clone() });
+        [floating, groups].into_iter().filter(move |_| *serial > 0)
     }
 }
 
@@ -43,17 +45,17 @@ impl Node {
         let addresses = BTreeSet::from_iter(all.into_iter().filter(floats));
         let since_1970 = clock.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
         let clock = since_1970.as_millis().try_into().unwrap_or(u64::MAX);
-        let own = &mut self.own.floating;
+        let own = &mut self.own;
         let claim = |&address: &IpAddr| {
             let standing = own.claims.iter().find(|it| it.address == address).copied();
             let stamp = self.peers.owners.next_stamp(address, clock);
             standing.unwrap_or(FloatingClaim { address, stamp })
         };
         let claims = Vec::from_iter(addresses.iter().take(MAX_CLAIMS).map(claim));
-        self.own.unclaimed = addresses.len() - claims.len();
+        own.unclaimed = addresses.len() - claims.len();
         if claims != own.claims {
-            *own = FloatingSet { serial: own.serial + 1, claims };
-            self.tell_peers(&Record::Floating(self.own.floating.clone()));
+            own.claims = claims;
+            self.tell_peers();
         }
     }
 
@@ -63,27 +65,29 @@ impl Node {
             BTreeSet::from_iter(joined.into_iter().filter(|&it| !is_control_group(it)))
         };
         let groups = joined.map(wanted).filter(|it| it.len() <= MAX_GROUPS).map(Vec::from_iter);
-        let own = &mut self.own.groups;
-        if groups != own.groups {
-            *own = GroupSet { serial: own.serial + 1, groups };
-            self.tell_peers(&Record::Groups(self.own.groups.clone()));
+        if groups != self.own.groups {
+            self.own.groups = groups;
+            self.tell_peers();
         }
     }
 
-    /// Every connection carries the record, since any of them may be stalled.
-    fn tell_peers(&mut self, record: &Record) {
+    /// Every connection carries the change, since any of them may be stalled.
+    fn tell_peers(&mut self) {
+        self.own.serial += 1;
         self.own.has_changed = true;
         for conn in self.peers.all().flat_map(|peer| peer.link.current()) {
             let lane = &self.lanes[self.connector.conns[&conn.key].lane];
-            lane.commands.send(Command::Send(conn.key, Kind::Control, record.encode()));
+            for record in self.own.records() {
+                lane.commands.send(Command::Send(conn.key, Kind::Control, record.encode()));
+            }
         }
     }
 
     pub(super) fn report_announcements(&self, status: &mut Status) {
-        let Own { floating, groups, unclaimed, .. } = &self.own;
-        status.floating = floating.claims.iter().map(|it| it.address).collect();
-        status.groups.clone_from(&groups.groups);
-        status.warnings.extend(self.peers.rival_claims(&floating.claims));
+        let Own { claims, groups, unclaimed, .. } = &self.own;
+        status.floating = claims.iter().map(|it| it.address).collect();
+        status.groups.clone_from(groups);
+        status.warnings.extend(self.peers.rival_claims(claims));
         if *unclaimed > 0 {
             status.warnings.push(format!(
                 "a node claims at most {MAX_CLAIMS} floating addresses, and the interface has \

@@ -142,7 +142,7 @@ fn shortest_member() -> Member {
 #[test]
 fn golden_bytes_of_the_optional_fields() {
     let member = Member {
-        floating_serial: Some(5),
+        serial: Some(5),
         join_digest: 6,
         yielded: shortest_member().addresses,
         encrypt: Some(Encrypt::Require),
@@ -191,7 +191,7 @@ fn a_full_entry_leaves_out_only_its_version_and_groups() {
         endpoints: ips(8).collect(),
         advertise: ips(16).map(|address: std::net::IpAddr| address.into()).collect(),
         floating: ips(16).map(|address| FloatingClaim { address, stamp: 1 }).collect(),
-        floating_serial: Some(5),
+        serial: Some(5),
         join_digest: 6,
         yielded: ips(8).collect(),
         encrypt: Some(Encrypt::Off),

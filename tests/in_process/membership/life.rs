@@ -51,7 +51,7 @@ fn the_largest_record_reaches_everyone_and_too_many_groups_become_all() {
     };
     let mut cluster = settled(5, 1);
     let mut record = me(&cluster, 4);
-    record.floating_serial = Some(7);
+    record.serial = Some(7);
     record.join_digest = 8;
     record.name = "n".repeat(cluster::MAX_NAME);
     record.addresses.extend(addresses(0x2001, cluster::MAX_ADDRESSES - 1));

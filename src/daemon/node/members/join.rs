@@ -142,7 +142,6 @@ impl Node {
         let seeds = Vec::from_iter(seeds.iter().map(SocketAddr::ip));
         let [rdma, tcp] = [Via::Rdma, Via::Tcp].map(|via| self.listeners.addresses(via).collect());
         let listening = Listening { rdma, tcp };
-        let floating = &self.own.floating;
         Member {
             name: cluster.and_then(|it| it.name.clone()).unwrap_or_default(),
             addresses: interface
@@ -155,9 +154,9 @@ impl Node {
             port: interface.port,
             tcp_port: interface.tcp_port,
             advertise: cluster.map(|it| it.advertise.clone()).unwrap_or_default(),
-            floating: floating.claims.iter().copied().take(MAX_FLOATING).collect(),
-            floating_serial: (floating.claims.len() > MAX_FLOATING).then_some(floating.serial),
-            groups: self.own.groups.groups.clone(),
+            floating: self.own.claims.iter().copied().take(MAX_FLOATING).collect(),
+            serial: Some(self.own.serial),
+            groups: self.own.groups.clone(),
             version: Some(env!("CARGO_PKG_VERSION").into()),
             encrypt: Some(interface.encrypt),
             join_digest: self.join_digest(),

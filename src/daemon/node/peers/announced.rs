@@ -1,8 +1,8 @@
 //! The floating addresses and multicast groups that peers announce.
 //!
-//! A set that came on a connection counts while there is a connection, and gossip's counts
-//! otherwise. Gossip has no room for a large set of floating addresses. It then gives the set's
-//! serial number, and the set is fetched by connecting.
+//! A set that came on a connection counts while there is a connection, and afterwards until
+//! gossip's is as new. Gossip has no room for a large set of floating addresses, so that one is
+//! fetched by connecting.
 
 use std::net::IpAddr;
 use std::time::Instant;
@@ -10,7 +10,7 @@ use std::time::Instant;
 use log::Level;
 
 use super::PeerTable;
-use crate::cluster::Member;
+use crate::cluster::{MAX_FLOATING, Member};
 use crate::daemon::node::log::MAX_NAMED;
 use crate::link::announce::{FloatingSet, GroupSet};
 use crate::link::control::Record;
@@ -74,11 +74,13 @@ impl PeerTable {
     pub fn review_announcements(&mut self, id: PeerId, member: Option<&Member>, now: Instant) {
         let peer = &mut self.peers[id];
         let announced = &mut peer.announced;
+        let serial = member.and_then(|it| it.serial);
+        let is_partial =
+            serial.is_some() && member.is_some_and(|it| it.floating.len() == MAX_FLOATING);
         if peer.link.current().next().is_none() {
-            announced.group_set = None;
-            announced
-                .floating_set
-                .take_if(|_| member.is_some_and(|it| it.floating_serial.is_none()));
+            let is_outdated = |told| member.is_some() && serial.is_none_or(|it| it >= told);
+            announced.floating_set.take_if(|set| is_outdated(set.serial) && !is_partial);
+            announced.group_set.take_if(|set| is_outdated(set.serial) || !peer.link.packets_wait());
         }
         announced.groups = match &announced.group_set {
             Some(set) => set.groups.clone(),
@@ -88,8 +90,8 @@ impl PeerTable {
         let claims = claims.or(member.map(|it| &it.floating)).cloned().unwrap_or_default();
         let old = std::mem::replace(&mut announced.floating, claims.clone());
 
-        let newest = member.and_then(|it| it.floating_serial).unwrap_or(0);
-        if newest > announced.floating_serial() && peer.link.state() == PeerState::Idle {
+        let is_behind = is_partial && serial > Some(announced.floating_serial());
+        if is_behind && peer.link.state() == PeerState::Idle {
             self.handle(id, Input::Needed, now);
         }
         for claim in claims.iter().filter(|it| !old.contains(it)) {
