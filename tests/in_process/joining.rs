@@ -35,8 +35,14 @@ fn a_node_that_moves_to_another_cluster_merges_nothing() {
 fn another_seed_of_the_same_cluster_changes_nothing() {
     let mut cluster = joined(Plan::TRIO, |_| ());
     cluster.ping(0, 2);
-    settings(&mut cluster.hosts[2]).join = host::entry(1, 1).endpoints;
+    // The seed that is no member is known first.
+    settings(&mut cluster.hosts[2]).join =
+        ["2001:db8::99", "live"].map(|it| it.parse().unwrap()).into();
     cluster.reload(2);
+    cluster.run(SECOND);
+    let (now, node) = (cluster.now, &mut cluster.daemon(2).node);
+    let name = node.next_lookup().unwrap();
+    node.name_resolved(&name, Ok(vec![underlay(1, 0)]), now);
     cluster.run(SECOND);
     assert_eq!((states(&cluster, 2), cluster.peer(0, 2).connects), (vec![Up, Idle], 1));
 }

@@ -237,10 +237,13 @@ impl Node {
             if let Some(error) = &known.error {
                 self.connector.errors.record(peer, &format!("cannot resolve {name}"), error, now);
             }
-            has_changed |= peer.link.names().any(|it| it.0 == name && it.1 != known.addresses);
+            if peer.link.names().any(|it| it.0 == name && it.1 != known.addresses) {
+                self.members.listed_peer_moved(&mut self.peers, id);
+                has_changed = true;
+            }
             self.peers.handle(id, Input::Addresses(name, &known.addresses), now);
         }
-        if has_changed {
+        if Self::seed_names(&self.config).any(|it| it == name) {
             self.update_gossip(now);
         }
         self.settle(now);

@@ -34,6 +34,12 @@ pub(super) struct Name {
     answered: Option<(Instant, Duration)>,
 }
 
+impl Name {
+    pub fn is_answered(&self) -> bool {
+        self.error.is_some() || !self.addresses.is_empty()
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Names {
     names: HashMap<String, Name>,

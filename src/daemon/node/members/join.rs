@@ -8,6 +8,7 @@ use super::endpoints::{self, Listening};
 use crate::cluster::{self, Contact, Gossip, MAX_FLOATING, Member};
 use crate::config::{Config, Key};
 use crate::daemon::node::Node;
+use crate::daemon::node::names::Name;
 use crate::link::peer::{Input, PeerState, Via};
 use crate::link::timers::RESTART;
 
@@ -99,6 +100,10 @@ impl Node {
         let is_known = |&seed: &SocketAddr| {
             self.is_own(seed) || self.members.gossip.iter().any(|it| it.knows_socket(seed))
         };
+        let is_answered = |name| self.names.get(name).is_some_and(Name::is_answered);
+        if self.members.has_new_seeds && !Self::seed_names(&self.config).all(is_answered) {
+            seeds.clear();
+        }
         let has_moved =
             self.members.has_new_seeds && !seeds.is_empty() && !seeds.iter().any(is_known);
         self.members.has_new_seeds &= seeds.is_empty();

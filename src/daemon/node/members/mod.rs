@@ -13,8 +13,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 use std::time::Instant;
 
-use ipnet::IpNet;
-
 use self::admission::{Admission, Listed, name_of};
 use self::routes::Absent;
 pub use self::routes::{ClusterRoutes, MemberRoutes, is_same_prefix};
@@ -183,19 +181,17 @@ impl Members {
             return self.refresh(config, peers, identity, now);
         }
         peers.review_announcements(id, None, now);
-        // A listed peer with a wide prefix may turn out to be one of the members in that prefix.
-        let wide = peers[id].entry.allowed_ips.iter().filter(|it| **it != IpNet::from(it.addr()));
-        let inside = wide.flat_map(|net| self.peers.range(net.network()..=net.broadcast()));
-        let is_same_node = |other: PeerId| {
-            let mut endpoints = peers[other].link.settings().endpoints.iter();
-            endpoints
-                .any(|it| it.host.ip().is_some_and(|it| peers[id].link.endpoint_of(it).is_some()))
-        };
-        let suspects = inside.filter(|&(_, &other)| is_same_node(other)).map(|(&it, _)| it);
-        let refused = peers[id].identity.filter(|it| self.refused.contains_key(it));
-        for identity in Vec::from_iter(suspects.chain(refused)) {
+        if let Some(identity) = peers[id].identity.filter(|it| self.refused.contains_key(it)) {
             self.refresh(config, peers, identity, now);
         }
+    }
+
+    /// A listed peer has new addresses, and may turn out to be one of the members in its prefixes.
+    pub fn listed_peer_moved(&self, peers: &mut PeerTable, id: PeerId) {
+        let prefixes = peers[id].entry.allowed_ips.clone();
+        let inside =
+            prefixes.iter().flat_map(|net| self.peers.range(net.network()..=net.broadcast()));
+        peers.changed.extend(inside.map(|(_, &member)| member));
     }
 
     fn refresh_all(&mut self, config: &Config, peers: &mut PeerTable, now: Instant) {
