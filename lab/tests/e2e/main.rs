@@ -44,6 +44,7 @@ mod packages;
 mod paths;
 mod queues;
 mod reload;
+mod restarts;
 mod routers;
 mod routes;
 mod service;
@@ -55,7 +56,8 @@ mod upgrade;
 
 fn main() -> std::process::ExitCode {
     harness::run(
-        &[operator::TESTS, service::TESTS, upgrade::TESTS, packages::TESTS].concat(),
+        &[operator::TESTS, service::TESTS, upgrade::TESTS, restarts::TESTS, packages::TESTS]
+            .concat(),
         &[
             matrix::SCENARIOS,
             buffers::SCENARIOS,

@@ -3,8 +3,7 @@
 use std::io::ErrorKind;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::os::fd::AsFd;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::Ordering;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -12,6 +11,9 @@ use anyhow::{Result, ensure};
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::socket::{setsockopt, sockopt};
 use serde::Serialize;
+use signal_hook::consts::{SIGTERM, SIGUSR1};
+
+use crate::flag_for;
 
 /// The datagram's number, its length and its flow.
 const HEADER: usize = 7;
@@ -67,6 +69,7 @@ impl Flows {
     fn sockets(&self) -> Result<Vec<UdpSocket>> {
         let open = |_| {
             let socket = bind(None, 0)?;
+            socket.set_broadcast(true)?;
             if self.ecn {
                 ask_for_marks(&socket)?;
             }
@@ -147,11 +150,12 @@ impl Send {
         for socket in sockets.iter().filter(|_| self.segments.is_some()) {
             setsockopt(socket, sockopt::UdpGsoSegment, &self.flows.sizes[0].into())?;
         }
+        let stop = flag_for(SIGTERM)?;
         let end = Instant::now() + Duration::try_from_secs_f64(self.seconds)?;
         let (mut sent, mut buffer) = (0, Vec::new());
         for (flow, socket) in sockets.iter().enumerate().cycle() {
             let batch = self.segments.unwrap_or(1).min(self.flows.count - sent);
-            if batch == 0 || Instant::now() > end {
+            if batch == 0 || Instant::now() > end || stop.load(Ordering::Relaxed) {
                 break;
             }
             buffer.clear();
@@ -220,8 +224,7 @@ pub struct Receive {
 
 impl Receive {
     pub fn run(&self) -> Result<()> {
-        let stop = Arc::new(AtomicBool::new(false));
-        signal_hook::flag::register(signal_hook::consts::SIGTERM, Arc::clone(&stop))?;
+        let (stop, is_asked) = (flag_for(SIGTERM)?, flag_for(SIGUSR1)?);
         let socket = bind(self.group, self.port)?;
         if self.echo {
             // Or a slow host would drop the echoes that wait in its queue.
@@ -232,6 +235,9 @@ impl Receive {
         eprintln!("ready");
         let (mut tally, mut buffer) = (Tally::default(), vec![0; LONGEST]);
         while tally.received < self.count && !stop.load(Ordering::Relaxed) {
+            if is_asked.swap(false, Ordering::Relaxed) {
+                tally.print()?;
+            }
             let (length, from) = match socket.recv_from(&mut buffer) {
                 Err(e) if matches!(e.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {
                     continue;

@@ -5,6 +5,7 @@
 
 mod call;
 mod capture;
+mod connects;
 mod datagrams;
 mod groups;
 mod machine;
@@ -12,7 +13,10 @@ mod raw;
 mod stream;
 mod switch;
 
+use std::ffi::c_int;
 use std::process::ExitCode;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use clap::Parser;
 
@@ -22,11 +26,15 @@ enum Command {
     TcpSend(stream::Send),
     /// Take one TCP connection, and print the length and hash of what it brings
     TcpReceive(stream::Receive),
-    /// Send numbered UDP datagrams one way
+    /// Start overlapping TCP connections at a steady pace until SIGTERM, and count how each ends
+    TcpConnect(connects::Connect),
+    /// Take TCP connections and close them, until killed
+    TcpAccept(connects::Accept),
+    /// Send numbered UDP datagrams one way, until SIGTERM, --count or --seconds
     UdpSend(datagrams::Send),
     /// Send numbered UDP datagrams to `udp-receive --echo`, and fail unless each comes back
     UdpExchange(datagrams::Exchange),
-    /// Count and check numbered UDP datagrams, until SIGTERM or --count
+    /// Count and check numbered UDP datagrams, until SIGTERM or --count; SIGUSR1 prints the count
     UdpReceive(datagrams::Receive),
     /// Stay in multicast groups until killed
     Join(groups::Join),
@@ -44,10 +52,19 @@ enum Command {
     RdmaCall(call::Call),
 }
 
+/// A flag that `signal` sets, in place of its usual effect.
+fn flag_for(signal: c_int) -> std::io::Result<Arc<AtomicBool>> {
+    let flag = Arc::default();
+    signal_hook::flag::register(signal, Arc::clone(&flag))?;
+    Ok(flag)
+}
+
 fn main() -> ExitCode {
     let result = match Command::parse() {
         Command::TcpSend(options) => options.run(),
         Command::TcpReceive(options) => options.run(),
+        Command::TcpConnect(options) => options.run(),
+        Command::TcpAccept(options) => options.run(),
         Command::UdpSend(options) => options.run(),
         Command::UdpExchange(options) => options.run(),
         Command::UdpReceive(options) => options.run(),
