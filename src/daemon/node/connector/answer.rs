@@ -22,6 +22,10 @@ fn screen(
     let matched = Matched::new(request, &cx.peers.local.keys)?;
     let caller = request.identity();
     let Some(id) = cx.peers.directory.peer(caller.address()) else {
+        // The caller may be a member that this node is about to learn of.
+        if cx.members.joining_until().is_some() {
+            return Err(Refusal::Busy);
+        }
         let is_trusted =
             !cx.peers.local.keys.is_empty() || cx.peers.all().any(|peer| peer.link.trusts(from));
         return Err(if is_trusted { Refusal::UnknownPeer } else { Refusal::UnknownEndpoint });
