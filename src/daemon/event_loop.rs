@@ -70,7 +70,7 @@ impl Daemon {
             let due = due
                 .chain(self.follower.deadline(&self.interface))
                 .fold(self.reconciler.due, Ord::min);
-            let [lanes, rdma, tcp, manual] = self.node.fds().map(Some);
+            let [lanes, rdma, tcp, tcp_setup] = self.node.fds().map(Some);
             let fds = [
                 Some(self.signals.as_fd()),
                 Some(self.interface.fd()),
@@ -82,7 +82,7 @@ impl Daemon {
                 lanes,
                 rdma,
                 tcp,
-                manual,
+                tcp_setup,
             ];
             let [signalled, notified, notified_outside, resolved, asked, joined, gossiped, ..] =
                 wait(fds, if busy { now } else { due });

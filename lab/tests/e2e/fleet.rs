@@ -9,7 +9,7 @@ use anyhow::Result;
 use rctun_lab::{Fabric, Lab, OldSystem, Plan, Release, built, in_parallel};
 
 /// More heavy tests than this at once would make emulated guests miss their deadlines.
-pub const MOST_TURNS: usize = 2;
+pub const MAX_TURNS: usize = 2;
 
 /// What decides whether hosts can serve a scenario.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -37,7 +37,7 @@ impl Turn {
     pub fn take(shape: Option<Shape>) -> Self {
         let is_rare = shape.is_some_and(|shape| shape != Shape::PAIR);
         let must_wait =
-            |turns: &mut Vec<_>| turns.len() == MOST_TURNS || (is_rare && turns.contains(&shape));
+            |turns: &mut Vec<_>| turns.len() == MAX_TURNS || (is_rare && turns.contains(&shape));
         TURN_ENDED.wait_while(TURNS.lock().unwrap(), must_wait).unwrap().push(shape);
         Self(shape)
     }

@@ -114,7 +114,7 @@ impl Scenario {
 pub fn run(standalone: &[Standalone], modules: &[&'static [Scenario]]) -> ExitCode {
     let mut arguments = Arguments::from_args();
     // One more thread, for the scenarios that need no turn.
-    arguments.test_threads.get_or_insert(fleet::MOST_TURNS + 1);
+    arguments.test_threads.get_or_insert(fleet::MAX_TURNS + 1);
     let only_first_tier = arguments.filter.is_none();
     let standalone = standalone.iter().map(|&(path, body)| {
         trial("", path, || Turn::take(None), body).with_ignored_flag(only_first_tier)

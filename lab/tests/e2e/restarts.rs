@@ -13,6 +13,7 @@ use rctun_lab::{
 };
 use serde_json::Value;
 
+use crate::fleet::Turn;
 use crate::harness::{Standalone, standalone};
 use crate::operator::{UNIT, package, property, with_logs};
 use crate::support::{block, exits_with, give_keys, mentions_all, unblock};
@@ -32,6 +33,8 @@ const STEPS: [(&str, Step); 4] = [
 ];
 
 fn three_members_keep_their_traffic() -> Result<()> {
+    // Three guests under systemd need the processors to themselves.
+    let _second_turn = Turn::take(None);
     let folder = tempfile::tempdir()?;
     let deb = package(folder.path(), "deb")?;
     for release in Release::all()? {
