@@ -120,7 +120,9 @@ fn connect_member(host: &str, daemons: impl Fn() -> Vec<Status>) {
 fn settings(args: &Args, daemon: Option<&FabricSettings>) -> FabricSettings {
     let mut settings = daemon.cloned().unwrap_or_default();
     (settings.tos, settings.remote_write) = (args.tos.or(settings.tos), false);
-    args.device.iter().for_each(|device| settings.ports.devices = vec![device.clone()]);
+    if let Some(device) = &args.device {
+        settings.ports.devices = vec![device.clone()];
+    }
     settings
 }
 

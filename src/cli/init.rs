@@ -296,7 +296,9 @@ fn own_host(args: &Args) -> Result<Host, Failure> {
 fn command_for(peer: &Node, this: &Node, args: &Args, key_file: &str, port: u16) -> String {
     let mut words = vec!["rctun".to_owned(), "init".to_owned(), args.name.clone()];
     let mut flag = |name: &str, value: &dyn Display| words.extend([name.into(), shell_word(value)]);
-    args.identity.iter().for_each(|_| flag("--identity", &peer.addresses[0]));
+    if args.identity.is_some() {
+        flag("--identity", &peer.addresses[0]);
+    }
     for &address in peer.addresses.iter().filter(|_| args.identity.is_none()) {
         let subnet = args.address.iter().find(|subnet| subnet.contains(&address));
         let prefix = subnet.and_then(|subnet| IpNet::new(address, subnet.prefix_len()).ok());
@@ -329,8 +331,12 @@ fn with_shared_flags(mut words: Vec<String>, args: &Args, key_file: &str, port: 
     if args.mode == Mode::Ethernet {
         flag("--mode", &"ethernet");
     }
-    args.bridge.iter().for_each(|bridge| flag("--bridge", bridge));
-    args.join.iter().for_each(|member| flag("--join", member));
+    if let Some(bridge) = &args.bridge {
+        flag("--bridge", bridge);
+    }
+    for member in &args.join {
+        flag("--join", member);
+    }
     if args.encrypt != Encrypt::Require {
         flag("--encrypt", &args.encrypt.name());
     }

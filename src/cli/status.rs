@@ -42,7 +42,9 @@ fn find(name: &str) -> (Vec<Status>, Outcome) {
     let interface = parse_interface_name(name);
     if interface.is_err() || !socket::interfaces().iter().any(|it| it == name) {
         let mut statuses = gather(None).0;
-        statuses.iter_mut().for_each(|status| status.peers.retain(|peer| peer.name == name));
+        for status in &mut statuses {
+            status.peers.retain(|peer| peer.name == name);
+        }
         statuses.retain(|status| !status.peers.is_empty());
         if !statuses.is_empty() {
             return (statuses, Ok(()));
@@ -286,7 +288,9 @@ fn peer(page: &mut Page, peer: &Peer, mode: Mode) {
     let (word, style) = state(peer.state);
     page.heading(style, if peer.member { "member" } else { "peer" }, &peer.name);
     page.styled("state", style, &format!("{word} for {}", duration(peer.state_seconds)));
-    peer.problems.iter().for_each(|problem| page.styled("problem", BAD, problem));
+    for problem in &peer.problems {
+        page.styled("problem", BAD, problem);
+    }
     if peer.fallback {
         page.styled("fallback", WARN, "on TCP until RDMA works again");
     }

@@ -82,7 +82,9 @@ fn shared_subnets(report: &mut Report, machine: &Machine) {
     });
     let fix = "give each rail a subnet of its own, or else set net.ipv4.conf.all.arp_ignore=1 and \
                add a source routing rule for each address";
-    clash.into_iter().for_each(|text| report.flag(Level::Warning, text, fix));
+    if let Some(text) = clash {
+        report.flag(Level::Warning, text, fix);
+    }
 }
 
 /// Returns whether the port is active.

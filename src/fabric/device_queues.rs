@@ -438,7 +438,9 @@ impl Pair {
         let count = self.sends.iter().position(|sent| sent.signalled).map_or(0, |at| at + 1);
         for sent in self.sends.drain(..count) {
             self.control_busy &= !sent.holds_control;
-            sent.buffer.into_iter().for_each(|buffer| tx.release_sent(buffer));
+            if let Some(buffer) = sent.buffer {
+                tx.release_sent(buffer);
+            }
         }
         count
     }

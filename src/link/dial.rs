@@ -143,13 +143,17 @@ impl Dialer {
 
     /// Has the next call on `target` wait until `due`.
     pub fn postpone(&mut self, target: DialTarget, due: Instant) {
-        self.candidate(target).into_iter().for_each(|candidate| candidate.due = due);
+        if let Some(candidate) = self.candidate(target) {
+            candidate.due = due;
+        }
     }
 
     /// The connection ended after `lifetime`. One that ends at once backs off like a failed call.
     pub fn connection_lost(&mut self, lifetime: Duration, now: Instant) {
         if lifetime >= SETTLED {
-            self.candidates.iter_mut().for_each(|candidate| candidate.backoff = FIRST_RETRY);
+            for candidate in &mut self.candidates {
+                candidate.backoff = FIRST_RETRY;
+            }
             return self.start_afresh(now);
         }
         for candidate in &mut self.candidates {
@@ -160,12 +164,17 @@ impl Dialer {
 
     /// Makes every target due, because something has changed that may let a call succeed.
     pub fn reset_backoff(&mut self, now: Instant) {
-        self.candidates.iter_mut().for_each(|candidate| candidate.due = candidate.due.min(now));
+        for candidate in &mut self.candidates {
+            candidate.due = candidate.due.min(now);
+        }
     }
 
     /// The same when earlier calls say nothing about the next one, which so counts as a first try.
     pub fn start_afresh(&mut self, now: Instant) {
-        self.candidates.iter_mut().for_each(|it| (it.due, it.attempts) = (now, 0));
+        for candidate in &mut self.candidates {
+            candidate.due = now;
+            candidate.attempts = 0;
+        }
     }
 
     fn candidate(&mut self, target: DialTarget) -> Option<&mut Candidate> {

@@ -95,6 +95,8 @@ impl MacTable {
         let aged: ArrayVec<_, SWEEP> = aged.map(|(&mac, _)| mac).collect();
         self.cursor = rest.next().map(|(&mac, _)| mac).unwrap_or_default();
         self.next_sweep = Some(now + SWEEP_PAUSE);
-        aged.into_iter().for_each(|mac| self.remove(mac));
+        for mac in aged {
+            self.remove(mac);
+        }
     }
 }

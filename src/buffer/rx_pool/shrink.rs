@@ -38,7 +38,9 @@ impl RxPool {
 
     /// Makes every region stay.
     pub fn unmark(&mut self) {
-        self.parts.iter_mut().for_each(|part| part.leaving = false);
+        for part in &mut self.parts {
+            part.leaving = false;
+        }
     }
 
     pub fn holds_leaving(&self, chain: &Chain) -> bool {

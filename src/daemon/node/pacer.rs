@@ -71,7 +71,9 @@ impl<P: Copy + Ord + Hash, C: Copy + Ord + Hash> Pacer<P, C> {
     }
 
     pub fn withdraw(&mut self, peer: P) {
-        self.waiting.iter_mut().for_each(|waiting| _ = waiting.remove(peer));
+        for waiting in &mut self.waiting {
+            waiting.remove(peer);
+        }
     }
 
     /// A peer that may be called now.

@@ -161,7 +161,11 @@ impl PeerLink {
         let target = conn.target;
         self.conns.insert(at, conn);
         match outcome {
-            Ok(actions) => actions.into_iter().for_each(|action| self.act(key, action, now)),
+            Ok(actions) => {
+                for action in actions {
+                    self.act(key, action, now);
+                }
+            }
             Err(End::Refused(_, Refusal::Crossed)) => self.end(key, Cause::Crossed, now),
             Err(end @ End::Refused(_, refusal)) => {
                 self.note_conflict(refusal, now);

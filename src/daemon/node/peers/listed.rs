@@ -62,7 +62,9 @@ impl PeerTable {
     /// Disconnects each listed peer whose proved identity is no longer among its `allowed-ips`.
     pub fn drop_foreign_identities(&mut self, now: Instant) {
         let ids = Vec::from_iter(self.ids());
-        ids.iter().for_each(|&id| self.update_routes(id));
+        for &id in &ids {
+            self.update_routes(id);
+        }
         for id in ids {
             let peer = &mut self.peers[id];
             let is_foreign = |identity: &mut _| self.directory.peer(*identity) != Some(id);
