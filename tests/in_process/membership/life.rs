@@ -213,7 +213,7 @@ fn a_member_reads_as_its_last_event_told_until_it_is_forgotten() {
     assert_eq!(seen(&cluster, 0), None);
 
     let renamed = Member { name: "renamed".into(), ..left.clone() };
-    cluster.change(2, |gossip| gossip.update_self(renamed).unwrap());
+    cluster.change(2, |gossip| gossip.update_self(renamed.clone()).unwrap());
     cluster.stop(2);
     let farewell = cluster.sent.iter().find(|it| it.to == socket(0)).unwrap().clone();
     let now = cluster.now();
@@ -221,7 +221,7 @@ fn a_member_reads_as_its_last_event_told_until_it_is_forgotten() {
         gossip.receive(socket(2), &farewell.bytes, now);
         assert_eq!(gossip.member(identity(2)), Some((left.clone(), Presence::Live)));
     });
-    assert_eq!(seen(&cluster, 2), Some((left, Presence::Left)));
+    assert_eq!(seen(&cluster, 2), Some((renamed, Presence::Left)));
     cluster.kill(1);
     cluster.run(FORGET - SECOND);
     assert_eq!(seen(&cluster, 1), Some((silent, Presence::Silent)));
