@@ -7,7 +7,7 @@
 
 use std::time::Instant;
 
-use super::{Action, Attempt, Cause, Conn, ConnKey, Liveness, PeerLink, Role, Settings, Want};
+use super::{Action, Attempt, Cause, Conn, ConnKey, Liveness, PeerLink, Role, Settings, Via, Want};
 use crate::link::control::Record;
 use crate::link::handshake::Features;
 use crate::link::machine;
@@ -77,8 +77,11 @@ impl PeerLink {
             let is_forbidden = new.local.mtu > old.local.mtu
                 || new.local.identity != old.local.identity
                 || !agreed.contains(new.required());
-            let has_other_terms =
-                new.local.mtu != old.local.mtu || !gained.is_empty() || agreed.intersects(lost);
+            // A connection must not stay on a port or in a partition that is no longer allowed.
+            let has_other_terms = new.local.mtu != old.local.mtu
+                || !gained.is_empty()
+                || agreed.intersects(lost)
+                || conn.key.0 == Via::TcpSetup && new.local.rdma_ports != old.local.rdma_ports;
             let expires = if is_forbidden {
                 Some(now)
             } else if !is_authorised || !new.allows(conn.key.0) || has_other_terms {
