@@ -31,7 +31,7 @@ impl CipherCost {
             seal.encrypt_in_place(&mut sent, FULL_MESSAGE);
             let sealed = Instant::now();
             gathered.copy_from_slice(&sent);
-            seal.decrypt(&mut gathered).expect("it was just sealed with that key");
+            seal.decrypt(&mut gathered).expect("it was just encrypted with that key");
             (sealing, opening) = (sealing + (sealed - start), opening + sealed.elapsed());
             bits += 8.0 * FULL_MESSAGE as f64;
         }

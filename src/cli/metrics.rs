@@ -185,11 +185,7 @@ fn peer(mut s: Scope<'_>, peer: &Peer, mode: Mode) {
         s.add("peer_encrypted", u8::from(peer.encrypted), "Whether all its connections are.");
     }
     if let Some(cipher) = &peer.cipher {
-        s.with("cipher", cipher).add(
-            "peer_cipher_info",
-            1,
-            "What its connections are sealed with.",
-        );
+        s.with("cipher", cipher).add("peer_cipher_info", 1, "The cipher of its connections.");
     }
     s.add("peer_connects_total", peer.connects, "Connections ever established.");
     s.add("peer_credits", credits, "Messages that may be sent to the peer now.");

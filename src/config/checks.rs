@@ -294,7 +294,7 @@ fn distinct_endpoints(config: &Config, document: &Document<'_>) -> Result<(), Er
     let mut owners = HashMap::new();
     for peer in &config.peers {
         let Interface { port, tcp_port, .. } = config.interface;
-        let default = if peer.has_tcp_endpoints() { tcp_port } else { port };
+        let default = if peer.setup.has_tcp_endpoints(peer.transport) { tcp_port } else { port };
         for endpoint in &peer.endpoints {
             let target = (&endpoint.host, endpoint.port.unwrap_or(default));
             if let Some(first) = owners.insert(target, &peer.name) {

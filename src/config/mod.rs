@@ -204,11 +204,6 @@ impl Interface {
     pub fn is_ethernet(&self) -> bool {
         self.mode == Mode::Ethernet
     }
-
-    /// [`Peer::has_tcp_endpoints`] of a peer that keeps the defaults.
-    pub fn has_tcp_endpoints(&self) -> bool {
-        self.setup == Setup::Tcp || self.transport == Transport::Tcp
-    }
 }
 
 /// The `[cluster]` table.
@@ -246,23 +241,11 @@ pub struct Peer {
     pub encrypt: Encrypt,
 }
 
-impl Peer {
-    /// Whether the peer's RDMA connections are set up over TCP.
-    pub fn is_set_up_over_tcp(&self) -> bool {
-        self.setup == Setup::Tcp && self.transport != Transport::Tcp
-    }
-
-    /// Whether the ports of its endpoints are its `tcp-port`, and not its `port`.
-    pub fn has_tcp_endpoints(&self) -> bool {
-        self.setup == Setup::Tcp || self.transport == Transport::Tcp
-    }
-}
-
 /// Where a peer listens.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Endpoint {
     pub host: Host,
-    /// See [`Peer::has_tcp_endpoints`]. Its other port lies as far from this as ours do.
+    /// See [`Setup::has_tcp_endpoints`]. Its other port lies as far from this as ours do.
     pub port: Option<u16>,
 }
 
@@ -309,6 +292,13 @@ pub enum Setup {
     RdmaCm,
     /// By an exchange over TCP, on any network.
     Tcp,
+}
+
+impl Setup {
+    /// Whether the ports of a peer's endpoints are its `tcp-port`, and not its `port`.
+    pub fn has_tcp_endpoints(self, transport: Transport) -> bool {
+        self == Self::Tcp || transport == Transport::Tcp
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -59,7 +59,8 @@ impl Follower {
     }
 
     pub fn report(&self, status: &mut Status) {
-        (status.next_hop_routes, status.route_dumps) = (self.mirror.count() as u64, self.dumps);
+        status.next_hop_routes = self.mirror.count() as u64;
+        status.route_dumps = self.dumps;
         status.warnings.extend(self.fault.iter().cloned().chain(self.mirror.warning()));
     }
 

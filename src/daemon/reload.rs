@@ -95,7 +95,8 @@ impl Daemon {
             self.repair();
             return Err(error.to_string());
         }
-        (self.source, self.needs_restart) = (source, needs_restart.clone());
+        self.source = source;
+        self.needs_restart.clone_from(&needs_restart);
         self.node.reconfigure(config, keys, now);
         self.repair();
         self.follow_config();

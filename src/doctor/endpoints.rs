@@ -92,7 +92,7 @@ fn route(machine: &Machine, config: &Config, peer: &Peer, host: &Host) -> Result
         let fix = "use the peer's underlay address, or add a route to it through the underlay";
         return Err(problem("is routed into the tunnel itself, which is a loop", fix));
     }
-    if !peer.has_tcp_endpoints() && machine.device_of(&via).is_none() {
+    if !peer.setup.has_tcp_endpoints(peer.transport) && machine.device_of(&via).is_none() {
         let level = if peer.transport == Transport::Rdma { Level::Problem } else { Level::Warning };
         let text = format!("is reached through {via}, which has no RDMA device");
         return Err((

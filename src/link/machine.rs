@@ -229,7 +229,8 @@ impl Machine {
         actions.push(Action::Establish(proved.terms));
         let version = Record::Version(env!("CARGO_PKG_VERSION").into());
         actions.push(Action::Send(Kind::Control, version.encode()));
-        (self.state, self.since) = (State::Established(proved), now);
+        self.state = State::Established(proved);
+        self.since = now;
         actions
     }
 }

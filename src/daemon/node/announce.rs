@@ -5,10 +5,12 @@ use std::net::IpAddr;
 use std::time::SystemTime;
 
 use super::Node;
+use super::connector::Connector;
 use crate::daemon::status::Status;
 use crate::lane::message::Command;
 use crate::link::announce::{FloatingSet, GroupSet, MAX_CLAIMS, MAX_GROUPS};
 use crate::link::control::Record;
+use crate::link::peer::ConnKey;
 use crate::link::wire::Kind;
 use crate::routing::{FloatingClaim, is_control_group, link_local};
 
@@ -25,12 +27,15 @@ pub(super) struct Own {
 }
 
 impl Own {
-    /// What each connection is told.
-    pub fn records(&self) -> impl Iterator<Item = Record> {
-        let Self { serial, claims, groups, .. } = self;
-        let floating = Record::Floating(FloatingSet { serial: *serial, claims: claims.clone() });
-        let groups = Record::Groups(GroupSet { serial: *serial, groups: groups.clone() });
-        [floating, groups].into_iter().filter(move |_| *serial > 0)
+    /// Sends both sets on a connection.
+    pub fn announce(&self, connector: &Connector, key: ConnKey) {
+        let Self { serial: serial @ 1.., claims, groups, .. } = self else { return };
+        for record in [
+            Record::Floating(FloatingSet { serial: *serial, claims: claims.clone() }),
+            Record::Groups(GroupSet { serial: *serial, groups: groups.clone() }),
+        ] {
+            connector.tell_lane(key, Command::Send(key, Kind::Control, record.encode()));
+        }
     }
 }
 
@@ -76,10 +81,7 @@ impl Node {
         self.own.serial += 1;
         self.own.has_changed = true;
         for conn in self.peers.all().flat_map(|peer| peer.link.current()) {
-            let lane = &self.lanes[self.connector.conns[&conn.key].lane];
-            for record in self.own.records() {
-                lane.commands.send(Command::Send(conn.key, Kind::Control, record.encode()));
-            }
+            self.own.announce(&self.connector, conn.key);
         }
     }
 

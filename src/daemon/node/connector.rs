@@ -7,17 +7,16 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Instant;
 
+use super::Lanes;
 use super::announce::Own;
 use super::devices::Devices;
-use super::listen::{Listeners, SourceChoice};
+use super::listen::Listeners;
 use super::log::{ErrorLog, Refusals};
 use super::members::Members;
 use super::names::Names;
 use super::pacer::{Pacer, Priority, Progress};
 use super::peers::PeerTable;
-use crate::config::Config;
 use crate::fabric::{self, Cause, Device, Failed, Path, PortChange};
-use crate::lane;
 use crate::lane::counters::ConnCounters;
 use crate::lane::message::{Command, Failure};
 use crate::link::dial::Dialer;
@@ -26,13 +25,10 @@ use crate::link::machine;
 use crate::link::peer::{self as link, Action, Call, ConnKey, Input, PeerState, Via};
 use crate::link::refusal::Refusal;
 use crate::link::seal::Seal;
-use crate::link::wire::Kind;
 use crate::routing::PeerId;
 
 /// What the connector works on, and the time.
 pub(super) struct Context<'a> {
-    pub config: &'a Config,
-    pub lanes: &'a [lane::Handle],
     pub listeners: &'a Listeners,
     pub members: &'a Members,
     pub own: &'a Own,
@@ -53,6 +49,7 @@ pub(super) struct Conn {
 }
 
 pub(super) struct Connector {
+    lanes: Lanes,
     entropy: blake3::OutputReader,
     pub conns: BTreeMap<ConnKey, Conn>,
     /// The calls that we have answered, and whose callers are not yet proved.
@@ -74,8 +71,9 @@ fn lacking(device: &Device) -> Features {
 }
 
 impl Connector {
-    pub fn new(seed: [u8; 32], now: Instant) -> Self {
+    pub fn new(lanes: Lanes, seed: [u8; 32], now: Instant) -> Self {
         Self {
+            lanes,
             entropy: blake3::Hasher::new_keyed(&seed).finalize_xof(),
             conns: BTreeMap::new(),
             unproved: BTreeSet::new(),
@@ -134,22 +132,16 @@ impl Connector {
         if let Some(name) = host.name() {
             cx.names.request_for_call(name, id, call.is_first_try, cx.now);
         }
-        let choice = SourceChoice {
-            is_named: !cx.config.interface.listen.is_empty(),
-            may_be_far: call.may_leave_from_afar,
-            has_several_endpoints: endpoints.len() > 1,
-        };
         let started = call.to.ok_or_else(String::new).and_then(|(via, remote)| {
             let remote = cx.listeners.in_zone(remote, host.zone())?;
-            let sources = cx.listeners.sources(via, remote, choice);
-            let source = sources.into_iter().cycle().nth(call.endpoint);
+            let source = cx.listeners.source((via, remote), &call, endpoints.len());
             let call = fabric::Call { remote, source, rail: call.target.endpoint };
             let conn = cx.devices.fabrics.get(via).resolve(call).map_err(|it| it.to_string())?;
             Ok(ConnKey(via, conn))
         });
         match started {
             Ok(key) => {
-                self.open(cx, key, id, call.number);
+                self.open(key, id, call.number);
                 self.pacer.progressed(key, Progress::Started, cx.now);
                 cx.peers.handle(id, Input::Called { call, key, nonce: self.random() }, cx.now);
             }
@@ -161,8 +153,8 @@ impl Connector {
         }
     }
 
-    fn open(&mut self, cx: &Context, key: ConnKey, peer: PeerId, number: usize) {
-        let lane = number % cx.lanes.len();
+    fn open(&mut self, key: ConnKey, peer: PeerId, number: usize) {
+        let lane = number % self.lanes.len();
         self.conns.insert(key, Conn { peer, number, lane, path: None, counters: Arc::default() });
     }
 
@@ -184,7 +176,7 @@ impl Connector {
         let conn = self.conns.get_mut(&key).expect("the connection is open");
         let links = cx.peers.all().map(|peer| &peer.link);
         let in_use = links.filter(|it| !matches!(it.state(), PeerState::Idle | PeerState::Left));
-        let expected = || in_use.map(|link| link.connections().div_ceil(cx.lanes.len())).sum();
+        let expected = || in_use.map(|link| link.connections().div_ceil(self.lanes.len())).sum();
         match cx.devices.create_pair(key, conn, &path.device, expected) {
             Ok(()) => conn.path = Some(path),
             Err(error) => self.tell_link(cx, key, Input::Failed(key, &error.to_string())),
@@ -240,9 +232,9 @@ impl Connector {
     }
 
     /// Sends a command to the lane of an open connection.
-    pub fn tell_lane(&self, cx: &Context, key: ConnKey, command: Command) {
+    pub fn tell_lane(&self, key: ConnKey, command: Command) {
         if let Some(conn) = self.conns.get(&key) {
-            cx.lanes[conn.lane].commands.send(command);
+            self.lanes[conn.lane].commands.send(command);
         }
     }
 
@@ -287,7 +279,7 @@ impl Connector {
             }
             let role = cx.peers[conn.peer].link.conn(key).map(|it| it.role);
             if change == PortChange::Down && role.is_some_and(link::Role::is_established) {
-                self.tell_lane(cx, key, Command::Stall(key));
+                self.tell_lane(key, Command::Stall(key));
                 self.tell_link(cx, key, Input::Stalled(key, &reason));
             } else {
                 self.tell_link(cx, key, Input::Failed(key, &reason));
@@ -325,14 +317,10 @@ impl Connector {
                 }
                 // The peer's first packet may come from the link-local address of that identity.
                 cx.peers.update_routes(id);
-                cx.peers.flush();
+                cx.peers.flush_routes();
             }
             Action::Activate(key, terms, keys) => {
-                self.tell_lane(
-                    cx,
-                    key,
-                    Command::Activate(key, terms, keys.as_ref().map(Seal::new)),
-                );
+                self.tell_lane(key, Command::Activate(key, terms, keys.as_ref().map(Seal::new)));
             }
             Action::Established(key, terms) => self.established(cx, id, key, terms),
             Action::Roles(roles) => {
@@ -341,17 +329,17 @@ impl Connector {
                     by_lane.entry(self.conns[&key].lane).or_default().push((key, role));
                 }
                 for (lane, roles) in by_lane {
-                    cx.lanes[lane].commands.send(Command::Roles(id, roles));
+                    self.lanes[lane].commands.send(Command::Roles(id, roles));
                 }
             }
-            Action::Send(key, kind, body) => {
-                self.tell_lane(cx, key, Command::Send(key, kind, body))
-            }
+            Action::Send(key, kind, body) => self.tell_lane(key, Command::Send(key, kind, body)),
             Action::Receive(record) => cx.peers.receive(id, record),
             Action::Refused(refusal, text) => {
                 self.refusals.count(refusal, format!("peer {}: {text}", cx.peers[id].entry.name));
             }
-            Action::Error(error) => self.record(cx, Some(id), &error),
+            Action::Error(link::Error { place, reason, is_peers }) => {
+                self.errors.record(is_peers.then(|| &mut cx.peers[id]), &place, &reason, cx.now);
+            }
         }
         if let Err((key, error)) = outcome {
             self.tell_link(cx, key, Input::Ended(key, &error.to_string()));
@@ -362,22 +350,12 @@ impl Connector {
         self.unproved.remove(&key);
         self.pacer.ended(key);
         self.has_connected = true;
-        for record in cx.own.records() {
-            self.tell_lane(cx, key, Command::Send(key, Kind::Control, record.encode()));
-        }
+        cx.own.announce(self, key);
         if terms.features.contains(Features::WRITE)
             && let Err(error) = cx.devices.offer_ring(key)
         {
             let place = "no ring for bulk writes";
-            self.errors.record(&mut cx.peers[id], place, &error.to_string(), cx.now);
-        }
-    }
-
-    fn record(&mut self, cx: &mut Context, id: Option<PeerId>, error: &link::Error) {
-        let link::Error { place, reason, is_peers } = error;
-        match id.filter(|_| *is_peers) {
-            Some(id) => self.errors.record(&mut cx.peers[id], place, reason, cx.now),
-            None => self.refusals.log(&format!("{place}: {reason}"), cx.now),
+            self.errors.record(Some(&mut cx.peers[id]), place, &error.to_string(), cx.now);
         }
     }
 }

@@ -307,7 +307,8 @@ impl Devices {
         ) = self.queues.get_mut(&(device, lane))
         {
             // They count as full, so a connection that comes before they are gone gets new ones.
-            (queues.is_retired, queues.max_pairs) = (true, 0);
+            queues.max_pairs = 0;
+            queues.is_retired = true;
             self.recall_if_unused(device, lane);
         }
     }

@@ -9,13 +9,15 @@ use crate::config::{Config, Host, Setup};
 use crate::daemon::status;
 use crate::fabric::{Device, Error, Fabric};
 use crate::host::HostAddress;
-use crate::link::peer::Via;
+use crate::link::peer::{Call, Via};
 use crate::warnings::Warnings;
 
 #[derive(Default)]
 pub(super) struct Listeners {
     open: BTreeMap<(Via, SocketAddr), Device>,
     local: Vec<HostAddress>,
+    /// Whether `listen` has chosen the addresses. Peers then know the node by those.
+    is_named: bool,
     /// The interfaces that link-local endpoints are on.
     zones: BTreeSet<String>,
     /// Whether the set-up over TCP lacks a usable port.
@@ -39,6 +41,7 @@ fn scope_of(address: SocketAddr) -> u32 {
 
 impl Listeners {
     pub fn configure(&mut self, config: &Config) {
+        self.is_named = !config.interface.listen.is_empty();
         let endpoints = config.peers.iter().flat_map(|peer| &peer.endpoints);
         self.zones = endpoints.filter_map(|it| it.host.zone()).map(String::from).collect();
     }
@@ -77,14 +80,16 @@ impl Listeners {
         Ok(scoped(address.ip(), address.port(), found.ok_or_else(missing)?.index))
     }
 
-    /// The addresses from which a call to `remote` should leave, or none to let the routing table
-    /// choose. Endpoint `k` takes the `k`th, so that two ports in one subnet make two rails.
-    pub fn sources(&self, via: Via, remote: SocketAddr, choice: SourceChoice) -> Vec<SocketAddr> {
+    /// The address from which a call to one of a peer's `endpoints` should leave, or none to let the
+    /// routing table choose. Endpoints take turns, so that two ports in one subnet make two rails.
+    pub fn source(
+        &self,
+        (via, remote): (Via, SocketAddr),
+        call: &Call,
+        endpoints: usize,
+    ) -> Option<SocketAddr> {
         let via = if via == Via::TcpSetup { Via::Tcp } else { via };
-        let Some(port) = self.open.keys().find(|(other, _)| *other == via).map(|(_, it)| it.port())
-        else {
-            return Vec::new();
-        };
+        let port = self.open.keys().find(|(other, _)| *other == via)?.1.port();
         let address = |own: &HostAddress, port| scoped(own.net.addr(), port, own.index);
         let usable = self.local.iter().filter(|own| {
             let address = address(own, port);
@@ -93,15 +98,16 @@ impl Listeners {
         });
         let is_near = |own: &&HostAddress| own.net.contains(&remote.ip());
         let mut chosen = Vec::from_iter(usable.clone().filter(is_near));
-        if chosen.is_empty() && choice.is_named && choice.may_be_far {
+        if chosen.is_empty() && self.is_named && call.may_leave_from_afar {
             let links = Vec::from_iter(self.local.iter().filter(is_near).map(|own| own.index));
             chosen.extend(usable.filter(|own| links.is_empty() || links.contains(&own.index)));
         }
         chosen.dedup_by_key(|own| own.index);
-        if !(choice.is_named || choice.has_several_endpoints && chosen.len() > 1) {
-            return Vec::new();
+        if !(self.is_named || endpoints > 1 && chosen.len() > 1) {
+            return None;
         }
-        chosen.into_iter().filter(|own| own.has_carrier).map(|own| address(own, 0)).collect()
+        let live = chosen.into_iter().filter(|own| own.has_carrier);
+        live.cycle().nth(call.endpoint).map(|own| address(own, 0))
     }
 
     /// Listens where `config` and the host's addresses allow, and with no config nowhere. Returns
@@ -192,14 +198,4 @@ impl Listeners {
         warnings.dedup();
         warnings
     }
-}
-
-/// See [`Listeners::sources`].
-#[derive(Clone, Copy)]
-pub(super) struct SourceChoice {
-    /// Whether `listen` has chosen the addresses. Peers then know the node by those.
-    pub is_named: bool,
-    /// Whether one outside the peer's subnet will do. It may have no route there.
-    pub may_be_far: bool,
-    pub has_several_endpoints: bool,
 }

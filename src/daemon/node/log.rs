@@ -15,8 +15,8 @@ pub(super) const MAX_NAMED: usize = 8;
 const REPEAT_AFTER: Duration = Duration::from_secs(600);
 /// The most lines about one peer's errors within that time, and the same about its state.
 const REMEMBERED: usize = 16;
-/// Anyone can cause a refusal, so they are logged no more often than this, whatever they say.
-const REFUSAL_INTERVAL: Duration = Duration::from_secs(60);
+/// Anyone can call, so the errors of strangers are logged no more often than this, whatever they say.
+const STRANGER_INTERVAL: Duration = Duration::from_secs(60);
 /// Over all peers, errors are logged for this many reasons in an interval, with this many lines each.
 const SUMMARY_INTERVAL: Duration = Duration::from_secs(60);
 const MAX_REASONS: usize = 32;
@@ -63,10 +63,20 @@ pub(super) struct ErrorLog {
     interval_ends: Option<Instant>,
     /// The errors of this interval, by reason.
     counts: BTreeMap<String, usize>,
+    /// When an error of no peer's was last logged.
+    stranger_logged: Option<Instant>,
 }
 
 impl ErrorLog {
-    pub fn record(&mut self, peer: &mut Peer, place: &str, reason: &str, now: Instant) {
+    /// Notes an error of a peer's, or of a caller that need not be the peer that it claims to be.
+    pub fn record(&mut self, peer: Option<&mut Peer>, place: &str, reason: &str, now: Instant) {
+        let Some(peer) = peer else {
+            if self.stranger_logged.is_none_or(|when| now - when >= STRANGER_INTERVAL) {
+                log::warn!("{place}: {reason}");
+                self.stranger_logged = Some(now);
+            }
+            return;
+        };
         if !peer.log.record(format!("{place}: {reason}"), now) {
             return;
         }
@@ -103,7 +113,6 @@ impl ErrorLog {
 pub(super) struct Refusals {
     counts: Reasons,
     pub last: Option<String>,
-    logged: Option<Instant>,
 }
 
 impl Refusals {
@@ -111,14 +120,6 @@ impl Refusals {
         if let Some(name) = refusal.name() {
             *self.counts.entry(name.into()).or_default() += 1;
             self.last = Some(text);
-        }
-    }
-
-    /// Logs a refusal that belongs to no peer.
-    pub fn log(&mut self, text: &str, now: Instant) {
-        if self.logged.is_none_or(|when| now - when >= REFUSAL_INTERVAL) {
-            log::warn!("{text}");
-            self.logged = Some(now);
         }
     }
 

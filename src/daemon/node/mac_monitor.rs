@@ -40,7 +40,8 @@ impl MacMonitor {
     pub fn poll(&mut self, peers: &PeerTable, now: Instant) {
         self.flap.take_if(|(_, when)| now >= *when + FLAP_SHOWN);
         if now >= self.period_start + FLAP_PERIOD {
-            (self.moves, self.period_start) = (BTreeMap::new(), now);
+            self.moves.clear();
+            self.period_start = now;
         }
         for _ in 0..BUDGET {
             let Ok(update) = self.inbox.try_recv() else { break };

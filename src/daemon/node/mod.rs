@@ -97,7 +97,7 @@ impl Node {
         let Parts { config, keys, fabrics, lanes, events, offloads, has_aes, page_size, .. } =
             parts;
         let lanes = Lanes::from(lanes);
-        let mut connector = Connector::new(parts.seed, now);
+        let mut connector = Connector::new(lanes.clone(), parts.seed, now);
         let [instance, seed] = [(); 2].map(|()| u64::from_le_bytes(connector.random()));
         let mut features = Features::empty();
         features.set(Features::AES, has_aes);
@@ -169,10 +169,10 @@ impl Node {
             let instance = u64::from_le_bytes(self.connector.random());
             local.identity = Identity::new(config.interface.identity(), instance);
         }
-        peers.set_local(local, now);
-        let dropped = peers.apply(config, now);
+        let dropped = peers.apply(config, local, now);
         self.members.reconfigure(config, peers, dropped, now);
-        peers.drop_foreign_identities(now);
+        self.derive(now);
+        self.peers.drop_foreign_identities(now);
         self.settle(now);
     }
 
@@ -186,7 +186,7 @@ impl Node {
     /// Gives the lanes changes of the kernel's routes, to be applied together.
     pub fn route(&mut self, changes: &[Change]) {
         self.peers.route(changes.iter().cloned());
-        self.peers.flush();
+        self.peers.flush_routes();
     }
 
     /// Listens wherever the config and the host's addresses, `local`, allow, and nowhere else.
@@ -235,10 +235,15 @@ impl Node {
         for id in waiting {
             let peer = &mut self.peers[id];
             if let Some(error) = &known.error {
-                self.connector.errors.record(peer, &format!("cannot resolve {name}"), error, now);
+                self.connector.errors.record(
+                    Some(peer),
+                    &format!("cannot resolve {name}"),
+                    error,
+                    now,
+                );
             }
             if peer.link.names().any(|it| it.0 == name && it.1 != known.addresses) {
-                self.members.listed_peer_moved(&mut self.peers, id);
+                self.members.listed_peer_moved(&peer.entry.allowed_ips);
                 has_changed = true;
             }
             self.peers.handle(id, Input::Addresses(name, &known.addresses), now);

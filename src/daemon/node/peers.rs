@@ -1,7 +1,7 @@
 //! The peers, listed or members, and what the lanes are told of them.
 //!
 //! A change to a peer only marks it. [`PeerTable::refresh`] then derives that peer's destinations
-//! anew, and [`PeerTable::flush`] gives the lanes all changes of routes in one step.
+//! anew, and [`PeerTable::flush`] gives the lanes all changes in one step.
 
 mod announced;
 mod listed;
@@ -38,6 +38,7 @@ pub(super) struct PeerTable {
     pub changed: BTreeSet<PeerId>,
     /// What the lanes have yet to be told.
     changes: Vec<Change>,
+    changed_waits: BTreeSet<PeerId>,
     removed: Vec<PeerId>,
     lanes: Lanes,
     seeds: fastrand::Rng,
@@ -56,6 +57,7 @@ impl PeerTable {
             actions: VecDeque::new(),
             changed: BTreeSet::new(),
             changes: Vec::new(),
+            changed_waits: BTreeSet::new(),
             removed: Vec::new(),
             lanes,
             seeds: fastrand::Rng::with_seed(seed),
@@ -164,6 +166,7 @@ impl PeerTable {
         self.set_candidacies(id, Candidacies::new());
         self.peers.remove(id);
         self.due.remove(id);
+        self.changed_waits.remove(&id);
         self.removed.push(id);
     }
 
@@ -185,9 +188,7 @@ impl PeerTable {
         peer.log_changes(now);
         let packets_wait = peer.link.packets_wait();
         if std::mem::replace(&mut peer.packets_wait, packets_wait) != packets_wait {
-            // Packets whose route has moved to another peer are not to be refused.
-            self.flush();
-            self.tell_lanes(|| Command::PacketsWait(id, packets_wait));
+            self.changed_waits.insert(id);
         }
     }
 
@@ -209,15 +210,20 @@ impl PeerTable {
         }
     }
 
-    pub fn flush(&mut self) {
+    pub fn flush_routes(&mut self) {
         if !self.changes.is_empty() {
             let changes = Arc::<[_]>::from(std::mem::take(&mut self.changes));
             self.tell_lanes(|| Command::Route(changes.clone()));
         }
     }
 
-    /// Has the lanes drop the removed peers, once their connections are closed.
-    pub fn flush_removals(&mut self) {
+    /// Tells the lanes of all changes, once the actions have been carried out. The routes go first,
+    /// so that no packet is refused whose route has moved to another peer.
+    pub fn flush(&mut self) {
+        self.flush_routes();
+        for id in std::mem::take(&mut self.changed_waits) {
+            self.tell_lanes(|| Command::PacketsWait(id, self.peers[id].packets_wait));
+        }
         for id in std::mem::take(&mut self.removed) {
             self.tell_lanes(|| Command::RemovePeer(id));
         }

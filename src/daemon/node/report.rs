@@ -171,8 +171,8 @@ impl Node {
         let counters = peer.counters.iter().map(|counters| &**counters);
         let mut drops = drops(counters.clone());
         drops.retain(|_, count| *count > 0);
-        let is_sealed = connections.iter().all(|it| it.cipher.is_some());
-        let cipher = connections.first().filter(|_| is_sealed).and_then(|it| it.cipher.clone());
+        let is_encrypted = connections.iter().all(|it| it.cipher.is_some());
+        let cipher = connections.first().filter(|_| is_encrypted).and_then(|it| it.cipher.clone());
         status::Peer {
             name: entry.name.clone(),
             member: entry.member.is_some(),

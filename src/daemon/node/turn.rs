@@ -17,30 +17,30 @@ const EVENT_BUDGET: usize = 256;
 impl Node {
     /// The connector, and all that it works on.
     fn connector(&mut self, now: Instant) -> (&mut Connector, Context<'_>) {
-        let Self {
-            config, lanes, listeners, members, own, names, peers, devices, connector, ..
-        } = self;
-        (connector, Context { config, lanes, listeners, members, own, names, peers, devices, now })
+        let Self { listeners, members, own, names, peers, devices, connector, .. } = self;
+        (connector, Context { listeners, members, own, names, peers, devices, now })
     }
 
-    /// Carries out what the links have decided, and derives what follows from each changed peer.
-    pub(super) fn settle(&mut self, now: Instant) {
+    /// Carries out what the links have decided, and derives what follows from each changed member
+    /// and peer.
+    pub(super) fn derive(&mut self, now: Instant) {
         loop {
             if let Some((id, action)) = self.peers.actions.pop_front() {
                 let (connector, cx) = &mut self.connector(now);
                 connector.carry_out(cx, id, action);
-            } else if let Some(&id) = self.peers.changed.first() {
-                if self.peers.get(id).is_some() {
-                    self.members.peer_changed(&self.config, &mut self.peers, id, now);
-                }
+            } else if let Some(id) = self.members.next_changed(&self.config, &mut self.peers, now) {
                 self.peers.refresh(id, now);
                 self.connector.queue_calls(&self.peers, id);
             } else {
                 break;
             }
         }
+    }
+
+    /// Derives what follows from all changes, and tells the lanes.
+    pub(super) fn settle(&mut self, now: Instant) {
+        self.derive(now);
         self.peers.flush();
-        self.peers.flush_removals();
         let unknown = self.unknown_at(now);
         if std::mem::replace(&mut self.unknown, unknown) != unknown {
             self.peers.tell_lanes(|| Command::WaitFor(unknown));
@@ -130,8 +130,7 @@ impl Node {
                 connector.advance(cx, key, machine::Input::Message(kind, &body));
                 // The lane must have what the message leads to before it grants the credit again.
                 self.settle(now);
-                let (connector, cx) = &self.connector(now);
-                connector.tell_lane(cx, key, Command::Handled(key));
+                self.connector.tell_lane(key, Command::Handled(key));
             }
             Event::Stalled(key) => connector.lane_trouble(cx, key, None),
             Event::Resumed(key) => connector.tell_link(cx, key, Input::Resumed(key)),

@@ -229,7 +229,8 @@ impl Server {
         let refusal = match Request::parse(&line?) {
             Ok(Request::Reload { .. }) if !client.trusted => Response::Denied,
             Ok(request) => {
-                (client.phase, client.deadline) = (Phase::Waiting, now + RELOAD_TIMEOUT);
+                client.phase = Phase::Waiting;
+                client.deadline = now + RELOAD_TIMEOUT;
                 let mut hang_up_only = EpollEvent::new(EpollFlags::empty(), id.0);
                 self.epoll.modify(&client.stream, &mut hang_up_only).ok()?;
                 return Some((id, request));

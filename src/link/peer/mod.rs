@@ -229,7 +229,7 @@ impl PeerLink {
         match input {
             Input::Configure(settings) => self.configure(settings, now),
             Input::Addresses(name, list) => self.set_addresses(name, list, now),
-            Input::Redial(reset) => self.paths.dialers().for_each(|dialer| reset(dialer, now)),
+            Input::Redial(reset) => self.paths.redial(reset, now),
             Input::Needed => {
                 if self.state() == PeerState::Idle && self.conns.is_empty() {
                     self.paths.forget_failures();

@@ -68,8 +68,11 @@ impl Paths {
         self.dialers.clear();
     }
 
-    pub fn dialers(&mut self) -> impl Iterator<Item = &mut Dialer> {
-        self.dialers.iter_mut()
+    /// Makes the next calls due, by applying `reset` to each dialer.
+    pub fn redial(&mut self, reset: fn(&mut Dialer, Instant), now: Instant) {
+        for dialer in &mut self.dialers {
+            reset(dialer, now);
+        }
     }
 
     fn addresses(&mut self, target: DialTarget) -> &mut Addresses {
@@ -150,7 +153,7 @@ impl PeerLink {
     fn port(&self, endpoint: usize, via: Via) -> u16 {
         let Settings { local, endpoints, transport, setup, .. } = &self.settings;
         let ours = |is_tcp| if is_tcp { local.tcp_port } else { local.port };
-        let listed = ours(*setup == Setup::Tcp || *transport == Transport::Tcp);
+        let listed = ours(setup.has_tcp_endpoints(*transport));
         let given = endpoints[endpoint].port.unwrap_or(listed);
         given.wrapping_add(ours(via != Via::Rdma).wrapping_sub(listed))
     }
@@ -227,6 +230,6 @@ impl PeerLink {
         self.end_all(super::Cause::Reconfigured, now, |link, conn| {
             conn.is_unanswered() && link.endpoint_of(conn.remote.ip()).is_none()
         });
-        self.paths.dialers().for_each(|dialer| reset(dialer, now));
+        self.paths.redial(reset, now);
     }
 }

@@ -9,6 +9,7 @@ use std::time::Instant;
 
 use super::{Action, Attempt, Cause, Conn, ConnKey, Liveness, PeerLink, Role, Settings, Via, Want};
 use crate::link::control::Record;
+use crate::link::dial::Dialer;
 use crate::link::handshake::Features;
 use crate::link::machine;
 use crate::link::timers::{LAST_PARTING, PARTING, REKEY, RENEWAL, RESTART};
@@ -62,7 +63,7 @@ impl PeerLink {
         if has_other_paths {
             self.paths.rebuild(&old, &new);
         }
-        self.paths.dialers().for_each(|dialer| dialer.start_afresh(now));
+        self.paths.redial(Dialer::start_afresh, now);
 
         let (gained, lost) = (new.features() - old.features(), old.features() - new.features());
         for (conn, endpoint) in self.conns.iter_mut().zip(listed) {

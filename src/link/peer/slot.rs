@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use super::{Action, Attempt, ConnKey, Error, Liveness, PeerLink};
 use crate::link::control::Record;
-use crate::link::dial::DialTarget;
+use crate::link::dial::{DialTarget, Dialer};
 use crate::link::handshake::{Proved, Responder, Terms};
 use crate::link::machine::{Machine, State};
 use crate::link::refusal::Refusal;
@@ -178,7 +178,7 @@ impl PeerLink {
         }
         if is_first {
             self.conflict = None;
-            self.paths.dialers().for_each(|dialer| dialer.start_afresh(now));
+            self.paths.redial(Dialer::start_afresh, now);
         }
     }
 

@@ -7,7 +7,7 @@ use crate::daemon::node::MAX_UNPROVED;
 use crate::fabric::Path;
 use crate::fabric::tcp::SetupRequest;
 use crate::link::handshake::{Ends, Matched, Request};
-use crate::link::peer::{self as link, ConnKey, Input, Via};
+use crate::link::peer::{ConnKey, Input, Via};
 use crate::link::refusal::Refusal;
 use crate::routing::PeerId;
 
@@ -84,7 +84,7 @@ impl Connector {
         let ends = Ends { connecting: remote.ip(), accepting: path.local.ip() };
         let terms = link.offer(lacking(&path.device));
         let us = matched.answer(cx.peers.local.identity, self.random(), ends, terms).into();
-        self.open(cx, key, id, number);
+        self.open(key, id, number);
         self.unproved.insert(key);
         cx.peers.handle(id, Input::Answer { key, remote, rail, number, us }, cx.now);
         self.create_pair(cx, key, path);
@@ -111,7 +111,8 @@ impl Connector {
             (None, None) => {}
         }
         self.refusals.count(refusal, format!("{place}: {refusal}"));
-        let is_peers = claimed.is_some_and(|id| cx.peers[id].link.endpoint_of(from).is_some());
-        self.record(cx, claimed, &link::Error { place, reason: refusal.to_string(), is_peers });
+        let peer = claimed.map(|id| &mut cx.peers[id]);
+        let peer = peer.filter(|it| it.link.endpoint_of(from).is_some());
+        self.errors.record(peer, &place, &refusal.to_string(), cx.now);
     }
 }

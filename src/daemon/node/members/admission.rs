@@ -78,7 +78,7 @@ impl Listed {
             }
         }
 
-        let [theirs, ours] = match interface.has_tcp_endpoints() {
+        let [theirs, ours] = match interface.setup.has_tcp_endpoints(interface.transport) {
             true => [member.tcp_port, interface.tcp_port],
             false => [member.port, interface.port],
         };

@@ -23,7 +23,9 @@ pub(super) fn own(
     local: &[HostAddress],
     seeds: &[IpAddr],
 ) -> Vec<IpAddr> {
-    let is_by_rdma_cm = !config.interface.has_tcp_endpoints() && !listening.rdma.is_empty();
+    let interface = &config.interface;
+    let is_by_rdma_cm =
+        !interface.setup.has_tcp_endpoints(interface.transport) && !listening.rdma.is_empty();
     let open = if is_by_rdma_cm { &listening.rdma } else { &listening.tcp };
     let mut all = Vec::from_iter(
         local.iter().filter(|it| open.contains(&it.net.addr()) && !it.is_link_local()),
@@ -31,9 +33,9 @@ pub(super) fn own(
     let is_toward_cluster = |own: &&HostAddress| {
         let mut same_interface = local.iter().filter(|it| it.index == own.index);
         same_interface.any(|it| seeds.iter().any(|seed| it.net.contains(seed)))
-            || config.interface.host_from.as_ref() == Some(&own.interface)
+            || interface.host_from.as_ref() == Some(&own.interface)
     };
-    if config.interface.listen.is_empty() && !is_by_rdma_cm && all.iter().any(is_toward_cluster) {
+    if interface.listen.is_empty() && !is_by_rdma_cm && all.iter().any(is_toward_cluster) {
         all.retain(is_toward_cluster);
     }
     let has_family =

@@ -117,8 +117,11 @@ impl Node {
         }
         if has_left || members.local != self.listeners.local() {
             members.local = self.listeners.local().into();
-            members.refresh_all(&self.config, &mut self.peers, now);
+            members.mark_all();
+            // The old run's members must become absent before a new run begins.
+            self.derive(now);
         }
+        let members = &mut self.members;
         members.joining_since.get_or_insert(now);
         // The config's checks leave one way to be invalid: having no endpoint yet. `status` says so.
         if let Some(gossip) = &mut members.gossip {

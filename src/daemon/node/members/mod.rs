@@ -1,7 +1,7 @@
 //! A peer for each other member of the `[cluster]`.
 //!
-//! [`Gossip`] alone stores the members. [`Members::refresh`] derives one member's peer from that
-//! and from the config, whenever either has changed.
+//! [`Gossip`] alone stores the members. A change of a member or of the config only marks the member.
+//! [`Members::refresh`] then derives its peer anew.
 
 mod admission;
 mod endpoints;
@@ -13,10 +13,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 use std::time::Instant;
 
+use ipnet::IpNet;
+
 use self::admission::{Admission, Listed, name_of};
 use self::routes::Absent;
 pub use self::routes::{ClusterRoutes, MemberRoutes, is_same_prefix};
-use super::peer::Entry;
+use super::peer::{Entry, Peer};
 use super::peers::PeerTable;
 use crate::cluster::{Contact, Event, Gossip, Member, Presence};
 use crate::config::{Config, MAX_ETHERNET_PEERS};
@@ -51,6 +53,8 @@ pub(super) struct Members {
     /// By identity, the members that are peers, and why those are refused that are.
     peers: BTreeMap<IpAddr, PeerId>,
     refused: BTreeMap<IpAddr, String>,
+    /// The members that have changed since their last refresh.
+    changed: BTreeSet<IpAddr>,
 
     absent: Absent,
     /// The endpoints that have lately said hello, and until when each keeps a pin.
@@ -106,7 +110,7 @@ impl Members {
             }
         }
         self.listed = Listed::new(peers);
-        self.refresh_all(config, peers, now);
+        self.mark_all();
         if config.cluster.is_none() {
             self.routes_changed |= self.absent.forget_all();
         }
@@ -129,7 +133,7 @@ impl Members {
         let events = Vec::from_iter(std::iter::from_fn(|| gossip.next_event()).take(budget));
         let knows_all_members = gossip.has_caught_up() && events.len() < budget;
         for event in &events {
-            self.handle(config, peers, event, now);
+            self.handle(peers, event, now);
         }
         self.has_joined |= knows_all_members;
         if knows_all_members && !config.encrypts() {
@@ -138,86 +142,88 @@ impl Members {
         !events.is_empty()
     }
 
-    fn handle(&mut self, config: &Config, peers: &mut PeerTable, event: &Event, now: Instant) {
-        let identity = match *event {
-            Event::Up(ref member) => member.identity(),
+    fn handle(&mut self, peers: &mut PeerTable, event: &Event, now: Instant) {
+        match *event {
+            Event::Up(ref member) => {
+                self.changed.insert(member.identity());
+                // A listed peer that has this node as a member makes no call of its own after a restart.
+                if let Some(id) = peers.directory.peer(member.identity())
+                    && peers.get(id).is_some_and(|it| it.entry.member.is_none())
+                {
+                    peers.handle(id, Input::Redial(Dialer::reset_backoff), now);
+                }
+            }
             Event::Silent(identity) | Event::Left(identity) | Event::Forgotten(identity) => {
-                identity
+                self.changed.insert(identity);
             }
-            Event::Conflict(ref conflict) => return log::warn!("{}", self.describe(conflict)),
-        };
-        let before = self.peers.get(&identity).map(|&id| peers[id].entry.name.clone());
-        self.refresh(config, peers, identity, now);
-        // A listed peer that has this node as a member makes no call of its own after a restart.
-        if let (Event::Up(_), Some(id)) = (event, peers.directory.peer(identity))
-            && peers.get(id).is_some_and(|it| it.entry.member.is_none())
-        {
-            peers.handle(id, Input::Redial(Dialer::reset_backoff), now);
-        }
-        match (before, self.peers.get(&identity)) {
-            (None, Some(&id)) => {
-                log::info!("member {} has joined as {identity}", peers[id].entry.name)
-            }
-            (Some(name), None) => log::info!("member {name} is gone"),
-            _ => {}
-        }
-        if config.interface.is_ethernet() && matches!(event, Event::Left(_) | Event::Forgotten(_)) {
-            // One of these may now have room.
-            for identity in Vec::from_iter(self.refused.keys().copied()) {
-                self.refresh(config, peers, identity, now);
-            }
+            Event::Conflict(ref conflict) => log::warn!("{}", self.describe(conflict)),
         }
     }
 
-    /// Derives anew what follows for the members from a peer that has changed.
-    pub fn peer_changed(
+    /// Refreshes changed members up to one that is a peer, and gives that peer or another changed one.
+    pub fn next_changed(
         &mut self,
         config: &Config,
         peers: &mut PeerTable,
-        id: PeerId,
         now: Instant,
-    ) {
-        if let Some(identity) = peers[id].entry.member {
-            return self.refresh(config, peers, identity, now);
+    ) -> Option<PeerId> {
+        while let Some(identity) = self.changed.pop_first() {
+            if let Some(id) = self.refresh(config, peers, identity, now) {
+                return Some(id);
+            }
         }
-        peers.review_announcements(id, None, now);
-        if let Some(identity) = peers[id].identity.filter(|it| self.refused.contains_key(it)) {
-            self.refresh(config, peers, identity, now);
+        let id = peers.changed.pop_first()?;
+        match peers.get(id).map(|peer| (peer.entry.member, peer.identity)) {
+            Some((Some(member), _)) => _ = self.refresh(config, peers, member, now),
+            Some((None, identity)) => {
+                peers.review_announcements(id, None, now);
+                self.changed.extend(identity.filter(|it| self.refused.contains_key(it)));
+            }
+            None => {}
+        }
+        Some(id)
+    }
+
+    /// A listed peer has new addresses, and may turn out to be one of the members in its `prefixes`.
+    pub fn listed_peer_moved(&mut self, prefixes: &[IpNet]) {
+        for net in prefixes {
+            self.changed.extend(self.peers.range(net.network()..=net.broadcast()).map(|it| it.0));
         }
     }
 
-    /// A listed peer has new addresses, and may turn out to be one of the members in its prefixes.
-    pub fn listed_peer_moved(&self, peers: &mut PeerTable, id: PeerId) {
-        let prefixes = peers[id].entry.allowed_ips.clone();
-        let inside =
-            prefixes.iter().flat_map(|net| self.peers.range(net.network()..=net.broadcast()));
-        peers.changed.extend(inside.map(|(_, &member)| member));
+    fn mark_all(&mut self) {
+        self.changed.extend(self.identities());
+        self.changed.extend(self.peers.keys().chain(self.refused.keys()));
     }
 
-    fn refresh_all(&mut self, config: &Config, peers: &mut PeerTable, now: Instant) {
-        let derived = self.peers.keys().chain(self.refused.keys()).copied();
-        for identity in BTreeSet::from_iter(derived.chain(self.identities())) {
-            self.refresh(config, peers, identity, now);
-        }
-    }
-
-    /// Makes a member's peer what gossip and the config now call for.
-    fn refresh(&mut self, config: &Config, peers: &mut PeerTable, identity: IpAddr, now: Instant) {
+    /// Makes a member's peer what gossip and the config now call for, and gives that peer.
+    fn refresh(
+        &mut self,
+        config: &Config,
+        peers: &mut PeerTable,
+        identity: IpAddr,
+        now: Instant,
+    ) -> Option<PeerId> {
         let known = self.member(identity);
         let old_id = self.peers.remove(&identity);
         let old_refusal = self.refused.remove(&identity);
         let old_routes = old_id.and_then(|id| self.routes_of(config, &peers[id]));
-        let admission = known.as_ref().map(|it| self.admission(config, peers, it, old_id));
+        let had_place = old_id.is_some_and(|id| takes_place(&peers[id]));
+        let admission = known.as_ref().map(|it| self.admission(config, peers, it, had_place));
         let live = known.as_ref().filter(|it| it.1 == Presence::Live).map(|it| &it.0);
 
         match (admission, &known) {
             (Some(Admission::Peer(entry, settings)), Some((member, _))) => {
+                if old_id.is_none() {
+                    log::info!("member {} has joined as {identity}", entry.name);
+                }
                 let id = set_peer(config, peers, old_id, entry, settings, now);
                 peers.review_announcements(id, Some(member), now);
                 self.peers.insert(identity, id);
             }
             (admission, _) => {
                 if let Some(id) = old_id {
+                    log::info!("member {} is gone", peers[id].entry.name);
                     peers.remove(id, now);
                 }
                 let may_return =
@@ -234,14 +240,19 @@ impl Members {
                 }
             }
         }
-        let peer = self.peers.get(&identity).map(|&id| &peers[id]);
+        let id = self.peers.get(&identity).copied();
+        let peer = id.map(|id| &peers[id]);
         self.routes_changed |= old_routes != peer.and_then(|it| self.routes_of(config, it));
         if let Some(member) = live {
             self.routes_changed |= self.absent.heard(member, self.refused.contains_key(&identity));
         }
+        if config.interface.is_ethernet() && had_place && !peer.is_some_and(takes_place) {
+            self.changed.extend(self.refused.keys());
+        }
         if let Some(gossip) = &mut self.gossip {
             gossip.set_connected(identity, peer.is_some_and(|it| it.link.works()));
         }
+        id
     }
 
     fn admission(
@@ -249,13 +260,12 @@ impl Members {
         config: &Config,
         peers: &PeerTable,
         known: &(Member, Presence),
-        id: Option<PeerId>,
+        has_place: bool,
     ) -> Admission {
-        let has_left = |id| peers[id].link.settings().liveness == Liveness::Left;
         let is_full = config.interface.is_ethernet()
             && known.1 == Presence::Live
-            && id.is_none_or(has_left)
-            && peers.ids().filter(|&id| !has_left(id)).count() >= MAX_ETHERNET_PEERS;
+            && !has_place
+            && peers.all().filter(|it| takes_place(it)).count() >= MAX_ETHERNET_PEERS;
         match self.listed.admission(config, peers, known, &self.local) {
             Admission::Peer(..) if is_full => Admission::Refused(format!(
                 "Ethernet mode takes at most {MAX_ETHERNET_PEERS} peers; split the cluster"
@@ -263,6 +273,11 @@ impl Members {
             other => other,
         }
     }
+}
+
+/// Whether a peer counts against the limit of Ethernet mode.
+fn takes_place(peer: &Peer) -> bool {
+    peer.link.settings().liveness != Liveness::Left
 }
 
 /// Gives a member's peer its entry and settings, adjusted for what has become of that peer.
@@ -287,7 +302,5 @@ fn set_peer(
             peers[id].announced.restarted();
         }
     }
-    let id = peers.set(id, entry, settings, now);
-    peers.changed.insert(id);
-    id
+    peers.set(id, entry, settings, now)
 }

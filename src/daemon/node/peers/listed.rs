@@ -8,13 +8,14 @@ use rustc_hash::FxHashMap;
 use super::PeerTable;
 use crate::config::Config;
 use crate::daemon::node::peer::{Entry, Peer};
-use crate::link::peer::{Input, Liveness, Settings, Want};
+use crate::link::peer::{Input, Liveness, Local, Settings, Want};
 use crate::routing::{Change, PeerId};
 
 impl PeerTable {
-    /// Takes a new config. A node keeps its connections when its entry is renamed, or when it was a
-    /// member. Returns the listed peers that the config no longer has, for the caller to reuse or remove.
-    pub fn apply(&mut self, config: &Config, now: Instant) -> BTreeSet<PeerId> {
+    /// Gives the listed peers a new config. A node keeps its connections when its entry is renamed,
+    /// or when it was a member. Returns the peers that are no longer listed, to be reused or removed.
+    pub fn apply(&mut self, config: &Config, local: Local, now: Instant) -> BTreeSet<PeerId> {
+        self.local = local.into();
         let listed = self.peers.iter().filter(|(_, peer)| peer.entry.member.is_none());
         let mut by_name = FxHashMap::from_iter(listed.map(|(id, it)| (it.entry.name.clone(), id)));
         let named = Vec::from_iter(config.peers.iter().map(|peer| by_name.remove(&peer.name)));
@@ -54,18 +55,16 @@ impl PeerTable {
             },
             Change::SourceCheck(interface.source_check),
         ]);
-        self.floating_ranges.clone_from(&interface.floating);
-        self.changed.extend(self.peers.keys());
+        if self.floating_ranges != interface.floating {
+            self.floating_ranges.clone_from(&interface.floating);
+            self.changed.extend(self.peers.keys());
+        }
         dropped
     }
 
     /// Disconnects each listed peer whose proved identity is no longer among its `allowed-ips`.
     pub fn drop_foreign_identities(&mut self, now: Instant) {
-        let ids = Vec::from_iter(self.ids());
-        for &id in &ids {
-            self.update_routes(id);
-        }
-        for id in ids {
+        for id in Vec::from_iter(self.ids()) {
             let peer = &mut self.peers[id];
             let is_foreign = |identity: &mut _| self.directory.peer(*identity) != Some(id);
             if peer.entry.member.is_none() && peer.identity.take_if(is_foreign).is_some() {
