@@ -239,7 +239,7 @@ fn encryption(report: &Report) -> Option<String> {
     let (seals, opens) = (cost.seal_bits_per_second, cost.open_bits_per_second);
     let (state, takes) = if cost.in_use { ("on", "takes") } else { ("off", "would take") };
     let mut text = format!(
-        "Encryption is {state}. With {}, one core here seals {} and opens {}.\n",
+        "Encryption is {state}. With {}, one core here encrypts {} and decrypts {}.\n",
         cost.cipher,
         text::rate(seals, "bit/s"),
         text::rate(opens, "bit/s")

@@ -23,7 +23,10 @@ scenarios![
     RXE Pair(members_are_set_up_over_tcp),
     EVERY Trio(the_first_member_with_an_address_keeps_it),
     EVERY Trio(bad_gossip_is_counted_and_changes_nothing),
-    NATIVE Trio(remembered_members_meet_again_without_their_seed),
+    EVERY Pair(an_idle_member_has_more_floating_addresses_than_gossip_carries),
+    EVERY Trio(a_dead_gateway_loses_its_share_of_a_multipath_route),
+    EVERY Trio(a_node_moves_to_another_cluster_and_merges_nothing),
+    EVERY Trio(remembered_members_meet_again_without_their_seed),
     NATIVE Pair(a_reload_without_the_cluster_says_farewell),
     NATIVE Pair(a_start_waits_for_the_address_of_host_from),
     NATIVE Crowd(a_hundred_nodes_from_one_file_heal),
@@ -192,6 +195,60 @@ fn an_idle_member_is_reached_by_next_hop_floating_address_and_broadcast(
     let firsts = answers.lines().filter(|line| line.contains("icmp_seq=1 ")).count();
     ensure!(firsts == 2, "b and c should each answer the first request once: {answers}");
     Ok(())
+}
+
+fn an_idle_member_has_more_floating_addresses_than_gossip_carries(
+    a: &Host,
+    b: &Host,
+) -> Result<()> {
+    let [on_a, _on_b] = cluster([a, b], |_, config| {
+        config.interface("floating", "198.51.100.192/26").cluster("idle-timeout", 2)
+    })?;
+    b.run("printf 'address add 198.51.100.%d/32 dev rct0\\n' {200..239} | ip -batch -")?;
+    on_a.wait_for("all claims of the idle member", |status| {
+        let peer = status.peer("b")?;
+        peer.expect("/floating/39", "198.51.100.239").and(peer.expect("/state", "idle"))
+    })?;
+    ping(a, [198, 51, 100, 239], "")
+}
+
+fn a_dead_gateway_loses_its_share_of_a_multipath_route(a: &Host, b: &Host, c: &Host) -> Result<()> {
+    let [on_a, mut on_b, _on_c] = cluster([a, b, c], |_, config| config)?;
+    a.run(&format!(
+        "ip route add 203.0.113.128/27 nexthop via {} nexthop via {}",
+        b.tunnel(),
+        c.tunnel()
+    ))?;
+    on_a.wait_for("the route", |status| status.expect("/next_hop_routes", 1))?;
+    let behind = Vec::from_iter((129..145).map(|last| IpAddr::from([203, 0, 113, last])));
+    let list = String::from_iter(behind.iter().map(|it| format!("{it} ")));
+    let ping_all = || behind.iter().try_for_each(|&it| ping(a, it, ""));
+    with_addresses(c, &list, || {
+        with_addresses(b, &list, ping_all)?;
+        for gateway in [b, c] {
+            on_a.peer(gateway)?.expect_at_least("/connects", 1)?;
+        }
+        on_b.crash()?;
+        wait_state(&on_a, b, "down")?;
+        ping_all()
+    })
+}
+
+fn a_node_moves_to_another_cluster_and_merges_nothing(a: &Host, b: &Host, c: &Host) -> Result<()> {
+    let [on_a, mut on_c] = cluster([a, c], |_, config| config)?;
+    give_keys(b, &[&a.run(&format!("cat {}", Config::KEY_FILE))?])?;
+    let on_b = Daemon::start(b, Config::member(b))?;
+    ping_both(a, c)?;
+
+    on_c.reload(Config::member(b))?;
+    wait_state(&on_a, c, "left")?;
+    [&on_b, &on_c].into_iter().try_for_each(|daemon| wait_members(daemon, 1))?;
+    ping_both(b, c)?;
+    on_c.wait_for("hellos from the old cluster", |status| {
+        status.expect_at_least("/cluster/refused/misaddressed", 5)
+    })?;
+    on_a.status()?.expect("/cluster/members", 0)?;
+    on_b.status()?.expect("/cluster/members", 1)
 }
 
 fn listen_gives_a_member_two_paths(a: &Host, b: &Host) -> Result<()> {
