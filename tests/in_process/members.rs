@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::time::SystemTime;
 
 use rctun::cluster::FORGET;
-use rctun::config::{self, Key};
+use rctun::config::{self, Encrypt, Key};
 use rctun::daemon::status::PeerState::{self, Down, Idle, Left, Unreachable, Up};
 use rctun::packet::OFFLOAD_LEN;
 use rctun_testkit::Options;
@@ -54,6 +54,21 @@ fn a_member_is_connected_by_its_first_packets_and_parted_from_when_idle() {
             let peer = cluster.peer(host, other);
             assert_eq!((peer.connects, peer.last_error, cluster.drops(host)), (4, None, vec![]));
         }
+    }
+}
+
+/// Each round's first connection is replaced, and still drains when the next round begins.
+#[test]
+fn an_idle_member_is_called_at_once_however_brief_its_last_connections_were() {
+    let mut cluster = joined(Plan::PAIR, |host| settings(host).idle_timeout = Some(SECOND));
+    for encrypt in [Encrypt::Off, Encrypt::Prefer].repeat(4) {
+        cluster.pass(0, 1, &[100]);
+        for host in [1, 0] {
+            cluster.hosts[host].set_encrypt(encrypt);
+            cluster.reload(host);
+            cluster.settle();
+        }
+        assert!(cluster.run_until(2 * SECOND, |it| states(it, 0) == [Idle]));
     }
 }
 

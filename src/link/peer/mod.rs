@@ -231,7 +231,9 @@ impl PeerLink {
             Input::Addresses(name, list) => self.set_addresses(name, list, now),
             Input::Redial(reset) => self.paths.redial(reset, now),
             Input::Needed => {
-                if self.state() == PeerState::Idle && self.conns.is_empty() {
+                // Connections that were brief only because the nodes parted must not delay this call.
+                let is_calling = self.conns.iter().any(|conn| conn.role == Role::Calling);
+                if self.state() == PeerState::Idle && !is_calling {
                     self.paths.forget_failures();
                 }
                 self.is_needed = true;
