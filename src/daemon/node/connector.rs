@@ -101,9 +101,9 @@ impl Connector {
             let activity = cx.peers[id].counters.iter().map(|it| it.activity()).sum();
             cx.peers.handle(id, Input::Timer { activity }, cx.now);
         } else if let Some(id) = self.pacer.next_caller(cx.now) {
-            cx.peers.changed.insert(id);
-            if let Some(call) = cx.peers[id].link.next_call(cx.now) {
-                self.call(cx, id, call);
+            match cx.peers[id].link.next_call(cx.now) {
+                Some(call) => self.call(cx, id, call),
+                None => self.queue_calls(cx.peers, id),
             }
         } else {
             return false;
@@ -315,6 +315,7 @@ impl Connector {
                     peer.version = None;
                     peer.announced.restarted();
                 }
+                cx.peers.changed.insert(id);
                 // The peer's first packet may come from the link-local address of that identity.
                 cx.peers.update_routes(id);
                 cx.peers.flush_routes();

@@ -73,6 +73,13 @@ impl Peer {
         self.link.current().any(|conn| self.link.settings().is_fallback(conn.key.0))
     }
 
+    /// All that routes, announcements and logs take from the link, apart from its settings.
+    pub fn link_facts(&self) -> (PeerState, [bool; 4]) {
+        let link = &self.link;
+        let is_connected = link.current().next().is_some();
+        (link.state(), [link.packets_wait(), link.works(), is_connected, self.is_on_fallback()])
+    }
+
     /// The single addresses among the peer's `allowed-ips`.
     pub fn hosts(allowed_ips: &[IpNet]) -> impl Iterator<Item = IpAddr> + Clone {
         allowed_ips.iter().filter(|net| net.prefix_len() == net.max_prefix_len()).map(IpNet::addr)

@@ -36,6 +36,8 @@ pub(super) struct PeerTable {
     pub actions: VecDeque<(PeerId, Action)>,
     /// The peers that have changed since their last refresh.
     pub changed: BTreeSet<PeerId>,
+    /// The peers whose links may want their timers or calls at other times.
+    unscheduled: BTreeSet<PeerId>,
     /// What the lanes have yet to be told.
     changes: Vec<Change>,
     changed_waits: BTreeSet<PeerId>,
@@ -56,6 +58,7 @@ impl PeerTable {
             due: Schedule::default(),
             actions: VecDeque::new(),
             changed: BTreeSet::new(),
+            unscheduled: BTreeSet::new(),
             changes: Vec::new(),
             changed_waits: BTreeSet::new(),
             removed: Vec::new(),
@@ -88,9 +91,13 @@ impl PeerTable {
         handle: impl FnOnce(&mut PeerLink, &Directory) -> Vec<Action>,
     ) {
         if let Some(peer) = self.peers.get_mut(id) {
+            let before = peer.link_facts();
             let actions = handle(&mut peer.link, &self.directory);
             self.actions.extend(actions.into_iter().map(|action| (id, action)));
-            self.changed.insert(id);
+            self.unscheduled.insert(id);
+            if peer.link_facts() != before {
+                self.changed.insert(id);
+            }
         }
     }
 
@@ -127,6 +134,7 @@ impl PeerTable {
         }
         if settings != *self.peers[id].link.settings() {
             self.handle(id, Input::Configure(settings), now);
+            self.changed.insert(id);
         }
     }
 
@@ -141,6 +149,7 @@ impl PeerTable {
         let id = id.unwrap_or_else(|| {
             let link = PeerLink::new(settings.clone(), self.seeds.u64(..), now);
             let id = self.peers.insert(Peer::new(link, self.lanes.len(), now));
+            self.unscheduled.insert(id);
             for (lane, counters) in self.lanes.iter().zip(&self.peers[id].counters) {
                 lane.commands.send(Command::AddPeer(id, counters.clone()));
             }
@@ -165,7 +174,6 @@ impl PeerTable {
         self.handle(id, Input::Disconnect, now);
         self.set_candidacies(id, Candidacies::new());
         self.peers.remove(id);
-        self.due.remove(id);
         self.changed_waits.remove(&id);
         self.removed.push(id);
     }
@@ -177,19 +185,25 @@ impl PeerTable {
             return;
         }
         self.update_routes(id);
-        let peer = &mut self.peers[id];
-        match peer.link.deadline() {
-            Some(deadline) => self.due.set(id, deadline),
-            None => _ = self.due.remove(id),
-        }
         if self.is_stopping {
             return;
         }
+        let peer = &mut self.peers[id];
         peer.log_changes(now);
         let packets_wait = peer.link.packets_wait();
         if std::mem::replace(&mut peer.packets_wait, packets_wait) != packets_wait {
             self.changed_waits.insert(id);
         }
+    }
+
+    /// Sets the timer of a peer whose link has had an input, and gives that peer.
+    pub fn schedule_next(&mut self) -> Option<PeerId> {
+        let id = self.unscheduled.pop_first()?;
+        match self.get(id).and_then(|peer| peer.link.deadline()) {
+            Some(deadline) => self.due.set(id, deadline),
+            None => _ = self.due.remove(id),
+        }
+        Some(id)
     }
 
     pub fn update_routes(&mut self, id: PeerId) {

@@ -30,6 +30,7 @@ impl Node {
                 connector.carry_out(cx, id, action);
             } else if let Some(id) = self.members.next_changed(&self.config, &mut self.peers, now) {
                 self.peers.refresh(id, now);
+            } else if let Some(id) = self.peers.schedule_next() {
                 self.connector.queue_calls(&self.peers, id);
             } else {
                 break;
