@@ -136,19 +136,39 @@ fn an_address_returns_to_its_member_after_another_has_held_it() {
     }
 }
 
-#[test]
-fn a_listed_gateway_is_recognised_when_its_name_resolves_after_its_gossip() {
-    let mut cluster = joined(Plan::PAIR, |host| {
+/// Host 0 lists a gateway by name, with a prefix that holds host 1's address.
+fn with_a_named_gateway() -> Cluster {
+    joined(Plan::PAIR, |host| {
         let endpoints = vec!["gateway.example".parse().unwrap()];
         let allowed_ips = vec![net("198.51.100.0/25"), net("203.0.113.0/24")];
         let entry =
             config::Peer { name: "gateway".into(), endpoints, allowed_ips, ..host::entry(1, 1) };
         host.config.peers.extend((host.index == 0).then_some(entry));
-    });
-    assert_eq!(states(&cluster, 0), [Down, Idle]);
+    })
+}
+
+fn resolve_gateway(cluster: &mut Cluster, address: IpAddr) {
     let (now, node) = (cluster.now, &mut cluster.daemon(0).node);
     let name = node.next_lookup().unwrap();
-    node.name_resolved(&name, Ok(vec![underlay(1, 0)]), now);
+    node.name_resolved(&name, Ok(vec![address]), now);
+}
+
+#[test]
+fn a_member_is_a_peer_again_when_the_name_of_a_listed_gateway_moves_away_from_it() {
+    let mut cluster = with_a_named_gateway();
+    cluster.rdma.cut(underlay(0, 0), underlay(1, 0));
+    resolve_gateway(&mut cluster, underlay(1, 0));
+    assert_eq!(cluster.status(0).peers.len(), 1);
+    cluster.run(10 * SECOND);
+    resolve_gateway(&mut cluster, underlay(7, 0));
+    assert_eq!(states(&cluster, 0), [Down, Idle]);
+}
+
+#[test]
+fn a_listed_gateway_is_recognised_when_its_name_resolves_after_its_gossip() {
+    let mut cluster = with_a_named_gateway();
+    assert_eq!(states(&cluster, 0), [Down, Idle]);
+    resolve_gateway(&mut cluster, underlay(1, 0));
     cluster.converge(SECOND);
     assert_eq!((cluster.receivers(0, ip(BEHIND)), cluster.status(0).peers.len()), (vec![1], 1));
 }

@@ -184,11 +184,10 @@ impl Members {
         Some(id)
     }
 
-    /// A listed peer has new addresses, and may turn out to be one of the members in its `prefixes`.
+    /// A listed peer has new addresses, which decide whether it is one of the members in its `prefixes`.
     pub fn listed_peer_moved(&mut self, prefixes: &[IpNet]) {
-        for net in prefixes {
-            self.changed.extend(self.peers.range(net.network()..=net.broadcast()).map(|it| it.0));
-        }
+        let is_inside = |identity: &IpAddr| prefixes.iter().any(|net| net.contains(identity));
+        self.changed.extend(self.identities().into_iter().filter(is_inside));
     }
 
     fn mark_all(&mut self) {
