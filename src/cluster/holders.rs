@@ -130,7 +130,7 @@ impl Holders {
     }
 
     /// The other live runs of the same daemon.
-    fn other_runs(&self, roster: &Roster, member: &Member) -> Vec<Member> {
+    pub fn other_runs(&self, roster: &Roster, member: &Member) -> Vec<Member> {
         let others = self.runs_with(member.identity()).filter(|&run| run != member.run);
         others
             .filter_map(|run| roster.member(run))

@@ -24,6 +24,7 @@ pub struct Yielded {
 impl Gossip {
     /// Yields the addresses that others hold, and takes those that have become free.
     pub(super) fn review_addresses(&mut self) {
+        self.supersede_earlier_runs();
         let addresses = self.me.addresses.iter();
         self.yielded =
             BTreeMap::from_iter(addresses.filter_map(|&it| Some((it, self.yields(it)?))));
@@ -35,6 +36,16 @@ impl Gossip {
         }
         if must_be_later || yielded != self.me.yielded {
             self.me.yielded = yielded;
+            self.publish(Presence::Live);
+        }
+    }
+
+    /// A run that was dated by a clock that is behind seems older than the one that it replaces.
+    fn supersede_earlier_runs(&mut self) {
+        let seemingly_later = self.since..Some(self.clock.at_start());
+        let others = self.holders.other_runs(&self.roster, &self.me);
+        if others.iter().any(|it| seemingly_later.contains(&seniority(&self.roster, it.run).0)) {
+            self.since = seemingly_later.end;
             self.publish(Presence::Live);
         }
     }

@@ -121,6 +121,23 @@ fn a_restart_replaces_the_old_run_with_no_other_event() {
     }
 }
 
+/// The two that restart meet each other first, and so date their runs by their own clocks.
+#[test]
+fn a_restart_replaces_the_old_run_at_once_though_its_clock_was_never_set() {
+    for seed in SEEDS {
+        let mut cluster = settled(3, seed);
+        cluster.nodes[2].side = 1;
+        for node in 0..2 {
+            cluster.nodes[node].wall = SystemTime::UNIX_EPOCH;
+            cluster.start(node);
+        }
+        cluster.run(SECOND / 2);
+        cluster.nodes[2].side = 0;
+        cluster.change(0, |gossip| gossip.set_seeds(vec![socket(2)]));
+        cluster.converge(3 * SECOND);
+    }
+}
+
 #[test]
 fn any_node_may_die_and_come_back_even_the_only_seed() {
     for (victim, seed) in (0..5).cycle().zip(SEEDS) {
