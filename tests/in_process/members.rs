@@ -132,6 +132,19 @@ fn a_timeout_of_zero_on_one_side_or_a_listed_entry_keeps_the_connection() {
 }
 
 #[test]
+fn packets_wait_for_a_listed_member_that_stops_before_its_first_connection() {
+    let mut cluster = joined(Plan::PAIR, |_| ());
+    cluster.hosts[0].config.peers.push(host::entry(1, 1));
+    cluster.reload(0);
+    cluster.stop(1);
+    let sent = cluster.offer_all(0, 1, &[100]);
+    cluster.run(8 * SECOND);
+    cluster.start(1);
+    cluster.run(SECOND);
+    cluster.expect(1, &sent);
+}
+
+#[test]
 fn a_member_that_stops_has_left_and_one_that_dies_is_down_until_it_is_back() {
     let mut cluster = joined(Plan::TRIO, |_| ());
     cluster.ping(1, 0);

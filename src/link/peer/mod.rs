@@ -31,7 +31,7 @@ use super::handshake::{Identity, Nonce, Responder, Terms};
 use super::machine;
 use super::refusal::Refusal;
 use super::seal::SessionKeys;
-use super::timers::GRACE;
+use super::timers::{GRACE, RESTART};
 use super::wire::Kind;
 
 /// Which of a node's fabrics.
@@ -106,6 +106,8 @@ pub enum Input<'a> {
     Redial(fn(&mut Dialer, Instant)),
     /// The node needs a connection now, as when a packet waits.
     Needed,
+    /// Gossip says that a listed peer has stopped, which stands for its goodbye.
+    Left,
     /// [`PeerLink::deadline`] may have passed. `activity` changes whenever a packet passes.
     Timer {
         activity: u64,
@@ -237,6 +239,11 @@ impl PeerLink {
                     self.paths.forget_failures();
                 }
                 self.is_needed = true;
+            }
+            Input::Left => {
+                if self.attempt.deadline().is_some() {
+                    self.attempt = Attempt::fixed(RESTART, now);
+                }
             }
             Input::Timer { activity } => self.run_timers(activity, now),
             Input::Disconnect => self.end_all(Cause::Reconfigured, now, |_, _| true),

@@ -143,20 +143,18 @@ impl Members {
     }
 
     fn handle(&mut self, peers: &mut PeerTable, event: &Event, now: Instant) {
-        match *event {
-            Event::Up(ref member) => {
-                self.changed.insert(member.identity());
-                // A listed peer that has this node as a member makes no call of its own after a restart.
-                if let Some(id) = peers.directory.peer(member.identity())
-                    && peers.get(id).is_some_and(|it| it.entry.member.is_none())
-                {
-                    peers.handle(id, Input::Redial(Dialer::reset_backoff), now);
-                }
-            }
-            Event::Silent(identity) | Event::Left(identity) | Event::Forgotten(identity) => {
-                self.changed.insert(identity);
-            }
-            Event::Conflict(ref conflict) => log::warn!("{}", self.describe(conflict)),
+        let (identity, for_listed) = match *event {
+            // A listed peer that has this node as a member makes no call of its own after a restart.
+            Event::Up(ref it) => (it.identity(), Some(Input::Redial(Dialer::reset_backoff))),
+            Event::Left(identity) => (identity, Some(Input::Left)),
+            Event::Silent(identity) | Event::Forgotten(identity) => (identity, None),
+            Event::Conflict(ref conflict) => return log::warn!("{}", self.describe(conflict)),
+        };
+        self.changed.insert(identity);
+        if let (Some(input), Some(id)) = (for_listed, peers.directory.peer(identity))
+            && peers.get(id).is_some_and(|it| it.entry.member.is_none())
+        {
+            peers.handle(id, input, now);
         }
     }
 
