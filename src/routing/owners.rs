@@ -2,7 +2,7 @@
 //!
 //! The answer depends only on the present candidates, and never on the order in which they came.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use super::{Change, Destination, PeerId};
@@ -34,8 +34,8 @@ pub type Candidacies = BTreeMap<Destination, Rank>;
 
 #[derive(Debug, Default)]
 pub struct Owners {
-    /// No set is empty.
-    candidates: BTreeMap<Destination, BTreeSet<(Rank, PeerId)>>,
+    /// Each list is sorted, and none is empty. Most have one entry.
+    candidates: BTreeMap<Destination, Vec<(Rank, PeerId)>>,
 }
 
 impl Owners {
@@ -45,9 +45,9 @@ impl Owners {
         for &destination in old.keys().chain(new.keys().filter(|it| !old.contains_key(it))) {
             match (old.get(&destination), new.get(&destination)) {
                 (old, new) if old == new => {}
-                (old, new) if destination.has_one_owner() => {
+                (_, new) if destination.has_one_owner() => {
                     let before = self.owner(destination);
-                    self.replace_rank(destination, peer, old, new);
+                    self.set_rank(destination, peer, new);
                     let after = self.owner(destination);
                     if before != after {
                         changes.extend(before.map(|peer| Change::Remove(peer, destination)));
@@ -62,18 +62,11 @@ impl Owners {
         changes
     }
 
-    fn replace_rank(
-        &mut self,
-        of: Destination,
-        peer: PeerId,
-        old: Option<&Rank>,
-        new: Option<&Rank>,
-    ) {
-        let candidates = self.candidates.entry(of).or_default();
-        if let Some(&old) = old {
-            candidates.remove(&(old, peer));
-        }
-        candidates.extend(new.map(|&new| (new, peer)));
+    fn set_rank(&mut self, of: Destination, peer: PeerId, rank: Option<&Rank>) {
+        let candidates = self.candidates.entry(of).or_insert_with(|| Vec::with_capacity(1));
+        candidates.retain(|&(_, other)| other != peer);
+        candidates.extend(rank.map(|&rank| (rank, peer)));
+        candidates.sort();
         if candidates.is_empty() {
             self.candidates.remove(&of);
         }
