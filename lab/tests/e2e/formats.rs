@@ -90,6 +90,11 @@ fn all_printed(a: &Host, b: &Host, program: &str, other: &str) -> Result<BTreeSe
     // A peer's drops are printed only once there is one.
     refused(b, &format!("ping -n -c 1 -W 0.1 -I {} {}", b.address(0), a.tunnel()))?;
     daemons[0].wait_for("a drop", |status| status.expect("/peers/0/drops/foreign_source", 1))?;
+    // So is its round trip, which a lane reports with its next timer.
+    daemons[0].wait_for("a round trip", |status| {
+        ensure!(status.at("/peers/0/round_trip_seconds")?.is_number(), "none is measured");
+        Ok(())
+    })?;
     let server = b.spawn(&format!("exec {other} bench --server"))?;
     eventually("the server", || mentions(&server.peek()?.stdout, "Listening"))?;
 
