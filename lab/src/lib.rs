@@ -25,6 +25,6 @@ pub use daemon::Daemon;
 pub use host::{Host, Output, Process};
 pub use nix::sys::signal::Signal;
 pub use plan::{Fabric, Lab, Plan};
-pub use programs::{OldSystem, Release, built, exit_code};
+pub use programs::{OldSystem, Release, built, exit_code, wireguard_go};
 pub use report::Report;
 pub use wait::{PATIENCE, eventually, eventually_within, in_parallel};

@@ -35,6 +35,19 @@ pub(crate) fn servers() -> Result<String> {
     Ok(run_script("servers", &[])?.trim_end().into())
 }
 
+/// The rival of the benchmark.
+pub struct WireGuardGo {
+    pub program: String,
+    pub version: String,
+}
+
+/// It is fetched on first use.
+pub fn wireguard_go() -> Result<WireGuardGo> {
+    let printed = run_script("wireguard-go", &[])?;
+    let (program, version) = printed.trim_end().rsplit_once(' ').context("no version")?;
+    Ok(WireGuardGo { program: program.into(), version: version.into() })
+}
+
 /// A release of Debian whose kernel is older than the guests' usual one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, clap::ValueEnum)]
 pub enum OldSystem {

@@ -3,9 +3,9 @@
 use std::net::{IpAddr, SocketAddr};
 use std::sync::atomic::{AtomicU16, Ordering};
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 
-use crate::{Host, Output, Process, Report, eventually};
+use crate::{Host, Output, Process, Report, Signal, eventually};
 
 /// The EtherType that is set aside for experiments.
 pub const EXPERIMENT: [u8; 2] = [0x88, 0xb5];
@@ -90,6 +90,48 @@ impl<'a> Transfer<'a> {
         let (sent, received) = (self.sender.finish()?, self.receiver.finish()?);
         ensure!(sent == received, "sent {sent}, but received {received}");
         Report::parse(&received)?.expect_at_least("/bytes", 1 << 20)
+    }
+}
+
+/// Many busy TCP flows through the tunnel.
+pub struct Crowd<'a> {
+    from: &'a Host,
+    port: u16,
+    _sender: Process<'a>,
+    receiver: Process<'a>,
+}
+
+/// How a [`Crowd`] fared, from its start.
+#[derive(Debug)]
+pub struct CrowdOutcome {
+    pub gigabits: f64,
+    /// Of the bytes that the flows sent.
+    pub percent_retransmitted: f64,
+    /// The flows that at some time brought nothing for 3 s.
+    pub silent: u64,
+}
+
+impl<'a> Crowd<'a> {
+    /// Returns once all are connected.
+    pub fn start(from: &'a Host, to: &'a Host, flows: u16, congestion: &str) -> Result<Self> {
+        let (port, probe) = (fresh_port(), format!("ulimit -n {}; exec probe", flows + 64));
+        let receiver = listen(to, &format!("{probe} crowd-receive {port} --flows {flows}"))?;
+        let options = format!("{}:{port} --flows {flows} --congestion {congestion}", to.tunnel());
+        let _sender = listen(from, &format!("{probe} crowd-send {options}"))?;
+        Ok(Self { from, port, _sender, receiver })
+    }
+
+    pub fn finish(self) -> Result<CrowdOutcome> {
+        let percent_retransmitted = self.from.read(&format!(
+            "ss -Htin dport = {} | awk -v RS=' ' -F: '{{ sum[$1] += $2 }}
+                END {{ print 100 * sum[\"bytes_retrans\"] / sum[\"bytes_sent\"] }}'",
+            self.port
+        ))?;
+        self.receiver.signal(Signal::SIGTERM)?;
+        let report = Report::parse(&self.receiver.finish()?)?;
+        let seconds = report.at("/seconds")?.as_f64().context("no time")?;
+        let gigabits = report.count("/bytes")? as f64 * 8.0 / seconds / 1e9;
+        Ok(CrowdOutcome { gigabits, percent_retransmitted, silent: report.count("/silent")? })
     }
 }
 

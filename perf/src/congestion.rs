@@ -1,4 +1,4 @@
-//! Which congestion control a lab's TCP connections use, and whether they ask for ECN.
+//! Which congestion control a lab's TCP connections use.
 
 use std::fmt;
 
@@ -23,33 +23,25 @@ impl Congestion {
         }
     }
 
-    /// Chooses it for a host's new connections. In a namespace, that holds only for those that
-    /// take a route which exists now.
-    pub(crate) fn choose(self, host: &Host) -> Result<()> {
-        if host.plan().fabric == Fabric::Native {
-            return self.put_on_routes(host, "", true);
-        }
-        // The kernel loads the module.
-        let name = self.kernel_name();
-        host.run(&format!("echo {name} >/proc/sys/net/ipv4/tcp_congestion_control")).map(drop)
-    }
-
-    /// A namespace's default must be one that the machine allows, but a route may name any. The
-    /// routes are copied to a table that is looked up first, because rctun repairs its own.
+    /// Chooses it for a host's new connections. `enter` is what runs a command in their namespace.
     ///
-    /// `enter` is what runs a command in the namespace. The copies ask for ECN only if `keep_ecn`
-    /// is set and the originals do.
-    pub(crate) fn put_on_routes(self, host: &Host, enter: &str, keep_ecn: bool) -> Result<()> {
+    /// A namespace's default must be one that the machine allows, but a route may name any. So
+    /// there it holds for the routes that exist now. They are copied to a table that is looked up
+    /// first, because rctun repairs its own.
+    pub(crate) fn choose(self, host: &Host, enter: &str) -> Result<()> {
         let name = self.kernel_name();
-        let unwanted = if keep_ecn { "linkdown" } else { "linkdown|features ecn" };
-        host.run(&format!(
-            "[[ $({enter} ip rule list priority {TABLE}) ]] ||
-                {enter} ip rule add priority {TABLE} lookup {TABLE}
-            {enter} ip route list |
-                sed -E 's/{unwanted}//g; s/.*/route replace & table {TABLE} proto static congctl {name}/' |
-                {enter} ip -batch -"
-        ))
-        .map(drop)
+        let script = match host.plan().fabric {
+            Fabric::Native => format!(
+                "[[ $({enter} ip rule list priority {TABLE}) ]] ||
+                    {enter} ip rule add priority {TABLE} lookup {TABLE}
+                {enter} ip route list type unicast |
+                    sed 's/linkdown//; s/.*/route replace & table {TABLE} proto static congctl {name}/' |
+                    {enter} ip -batch -"
+            ),
+            // The kernel loads the module.
+            _ => format!("echo {name} >/proc/sys/net/ipv4/tcp_congestion_control"),
+        };
+        host.run(&script).map(drop)
     }
 
     /// Fails unless `sockets`, from `ss -Hti`, lists some connections and each of them uses it.

@@ -3,6 +3,7 @@
 //! A [`Section`] starts a lab and, round after round, has each contender in turn carry the same
 //! traffic. Only ratios within a round are compared, so that a machine's moods cancel out.
 
+mod bursts;
 mod congestion;
 mod contender;
 mod load;

@@ -5,10 +5,10 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use rctun_lab::{Fabric, Host, PATIENCE, Process, Report, Signal, eventually};
+use rctun_lab::{Fabric, Host, PATIENCE, Process, eventually};
 
-use crate::contender::{Link, Sender};
-use crate::meter::{figure, number_after, value_after};
+use crate::contender::Link;
+use crate::meter::{number_after, value_after};
 use crate::report::{Unit, median};
 
 /// The units of [`Loaded::figures`].
@@ -29,9 +29,9 @@ impl Loaded {
 }
 
 #[derive(Debug, PartialEq)]
-struct Pings {
+pub struct Pings {
     /// Of those that were answered.
-    median_ms: f64,
+    pub median_ms: f64,
     percent_lost: f64,
 }
 
@@ -66,7 +66,7 @@ impl<'a> Link<'a> {
             senders.push((port, server, host.spawn(&format!("exec {client} {options}"))?));
         }
         for (host, (port, ..)) in hosts.iter().zip(&senders) {
-            let list = format!("{} ss -Htino state established dport = {port}", self.enter_near);
+            let list = format!("ss -Htin state established dport = {port}");
             let sockets = eventually("the flows to begin", || {
                 let sockets = host.run(&list)?;
                 // iperf3 has one more connection, for control.
@@ -74,36 +74,18 @@ impl<'a> Link<'a> {
                 Ok(sockets)
             })?;
             self.conditions.congestion.check(&sockets)?;
-            let ecn = sockets.split_whitespace().any(|word| word == "ecn");
-            ensure!(self.conditions.sender == Sender::Node || !ecn, "ECN is on: {sockets}");
         }
         thread::sleep(self.warm_up());
         Ok(Flows { link: self, senders })
     }
 
-    /// Pings beside UDP that is sent as fast as possible, from enough sockets to reach every lane.
-    pub fn pings_beside_flood(&self) -> Result<Loaded> {
-        let (receiver, port) = self.serve("probe udp-receive")?;
-        let send = format!("exec probe udp-send {}:{port} --sizes 8000", self.address);
-        let flood = self.near.spawn(&format!("{send} --segments 8 --flows 8 --seconds 300"))?;
-        thread::sleep(self.warm_up());
-        let pings = self.pings()?;
-        still_runs(&flood)?;
-        receiver.signal(Signal::SIGTERM)?;
-        let tally = Report::parse(&receiver.finish()?)?;
-        tally.expect("/corrupt", 0)?;
-        let rate = figure(&tally, "/bytes")? * 8.0 / figure(&tally, "/seconds")? / 1e9;
-        Ok(Loaded { rates: vec![rate], pings })
-    }
-
-    fn pings(&self) -> Result<Pings> {
+    pub fn pings(&self) -> Result<Pings> {
         let per_second = if self.in_guests() { 20 } else { 100 };
         let seconds = u32::from(self.conditions.seconds);
         let count = per_second * seconds;
         // With a deadline, ping goes on until it has `count` answers, so a late one is not lost.
         let ping = format!(
-            "{} ping -n -c {count} -i {} -w {} {}",
-            self.enter_near,
+            "ping -n -c {count} -i {} -w {} {}",
             1.0 / f64::from(per_second),
             2 * seconds + 3,
             self.address
@@ -150,7 +132,7 @@ impl Flows<'_, '_> {
     }
 
     /// Fails if a flow has ended.
-    pub fn check(&self) -> Result<()> {
+    fn check(&self) -> Result<()> {
         self.senders.iter().try_for_each(|(_, _, client)| still_runs(client))
     }
 

@@ -3,80 +3,51 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use rctun_lab::traffic::fresh_port;
-use rctun_lab::{Daemon, Fabric, Host, Process, Report, Signal, eventually};
+use rctun_lab::{Daemon, Host, Process, Report, Signal, eventually};
 
-use crate::contender::Link;
-use crate::report::Unit;
-use crate::report::machine::Ticks;
+use crate::contender::{Conditions, Link};
 
-/// What [`Link::stream`] gives: throughput, then the CPU time of the contender's processes, then
-/// that of the whole machine, iperf3 included.
-pub const STREAM: [Unit; 3] = [Unit::Gigabits, Unit::CpuPerGigabyte, Unit::CpuPerGigabyte];
-/// What [`Link::round_trips`] gives: the median, then the 99th percentile.
-pub const ROUND_TRIPS: [Unit; 2] = [Unit::Microseconds; 2];
+/// One iperf3 stream, as its receiver counts it.
+pub struct Stream {
+    /// In Gbit/s.
+    pub rate: f64,
+    pub gigabytes: f64,
+}
 
 impl<'a> Link<'a> {
-    /// One iperf3 stream, as its receiver counts it.
-    pub fn stream(&self) -> Result<[f64; 3]> {
+    pub fn stream(&self) -> Result<Stream> {
         let (_server, _, client) = self.iperf3()?;
-        let (own, all) = (self.own_cpu()?, self.machine_cpu()?);
-        let report =
-            self.near.run(&format!("{client} --json --time {}", self.conditions.seconds))?;
-        let (own, all) = (self.own_cpu()? - own, self.machine_cpu()? - all);
-        let report = Report::parse(&report)?;
-        report
-            .expect_words("/end/sender_tcp_congestion", &self.conditions.congestion.to_string())?;
-        let gigabytes = figure(&report, "/end/sum_received/bytes")? / 1e9;
-        let rate = figure(&report, "/end/sum_received/bits_per_second")? / 1e9;
-        Ok([rate, own / gigabytes, all / gigabytes])
+        let Conditions { seconds, congestion } = self.conditions;
+        let report = Report::parse(&self.near.run(&format!("{client} --json --time {seconds}"))?)?;
+        report.expect("/end/sender_tcp_congestion", congestion.kernel_name())?;
+        Ok(Stream {
+            rate: figure(&report, "/end/sum_received/bits_per_second")? / 1e9,
+            gigabytes: figure(&report, "/end/sum_received/bytes")? / 1e9,
+        })
     }
 
-    /// Gbit/s in eight streams of iperf 2, which gives each a thread. `options` are its client's.
-    pub fn parallel_streams(&self, options: &str) -> Result<f64> {
-        let (_server, port) = self.serve("iperf --server --port")?;
-        let output = self.near.run(&format!(
-            "iperf --client {} --port {port} --parallel 8 --time {} --reportstyle C {options}",
-            self.address, self.conditions.seconds
-        ))?;
-        // Each line ends with bits per second. Some versions add the sum, as stream -1.
-        let streams = output.lines().filter(|line| line.split(',').nth(5) != Some("-1"));
-        let rates = streams.map(|line| line.rsplit(',').next()?.parse::<f64>().ok());
-        let rates = rates.collect::<Option<Vec<_>>>().filter(|rates| rates.len() >= 8);
-        Ok(rates.with_context(|| format!("iperf printed {output}"))?.iter().sum::<f64>() / 1e9)
-    }
-
-    /// Thousands of datagrams delivered each second from a flood. `sizes` are their payloads.
-    pub fn datagrams(&self, sizes: &str) -> Result<f64> {
+    /// Thousands of 64-byte datagrams delivered each second from a flood.
+    pub fn datagrams(&self) -> Result<f64> {
         let (receiver, port) = self.serve("probe udp-receive")?;
         let (address, seconds) = (self.address, self.conditions.seconds);
-        self.near
-            .run(&format!("probe udp-send {address}:{port} --sizes {sizes} --seconds {seconds}"))?;
+        self.near.run(&format!("probe udp-send {address}:{port} --seconds {seconds}"))?;
         receiver.signal(Signal::SIGTERM)?;
         let tally = Report::parse(&receiver.finish()?)?;
         tally.expect("/corrupt", 0)?;
         Ok(figure(&tally, "/received")? / figure(&tally, "/seconds")? / 1e3)
     }
 
-    /// The same, and then the contender's microseconds of CPU for each.
-    pub fn datagrams_and_cpu(&self, sizes: &str) -> Result<[f64; 2]> {
-        let before = self.own_cpu()?;
-        let rate = self.datagrams(sizes)?;
-        Ok([rate, (self.own_cpu()? - before) * 1e3 / (rate * f64::from(self.conditions.seconds))])
-    }
-
-    /// Of 64-byte datagrams, one at a time.
-    pub fn round_trips(&self) -> Result<[f64; 2]> {
-        self.ping_pong("")
-    }
-
-    /// The same beside a bulk flow. They go by TCP, so that one that is lost counts as late.
-    pub fn round_trips_under_load(&self) -> Result<[f64; 2]> {
-        let bulk = self.flows(&[self.near], 1)?;
-        let times = self.ping_pong("--tcp")?;
-        bulk.check()?;
-        Ok(times)
+    /// The median of 64-byte datagrams that go one at a time, in microseconds.
+    pub fn round_trip(&self) -> Result<f64> {
+        let common = format!("--ip {} --port", self.address);
+        let (_server, port) = self.serve(&format!("sockperf server {common}"))?;
+        let output = self.near.run(&format!(
+            "sockperf ping-pong {common} {port} --msg-size 64 --full-rtt --time {}",
+            self.conditions.seconds
+        ))?;
+        number_after(&output, "percentile 50.000 =")
     }
 
     /// The percentage of one core that the contender takes for 1,000 pings a second.
@@ -94,46 +65,43 @@ impl<'a> Link<'a> {
         idle_cpu(&self.daemons[0], self.conditions.seconds)
     }
 
-    /// The near daemon's resident MiB. Locked pages are among them; reserved huge ones are added.
-    pub fn memory(&self) -> Result<f64> {
-        let status = self.near.run(&format!("cat /proc/{}/status", self.daemons[0].pid()))?;
-        Ok((number_after(&status, "VmRSS:")?
-            + number_after(&status, "HugetlbPages:").unwrap_or(0.0))
-            / 1024.0)
+    /// The resident MiB of a daemon. Locked pages are among them.
+    pub fn memory(&self, daemon: usize) -> Result<f64> {
+        Ok(self.daemons[daemon].memory_kib("VmRSS")? as f64 / 1024.0)
     }
 
     /// Gbit/s of plain RDMA SENDs between the hosts: the average that `ib_send_bw` reports.
     pub fn raw_rdma(&self) -> Result<f64> {
         let command = format!("ib_send_bw -R -e -s 65536 -t 16 -r 64 -p {}", fresh_port());
-        let server = self.far.spawn(&command)?;
-        // Nothing shows when it listens, and a client that comes too early fails at once.
-        let client = format!("{command} {}", self.far.address(0));
-        let output = eventually("ib_send_bw", || self.near.run(&client))?;
-        server.finish()?;
+        let output = self.client_and_server(&command, "")?;
         let row = output.lines().find(|line| line.trim_start().starts_with("65536"));
         let mebibytes = row.and_then(|row| row.split_whitespace().nth(3)?.parse::<f64>().ok());
         Ok(mebibytes.with_context(|| format!("ib_send_bw printed {output}"))? * 8.0 * 1_048_576.0
             / 1e9)
     }
 
-    fn ping_pong(&self, options: &str) -> Result<[f64; 2]> {
-        let common = format!("--ip {} {options} --port", self.address);
-        let (_server, port) = self.serve(&format!("sockperf server {common}"))?;
-        let output = self.near.run(&format!(
-            "sockperf ping-pong {common} {port} --msg-size 64 --full-rtt --time {}",
-            self.conditions.seconds
-        ))?;
-        Ok([
-            number_after(&output, "percentile 50.000 =")?,
-            number_after(&output, "percentile 99.000 =")?,
-        ])
+    /// Gbit/s of a stream on rsockets, from the far host to the near one and back in turn.
+    pub fn rsockets(&self) -> Result<f64> {
+        let command = format!("rstream -T blocking -S 65536 -C 256 -I 2 -p {}", fresh_port());
+        let output = self.client_and_server(&command, "-s")?;
+        // Its rate has only two decimals, so this takes the microseconds of one transfer.
+        let micros = output.split_whitespace().last().and_then(|word| word.parse::<f64>().ok());
+        Ok(65_536.0 * 8.0 / micros.with_context(|| format!("rstream printed {output}"))? / 1e3)
+    }
+
+    /// Runs `command` at the far end, and with its address behind `option` at the near one.
+    fn client_and_server(&self, command: &str, option: &str) -> Result<String> {
+        let server = self.far.spawn(command)?;
+        // Nothing shows when it listens, and a client that comes too early fails at once.
+        let client = format!("{command} {option} {}", self.far.address(0));
+        let output = eventually(command, || self.near.run(&client))?;
+        server.finish().map(|_| output)
     }
 
     /// A server, its port, and the start of its client's command.
     pub fn iperf3(&self) -> Result<(Process<'a>, u16, String)> {
         let (server, port) = self.serve("iperf3 --server --one-off --port")?;
-        let Self { enter_near, address, .. } = self;
-        Ok((server, port, format!("{enter_near} iperf3 --client {address} --port {port}")))
+        Ok((server, port, format!("iperf3 --client {} --port {port}", self.address)))
     }
 
     /// Runs `command` with a port at the far end, and returns once that port is open.
@@ -145,14 +113,23 @@ impl<'a> Link<'a> {
         Ok((server, port))
     }
 
-    fn own_cpu(&self) -> Result<f64> {
+    /// The seconds that the contender's processes have run.
+    pub fn own_cpu(&self) -> Result<f64> {
         self.pids().map(|(host, pid)| process_cpu(host, pid)).sum()
     }
 
-    fn machine_cpu(&self) -> Result<f64> {
-        let share_a_kernel = self.near.plan().fabric == Fabric::Native;
-        let machines = [self.near, self.far].into_iter().take(if share_a_kernel { 1 } else { 2 });
-        machines.map(|host| Ticks::of(host)?.busy_seconds()).sum()
+    /// The same for the near lanes and the far ones, on the `memory` fabric.
+    pub fn lanes_cpu(&self) -> Result<[f64; 2]> {
+        let (host, pid) = self.pids().next().context("no process")?;
+        let cpu = |namespace| {
+            threads_cpu(&host.run(&format!(
+                "for thread in /proc/{pid}/task/*; do
+                    if [[ $(<$thread/comm) == lane* && $thread/ns/net -ef /run/netns/{namespace} ]]
+                    then cat $thread/schedstat; fi
+                done"
+            ))?)
+        };
+        Ok([cpu("near")?, cpu("far")?])
     }
 }
 
@@ -175,8 +152,12 @@ fn core_share(clock: impl Fn() -> Result<f64>, work: impl FnOnce() -> Result<()>
 
 /// The seconds that a process's threads have run, to the nanosecond. Ticks would miss idle work.
 fn process_cpu(host: &Host, pid: i32) -> Result<f64> {
-    let threads = host.run(&format!("cat /proc/{pid}/task/*/schedstat"))?;
-    Ok(threads.lines().map(|line| number_after(line, "")).sum::<Result<f64>>()? / 1e9)
+    threads_cpu(&host.run(&format!("cat /proc/{pid}/task/*/schedstat"))?)
+}
+
+fn threads_cpu(schedstats: &str) -> Result<f64> {
+    ensure!(!schedstats.is_empty(), "no thread was found");
+    Ok(schedstats.lines().map(|line| number_after(line, "")).sum::<Result<f64>>()? / 1e9)
 }
 
 pub fn figure(report: &Report, path: &str) -> Result<f64> {

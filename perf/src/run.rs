@@ -1,71 +1,66 @@
 //! One section while it runs: its lab, its interleaved rounds, and the rows that it yields.
 
-use std::array;
 use std::io::{IsTerminal, stderr};
 
 use anyhow::{Context, Result, ensure};
 use rctun_lab::Host;
 
-use crate::Congestion;
 use crate::contender::{Conditions, Contender, Link};
 use crate::report::{Row, Series, Unit};
+use crate::{Overrides, Section};
 
 pub struct Run<'a> {
-    pub name: &'static str,
+    pub section: &'a Section,
+    pub overrides: &'a Overrides,
     /// The near one, the far one, then any others.
     pub hosts: &'a [Host],
     pub rounds: u8,
     pub conditions: Conditions,
-    /// Those that [`Run::under_each_congestion`] goes through.
-    pub congestions: &'a [Congestion],
     pub rows: Vec<Row>,
 }
 
+/// `items` are `N`.
+pub fn array<T, const N: usize>(items: Vec<T>) -> [T; N] {
+    items.try_into().unwrap_or_else(|_| unreachable!("each subject has one result"))
+}
+
 impl<'a> Run<'a> {
-    /// Runs `part` under each congestion control, and names that in the rows which it adds.
-    pub fn under_each_congestion(&mut self, part: impl Fn(&mut Self) -> Result<()>) -> Result<()> {
-        let usual = self.conditions;
-        for &congestion in self.congestions {
-            let earlier = self.rows.len();
-            self.conditions = Conditions { congestion, ..usual };
-            part(self).with_context(|| format!("under {congestion}"))?;
-            for row in &mut self.rows[earlier..] {
-                row.measure = format!("{}, {congestion}", row.measure);
+    /// Measures each of the labelled `subjects` once in every round, in random order. Returns, for
+    /// each subject, a series in each of the `units`.
+    pub fn interleave_all<S, const K: usize>(
+        &self,
+        mut subjects: Vec<(&str, S)>,
+        units: [Unit; K],
+        mut measure: impl FnMut(&mut S) -> Result<[f64; K]>,
+    ) -> Result<Vec<[Series; K]>> {
+        let empty = subjects.iter().map(|(label, _)| units.map(|unit| Series::new(label, unit)));
+        let (mut series, mut order) = (Vec::from_iter(empty), Vec::from_iter(0..subjects.len()));
+        for round in 1..=self.rounds {
+            fastrand::shuffle(&mut order);
+            for &n in &order {
+                let (label, subject) = &mut subjects[n];
+                show(&format!("{}: round {round} of {}, {label}", self.section.name, self.rounds));
+                let values = measure(subject).with_context(|| format!("measuring {label}"))?;
+                ensure!(values.iter().all(|value| value.is_finite()), "{label} gave {values:?}");
+                series[n].iter_mut().zip(values).for_each(|(it, value)| it.values.push(value));
             }
         }
-        self.conditions = usual;
-        Ok(())
+        show("");
+        Ok(series)
     }
 
-    /// Measures each of the labelled `subjects` once in every round, each round starting with the
-    /// next. Returns, for each subject, a series in each of the `units`.
+    /// [`Self::interleave_all`] for a fixed number of subjects.
     pub fn interleave<S, const N: usize, const K: usize>(
         &self,
         subjects: [(&str, S); N],
         units: [Unit; K],
         mut measure: impl FnMut(&S) -> Result<[f64; K]>,
     ) -> Result<[[Series; K]; N]> {
-        let mut series = array::from_fn(|n| units.map(|unit| Series::new(subjects[n].0, unit)));
-        for round in 0..usize::from(self.rounds) {
-            for n in (0..N).map(|turn| (round + turn) % N) {
-                let (label, subject) = &subjects[n];
-                self.show(&format!(
-                    "{}: round {} of {}, {label}",
-                    self.name,
-                    round + 1,
-                    self.rounds
-                ));
-                let values = measure(subject).with_context(|| format!("measuring {label}"))?;
-                ensure!(values.iter().all(|value| value.is_finite()), "{label} gave {values:?}");
-                series[n].iter_mut().zip(values).for_each(|(it, value)| it.values.push(value));
-            }
-        }
-        self.show("");
-        Ok(series)
+        self.interleave_all(subjects.into(), units, |subject| measure(subject)).map(array)
     }
 
-    /// Like [`interleave`](Self::interleave). Each contender is started afresh for its turn, so
-    /// that one that spins takes nothing from the others.
+    /// The same for contenders. Each is started afresh for its turn, so that one that spins takes
+    /// nothing from the others.
     pub fn race<const N: usize, const K: usize>(
         &self,
         contenders: [(&str, Contender); N],
@@ -99,10 +94,10 @@ impl<'a> Run<'a> {
         row.against = Some(against.clone());
         row
     }
+}
 
-    fn show(&self, progress: &str) {
-        if stderr().is_terminal() {
-            eprint!("\r\x1b[K{progress}");
-        }
+fn show(progress: &str) {
+    if stderr().is_terminal() {
+        eprint!("\r\x1b[K{progress}");
     }
 }

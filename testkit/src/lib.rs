@@ -20,6 +20,7 @@ mod wire;
 use std::net::IpAddr;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 pub use audit::{Rule, Violation};
 pub use card::{Census, Fault, Traffic};
@@ -39,11 +40,13 @@ pub struct Options {
     /// How many leading bytes of each posted buffer are watched for changes. Zero also turns off
     /// the checks of local keys and double posts, and with them all allocation per message.
     pub watch: usize,
+    /// Whether [`Network::copy_time`] is kept.
+    pub time_copies: bool,
 }
 
 impl Options {
     /// For benchmarks: immediate, with only the checks that cost next to nothing.
-    pub const FAST: Self = Self { stepped: false, seed: 0, watch: 0 };
+    pub const FAST: Self = Self { stepped: false, seed: 0, watch: 0, time_copies: false };
     /// Immediate, with every check.
     pub const IMMEDIATE: Self = Self { watch: usize::MAX, ..Self::FAST };
 
@@ -104,6 +107,11 @@ impl Network {
     /// Takes the counts of what `address` has sent since the last call.
     pub fn traffic(&self, address: IpAddr) -> Traffic {
         std::mem::take(&mut lock(&lock(&self.switch).port(address).card.counts.traffic))
+    }
+
+    /// The CPU time of copying large messages into receives, which a card would do by DMA.
+    pub fn copy_time(&self) -> Duration {
+        self.wire.copy_time.as_ref().map_or(Duration::ZERO, |time| *lock(time))
     }
 
     /// Holds back everything between two addresses, and tells nobody.

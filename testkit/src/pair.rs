@@ -259,12 +259,14 @@ impl Pair {
             self.complete(Side::Receive, 1, bare(wr_id, Some("local length error")));
             return Err("remote invalid request error");
         };
-        for (start, len) in prefix(&list, message.len()) {
-            // SAFETY: the entry belongs to the device until its completion, and `landing` keeps
-            // the pair from being destroyed meanwhile.
-            unsafe { start.copy_from_nonoverlapping(message.as_ptr(), len) };
-            message = &message[len..];
-        }
+        self.card.wire.time_copy(message.len(), || {
+            for (start, len) in prefix(&list, message.len()) {
+                // SAFETY: the entry belongs to the device until its completion, and `landing` keeps
+                // the pair from being destroyed meanwhile.
+                unsafe { start.copy_from_nonoverlapping(message.as_ptr(), len) };
+                message = &message[len..];
+            }
+        });
         // The length means nothing after a WRITE, so it must not look like an empty message.
         let byte_len = if immediate.is_some() { u32::MAX } else { byte_len };
         self.complete(

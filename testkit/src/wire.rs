@@ -2,6 +2,9 @@
 
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Mutex, Weak};
+use std::time::Duration;
+
+use nix::time::ClockId;
 
 use super::audit::Audit;
 use super::pair::Pair;
@@ -22,6 +25,7 @@ pub(super) enum Move {
 pub(super) struct Wire {
     pub stepped: bool,
     pub audit: Audit,
+    pub copy_time: Option<Mutex<Duration>>,
     moves: Mutex<Vec<Move>>,
     rng: Mutex<fastrand::Rng>,
     serial: AtomicU32,
@@ -32,10 +36,23 @@ impl Wire {
         Self {
             stepped: options.stepped,
             audit: Audit::new(options.watch),
+            copy_time: options.time_copies.then(Mutex::default),
             moves: Mutex::default(),
             rng: Mutex::new(fastrand::Rng::with_seed(options.seed)),
             serial: AtomicU32::new(1),
         }
+    }
+
+    /// Runs the `copy` of `len` bytes, and times it if that is wanted. A short one takes less than
+    /// reading the clock.
+    pub fn time_copy(&self, len: usize, copy: impl FnOnce()) {
+        let Some(total) = self.copy_time.as_ref().filter(|_| len > 4096) else { return copy() };
+        let clock =
+            || Duration::from(ClockId::CLOCK_THREAD_CPUTIME_ID.now().expect("Linux has it"));
+        let start = clock();
+        copy();
+        let taken = clock() - start;
+        *lock(total) += taken;
     }
 
     /// A number that nothing else in the network has.

@@ -17,17 +17,25 @@ struct Options {
     /// `interface.listen`
     #[arg(required = true)]
     configs: Vec<PathBuf>,
+    /// At the end, print the seconds of CPU that went into copying large messages
+    #[arg(long)]
+    time_copies: bool,
 }
 
 fn main() -> ExitCode {
-    let network = Network::new(rctun_testkit::Options::FAST);
-    let stopped = rctun_lab::in_parallel(Options::parse().configs, |config| {
+    let Options { configs, time_copies } = Options::parse();
+    let network =
+        Network::new(rctun_testkit::Options { time_copies, ..rctun_testkit::Options::FAST });
+    let stopped = rctun_lab::in_parallel(configs, |config| {
         // The other daemons would wait for this one for ever.
         node(&network, &config).inspect_err(|error| {
             eprintln!("error: {}: {error:#}", config.display());
             std::process::exit(1)
         })
     });
+    if time_copies {
+        println!("copies: {}", network.copy_time().as_secs_f64());
+    }
     rctun_lab::exit_code(stopped.map(drop))
 }
 

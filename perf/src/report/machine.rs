@@ -2,8 +2,7 @@
 
 use std::fs;
 
-use anyhow::{Context, Result, bail};
-use nix::unistd::{SysconfVar, sysconf};
+use anyhow::{Context, Result};
 use rctun_lab::{Fabric, Host};
 
 /// A smaller share of stolen time is not worth a mention.
@@ -12,7 +11,6 @@ const NOTABLE_PERCENT: u64 = 5;
 /// A machine's processor time so far, in ticks.
 #[derive(Clone, Copy)]
 pub struct Ticks {
-    busy: u64,
     all: u64,
     /// What a hypervisor gave to other machines.
     stolen: u64,
@@ -24,22 +22,11 @@ impl Ticks {
         Self::parse(&fs::read_to_string("/proc/stat")?)
     }
 
-    pub fn of(host: &Host) -> Result<Self> {
-        Self::parse(&host.run("head -n 1 /proc/stat")?)
-    }
-
     fn parse(stat: &str) -> Result<Self> {
         let columns = stat.split_whitespace().skip(1).take(8).map(str::parse);
         let columns = columns.collect::<Result<Vec<u64>, _>>()?;
-        let [user, nice, system, _idle, _waiting, irq, softirq, stolen] = columns[..] else {
-            bail!("cannot make sense of /proc/stat");
-        };
-        Ok(Self { busy: user + nice + system + irq + softirq, all: columns.iter().sum(), stolen })
-    }
-
-    pub fn busy_seconds(self) -> Result<f64> {
-        let per_second = sysconf(SysconfVar::CLK_TCK)?.context("no clock tick")?;
-        Ok(self.busy as f64 / per_second as f64)
+        let stolen = *columns.get(7).context("cannot make sense of /proc/stat")?;
+        Ok(Self { all: columns.iter().sum(), stolen })
     }
 
     fn remark(self, later: Self) -> String {

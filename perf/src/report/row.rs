@@ -4,22 +4,19 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-/// A ratio this close to 1 is no difference, however steady it is.
-const NEGLIGIBLE: f64 = 0.03;
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Unit {
     Gigabits,
     Kilopackets,
     Kilorequests,
     CpuPerGigabyte,
-    CpuPerPacket,
+    Flows,
     Percent,
     PercentOfCore,
     Mebibytes,
     Milliseconds,
     Microseconds,
-    Nanoseconds,
+    Seconds,
 }
 
 impl Unit {
@@ -29,17 +26,17 @@ impl Unit {
             Self::Kilopackets => "kpps",
             Self::Kilorequests => "k/s",
             Self::CpuPerGigabyte => "s/GB",
-            Self::CpuPerPacket => "µs/packet",
+            Self::Flows => "flows",
             Self::Percent => "%",
             Self::PercentOfCore => "% of a core",
             Self::Mebibytes => "MiB",
             Self::Milliseconds => "ms",
             Self::Microseconds => "µs",
-            Self::Nanoseconds => "ns",
+            Self::Seconds => "s",
         }
     }
 
-    pub(super) fn more_is_better(self) -> bool {
+    fn more_is_better(self) -> bool {
         matches!(self, Self::Gigabits | Self::Kilopackets | Self::Kilorequests)
     }
 }
@@ -74,11 +71,13 @@ impl fmt::Display for Series {
     }
 }
 
+/// A median, and an interval that holds the true one with 95% confidence. With fewer than six
+/// rounds there is no such interval, and the lowest and the highest stand for it.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Spread {
-    pub lowest: f64,
-    pub median: f64,
-    pub highest: f64,
+struct Spread {
+    lowest: f64,
+    median: f64,
+    highest: f64,
 }
 
 impl Spread {
@@ -88,12 +87,26 @@ impl Spread {
         sorted.sort_by(f64::total_cmp);
         let last = sorted.len() - 1;
         let median = sorted[last / 2].midpoint(sorted[last.div_ceil(2)]);
-        Self { lowest: sorted[0], median, highest: sorted[last] }
+        let outside = left_out(sorted.len());
+        Self { lowest: sorted[outside], median, highest: sorted[last - outside] }
     }
 
     fn range(self) -> String {
         format!("({} to {})", significant(self.lowest), significant(self.highest))
     }
+}
+
+/// How many of `count` sorted samples lie below the interval, and how many above. Each falls below
+/// the true median as often as a coin shows heads, whatever their distribution.
+fn left_out(count: usize) -> usize {
+    let mut exactly = (0..count).map(|_| 0.5).product::<f64>();
+    let mut at_most = 0.0;
+    let rare = (0..count).take_while(|&heads| {
+        at_most += exactly;
+        exactly *= (count - heads) as f64 / (heads + 1) as f64;
+        at_most <= 0.025
+    });
+    rare.count().saturating_sub(1)
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -106,9 +119,11 @@ pub enum Target {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Outcome {
+enum Outcome {
     Met,
     Missed,
+    /// The target lies within the interval.
+    Undecided,
     Better,
     Worse,
     Unclear,
@@ -143,23 +158,22 @@ impl Row {
         self.value.values.iter().zip(&against.values).map(|(value, base)| value / base).collect()
     }
 
-    pub(super) fn spread(&self) -> Spread {
+    fn spread(&self) -> Spread {
         Spread::of(&self.figures())
     }
 
-    /// Without a target, a difference counts if four rounds in five agree on its direction.
-    pub(super) fn outcome(&self) -> Outcome {
-        let (figures, median) = (self.figures(), self.spread().median);
-        let agreeing = figures.iter().filter(|&&ratio| (ratio > 1.0) == (median > 1.0)).count();
-        let clear = (median - 1.0).abs() > NEGLIGIBLE && agreeing * 5 >= figures.len() * 4;
+    fn outcome(&self) -> Outcome {
+        let Spread { lowest, highest, .. } = self.spread();
         match self.target {
-            Some(Target::AtLeast(bound)) if median >= bound => Outcome::Met,
-            Some(Target::AtMost(bound)) if median <= bound => Outcome::Met,
-            Some(Target::AlwaysZero) if self.spread().highest == 0.0 => Outcome::Met,
+            Some(Target::AtLeast(bound)) if lowest >= bound => Outcome::Met,
+            Some(Target::AtLeast(bound)) if highest >= bound => Outcome::Undecided,
+            Some(Target::AtMost(bound)) if highest <= bound => Outcome::Met,
+            Some(Target::AtMost(bound)) if lowest <= bound => Outcome::Undecided,
+            Some(Target::AlwaysZero) if self.figures().iter().all(|&it| it == 0.0) => Outcome::Met,
             Some(_) => Outcome::Missed,
             None if self.against.is_none() => Outcome::Stated,
-            None if !clear => Outcome::Unclear,
-            None if (median > 1.0) == self.value.unit.more_is_better() => Outcome::Better,
+            None if (lowest..=highest).contains(&1.0) => Outcome::Unclear,
+            None if (lowest > 1.0) == self.value.unit.more_is_better() => Outcome::Better,
             None => Outcome::Worse,
         }
     }
@@ -182,6 +196,7 @@ impl Row {
         let outcome = match self.outcome() {
             Outcome::Met => "met",
             Outcome::Missed => "**missed**",
+            Outcome::Undecided => "undecided",
             Outcome::Better => "better",
             Outcome::Worse => "worse",
             Outcome::Unclear => "no clear difference",
@@ -192,7 +207,7 @@ impl Row {
 }
 
 /// Three significant digits, or all before the point.
-pub(super) fn significant(value: f64) -> String {
+fn significant(value: f64) -> String {
     if value == 0.0 {
         return "0".into();
     }
@@ -214,10 +229,25 @@ mod tests {
     fn the_ratio_is_taken_within_each_round() {
         let mut row = row(Unit::Gigabits, &[1.0, 10.0, 40.0], &[2.0, 20.0, 10.0]);
         assert_eq!(row.spread(), Spread { lowest: 0.5, median: 0.5, highest: 4.0 });
-        row.at_least(0.75);
-        assert_eq!(row.cells()[3..], ["0.500 (0.500 to 4.00)", "**missed**: at least 0.75"]);
-        row.at_most(0.5);
-        assert_eq!(row.outcome(), Outcome::Met);
+        row.at_least(5.0);
+        assert_eq!(row.cells()[3..], ["0.500 (0.500 to 4.00)", "**missed**: at least 5"]);
+    }
+
+    #[test]
+    fn the_interval_is_that_of_the_sign_test() {
+        assert_eq!([1, 5, 6, 8, 9, 15, 40, 60, 100].map(left_out), [0, 0, 0, 0, 1, 3, 13, 21, 39]);
+    }
+
+    #[test]
+    fn a_target_is_met_or_missed_only_outside_the_interval() {
+        use Outcome::{Met, Missed, Undecided};
+        let mut row =
+            row(Unit::Gigabits, &[1.0, 2.0, 3.0, 4.0, 5.0, 6.0, 7.0, 8.0, 9.0], &[1.0; 9]);
+        let mut outcomes = |set: fn(&mut Row, f64)| {
+            [1.5, 2.5, 7.5, 8.5].map(|bound| (set(&mut row, bound), row.outcome()).1)
+        };
+        assert_eq!(outcomes(Row::at_least), [Met, Undecided, Undecided, Missed]);
+        assert_eq!(outcomes(Row::at_most), [Missed, Undecided, Undecided, Met]);
     }
 
     #[test]
@@ -225,18 +255,17 @@ mod tests {
         let lost = |values: &[f64]| Row { against: None, ..row(Unit::Percent, values, &[]) };
         assert_eq!(lost(&[0.0; 3]).cells()[1..], ["x: 0 % (0 to 0)", "", "", ""]);
         for (last, outcome) in [(0.0, Outcome::Met), (1.0, Outcome::Missed)] {
-            let mut row = lost(&[0.0, 0.0, last]);
+            let mut row = lost(&[[0.0; 9].as_slice(), &[last]].concat());
             row.always_zero();
             assert_eq!(row.outcome(), outcome);
         }
     }
 
     #[test]
-    fn a_gain_has_to_be_steady_and_not_negligible() {
-        let outcome = |unit, values: [f64; 5]| row(unit, &values, &[1.0; 5]).outcome();
-        assert_eq!(outcome(Unit::Gigabits, [1.2, 1.2, 1.2, 1.2, 0.9]), Outcome::Better);
-        assert_eq!(outcome(Unit::Microseconds, [1.2; 5]), Outcome::Worse);
-        assert_eq!(outcome(Unit::Gigabits, [1.2, 1.2, 1.2, 0.9, 0.9]), Outcome::Unclear);
-        assert_eq!(outcome(Unit::Gigabits, [1.02; 5]), Outcome::Unclear);
+    fn a_difference_counts_if_the_interval_leaves_out_equality() {
+        let outcome = |unit, values: [f64; 3]| row(unit, &values, &[1.0; 3]).outcome();
+        assert_eq!(outcome(Unit::Gigabits, [1.2, 1.2, 1.01]), Outcome::Better);
+        assert_eq!(outcome(Unit::Microseconds, [1.2; 3]), Outcome::Worse);
+        assert_eq!(outcome(Unit::Gigabits, [1.2, 1.2, 0.9]), Outcome::Unclear);
     }
 }

@@ -18,7 +18,6 @@ const SETTLING: Duration = Duration::from_secs(3);
 pub fn dead(run: &mut Run) -> Result<()> {
     use Unit::{Milliseconds, PercentOfCore};
     let (near, far, seconds) = (&run.hosts[0], &run.hosts[1], run.conditions.seconds);
-    Config::share_a_key([near, far])?;
 
     let units = [Milliseconds, PercentOfCore, Milliseconds, Milliseconds];
     let [few, many] = run.interleave(SIZES, units, |&count| {

@@ -2,123 +2,104 @@
 
 use anyhow::Result;
 
-use super::{ON_MEMORY, RCTUN};
-use crate::Congestion;
-use crate::contender::Contender::{
-    self, Memory, OpenVpn, Relay, Vxlan, VxlanInRctun, Wire, WireGuard,
-};
-use crate::meter::{ROUND_TRIPS, STREAM};
+use crate::bursts::{BOTH_WAYS, EIGHT_FLOWS, ONE_FLOW};
+use crate::contender::Contender::{self, Floor, Memory, MemoryWithTimedCopies, Rctun, WireGuardGo};
+use crate::contender::{ENCRYPTED, Link, PLAIN};
+use crate::meter::number_after;
 use crate::report::Unit;
 use crate::run::Run;
 
-const TWO_THREADS: (&str, Contender) =
-    ("two-thread relay", Relay { two_threads: true, mtu: 65_520 });
+const FLOOR: (&str, Contender) = ("floor", Floor);
 
 pub fn throughput(run: &mut Run) -> Result<()> {
-    run.under_each_congestion(|run| {
-        let small = ("rctun", Memory(|config| config.interface("mtu", 1500)));
-        for (name, mtu, rctun) in [("65,520", 65_520, ON_MEMORY), ("1,500", 1500, small)] {
-            let relay = ("bare relay", Relay { two_threads: false, mtu });
-            let [rctun, relay] = run.race([rctun, relay], STREAM, |link| link.stream())?;
-            run.compare(&format!("iperf3, MTU {name}"), &rctun[0], &relay[0]).at_least(0.85);
-            run.compare(&format!("CPU of the tunnel, MTU {name}"), &rctun[1], &relay[1])
-                .at_most(1.35);
-        }
-        Ok(())
-    })
+    let again = ("second floor", FLOOR.1);
+    let contenders = [FLOOR, again, ("plain", Memory(PLAIN)), ("encrypted", Memory(ENCRYPTED))];
+    let patterns = [ONE_FLOW, EIGHT_FLOWS, BOTH_WAYS];
+    let results = run.bursts(contenders, patterns)?;
+    for (((pattern, _), [floor, again, plain, encrypted]), least) in
+        patterns.iter().zip(&results).zip([0.92, 0.88, 0.9])
+    {
+        let (rate, cpu) = (format!("Rate, {pattern}"), format!("CPU, {pattern}"));
+        run.compare(&rate, &again.rate, &floor.rate);
+        run.compare(&rate, &plain.rate, &floor.rate).at_least(least);
+        run.compare(&cpu, &plain.cpu, &floor.cpu).at_most(1.3);
+        run.compare(&rate, &encrypted.rate, &plain.rate).at_least(0.8);
+    }
+    let [_, _, [floor, _, plain, _]] = &results;
+    run.compare("That ping", &plain.ping, &floor.ping);
+    Ok(())
+}
+
+pub fn lanes(run: &mut Run) -> Result<()> {
+    let subjects = [("plain", PLAIN), ("encrypted", ENCRYPTED)];
+    let costs = run.interleave(subjects, [Unit::CpuPerGigabyte; 2], |&adjust| {
+        let link = MemoryWithTimedCopies(adjust).start(run.hosts, run.conditions)?;
+        let before = link.lanes_cpu()?;
+        let gigabytes = link.stream()?.gigabytes;
+        let after = link.lanes_cpu()?;
+        // The sender's lane makes the copies of the large messages, and only those are timed.
+        let copies = number_after(&link.stop()?, "copies:")?;
+        Ok([after[0] - before[0] - copies, after[1] - before[1]].map(|it| it / gigabytes))
+    })?;
+    for [sending, receiving] in costs {
+        run.state("CPU of the sending lane", &sending);
+        run.state("CPU of the receiving lane", &receiving);
+    }
+    Ok(())
 }
 
 pub fn packets(run: &mut Run) -> Result<()> {
-    let [[rctun], [relay]] = run
-        .race([ON_MEMORY, TWO_THREADS], [Unit::Kilopackets], |link| Ok([link.datagrams("64")?]))?;
-    run.compare("64-byte UDP delivered", &rctun, &relay).at_least(1.49);
+    let contenders = [FLOOR, ("plain", Memory(PLAIN)), ("encrypted", Memory(ENCRYPTED))];
+    let [[floor], [plain], [encrypted]] =
+        run.race(contenders, [Unit::Kilopackets], |link| Ok([link.datagrams()?]))?;
+    run.compare("64-byte UDP delivered", &plain, &floor);
+    run.compare("64-byte UDP delivered", &encrypted, &plain).at_least(0.8);
     Ok(())
 }
 
 pub fn latency(run: &mut Run) -> Result<()> {
     let contenders = [
-        TWO_THREADS,
-        ("adaptive", ON_MEMORY.1),
+        FLOOR,
+        ("adaptive", Memory(PLAIN)),
         ("always", Memory(|config| config.tuning("busy-poll", "always"))),
         ("never", Memory(|config| config.tuning("busy-poll", "never"))),
     ];
     let units = [Unit::Microseconds, Unit::PercentOfCore];
-    let [relay, adaptive, always, never] =
-        run.race(contenders, units, |link| Ok([link.round_trips()?[0], link.cpu_under_pings()?]))?;
-    run.compare("Median round trip", &adaptive[0], &relay[0]).at_most(1.0);
-    for (index, measure) in
-        ["Median round trip", "CPU of both ends at 1,000 pings/s"].iter().enumerate()
-    {
+    let [floor, adaptive, always, never] =
+        run.race(contenders, units, |link| Ok([link.round_trip()?, link.cpu_under_pings()?]))?;
+    run.compare("Round trip", &adaptive[0], &floor[0]).at_most(1.0);
+    for (index, measure) in ["Round trip", "CPU at 1,000 pings/s"].iter().enumerate() {
         run.compare(measure, &adaptive[index], &never[index]);
         run.compare(measure, &always[index], &never[index]);
     }
     Ok(())
 }
 
-pub fn loaded(run: &mut Run) -> Result<()> {
-    run.under_each_congestion(|run| {
-        let [rctun, relay] =
-            run.race([ON_MEMORY, TWO_THREADS], ROUND_TRIPS, |link| link.round_trips_under_load())?;
-        run.compare("Median round trip under load", &rctun[0], &relay[0]);
-        run.compare("99th percentile under load", &rctun[1], &relay[1]);
-        Ok(())
-    })
-}
-
 pub fn tcp(run: &mut Run) -> Result<()> {
-    run.under_each_congestion(|run| {
-        let [rctun, openvpn] =
-            run.race([RCTUN, ("OpenVPN", OpenVpn)], STREAM, |link| link.stream())?;
-        let has_target = run.conditions.congestion == Congestion::Cubic;
-        let rate = run.compare("iperf3", &rctun[0], &openvpn[0]);
-        if has_target {
-            rate.at_least(3.0);
-        }
-        run.compare("CPU of the machine", &rctun[2], &openvpn[2]);
-        Ok(())
-    })
-}
-
-pub fn kernel(run: &mut Run) -> Result<()> {
-    run.under_each_congestion(|run| {
-        let contenders = [RCTUN, ("VXLAN", Vxlan), ("bare wire", Wire)];
-        let [rctun, vxlan, wire] = run.race(contenders, STREAM, |link| link.stream())?;
-        for (index, measure) in [(0, "iperf3"), (2, "CPU of the machine")] {
-            run.compare(measure, &rctun[index], &vxlan[index]);
-            run.compare(measure, &rctun[index], &wire[index]);
-        }
-        Ok(())
-    })
-}
-
-pub fn vxlan(run: &mut Run) -> Result<()> {
-    run.under_each_congestion(|run| {
-        let contenders = [("VXLAN in rctun", VxlanInRctun), RCTUN];
-        let [inside, plain] = run.race(contenders, STREAM, |link| link.stream())?;
-        run.compare("iperf3", &inside[0], &plain[0]).at_least(0.7);
-        Ok(())
-    })
+    let rival = format!("wireguard-go {}", rctun_lab::wireguard_go()?.version);
+    let contenders =
+        [("encrypted", Rctun(ENCRYPTED)), ("plain", Rctun(PLAIN)), (&rival, WireGuardGo)];
+    let [[encrypted, plain, rival]] = run.bursts(contenders, [ONE_FLOW])?;
+    run.compare("Rate, 1 flow", &encrypted.rate, &rival.rate).at_least(2.4);
+    run.compare("Rate, 1 flow", &encrypted.rate, &plain.rate);
+    Ok(())
 }
 
 pub fn rxe(run: &mut Run) -> Result<()> {
-    run.under_each_congestion(|run| {
-        let contenders = [RCTUN, ("ib_send_bw", Wire)];
-        let [[rctun], [raw]] = run.race(contenders, [Unit::Gigabits], |link| {
-            Ok([if link.daemons.is_empty() { link.raw_rdma()? } else { link.stream()?[0] }])
+    type Measure = fn(&Link) -> Result<f64>;
+    let stream: Measure = |link| Ok(link.stream()?.rate);
+    let subjects = [
+        ("plain", (Rctun(PLAIN), stream)),
+        ("encrypted", (Rctun(ENCRYPTED), stream)),
+        ("ib_send_bw", (Contender::Wire, |link| link.raw_rdma())),
+        ("rstream", (Contender::Wire, |link| link.rsockets())),
+    ];
+    let [[plain], [encrypted], [raw], [rsockets]] =
+        run.interleave(subjects, [Unit::Gigabits], |&(contender, measure)| {
+            run.with(contender, |link| Ok([measure(link)?]))
         })?;
-        run.compare("iperf3", &rctun, &raw).at_least(0.85);
-        Ok(())
-    })
-}
-
-pub fn rivals(run: &mut Run) -> Result<()> {
-    run.under_each_congestion(|run| {
-        let contenders = [RCTUN, ("WireGuard", WireGuard), ("bare wire", Wire)];
-        let [rctun, wireguard, wire] = run.race(contenders, STREAM, |link| link.stream())?;
-        for (index, measure) in [(0, "iperf3"), (2, "CPU of both guests")] {
-            run.compare(measure, &rctun[index], &wireguard[index]);
-            run.compare(measure, &rctun[index], &wire[index]);
-        }
-        Ok(())
-    })
+    run.compare("Rate, 1 flow", &plain, &raw).at_least(0.7);
+    run.compare("Rate, 1 flow", &plain, &rsockets);
+    run.compare("Rate, 1 flow", &encrypted, &plain);
+    Ok(())
 }

@@ -6,12 +6,12 @@
 mod call;
 mod capture;
 mod connects;
+mod crowd;
 mod datagrams;
 mod groups;
 mod machine;
 mod raw;
 mod stream;
-mod switch;
 
 use std::ffi::c_int;
 use std::process::ExitCode;
@@ -30,6 +30,10 @@ enum Command {
     TcpConnect(connects::Connect),
     /// Take TCP connections and close them, until killed
     TcpAccept(connects::Accept),
+    /// Keep many TCP flows busy, until SIGTERM
+    CrowdSend(crowd::Send),
+    /// Take those flows until SIGTERM, and count their bytes and the silent ones
+    CrowdReceive(crowd::Receive),
     /// Send numbered UDP datagrams one way, until SIGTERM, --count or --seconds
     UdpSend(datagrams::Send),
     /// Send numbered UDP datagrams to `udp-receive --echo`, and fail unless each comes back
@@ -38,8 +42,6 @@ enum Command {
     UdpReceive(datagrams::Receive),
     /// Stay in multicast groups until killed
     Join(groups::Join),
-    /// Time how soon a command of `ip` opens the way to `udp-receive --echo`
-    Switch(switch::Switch),
     /// Send the IP packets of a file as they are
     RawSend(raw::Packets),
     /// Wait until each IP packet of a file has arrived, byte for byte
@@ -65,11 +67,12 @@ fn main() -> ExitCode {
         Command::TcpReceive(options) => options.run(),
         Command::TcpConnect(options) => options.run(),
         Command::TcpAccept(options) => options.run(),
+        Command::CrowdSend(options) => options.run(),
+        Command::CrowdReceive(options) => options.run(),
         Command::UdpSend(options) => options.run(),
         Command::UdpExchange(options) => options.run(),
         Command::UdpReceive(options) => options.run(),
         Command::Join(options) => options.run(),
-        Command::Switch(options) => options.run(),
         Command::RawSend(packets) => packets.send(),
         Command::RawExpect(packets) => packets.expect(),
         Command::Capture(options) => options.run(),
