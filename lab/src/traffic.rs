@@ -1,6 +1,6 @@
 //! Checked traffic between two hosts. `probe` must be among the plan's files.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::atomic::{AtomicU16, Ordering};
 
 use anyhow::{Context, Result, ensure};
@@ -93,7 +93,7 @@ impl<'a> Transfer<'a> {
     }
 }
 
-/// Many busy TCP flows through the tunnel.
+/// Many busy TCP flows.
 pub struct Crowd<'a> {
     from: &'a Host,
     port: u16,
@@ -112,11 +112,17 @@ pub struct CrowdOutcome {
 }
 
 impl<'a> Crowd<'a> {
-    /// Returns once all are connected.
-    pub fn start(from: &'a Host, to: &'a Host, flows: u16, congestion: &str) -> Result<Self> {
+    /// Returns once all are connected to `address`, which is on `to`.
+    pub fn start(
+        from: &'a Host,
+        to: &'a Host,
+        address: Ipv4Addr,
+        flows: u16,
+        congestion: &str,
+    ) -> Result<Self> {
         let (port, probe) = (fresh_port(), format!("ulimit -n {}; exec probe", flows + 64));
         let receiver = listen(to, &format!("{probe} crowd-receive {port} --flows {flows}"))?;
-        let options = format!("{}:{port} --flows {flows} --congestion {congestion}", to.tunnel());
+        let options = format!("{address}:{port} --flows {flows} --congestion {congestion}");
         let _sender = listen(from, &format!("{probe} crowd-send {options}"))?;
         Ok(Self { from, port, _sender, receiver })
     }

@@ -16,7 +16,6 @@ pub struct CipherCost {
     /// Whether the tunnel that was measured is encrypted, and so has paid this cost already.
     pub in_use: bool,
     pub seal_bits_per_second: f64,
-    /// With the copy that gathers a message.
     pub open_bits_per_second: f64,
 }
 
@@ -24,14 +23,14 @@ impl CipherCost {
     pub fn measure(cipher: Cipher, in_use: bool) -> Self {
         let mut seal =
             Seal::new(&SessionKeys { cipher, sending: Key([1; 32]), receiving: Key([1; 32]) });
-        let [mut sent, mut gathered] = [(); 2].map(|()| vec![0; FULL_MESSAGE + TAG_LEN]);
+        let [mut sent, mut opened] = [(); 2].map(|()| vec![0; FULL_MESSAGE + TAG_LEN]);
         let (mut sealing, mut opening, mut bits) = (Duration::ZERO, Duration::ZERO, 0.0);
         while sealing + opening < DURATION {
             let start = Instant::now();
             seal.encrypt_in_place(&mut sent, FULL_MESSAGE);
             let sealed = Instant::now();
-            gathered.copy_from_slice(&sent);
-            seal.decrypt(&mut gathered).expect("it was just encrypted with that key");
+            seal.decrypt(sent[..].into(), &mut opened)
+                .expect("it was just encrypted with that key");
             (sealing, opening) = (sealing + (sealed - start), opening + sealed.elapsed());
             bits += 8.0 * FULL_MESSAGE as f64;
         }

@@ -115,19 +115,27 @@ impl<'a> Cursor<'a> {
     /// Fills `to` with the next bytes. Returns false, and reads nothing, if too few remain.
     #[must_use]
     pub fn read(&mut self, to: &mut [u8]) -> bool {
-        let (mut filled, is_private) = (0, self.is_private);
+        let mut filled = 0;
+        if self.is_private {
+            return self.lend(to.len(), |part| {
+                to[filled..][..part.len()].copy_from_slice(part);
+                filled += part.len();
+            });
+        }
         self.advance(to.len(), |span| {
-            let to = &mut to[filled..][..span.size()];
-            if is_private {
-                // SAFETY: the span is readable, and nothing writes it.
-                to.copy_from_slice(unsafe {
-                    slice::from_raw_parts(span.raw.iov_base.cast(), to.len())
-                });
-            } else {
-                span.copy_to(to);
-            }
+            span.copy_to(&mut to[filled..]);
             filled += span.size();
         })
+    }
+
+    /// [`Self::advance`] with slices. It also returns false if a peer can write the bytes.
+    #[must_use]
+    pub fn lend(&mut self, len: usize, mut each: impl FnMut(&'a [u8])) -> bool {
+        self.is_private
+            && self.advance(len, |span| {
+                // SAFETY: the span is readable for 'a, and nothing writes a private one meanwhile.
+                each(unsafe { slice::from_raw_parts(span.raw.iov_base.cast(), span.size()) });
+            })
     }
 
     /// Hands the next `len` bytes to `each`, without copying them and never as an empty span.

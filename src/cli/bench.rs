@@ -191,8 +191,9 @@ fn cipher_cost(daemons: &[Status], server: IpAddr) -> CipherCost {
     let mut connections =
         daemons.iter().flat_map(|it| &it.peers).flat_map(|peer| &peer.connections);
     let in_use = connections.find(|it| it.remote.ip() == server).and_then(|it| it.cipher.as_ref());
-    let has_aes = in_use.map_or_else(cpu::has_aes, |name| name == Cipher::Aes256Gcm.name());
-    CipherCost::measure(Cipher::best(has_aes), in_use.is_some())
+    let in_use = in_use.and_then(|name| Cipher::ALL.into_iter().find(|it| it.name() == name));
+    let own = Cipher::fastest(Cipher::offer(cpu::has_aes()));
+    CipherCost::measure(in_use.unwrap_or(own), in_use.is_some())
 }
 
 /// The bar is drawn on standard error, and only if that is a terminal.

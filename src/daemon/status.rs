@@ -298,7 +298,7 @@ pub struct Connection {
     pub remote: SocketAddr,
     /// `send` or `write`: how large packets go to the peer.
     pub bulk: String,
-    /// `aes-256-gcm` or `chacha20-poly1305`, if it is encrypted.
+    /// `aegis-256x2`, `aes-256-gcm` or `chacha20-poly1305`, if it is encrypted.
     pub cipher: Option<String>,
     /// How often one of its two keys has been replaced.
     pub key_changes: u64,

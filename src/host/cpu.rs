@@ -60,7 +60,7 @@ pub fn prefer_node(region: &Region, node: usize) -> io::Result<()> {
     Ok(Errno::result(result).map(drop)?)
 }
 
-/// Whether the processor has the instructions that make AES-GCM fast.
+/// Whether the processor has the instructions that make AEGIS and AES-GCM fast.
 pub fn has_aes() -> bool {
     cfg_select! {
         target_arch = "x86_64" => is_x86_feature_detected!("aes") && is_x86_feature_detected!("pclmulqdq"),

@@ -6,6 +6,7 @@ use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+use netlink_packet_route::link::LinkAttribute;
 use serde::{Deserialize, Serialize};
 
 use super::Error;
@@ -16,6 +17,10 @@ use super::tun::Descriptor;
 use crate::config::{self, Mode};
 use crate::packet::Offloads;
 
+/// The packets that each queue of a new TUN or TAP holds.
+const KERNEL_QUEUE_LEN: u32 = 500;
+/// Room for a burst while a lane waits for its CPU, and for the frames of thousands of TCP flows.
+const QUEUE_LEN: u32 = 8192;
 /// How long an exiting process may take to close its queues of the device.
 const RELEASE_TIMEOUT: Duration = Duration::from_secs(1);
 const LOCK_TIMEOUT: Duration = Duration::from_secs(5);
@@ -74,6 +79,14 @@ impl DeviceSpec {
         let descriptor = Descriptor::open_detached(name, self.mode)?;
         let link = self.await_release(netlink)?.ok_or_else(|| Error::Deleted(name.clone()))?;
         descriptor.set_owner().map_err(self.failed("take over"))?;
+        // Any other length is the operator's choice.
+        if link.queue_len == KERNEL_QUEUE_LEN {
+            // The device never stops a queue, so a discipline would only cost time, and `pfifo_fast`
+            // 48 MiB at this length. This fails if the operator has chosen one, which then stays.
+            let _ = link.go_without_qdisc(netlink);
+            let length = LinkAttribute::TxQueueLen(QUEUE_LEN);
+            link.set(netlink, length).map_err(self.failed("lengthen the queues of"))?;
+        }
         Ok((descriptor, link))
     }
 

@@ -2,12 +2,13 @@
 
 use std::io;
 
-use netlink_packet_core::Nla;
+use netlink_packet_core::{NLM_F_CREATE, NLM_F_EXCL, Nla};
 use netlink_packet_route::RouteNetlinkMessage as Message;
 use netlink_packet_route::link::{
     AfSpecInet6, AfSpecUnspec, In6AddrGenMode, InfoData, InfoKind, LinkAttribute, LinkFlags,
     LinkInfo, LinkLayerType, LinkMessage,
 };
+use netlink_packet_route::tc::{TcAttribute, TcHandle, TcMessage};
 
 use super::netlink::Netlink;
 use crate::config::Mode;
@@ -20,6 +21,8 @@ pub(super) struct Link {
     pub index: u32,
     pub name: String,
     pub mtu: u32,
+    /// The packets that each transmit queue holds.
+    pub queue_len: u32,
     pub up: bool,
     pub has_carrier: bool,
     /// False if IPv6 is disabled, or the MTU is below 1,280.
@@ -75,6 +78,7 @@ impl Link {
             match attribute {
                 LinkAttribute::IfName(name) => link.name = name,
                 LinkAttribute::Mtu(mtu) => link.mtu = mtu,
+                LinkAttribute::TxQueueLen(len) => link.queue_len = len,
                 LinkAttribute::AllMulticast(users) => link.takes_all_multicast |= users > 0,
                 LinkAttribute::Stats64(stats) => link.dropped = stats.tx_dropped,
                 LinkAttribute::AfSpecUnspec(families) => link.read_ipv6(&families),
@@ -115,6 +119,13 @@ impl Link {
     pub fn stop_generating_link_local(&self, netlink: &Netlink) -> io::Result<()> {
         let ipv6 = AfSpecUnspec::Inet6(vec![AfSpecInet6::AddrGenMode(In6AddrGenMode::None)]);
         self.set(netlink, LinkAttribute::AfSpecUnspec(vec![ipv6]))
+    }
+
+    pub fn go_without_qdisc(&self, netlink: &Netlink) -> io::Result<()> {
+        let mut request = TcMessage::with_index(self.index.cast_signed());
+        request.header.parent = TcHandle::ROOT;
+        request.attributes.push(TcAttribute::Kind("noqueue".into()));
+        netlink.change(Message::NewQueueDiscipline(request), NLM_F_CREATE | NLM_F_EXCL)
     }
 
     pub fn delete(&self, netlink: &Netlink) -> io::Result<()> {

@@ -92,16 +92,20 @@ impl<T: Tun> Lane<T> {
                     queues,
                 });
             }
-            Command::DiscardSendBuffers => self.tx.pool_mut().discard_free(),
+            Command::DiscardSendBuffers => {
+                self.tx.shrink();
+                self.tx.pool_mut().discard_free();
+            }
             Command::Attach(key, new) => self.attach(key, new, now),
             Command::Activate(key, terms, seal) => {
                 let index = connections.index(key);
                 let conn = &mut connections.conns[index];
-                let mut nudges = std::mem::take(&mut conn.early_nudges);
+                let nudges = std::mem::take(&mut conn.early_nudges);
                 conn.seal = seal;
                 if let Some(seal) = &mut conn.seal
-                    && let Err(violation) =
-                        nudges.iter_mut().try_for_each(|it| seal.decrypt(it).map(drop))
+                    && let Err(violation) = nudges.iter().try_for_each(|it| {
+                        seal.decrypt(it[..].into(), &mut self.decrypted).map(drop)
+                    })
                 {
                     self.counters.dropped(Some(&conn.peer_counters), Reason::BadSeal, 1);
                     connections.fail(index, violation.into(), &mut self.tx, now);

@@ -7,7 +7,6 @@ use std::time::Instant;
 use super::counters::{ConnCounters, PeerCounters};
 use super::message::NewConn;
 use super::ring::{LocalRing, RemoteRing};
-use super::tx::FlowKey;
 use crate::link::credits::Credits;
 use crate::link::flight::{Flight, Receipts, Room};
 use crate::link::handshake::Terms;
@@ -87,8 +86,6 @@ pub(super) struct Conn {
     pub surplus: Surplus,
     pub next_window_review: Instant,
     pub flight: Flight,
-    /// The flow of the latest large frame.
-    pub bulk_flow: Option<FlowKey>,
     pub receipts: Receipts,
     /// Whether the connection must wait to send, because others are still delivering its flows.
     pub held: bool,
@@ -131,7 +128,6 @@ impl Conn {
             surplus: Surplus::None,
             next_window_review: now,
             flight: Flight::new(now),
-            bulk_flow: None,
             receipts: Receipts::default(),
             held: false,
             role: Role::Calling,

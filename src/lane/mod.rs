@@ -69,7 +69,7 @@ pub struct Lane<T> {
     switch: Box<Switch>,
     tx: TxQueues,
     copies: Box<Copies>,
-    /// Where an encrypted message is gathered and decrypted. The room takes no memory until then.
+    /// Where an encrypted message is decrypted to. The room takes no memory until then.
     decrypted: Vec<u8>,
     connections: Connections,
     devices: Slab<LaneDevice>,

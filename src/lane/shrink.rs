@@ -21,6 +21,7 @@ const RESTING_CHUNK: usize = 24;
 impl<T: Tun> Lane<T> {
     /// Decides at the end of each period whether a pool shrinks, and takes the next step of that.
     pub(super) fn review_pool(&mut self, at: usize, now: Instant) {
+        self.tx.shrink();
         let device = &mut self.devices[at];
         if device.dead || device.queues.has_lost_buffers() {
             return;

@@ -135,7 +135,7 @@ impl Runner {
             mailboxes.into_iter().chain(devices().map(|(_, device)| device.queues.fd())).chain(tun);
         let mut fds: ArrayVec<_, { MAX_DEVICES + 3 }> =
             fds.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
-        let deadline = [lane.pause_until(now), lane.deadline()]
+        let deadline = [lane.tx.pause_until(now), lane.deadline()]
             .into_iter()
             .flatten()
             .fold(now + LONGEST_SLEEP, Ord::min);

@@ -21,13 +21,7 @@ const MIN_LIMIT: u64 = 7 * FULL_MESSAGE as u64 / 2;
 /// How late either lane may be, on a busy host, without the path running dry.
 const LATE_WAKE_UP: Duration = Duration::from_millis(1);
 /// The most that is allowed for this, so that on a short path the buffers in use fit in a cache.
-const MAX_FOR_WAKE_UP: u64 = 8 * FULL_MESSAGE as u64;
-/// While only bulk flows use the connection, this many round trips are allowed in its place if they
-/// come to more. Hosts that are slow to answer gain much from longer batches.
-const BATCH_ROUND_TRIPS: u32 = 8;
-const MAX_FOR_BATCHES: u64 = 28 * FULL_MESSAGE as u64;
-/// For how long after a small packet has met a bulk flow more are expected.
-pub const SHARED_FOR: Duration = Duration::from_secs(10);
+const MAX_FOR_WAKE_UP: u64 = 16 * FULL_MESSAGE as u64;
 /// No window lets more be on its way.
 const MAX_LIMIT: u64 = MAX_WINDOW as u64 * FULL_MESSAGE as u64;
 /// How far sparse flows may exceed the limit. A bulk flow's last message takes up to half of this.
@@ -79,12 +73,7 @@ enum Phase {
 pub struct Flight {
     sent: u64,
     confirmed: Confirmation,
-    /// The limit while small packets share the connection with bulk flows, and otherwise.
-    shared_limit: u64,
-    alone_limit: u64,
-    shared_until: Option<Instant>,
-    /// What the path carries in [`LATE_WAKE_UP`], smoothed as the limits are.
-    per_wake_up: u64,
+    limit: u64,
     /// Oldest first.
     checkpoints: ArrayVec<Checkpoint, MAX_RECEIPTS>,
     /// `sent` at the last call of [`Self::flush`].
@@ -105,10 +94,7 @@ impl Flight {
         Self {
             sent: 0,
             confirmed: Confirmation { bytes: 0, sent: now, received: now },
-            shared_limit: MIN_LIMIT,
-            alone_limit: MIN_LIMIT,
-            shared_until: None,
-            per_wake_up: 0,
+            limit: MIN_LIMIT,
             checkpoints: ArrayVec::new(),
             flush_until: 0,
             shortest: [None; 2],
@@ -121,23 +107,7 @@ impl Flight {
     }
 
     pub fn limit(&self) -> u64 {
-        if self.shared_until.is_some() { self.shared_limit } else { self.alone_limit }
-    }
-
-    /// Notes a small packet that is not part of a bulk flow.
-    pub fn small_packet_queued(&mut self, now: Instant) {
-        if self.shared_until.is_some() || self.in_flight() >= MIN_LIMIT {
-            self.shared_until = Some(now + SHARED_FOR);
-        }
-    }
-
-    /// Whether the path has of late carried about 3 Gbit/s or more.
-    pub fn is_fast(&self) -> bool {
-        self.per_wake_up >= MAX_FOR_WAKE_UP * 3 / 4
-    }
-
-    pub fn last_confirmed(&self) -> Instant {
-        self.confirmed.received
+        self.limit
     }
 
     fn in_flight(&self) -> u64 {
@@ -226,13 +196,11 @@ impl Flight {
         let rate = Rate { bytes: newest.sent - before.bytes, time };
         let round_trip = self.round_trip();
         self.latest_round_trip = round_trip;
-        let for_path = rate.bytes_in(2 * round_trip);
-        let for_wake_up = rate.bytes_in(LATE_WAKE_UP).min(MAX_FOR_WAKE_UP);
-        let for_batches = rate.bytes_in(BATCH_ROUND_TRIPS * round_trip).min(MAX_FOR_BATCHES);
-        follow(&mut self.per_wake_up, for_wake_up);
-        follow(&mut self.shared_limit, for_path + for_wake_up);
-        follow(&mut self.alone_limit, for_path + for_wake_up.max(for_batches));
-        self.shared_until.take_if(|until| now >= *until);
+        let needed =
+            rate.bytes_in(2 * round_trip) + rate.bytes_in(LATE_WAKE_UP).min(MAX_FOR_WAKE_UP);
+        let needed = needed.clamp(MIN_LIMIT, MAX_LIMIT);
+        // The limit rises at once, and falls by degrees.
+        self.limit = needed.max(self.limit - self.limit.saturating_sub(needed) / 8);
 
         let period = REMEASURE_AFTER.max(round_trip * REMEASURE_ROUND_TRIPS);
         if self.phase == Phase::Sending && now - self.emptied >= period {
@@ -291,12 +259,6 @@ impl Rate {
     }
 }
 
-/// A limit rises at once, and falls by degrees.
-fn follow(limit: &mut u64, needed: u64) {
-    let needed = needed.clamp(MIN_LIMIT, MAX_LIMIT);
-    *limit = needed.max(*limit - limit.saturating_sub(needed) / 8);
-}
-
 #[cfg(test)]
 mod tests {
     use std::collections::VecDeque;
@@ -312,7 +274,6 @@ mod tests {
         /// What the bottleneck takes for one full message.
         service: Duration,
         delay: Duration,
-        has_small_packets: bool,
         busy_until: Instant,
         confirmations: VecDeque<Instant>,
     }
@@ -321,15 +282,7 @@ mod tests {
         fn new(service: Duration, delay: Duration) -> Self {
             let now = Instant::now();
             let (flight, confirmations) = (Flight::new(now), VecDeque::new());
-            Self {
-                flight,
-                now,
-                service,
-                delay,
-                has_small_packets: false,
-                busy_until: now,
-                confirmations,
-            }
+            Self { flight, now, service, delay, busy_until: now, confirmations }
         }
 
         /// Returns the share of the time that the bottleneck was busy, and its longest queue.
@@ -343,9 +296,6 @@ mod tests {
                     self.checkpoint();
                 }
                 self.checkpoint();
-                if self.has_small_packets {
-                    self.flight.small_packet_queued(self.now);
-                }
                 let due = self.confirmations.pop_front().expect("a full path has a checkpoint");
                 self.now = self.now.max(due);
                 self.flight.confirm(1, self.now);
@@ -359,14 +309,14 @@ mod tests {
             }
         }
 
-        /// Checks that the path is full, with no more queued than two round trips and 33 messages.
+        /// Checks that the path is full, with no more queued than two round trips and 21 messages.
         #[track_caller]
         fn expect_full_and_short(&mut self) {
             let (service, delay) = (self.service, self.delay);
             self.run(1000 * MILLISECOND + 200 * (delay + service));
             let (busy, queue) = self.run(1000 * MILLISECOND + 300 * (delay + service));
             assert!(busy > 0.95, "{busy} of {service:?} a message, over {delay:?}");
-            assert!(queue <= 2 * delay + 33 * service, "{queue:?} at {service:?}, over {delay:?}");
+            assert!(queue <= 2 * delay + 21 * service, "{queue:?} at {service:?}, over {delay:?}");
         }
     }
 
@@ -389,19 +339,11 @@ mod tests {
     }
 
     #[test]
-    fn a_slow_path_keeps_only_a_few_messages_while_small_packets_share_it() {
+    fn a_slow_path_keeps_only_a_few_messages() {
         let mut path = Path::new(2 * MILLISECOND, MILLISECOND / 10);
-        let mut queue_with = |has_small_packets, after| {
-            path.has_small_packets = has_small_packets;
-            path.run(after);
-            let (busy, queue) = path.run(500 * MILLISECOND);
-            assert!(busy > 0.95);
-            queue.div_duration_f64(path.service).round()
-        };
-        let alone = queue_with(false, 500 * MILLISECOND);
-        let shared = [queue_with(true, 50 * MILLISECOND), queue_with(false, SHARED_FOR / 2)];
-        assert!(alone >= 8.0 && shared.iter().all(|&queue| queue <= 5.0), "{alone}, {shared:?}");
-        assert!(queue_with(false, SHARED_FOR / 2) >= 8.0);
+        path.run(500 * MILLISECOND);
+        let (busy, queue) = path.run(500 * MILLISECOND);
+        assert!(busy > 0.95 && queue <= 5 * path.service, "{busy}, {queue:?}");
     }
 
     #[test]

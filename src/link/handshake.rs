@@ -45,6 +45,8 @@ bitflags::bitflags! {
         const AES = 1 << 16;
         /// It carries Ethernet frames, and not IP packets. Both sides must set this alike.
         const ETHERNET = 1 << 17;
+        /// It has AEGIS-256X2, and the instructions that make it fast.
+        const AEGIS = 1 << 18;
     }
 }
 

@@ -4,6 +4,7 @@
 //! Nothing here does I/O or reads a clock. `docs/protocol.md` describes the same in prose.
 
 pub mod announce;
+mod cipher;
 pub mod control;
 pub mod credits;
 pub mod dial;

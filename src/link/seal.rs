@@ -3,50 +3,15 @@
 //! A connection is reliable and ordered, so a message's number is its nonce and is never sent. A
 //! message that is changed, repeated, moved or left out thus fails its tag, or the next one does.
 
-use ring::aead::{self, Aad, LessSafeKey, Nonce, UnboundKey};
-
 use super::Violation;
-use super::handshake::Features;
+use super::cipher::CipherKey;
+pub use super::cipher::{Cipher, TAG_LEN};
 use super::wire::HEADER_LEN;
+use crate::buffer::Cursor;
 use crate::config::Key;
 
-pub const TAG_LEN: usize = aead::MAX_TAG_LEN;
 /// The messages that one key encrypts: 1 GiB at most. TLS lets an AES-GCM key encrypt 360 times that.
 pub const MESSAGES_PER_KEY: u64 = 1 << 14;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Cipher {
-    Aes256Gcm,
-    ChaCha20Poly1305,
-}
-
-impl Cipher {
-    /// The cipher of a connection on which both nodes have these features.
-    pub fn agreed(features: Features) -> Option<Self> {
-        features
-            .contains(Features::ENCRYPTION)
-            .then(|| Self::best(features.contains(Features::AES)))
-    }
-
-    /// Without instructions for it, AES is the slower of the two.
-    pub fn best(has_aes: bool) -> Self {
-        if has_aes { Self::Aes256Gcm } else { Self::ChaCha20Poly1305 }
-    }
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Aes256Gcm => "aes-256-gcm",
-            Self::ChaCha20Poly1305 => "chacha20-poly1305",
-        }
-    }
-
-    fn algorithm(self) -> &'static aead::Algorithm {
-        match self {
-            Self::Aes256Gcm => &aead::AES_256_GCM,
-            Self::ChaCha20Poly1305 => &aead::CHACHA20_POLY1305,
-        }
-    }
-}
 
 /// One side's outcome of a key agreement.
 #[derive(Debug, PartialEq, Eq)]
@@ -56,41 +21,30 @@ pub struct SessionKeys {
     pub receiving: Key,
 }
 
-fn nonce(number: u64) -> Nonce {
-    let mut bytes = [0; aead::NONCE_LEN];
-    bytes[4..].copy_from_slice(&number.to_le_bytes());
-    Nonce::assume_unique_for_key(bytes)
-}
-
-fn expand(algorithm: &'static aead::Algorithm, key: &Key) -> LessSafeKey {
-    LessSafeKey::new(UnboundKey::new(algorithm, &key.0).expect("both ciphers take 32 bytes"))
-}
-
 struct Direction {
-    key: LessSafeKey,
+    cipher: Cipher,
+    key: CipherKey,
     /// The number of the next message. It would take centuries to reach `u64::MAX`.
     next: u64,
 }
 
 impl Direction {
-    /// The key and the nonce of the next message.
+    /// The key and the number of the next message.
     #[inline]
-    fn advance(&mut self) -> (&LessSafeKey, Nonce) {
+    fn advance(&mut self) -> (&CipherKey, u64) {
         if self.next > 0 && self.next.is_multiple_of(MESSAGES_PER_KEY) {
             self.replace_key();
         }
         self.next += 1;
-        (&self.key, nonce(self.next - 1))
+        (&self.key, self.next - 1)
     }
 
     /// Noise's `REKEY`. The old key cannot be worked out from the new one.
     #[cold]
     fn replace_key(&mut self) {
         let mut next = Key([0; 32]);
-        let sealed =
-            self.key.seal_in_place_separate_tag(nonce(u64::MAX), Aad::empty(), &mut next.0);
-        let _tag = sealed.expect("a key is far shorter than the cipher's limit");
-        self.key = expand(self.key.algorithm(), &next);
+        self.key.encrypt(u64::MAX, &[], &mut next.0);
+        self.key = CipherKey::new(self.cipher, &next);
     }
 }
 
@@ -102,17 +56,16 @@ pub struct Seal {
 
 impl Seal {
     pub fn new(keys: &SessionKeys) -> Box<Self> {
-        let direction = |key| Direction { key: expand(keys.cipher.algorithm(), key), next: 0 };
+        let cipher = keys.cipher;
+        let direction = |key| Direction { cipher, key: CipherKey::new(cipher, key), next: 0 };
         Box::new(Self { sending: direction(&keys.sending), receiving: direction(&keys.receiving) })
     }
 
     /// Encrypts the body of the next message to send, and returns the tag that has to follow it.
     #[inline]
     pub fn encrypt(&mut self, header: &[u8], body: &mut [u8]) -> [u8; TAG_LEN] {
-        let (key, nonce) = self.sending.advance();
-        let tag = key.seal_in_place_separate_tag(nonce, Aad::from(header), body);
-        let tag = tag.expect("a message is far shorter than the cipher's limit");
-        tag.as_ref().try_into().expect("both ciphers have such tags")
+        let (key, number) = self.sending.advance();
+        key.encrypt(number, header, body)
     }
 
     /// Encrypts the message of `len` bytes at the start of `buffer`. Returns its length with the tag.
@@ -124,16 +77,22 @@ impl Seal {
         len + TAG_LEN
     }
 
-    /// Checks and decrypts the next message that was received, and returns it without its tag. After
+    /// Checks the next message that was received, and decrypts it into `room`, without its tag. After
     /// an error the connection has to end.
     #[inline]
-    pub fn decrypt<'a>(&mut self, message: &'a mut [u8]) -> Result<&'a [u8], Violation> {
-        let (key, nonce) = self.receiving.advance();
-        let (header, rest) = message.split_at_mut_checked(HEADER_LEN).ok_or(Violation::BadSeal)?;
-        let body =
-            key.open_in_place(nonce, Aad::from(&*header), rest).map_err(|_| Violation::BadSeal)?;
-        let len = HEADER_LEN + body.len();
-        Ok(&message[..len])
+    pub fn decrypt<'a>(
+        &mut self,
+        mut message: Cursor,
+        room: &'a mut [u8],
+    ) -> Result<&'a [u8], Violation> {
+        let (key, number) = self.receiving.advance();
+        let len = message.remaining().checked_sub(TAG_LEN).ok_or(Violation::BadSeal)?;
+        let plain = &mut room[..len];
+        let parts = plain.split_at_mut_checked(HEADER_LEN);
+        let opened = parts.and_then(|(header, body)| {
+            message.read(header).then(|| key.decrypt(number, header, message, body))?
+        });
+        opened.map(|()| &*plain).ok_or(Violation::BadSeal)
     }
 
     /// How often a key has been replaced, in both directions together.
@@ -149,7 +108,6 @@ impl Seal {
 mod tests {
     use super::*;
 
-    const CIPHERS: [Cipher; 2] = [Cipher::Aes256Gcm, Cipher::ChaCha20Poly1305];
     const PLAIN: &[u8] = b"\x01\x01\x04\x00rctun";
 
     fn pair(cipher: Cipher) -> [Box<Seal>; 2] {
@@ -167,10 +125,16 @@ mod tests {
         message
     }
 
-    /// Messages 0, 1 and the first under the second key. The vectors were made with OpenSSL.
+    /// Messages 0, 1 and the first under the second key. Those of AEGIS were made with a separate
+    /// implementation of RFC 10032, and the others with OpenSSL.
     #[test]
     fn golden_bytes() {
         let expected = [
+            [
+                "0101040002a53c53d77ce575447f99903b2090c0790de75a7b",
+                "01010400130e5f8ea002fbc1b05bb4e081a24f633bcc161fc6",
+                "0101040008eb8c39e601785ffaf184c1543628ecafbe9a8d67",
+            ],
             [
                 "01010400cd56eca91b59a23fd1a5f49c9993cb0983cc9359ca",
                 "01010400c60932b5cc3de86b919ae11313f512e2ef2a7be7ed",
@@ -182,14 +146,14 @@ mod tests {
                 "01010400630b538bc2b4a963f9b84dc1687d864affb542de99",
             ],
         ];
-        for (cipher, expected) in CIPHERS.into_iter().zip(expected) {
+        for (cipher, expected) in Cipher::ALL.into_iter().zip(expected) {
             let ([mut sender, mut receiver], mut found) = (pair(cipher), Vec::new());
             for number in 0..=MESSAGES_PER_KEY {
-                let mut message = encrypted(&mut sender);
+                let message = encrypted(&mut sender);
                 if [0, 1, MESSAGES_PER_KEY].contains(&number) {
                     found.push(String::from_iter(message.iter().map(|byte| format!("{byte:02x}"))));
                 }
-                assert_eq!(receiver.decrypt(&mut message), Ok(PLAIN));
+                assert_eq!(receiver.decrypt(message[..].into(), &mut [0; 32]), Ok(PLAIN));
             }
             assert_eq!(found, expected);
             assert_eq!([sender.key_changes(), receiver.key_changes()], [1, 1]);
@@ -198,16 +162,18 @@ mod tests {
 
     #[test]
     fn every_flipped_bit_and_every_cut_is_noticed() {
-        for cipher in CIPHERS {
+        for cipher in Cipher::ALL {
             let message = encrypted(&mut pair(cipher)[0]);
             let flipped = (0..8 * message.len()).map(|bit| {
                 let mut changed = message.clone();
                 changed[bit / 8] ^= 1 << (bit % 8);
                 changed
             });
-            for mut changed in flipped.chain((0..message.len()).map(|len| message[..len].to_vec()))
-            {
-                assert_eq!(pair(cipher)[1].decrypt(&mut changed), Err(Violation::BadSeal));
+            for changed in flipped.chain((0..message.len()).map(|len| message[..len].to_vec())) {
+                assert_eq!(
+                    pair(cipher)[1].decrypt(changed[..].into(), &mut [0; 32]),
+                    Err(Violation::BadSeal)
+                );
             }
         }
     }

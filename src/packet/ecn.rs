@@ -5,6 +5,8 @@ use super::ip::{V4_LEN, set_word, word};
 
 /// The two ECN bits. Both set is "congestion experienced", and neither is "not ECN-capable".
 const ECN: u16 = 3;
+const V4_PROTOCOL: usize = 9;
+const V6_NEXT_HEADER: usize = 6;
 const V4_CHECKSUM: usize = 10;
 
 /// The ECN bits of a frame's IP header, as a mask of its first word.
@@ -20,6 +22,12 @@ fn is_v4(header: &[u8]) -> bool {
 pub fn is_ecn_capable(start: &[u8]) -> bool {
     let header = start.get(OFFLOAD_LEN..OFFLOAD_LEN + V4_LEN);
     header.is_some_and(|header| word(header, 0) & ecn_mask(header) != 0)
+}
+
+/// Whether it is that, and TCP too, whose sender does slow down.
+pub fn is_ecn_capable_tcp(start: &[u8]) -> bool {
+    let protocol_at = || if is_v4(&start[OFFLOAD_LEN..]) { V4_PROTOCOL } else { V6_NEXT_HEADER };
+    is_ecn_capable(start) && start[OFFLOAD_LEN + protocol_at()] == etherparse::IpNumber::TCP.0
 }
 
 /// Marks a frame as having met congestion, if it is ECN-capable. Returns whether it is marked now.

@@ -18,7 +18,7 @@ mod samples;
 mod segments;
 mod tunnel;
 
-pub use ecn::{is_ecn_capable, mark_congestion};
+pub use ecn::{is_ecn_capable, is_ecn_capable_tcp, mark_congestion};
 pub use ethernet::{EthernetFrame, VlanMac, link_len_before_ip};
 pub use fit::{Fit, Pieces};
 pub use frame::{Frame, HEADERS_LEN, Handling, addresses, check_received, may_advertise_a_router};

@@ -25,7 +25,7 @@ fn every_size_crosses_with_either_cipher_and_receives_are_still_trimmed() {
         edges.for_each(|len| cluster.pass(len % 2, 1 - len % 2, &[len]));
         cluster.pass(0, 1, &[64; 500]);
         let (status, peer) = (cluster.status(0), cluster.peer(0, 1));
-        assert_eq!(peer.cipher.unwrap(), if has_aes { "aes-256-gcm" } else { "chacha20-poly1305" });
+        assert_eq!(peer.cipher.unwrap(), if has_aes { "aegis-256x2" } else { "chacha20-poly1305" });
         assert!(peer.traffic.tx_messages < 100 && peer.traffic.tx_writes == 0);
         assert!(status.warnings[0].contains("bulk = \"write\" is off"));
         assert!(

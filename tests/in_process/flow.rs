@@ -16,7 +16,7 @@ fn a_paused_receiver_under_a_flood_keeps_its_connection() {
     for plan in Plan::every_pair() {
         let mut cluster = plan.up(|_| ());
         cluster.hosts[1].frozen = true;
-        let offered = cluster.offer_all(0, 1, &[9000; 100]);
+        let offered = cluster.offer_all(0, 1, &[30_000; 100]);
         cluster.run(10 * SECOND);
         assert_eq!(cluster.peer(0, 1).state, PeerState::Stalled);
         cluster.hosts[1].frozen = false;

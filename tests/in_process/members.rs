@@ -185,16 +185,10 @@ fn packets_for_a_member_that_answers_no_call_are_refused_after_the_wait() {
     cluster.rdma.cut(underlay(0, 0), underlay(1, 0));
     cluster.offer_all(0, 1, &[65_000; 10]);
     cluster.run(SECOND);
-    assert_eq!(
-        (states(&cluster, 0), cluster.drops(0)),
-        (vec![PeerState::Connecting], vec![("queue_full", 2)])
-    );
+    assert_eq!((states(&cluster, 0), cluster.drops(0)), (vec![PeerState::Connecting], vec![]));
     assert_eq!(cluster.delivered(0).len(), 0);
     cluster.run(10 * SECOND);
-    assert_eq!(
-        (cluster.drops(0), cluster.delivered(0).len()),
-        (vec![("peer_down", 8), ("queue_full", 2)], 8)
-    );
+    assert_eq!((cluster.drops(0), cluster.delivered(0).len()), (vec![("peer_down", 10)], 10));
     assert_eq!(states(&cluster, 0), [Unreachable]);
     cluster.stop(0);
 }

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use etherparse::IpNumber;
+use rctun::packet::OFFLOAD_LEN;
 use rctun_testkit::{Fault, Options, Profile};
 
 use crate::support::cluster::{Cluster, Plan, SECOND};
@@ -50,29 +52,55 @@ fn a_small_packet_waits_only_behind_the_few_frames_in_flight() {
 }
 
 #[test]
-fn a_lone_fast_flow_is_read_only_as_it_is_sent_until_it_stalls_or_has_company() {
+fn a_lane_that_falls_behind_its_tun_reads_more_than_it_sends() {
     let mut cluster = Plan { options: WATCHED, ..Plan::PAIR }.up(roomy);
-    // How many frames of a burst stay in the TUN while the receiver is away for no time at all.
-    let left_unread = |cluster: &mut Cluster| {
-        cluster.pass(0, 1, &[65_520; 60]);
-        cluster.hosts[1].frozen = true;
-        let offered = cluster.offer_all(0, 1, &[65_520; 100]);
-        cluster.settle();
-        let left = cluster.tun(0, 0).waiting.len();
-        cluster.now += SECOND / 1000;
-        cluster.settle();
-        assert!(cluster.tun(0, 0).waiting.is_empty());
-        cluster.hosts[1].frozen = false;
-        cluster.expect(1, &offered);
-        left
+    let offered = cluster.offer_all(0, 1, &[65_520; 200]);
+    let mut read_after = |time| {
+        cluster.now += time;
+        let before = cluster.tun(0, 0).read;
+        cluster.hosts[0].turn(cluster.now);
+        cluster.tun(0, 0).read - before
     };
-    assert!(left_unread(&mut cluster) > 50);
-    let other = offer(&mut cluster, 1, 9, 100);
+    let counts = [0, 4, 1].map(|millis| read_after(millis * SECOND / 1000));
+    assert!(counts[0] == 1 && counts[1] <= 16 && counts[2] > 60, "{counts:?}");
+    cluster.expect(1, &offered);
+}
+
+/// Offers host 1 a large ECN-capable packet in each of 400 flows, which is more than a lane holds.
+fn offer_a_crowd(cluster: &mut Cluster, protocol: IpNumber) {
+    for flow in 0..400 {
+        let mut frame = Packet { flow, ..cluster.packet(0, 1, 60_000) }.frame();
+        (frame[OFFLOAD_LEN + 1], frame[OFFLOAD_LEN + 9]) = (2, protocol.0);
+        cluster.tun(0, 0).waiting.push_back(frame);
+    }
+}
+
+#[test]
+fn tcp_flows_beyond_a_lanes_memory_wait_in_the_tun_unless_their_peer_is_frozen() {
+    for stays_frozen in [false, true] {
+        let mut cluster = Plan { hosts: 3, options: WATCHED, ..Plan::PAIR }.up(|_| ());
+        cluster.hosts[1].frozen = true;
+        offer_a_crowd(&mut cluster, IpNumber::TCP);
+        let behind = offer(&mut cluster, 2, 9, 100);
+        cluster.settle();
+        assert!(cluster.tun(0, 0).waiting.len() > 100);
+
+        cluster.hosts[1].frozen = stays_frozen;
+        cluster.now += SECOND / if stays_frozen { 10 } else { 20 };
+        cluster.settle();
+        assert_eq!(serials(&mut cluster, 2), [behind]);
+        assert_eq!(cluster.peer(0, 1).drops.contains_key("queue_full"), stays_frozen);
+        assert_eq!(cluster.delivered(1).len(), if stays_frozen { 0 } else { 400 });
+    }
+}
+
+#[test]
+fn a_flood_of_many_flows_never_waits_in_the_tun() {
+    let mut cluster = Plan { options: WATCHED, ..Plan::PAIR }.up(|_| ());
+    cluster.hosts[1].frozen = true;
+    offer_a_crowd(&mut cluster, IpNumber::UDP);
     cluster.settle();
-    assert_eq!(serials(&mut cluster, 1), [other]);
-    assert_eq!(left_unread(&mut cluster), 0);
-    cluster.run(10 * SECOND);
-    assert!(left_unread(&mut cluster) > 50);
+    assert!(cluster.tun(0, 0).waiting.is_empty() && cluster.peer(0, 1).drops["queue_full"] > 100);
 }
 
 #[test]
@@ -121,7 +149,7 @@ fn a_connection_that_goes_and_comes_reorders_no_flow_of_another() {
     let mut cluster = Plan::PAIR.up(|host| host.config.tuning.lanes = Some([1, 4][host.index]));
     let mut flows = BTreeMap::new();
     let mut offer_each = |cluster: &mut Cluster| {
-        (0..32).for_each(|flow| _ = flows.insert(offer(cluster, 1, flow, 100), flow));
+        (0..64).for_each(|flow| _ = flows.insert(offer(cluster, 1, flow, 100), flow));
     };
     // Each packet with the lane that delivered it. Lane `slow` gets no turn.
     let mut arrived = Vec::new();
@@ -160,7 +188,7 @@ fn a_connection_that_goes_and_comes_reorders_no_flow_of_another() {
     run(&mut cluster, None);
 
     let mut moved = 0;
-    for flow in 0..32 {
+    for flow in 0..64 {
         let own = arrived.iter().filter(|(serial, _)| flows[serial] == flow);
         let (serials, lanes): (Vec<_>, Vec<_>) = own.copied().unzip();
         assert!(serials.len() == 3 && serials.is_sorted(), "flow {flow}: {serials:?} on {lanes:?}");

@@ -120,15 +120,15 @@ fn no_route_gives_unreachable_at_a_limited_rate_and_never_about_an_error() {
 }
 
 #[test]
-fn a_few_packets_wait_for_a_peer_that_is_connecting() {
-    let mut cluster = Plan::PAIR.mesh(|_| ());
+fn a_wide_window_of_packets_waits_for_a_peer_that_is_connecting() {
+    let mut cluster = Plan::PAIR.mesh(|host| host.config.tuning.send_buffers = 256);
     cluster.start(0);
-    let offered = cluster.offer_all(0, 1, &[65_000; 10]);
+    let offered = cluster.offer_all(0, 1, &[65_500; 130]);
     cluster.run(SECOND);
     assert_eq!((errors(&mut cluster), cluster.drops(0)), (vec![], vec![("queue_full", 2)]));
     cluster.start(1);
     cluster.converge(SECOND);
-    cluster.expect(1, &offered[..8]);
+    cluster.expect(1, &offered[..128]);
 }
 
 #[test]

@@ -86,6 +86,7 @@ fn either_version_calls_with_a_key(a: &Host, b: &Host, release: &Release) -> Res
             for (daemon, peer) in daemons.iter().zip([b, a]) {
                 wait_connections(daemon, peer, 2, |_| Ok(()))?;
                 daemon.status()?.expect("/authenticated", true)?;
+                daemon.status()?.expect("/peers/0/cipher", "aes-256-gcm")?;
             }
             exchange(caller, called, called.tunnel(), 64, "--flows 16 --sizes 64,20000")
         })?;

@@ -67,7 +67,8 @@ fn the_matrix_runs_on_two_lanes_and_writes_are_turned_off(a: &Host, b: &Host) ->
     status.expect("/peers/0/traffic/tx_writes", 0)?;
     status.expect_words("/warnings/0", "off on encrypted connections")?;
     status.expect_at_least("/devices/0/fragments_recycled", 1)?;
-    let cipher = status.at("/peers/0/cipher")?.as_str().unwrap_or("none");
+    let cipher = "aegis-256x2";
+    status.expect("/peers/0/cipher", cipher)?;
     mentions(&a.run("rctun status")?, &format!("encrypted: {cipher}"))?;
     mentions_all(
         &a.run("rctun metrics")?,

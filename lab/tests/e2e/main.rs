@@ -33,6 +33,7 @@ mod icmp;
 mod keeping;
 mod kernels;
 mod lanes;
+mod load;
 mod matrix;
 mod memory;
 mod mesh;
@@ -65,6 +66,7 @@ fn main() -> std::process::ExitCode {
             startup::SCENARIOS,
             lanes::SCENARIOS,
             queues::SCENARIOS,
+            load::SCENARIOS,
             memory::SCENARIOS,
             mesh::SCENARIOS,
             cluster::SCENARIOS,

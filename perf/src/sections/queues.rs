@@ -33,11 +33,20 @@ pub fn shaped(run: &mut Run) -> Result<()> {
 
 pub fn crowd(run: &mut Run) -> Result<()> {
     use Unit::{Flows, Gigabits, Mebibytes, Milliseconds, Percent};
-    let sizes = [("8 flows", 8), ("1,000 flows", 1000), ("5,000 flows", 5000)];
+    let rctun = Rctun(ENCRYPTED);
+    let subjects = [
+        ("8 flows", (rctun, 8)),
+        ("8 on the bare wire", (Wire, 8)),
+        ("1,000 on the bare wire", (Wire, 1000)),
+        ("1,000 flows", (rctun, 1000)),
+        ("5,000 flows", (rctun, 5000)),
+    ];
     let units = [Gigabits, Percent, Flows, Milliseconds, Mebibytes];
-    let [few, crowds @ ..] = run.interleave(sizes, units, |&count| {
-        run.with(Rctun(ENCRYPTED), |link| carry_crowd(link, count))
-    })?;
+    let [few, few_on_wire, crowd_on_wire, crowds @ ..] =
+        run.interleave(subjects, units, |&(contender, count)| {
+            run.with(contender, |link| carry_crowd(link, count))
+        })?;
+    run.compare("Rate", &crowd_on_wire[0], &few_on_wire[0]);
     for [rate, retransmitted, silent, ping, memory] in crowds {
         run.compare("Rate", &rate, &few[0]).at_least(0.8);
         run.state("Retransmitted", &retransmitted).at_most(2.0);
@@ -49,9 +58,15 @@ pub fn crowd(run: &mut Run) -> Result<()> {
 }
 
 fn carry_crowd(link: &Link, flows: u16) -> Result<[f64; 5]> {
-    let crowd = Crowd::start(link.near, link.far, flows, link.conditions.congestion.kernel_name())?;
+    let crowd = Crowd::start(
+        link.near,
+        link.far,
+        link.address,
+        flows,
+        link.conditions.congestion.kernel_name(),
+    )?;
     let ping = link.pings()?.median_ms;
-    let memory = link.memory(0)?;
+    let memory = if link.daemons.is_empty() { 0.0 } else { link.memory(0)? };
     let outcome = crowd.finish()?;
     Ok([outcome.gigabits, outcome.percent_retransmitted, outcome.silent as f64, ping, memory])
 }
@@ -81,16 +96,19 @@ pub fn senders(run: &mut Run) -> Result<()> {
     // The far end receives.
     senders.remove(1);
     let units = [LOADED[0], LOADED[1], LOADED[2], Unit::Percent];
-    let [rctun, wire] = run.race(WITH_WIRE, units, |link| {
-        let loaded = link.flows(&senders, 1)?.pings()?;
-        let [total, ping, lost] = loaded.figures();
-        let slowest = loaded.rates.iter().copied().fold(f64::INFINITY, f64::min);
-        Ok([total, ping, lost, 100.0 * slowest * senders.len() as f64 / total])
-    })?;
+    let one_lane = ("one lane", Rctun(|config| ENCRYPTED(config).tuning("lanes", 1)));
+    let [rctun, wire, one_lane] =
+        run.race([WITH_WIRE[0], WITH_WIRE[1], one_lane], units, |link| {
+            let loaded = link.flows(&senders, 1)?.pings()?;
+            let [total, ping, lost] = loaded.figures();
+            let slowest = loaded.rates.iter().copied().fold(f64::INFINITY, f64::min);
+            Ok([total, ping, lost, 100.0 * slowest * senders.len() as f64 / total])
+        })?;
     run.state("Rate of all", &rctun[0]);
     run.state("Ping beside them", &rctun[1]);
     run.state("Pings lost beside them", &rctun[2]).always_zero();
     run.state("The slowest sender, of an equal share", &rctun[3]).at_least(80.0);
+    run.state("The slowest sender, of an equal share", &one_lane[3]);
     run.state("The slowest sender, of an equal share", &wire[3]);
     Ok(())
 }

@@ -42,6 +42,7 @@ use crate::lane::message::{Event, Unknown};
 use crate::link::dial::Dialer;
 use crate::link::handshake::{Features, Identity};
 use crate::link::peer::{Input, Local, Via};
+use crate::link::seal::Cipher;
 use crate::link::timers::Timeouts;
 use crate::mailbox::Mailbox;
 use crate::packet::Offloads;
@@ -63,7 +64,7 @@ pub struct Parts {
     pub events: Mailbox<Event>,
     /// What the TUN device hands over and takes.
     pub offloads: Offloads,
-    /// Whether the processor has instructions for AES-GCM.
+    /// Whether the processor has instructions for AES.
     pub has_aes: bool,
     pub page_size: usize,
     /// Secret and random: the instance number and every nonce come from it.
@@ -99,8 +100,7 @@ impl Node {
         let lanes = Lanes::from(lanes);
         let mut connector = Connector::new(lanes.clone(), parts.seed, now);
         let [instance, seed] = [(); 2].map(|()| u64::from_le_bytes(connector.random()));
-        let mut features = Features::empty();
-        features.set(Features::AES, has_aes);
+        let mut features = Cipher::offer(has_aes);
         features.set(Features::ETHERNET, config.interface.is_ethernet());
         features
             .set(Features::WRITE | Features::WRITE_IMMEDIATE, config.tuning.bulk == Bulk::Write);

@@ -190,7 +190,7 @@ fn offloads_are_set_anew_and_drops_are_counted() {
     assert_eq!(next_frame(&mut queue)[..10], [0; 10]);
 
     let before = second.kernel_drops().unwrap();
-    (0..2000).for_each(|_| drop(socket.send(b"x")));
+    (0..10_000).for_each(|_| drop(socket.send(b"x")));
     assert!(second.kernel_drops().unwrap() >= before + 1000);
     drop((second, queue));
 

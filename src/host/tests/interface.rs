@@ -52,6 +52,17 @@ fn own_link_local(desired: &Desired) -> String {
 }
 
 #[test]
+fn the_queues_are_long_and_have_no_discipline_unless_the_operator_chose_otherwise() {
+    let _running = start(&desired(&[], &[]));
+    let link = ip("link show rct0");
+    assert!(link.contains("qdisc noqueue") && link.contains("qlen 8192"), "{link}");
+    ip("tuntap add prepared mode tun multi_queue");
+    ip("link set prepared txqueuelen 100");
+    let _prepared = Interface::open(&spec("prepared"), true).unwrap();
+    assert!(ip("link show prepared").contains("qlen 100"));
+}
+
+#[test]
 fn a_name_in_use_is_refused() {
     let running = start(&desired(&[], &[]));
     let _queue = running.queue().unwrap();

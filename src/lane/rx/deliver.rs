@@ -48,17 +48,15 @@ pub(super) struct Delivery<'a, T> {
 }
 
 impl<T: Tun> Delivery<'_, T> {
-    /// [`Self::message`] on an encrypted connection. The cipher takes no scatter list, so the
-    /// message is gathered in `room`.
+    /// [`Self::message`] on an encrypted connection. The message is decrypted into `room`.
     pub fn encrypted_message(
         &mut self,
         conn: &mut Conn,
-        mut message: Cursor,
+        message: Cursor,
         room: &mut [u8],
     ) -> Result<Option<(Kind, Vec<u8>)>, Violation> {
-        let copy = &mut room[..message.remaining()];
-        let seal = conn.seal.as_mut().filter(|_| message.read(copy));
-        match seal.ok_or(Violation::BadSeal).and_then(|seal| seal.decrypt(copy)) {
+        let seal = conn.seal.as_mut().ok_or(Violation::BadSeal);
+        match seal.and_then(|seal| seal.decrypt(message, room)) {
             Ok(plain) => self.message(conn, plain.into(), None),
             Err(violation) => {
                 self.counters.dropped(Some(&conn.peer_counters), Reason::BadSeal, 1);

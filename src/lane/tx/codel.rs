@@ -30,6 +30,18 @@ pub enum Verdict {
     MarkOrDrop,
 }
 
+/// What is known of a packet that leaves its queue.
+#[derive(Clone, Copy)]
+pub struct Wait {
+    pub delay: Duration,
+    /// How long the newest packet of its flow has waited.
+    pub newest_delay: Duration,
+    /// The packets of its flow that are still queued.
+    pub behind: usize,
+    /// Whether every flow that waits at all has to stay at its smallest window.
+    pub is_crowded: bool,
+}
+
 #[derive(Default)]
 pub struct Codel {
     marks: Schedule,
@@ -37,17 +49,16 @@ pub struct Codel {
 }
 
 impl Codel {
-    /// Judges a packet that leaves after `delay`, with `behind` more of its flow still queued.
-    pub fn judge(
-        &mut self,
-        delay: Duration,
-        behind: usize,
-        round_trip: Duration,
-        now: Instant,
-    ) -> Verdict {
-        let delay = if behind < MIN_BACKLOG { Duration::ZERO } else { delay };
+    pub fn judge(&mut self, wait: Wait, round_trip: Duration, now: Instant) -> Verdict {
+        if wait.is_crowded && wait.delay >= MARK.target {
+            // What cannot be marked is then mostly a retransmission, whose loss stalls its flow.
+            return Verdict::Mark;
+        }
+        let delay = if wait.behind < MIN_BACKLOG { Duration::ZERO } else { wait.delay };
         let mark = self.marks.is_due(delay, MARK.over(round_trip), now);
-        if self.drops.is_due(delay, DROP.over(round_trip), now) {
+        // What is left of a burst drains by itself, and its sender cannot slow down any further.
+        let is_over = delay >= DROP.target && wait.newest_delay > delay / 2;
+        if !is_over && self.drops.is_due(delay, DROP.over(round_trip), now) {
             Verdict::MarkOrDrop
         } else if mark {
             Verdict::Mark
@@ -109,12 +120,9 @@ mod tests {
     fn times_of(verdict: Verdict, delay: impl Fn(u32) -> u32, behind: usize, rtt: u32) -> Vec<u32> {
         let (mut codel, start) = (Codel::default(), Instant::now());
         let mut judge = |at| {
-            codel.judge(
-                delay(at) * MILLISECOND,
-                behind,
-                rtt * MILLISECOND,
-                start + at * MILLISECOND,
-            )
+            let (delay, newest_delay) = (delay(at) * MILLISECOND, Duration::ZERO);
+            let wait = Wait { delay, newest_delay, behind, is_crowded: false };
+            codel.judge(wait, rtt * MILLISECOND, start + at * MILLISECOND)
         };
         (0..350).filter(|&at| judge(at) == verdict).collect()
     }
@@ -129,6 +137,17 @@ mod tests {
     fn marks_come_sooner_but_not_within_a_few_round_trips() {
         assert_eq!(times_of(Verdict::Mark, |_| 1, 9, 0)[..3], [20, 40, 55]);
         assert_eq!(times_of(Verdict::Mark, |_| 1, 9, 10)[..3], [40, 80, 109]);
+    }
+
+    #[test]
+    fn in_a_crowd_every_packet_that_waits_is_marked_and_none_dropped() {
+        let (mut codel, start) = (Codel::default(), Instant::now());
+        for (at, delay) in (0..350).zip([0, 9, 9].into_iter().cycle()) {
+            let (delay, newest_delay) = (delay * MILLISECOND, Duration::ZERO);
+            let wait = Wait { delay, newest_delay, behind: 0, is_crowded: true };
+            let verdict = codel.judge(wait, Duration::ZERO, start + at * MILLISECOND);
+            assert_eq!(verdict, if delay.is_zero() { Verdict::Pass } else { Verdict::Mark });
+        }
     }
 
     #[test]

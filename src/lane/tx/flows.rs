@@ -13,7 +13,7 @@ use super::codel::Codel;
 use super::packet::Usage;
 
 /// Flows whose hashes are equal modulo this share a queue. It bounds a connection's records.
-const QUEUES: u32 = 4096;
+const QUEUES: u32 = 16_384;
 /// More than any jumbo frame, so that only offloaded frames are too large to be sparse.
 pub const QUANTUM: usize = 16 << 10;
 
@@ -128,6 +128,10 @@ impl Flows {
                 self.round.pop_front();
             }
         }
+    }
+
+    pub fn find(&self, key: FlowKey) -> Option<usize> {
+        self.by_key.get(&key).copied()
     }
 
     pub fn get_mut(&mut self, index: usize) -> &mut Flow {

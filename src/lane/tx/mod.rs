@@ -3,15 +3,16 @@
 
 mod cells;
 mod codel;
+mod crowd;
 mod flood;
 mod flows;
-mod lone_flow;
 mod packet;
 mod parked;
 mod queues;
 mod read;
 mod route;
 mod send;
+mod store;
 mod switch;
 #[cfg(test)]
 mod tests;

@@ -7,9 +7,9 @@ use rustc_hash::FxHashMap;
 
 use crate::routing::PeerId;
 
-/// The bytes that may wait for one peer, and for all of them.
-const MAX_BYTES_PER_PEER: usize = 512 << 10;
-const MAX_BYTES: usize = 8 << 20;
+/// The bytes that may wait for all peers. One takes at most as much as it leaves free, so a lone
+/// peer has room for TCP's widest window, and peers that never answer leave room for the next.
+const MAX_BYTES: usize = 16 << 20;
 const LENGTH_LEN: usize = size_of::<usize>();
 
 /// One peer's frames, oldest first, each behind its length.
@@ -40,7 +40,7 @@ impl Parked {
     pub fn push(&mut self, peer: Option<PeerId>, frame: &[u8]) -> bool {
         let (Frames(bytes), size) =
             (self.by_peer.entry(peer).or_default(), LENGTH_LEN + frame.len());
-        let has_room = bytes.len() + size <= MAX_BYTES_PER_PEER && self.bytes + size <= MAX_BYTES;
+        let has_room = (bytes.len() + size) + (self.bytes + size) <= MAX_BYTES;
         if has_room {
             bytes.extend(frame.len().to_ne_bytes());
             bytes.extend(frame);
@@ -68,15 +68,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn frames_keep_their_order_within_both_bounds() {
+    fn frames_keep_their_order_and_each_peer_leaves_room_for_the_next() {
         let (mut ids, mut parked) = (SlotMap::<PeerId, ()>::default(), Parked::default());
-        let peers = [(); 17].map(|()| Some(ids.insert(())));
+        let peers = [(); 5].map(|()| Some(ids.insert(())));
         let frame = |fill| vec![fill; (64 << 10) - LENGTH_LEN];
-        let kept = peers.map(|peer| (0..10).filter(|&n| parked.push(peer, &frame(n))).count());
-        assert_eq!((&kept[..16], kept[16]), (&[8; 16][..], 0));
+        let kept = peers.map(|peer| (0..200).filter(|&n| parked.push(peer, &frame(n))).count());
+        assert_eq!(kept, [128, 64, 32, 16, 8]);
 
-        assert!(parked.take(peers[0]).iter().eq((0..8).map(frame)));
+        assert!(parked.take(peers[0]).iter().eq((0..128).map(frame)));
         assert_eq!(parked.take(peers[0]).iter().count(), 0);
-        assert!(parked.push(peers[16], &frame(0)));
+        assert!(parked.push(peers[4], &frame(0)));
     }
 }

@@ -1,9 +1,7 @@
 //! Everything between a routed packet and a message to post: what is admitted, what goes next, and
 //! who holds the transmit buffers. Nothing here does I/O or reads a clock.
-//!
-//! Each connection has a queue for each flow. There is no limit for a peer or a flow, only for the
-//! lane's memory as a whole.
 
+mod admit;
 mod evict;
 
 use std::collections::VecDeque;
@@ -14,10 +12,11 @@ use std::time::{Duration, Instant};
 use slab::Slab;
 use slotmap::SecondaryMap;
 
-use super::cells::{CELL, Cells, Stored};
-use super::codel::Verdict;
+use super::codel::{Verdict, Wait};
+use super::crowd::{Crowd, Progress};
 use super::flows::{FlowKey, Flows};
-use super::packet::{Body, Packet, Usage};
+use super::packet::{Packet, Usage};
+use super::store::{Body, CELLS, Store};
 use crate::buffer::{TxBuffer, TxPool};
 use crate::lane::conn::ConnIndex;
 use crate::lane::counters::{LaneCounters, Load, PeerCounters, Reason};
@@ -27,8 +26,6 @@ use crate::packet::{is_ecn_capable, mark_congestion};
 
 /// The longest frame that is copied, and can then share a message with others.
 pub const SMALL_FRAME: usize = 4096;
-/// The cells of a lane: 4 MiB.
-pub const CELLS: usize = 16_384;
 
 /// A data message. Its header is still to be written, unless it is shared.
 pub struct Message {
@@ -51,6 +48,12 @@ pub struct Request {
     pub round_trip: Duration,
 }
 
+impl Request {
+    fn has_to_copy(self, body: &Body) -> bool {
+        body.is_copy() || self.copies_shared && matches!(body, Body::Shared(_))
+    }
+}
+
 /// One connection's packets.
 struct Queue {
     flows: Flows,
@@ -62,11 +65,11 @@ struct Queue {
     is_deferred: bool,
     /// The packets that left since [`TxQueues::take_mean_delay`], and their delays summed.
     departures: (u32, Duration),
+    progress: Progress,
 }
 
 pub struct TxQueues {
-    pool: TxPool,
-    cells: Cells,
+    store: Store,
     packets: Slab<Packet>,
     usage: Usage,
     queues: SecondaryMap<ConnIndex, Queue>,
@@ -76,6 +79,7 @@ pub struct TxQueues {
     ready: VecDeque<ConnIndex>,
     /// The connections that lack something which any connection's completion may free.
     deferred: Vec<ConnIndex>,
+    crowd: Crowd,
     packing: bool,
     plane: Plane,
     counters: Arc<LaneCounters>,
@@ -88,9 +92,10 @@ impl TxQueues {
         plane: Plane,
         counters: Arc<LaneCounters>,
     ) -> io::Result<Self> {
+        let store = Store::new(buffers)?;
         Ok(Self {
-            pool: TxPool::new(buffers)?,
-            cells: Cells::with_capacity(CELLS),
+            crowd: Crowd::new(store.max_pages()),
+            store,
             packets: Slab::with_capacity(CELLS),
             usage: Usage::default(),
             queues: SecondaryMap::new(),
@@ -104,11 +109,16 @@ impl TxQueues {
     }
 
     pub fn pool(&self) -> &TxPool {
-        &self.pool
+        &self.store.pool
     }
 
     pub fn pool_mut(&mut self) -> &mut TxPool {
-        &mut self.pool
+        &mut self.store.pool
+    }
+
+    /// Gives back the memory of a long backlog, if that is over.
+    pub fn shrink(&mut self) {
+        self.store.shrink();
     }
 
     /// Gives a connection its queues.
@@ -126,6 +136,7 @@ impl TxQueues {
                 is_ready: false,
                 is_deferred: false,
                 departures: Default::default(),
+                progress: Progress::default(),
             },
         );
     }
@@ -160,56 +171,6 @@ impl TxQueues {
     pub fn take_mean_delay(&mut self, conn: ConnIndex) -> Duration {
         let (packets, delays) = std::mem::take(&mut self.queues[conn].departures);
         delays.checked_div(packets).unwrap_or_default()
-    }
-
-    /// Queues the message of `len` bytes in `buffer`. If the buffer is kept, another takes its place.
-    pub fn enqueue(
-        &mut self,
-        conn: ConnIndex,
-        key: FlowKey,
-        buffer: &mut TxBuffer,
-        len: usize,
-        load: Load,
-        now: Instant,
-    ) {
-        let body = if is_small(len) {
-            self.copy(buffer, len)
-        } else if let Some(own) = self.swap(buffer) {
-            self.free_cells(1);
-            Body::Own(own)
-        } else {
-            self.counters.keep_example(Reason::QueueFull, &buffer.bytes()[FIRST_FRAME..]);
-            return self.count_drop(conn, Reason::QueueFull, load);
-        };
-        self.push(conn, key, Packet { body, len: len - HEADER_LEN, load, queued: now, next: 0 });
-    }
-
-    /// Queues a broadcast, whose header is written. It is copied only where it can share a message.
-    pub fn enqueue_shared(
-        &mut self,
-        conn: ConnIndex,
-        key: FlowKey,
-        message: &Message,
-        now: Instant,
-    ) {
-        let &Message { ref buffer, len, load, .. } = message;
-        let body = if self.packing && is_small(len) && self.backlog(conn).packets > 0 {
-            self.copy(buffer, len)
-        } else {
-            self.free_cells(1);
-            Body::Shared(buffer.share())
-        };
-        self.push(conn, key, Packet { body, len: len - HEADER_LEN, load, queued: now, next: 0 });
-    }
-
-    /// Takes `buffer` and leaves a free one in its place, unless devices hold all the others.
-    pub fn swap(&mut self, buffer: &mut TxBuffer) -> Option<TxBuffer> {
-        self.free_buffer().map(|free| std::mem::replace(buffer, free))
-    }
-
-    /// Whether the pool can lend `count` buffers for a moment, and have as many left.
-    pub fn can_lend(&self, count: usize) -> bool {
-        self.pool.available() >= 2 * count
     }
 
     /// Notes that a connection may be able to send, if it has anything queued.
@@ -253,21 +214,24 @@ impl TxQueues {
     pub fn dequeue(&mut self, conn: ConnIndex, request: Request, now: Instant) -> Option<Message> {
         // A buffer posted to a dead host stays posted until the device gives up. So each connection
         // gets only one from the last quarter of the pool, and many dead hosts cannot take it all.
-        if !request.idle && self.pool.posted() >= self.pool.total() * 3 / 4 {
+        if !request.idle && self.pool().posted() >= self.pool().total() * 3 / 4 {
             return None;
         }
-        // Freeing a buffer can drop packets, so it comes before any is chosen.
-        if self.pool.available() == 0 && self.next_is_copied(conn, request) && !self.drop_a_buffer()
+        // A connection with unfinished sends can wait for those, and leaves the last free buffers to
+        // the others. Freeing one can drop packets, so it comes before any is chosen.
+        let reserved = if request.idle { 0 } else { self.pool().total() / 16 };
+        if self.pool().available() <= reserved
+            && self.next_is_copied(conn, request)
+            && !(request.idle && self.drop_a_buffer())
         {
             self.defer(conn);
             return None;
         }
-        let can_copy = self.pool.available() > 0;
+        let can_copy = self.pool().available() > reserved;
         let can_lead = |packet: &Packet| match packet.body {
-            Body::Copied(_) => can_copy,
-            Body::Own(_) => true,
-            Body::Shared(_) if request.copies_shared => can_copy,
+            _ if request.has_to_copy(&packet.body) => can_copy,
             Body::Shared(_) => request.may_be_shared,
+            _ => true,
         };
         let Some(Packet { body, len, load, .. }) = self.next_packet(conn, request, can_lead, now)
         else {
@@ -277,30 +241,20 @@ impl TxQueues {
             }
             return None;
         };
-        let message = |buffer, shared| Message { buffer, len: HEADER_LEN + len, load, shared };
-        let mut message = match body {
-            Body::Shared(shared) if request.copies_shared => {
-                let buffer = self.copy_shared(&shared, len);
-                self.pool.release(shared);
-                message(buffer, false)
-            }
-            Body::Shared(buffer) => message(buffer, true),
-            Body::Own(buffer) => message(buffer, false),
-            Body::Copied(stored) => {
-                let mut buffer = self.pool.take().expect("one was free");
-                self.copy_out(stored, &mut buffer, HEADER_LEN);
-                message(buffer, false)
-            }
+        let (buffer, shared) = match body {
+            Body::Shared(buffer) if !request.copies_shared => (buffer, true),
+            Body::Own(buffer) => (buffer, false),
+            body => (self.copy_to_buffer(body, len), false),
         };
+        let mut message = Message { buffer, len: HEADER_LEN + len, load, shared };
         while self.packing && !message.shared {
             let room = FULL_MESSAGE.saturating_sub(message.len);
-            let fits = |it: &Packet| matches!(it.body, Body::Copied(_)) && it.len <= room;
-            let Some(Packet { body: Body::Copied(stored), len, load, .. }) =
-                self.next_packet(conn, request, fits, now)
+            let fits = |it: &Packet| it.body.is_copy() && it.len <= room;
+            let Some(Packet { body, len, load, .. }) = self.next_packet(conn, request, fits, now)
             else {
                 break;
             };
-            self.copy_out(stored, &mut message.buffer, message.len);
+            self.store.copy_out(body, len, &mut message.buffer.bytes_mut()[message.len..]);
             message.len += len;
             message.load += load;
         }
@@ -322,11 +276,7 @@ impl TxQueues {
     }
 
     fn next_is_copied(&mut self, conn: ConnIndex, request: Request) -> bool {
-        self.next_flow(conn, request).is_some_and(|(_, packet)| match packet.body {
-            Body::Copied(_) => true,
-            Body::Shared(_) => request.copies_shared,
-            Body::Own(_) => false,
-        })
+        self.next_flow(conn, request).is_some_and(|(_, packet)| request.has_to_copy(&packet.body))
     }
 
     /// Takes the packet whose turn it is, if it is `wanted`, and lets CoDel mark or drop it.
@@ -340,9 +290,12 @@ impl TxQueues {
         loop {
             let (index, _) = self.next_flow(conn, request).filter(|(_, packet)| wanted(packet))?;
             let mut packet = self.pop(conn, index)?;
+            let is_crowded = self.is_crowded(now);
             let flow = self.queues[conn].flows.get_mut(index);
             let delay = now - packet.queued;
-            let verdict = flow.codel.judge(delay, flow.usage.packets, request.round_trip, now);
+            let newest_delay = flow.ends.map_or(delay, |(_, it)| now - self.packets[it].queued);
+            let wait = Wait { delay, newest_delay, behind: flow.usage.packets, is_crowded };
+            let verdict = flow.codel.judge(wait, request.round_trip, now);
             let marked = verdict != Verdict::Pass && self.mark(&mut packet);
             if verdict == Verdict::MarkOrDrop && !marked {
                 self.discard(conn, packet, Reason::Codel);
@@ -351,6 +304,7 @@ impl TxQueues {
             let queue = &mut self.queues[conn];
             queue.flows.get_mut(index).charge(packet.len);
             queue.departures = (queue.departures.0.saturating_add(1), queue.departures.1 + delay);
+            queue.progress.note(packet.usage().pages, queue.usage.pages, now);
             queue.peer.left_queue(packet.load, delay, marked);
             return Some(packet);
         }
@@ -359,65 +313,33 @@ impl TxQueues {
     /// Sets a packet's ECN mark, if it can take one. A broadcast is marked in a copy, since the other
     /// connections may have no queue.
     fn mark(&mut self, packet: &mut Packet) -> bool {
+        let plane = self.plane;
         let frame_len = packet.len - LENGTH_LEN;
-        let link_len = |start: &[u8]| self.plane.link_len(&start[..start.len().min(frame_len)]);
-        let start = match &mut packet.body {
-            Body::Copied(it) => &mut self.cells.start_mut(it)[LENGTH_LEN..],
-            Body::Own(buffer) => &mut buffer.bytes_mut()[FIRST_FRAME..],
-            Body::Shared(shared) => {
-                let start = &shared.bytes()[FIRST_FRAME..];
-                let is_capable = link_len(start).is_some_and(|skip| is_ecn_capable(&start[skip..]));
-                if !is_capable || self.pool.available() == 0 {
-                    return false;
-                }
-                let copy = Body::Own(self.copy_shared(shared, packet.len));
-                let shared = std::mem::replace(&mut packet.body, copy);
-                self.release(shared);
-                return self.mark(packet);
+        let link_len = |start: &[u8]| plane.link_len(&start[..start.len().min(frame_len)]);
+        if let Body::Shared(shared) = &packet.body {
+            let start = &shared.bytes()[FIRST_FRAME..];
+            let is_capable = link_len(start).is_some_and(|skip| is_ecn_capable(&start[skip..]));
+            if !is_capable || self.store.pool.available() == 0 {
+                return false;
             }
-        };
+            let copy = Body::Own(self.copy_to_buffer(Body::Shared(shared.share()), packet.len));
+            self.store.release(std::mem::replace(&mut packet.body, copy));
+        }
+        let start = self.store.start_mut(&mut packet.body);
         link_len(start).is_some_and(|skip| mark_congestion(&mut start[skip..]))
     }
 
-    /// Copies the `len` bytes after a broadcast's header into a free buffer, of which there must be one.
-    fn copy_shared(&mut self, shared: &TxBuffer, len: usize) -> TxBuffer {
-        let mut buffer = self.pool.take().expect("one was free");
-        let body = HEADER_LEN..HEADER_LEN + len;
-        buffer.bytes_mut()[body.clone()].copy_from_slice(&shared.bytes()[body]);
+    /// Moves a body of `len` bytes into a free buffer, of which there must be one.
+    fn copy_to_buffer(&mut self, body: Body, len: usize) -> TxBuffer {
+        let mut buffer = self.store.pool.take().expect("one was free");
+        self.store.copy_out(body, len, &mut buffer.bytes_mut()[HEADER_LEN..]);
         buffer
     }
 
-    fn copy(&mut self, buffer: &TxBuffer, len: usize) -> Body {
-        let body = &buffer.bytes()[HEADER_LEN..len];
-        self.free_cells(body.len().div_ceil(CELL));
-        Body::Copied(self.cells.store(body))
-    }
-
-    fn copy_out(&mut self, stored: Stored, buffer: &mut TxBuffer, mut offset: usize) {
-        let bytes = buffer.bytes_mut();
-        self.cells.remove(stored, |part| {
-            bytes[offset..][..part.len()].copy_from_slice(part);
-            offset += part.len();
-        });
-    }
-
-    fn discard(&mut self, conn: ConnIndex, packet: Packet, reason: Reason) {
-        self.counters.keep_example(
-            reason,
-            match &packet.body {
-                Body::Copied(stored) => &self.cells.start_mut(stored)[LENGTH_LEN..],
-                Body::Own(buffer) | Body::Shared(buffer) => &buffer.bytes()[FIRST_FRAME..],
-            },
-        );
-        self.release(packet.body);
+    fn discard(&mut self, conn: ConnIndex, mut packet: Packet, reason: Reason) {
+        self.counters.keep_example(reason, self.store.start(&mut packet.body));
+        self.store.release(packet.body);
         self.count_drop(conn, reason, packet.load);
-    }
-
-    fn release(&mut self, body: Body) {
-        match body {
-            Body::Copied(stored) => self.cells.remove(stored, |_| ()),
-            Body::Own(buffer) | Body::Shared(buffer) => self.pool.release(buffer),
-        }
     }
 
     fn count_drop(&self, conn: ConnIndex, reason: Reason, load: Load) {
@@ -464,14 +386,9 @@ impl TxQueues {
         Some(packet)
     }
 
-    /// What all queues take up, and the cells that really are in use.
+    /// What all queues take up, and the cells and pages that really are in use.
     #[cfg(test)]
-    pub fn census(&self) -> (Usage, usize) {
-        (self.usage, self.cells.in_use())
+    pub fn census(&self) -> (Usage, (usize, Option<usize>)) {
+        (self.usage, self.store.in_use())
     }
-}
-
-/// Whether a message of `len` bytes is one to copy.
-fn is_small(len: usize) -> bool {
-    len <= FIRST_FRAME + SMALL_FRAME
 }

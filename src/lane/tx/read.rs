@@ -1,5 +1,5 @@
-//! Reading the TUN. The lane never stops doing so for lack of room: a backlog in the kernel would be
-//! first in, first out, for all peers and flows together. It only pauses for a lone, fast flow.
+//! Reading the TUN. The lane keeps it empty, since a backlog in the kernel is first in, first out,
+//! for all peers and flows together. It only pauses for a [crowd](super::crowd).
 
 use std::io;
 use std::time::{Duration, Instant};
@@ -16,12 +16,10 @@ use crate::lane::Lane;
 const READ_BUDGET: usize = 128;
 /// Just less than a full offloaded frame.
 const STRIDE: usize = 63 << 10;
-/// The most full frames read in one turn.
+/// The most full frames read in one turn, unless the kernel has a backlog.
 const MAX_STRIDES: usize = 16;
-/// The frames of a lone flow that are read ahead of its connection.
-const READ_AHEAD: usize = 2;
-/// A pause ends if that connection confirms nothing for this long.
-const LONGEST_PAUSE: Duration = Duration::from_millis(1);
+/// A TUN that has not been empty for this long has a backlog.
+const BACKLOG_AFTER: Duration = Duration::from_millis(5);
 
 pub struct Reader {
     /// What the next packet is read into. It is absent only while it is in use.
@@ -30,32 +28,32 @@ pub struct Reader {
     flowing: bool,
     /// How many small packets in a row it had read, if the last turn was cut short.
     small_run: usize,
+    /// Since when every turn has been cut short.
+    behind_since: Option<Instant>,
 }
 
 impl Reader {
     pub fn new(pool: &mut TxPool) -> Self {
-        Self { buffer: pool.take(), flowing: false, small_run: 0 }
+        Self { buffer: pool.take(), flowing: false, small_run: 0, behind_since: None }
     }
 }
 
 impl<T: Tun> Lane<T> {
     pub(in crate::lane) fn wants_tun(&self, now: Instant) -> bool {
-        self.counters.tun_failed.get() == 0 && self.pause_until(now).is_none()
-    }
-
-    /// When reading resumes at the latest, if it is paused for a lone flow. That flow's path is fast,
-    /// so another flow's first packet waits only a few milliseconds. After it there are no pauses.
-    pub(in crate::lane) fn pause_until(&self, now: Instant) -> Option<Instant> {
-        let conn = self.router.lone_flow.conn(now)?;
-        let flight = &self.connections.conns.get(conn)?.flight;
-        let pauses = self.tx.backlog(conn).buffers >= READ_AHEAD && flight.is_fast();
-        Some(flight.last_confirmed() + LONGEST_PAUSE).filter(|&end| pauses && now < end)
+        self.counters.tun_failed.get() == 0 && self.tx.pause_until(now).is_none()
     }
 
     /// The bytes to read in one turn. An idle device gets each large frame at once, and the same
     /// few buffers go round and stay in the cache. One with a backlog loses nothing by waiting for a
     /// longer chain, which saves doorbells and completions.
-    fn read_allowance(&self) -> usize {
+    ///
+    /// A lane that is slower than its device reads more than it can send, so that the kernel's
+    /// backlog moves to where it can be passed and marked.
+    fn read_allowance(&self, behind_since: Option<Instant>, now: Instant) -> usize {
+        let has_backlog = behind_since.is_some_and(|since| now - since >= BACKLOG_AFTER);
+        if has_backlog && !self.tx.is_crowded(now) {
+            return STRIDE * 4 * MAX_STRIDES;
+        }
         STRIDE * (1 + self.tx.pool().posted()).min(MAX_STRIDES)
     }
 
@@ -66,12 +64,14 @@ impl<T: Tun> Lane<T> {
         // Each empty read in a batch costs what a full one saves, so batches wait for a long run
         // of small packets, which may have begun in a turn that was cut short.
         let mut small = std::mem::take(&mut self.reader.small_run);
-        let allowance = self.read_allowance();
+        let behind_since = self.reader.behind_since.take();
+        let allowance = self.read_allowance(behind_since, now);
         while self.wants_tun(now) {
             // With no buffer free, poll for completions before any packet is dropped.
             let is_dry = packets > 0 && self.tx.pool().available() == 0;
             if packets >= READ_BUDGET || bytes >= allowance || is_dry {
                 (self.cut_short, self.reader.small_run) = (true, small);
+                self.reader.behind_since = behind_since.or(Some(now));
                 break;
             }
             if small >= BATCH && self.tx.can_lend(BATCH) {

@@ -4,14 +4,12 @@ use std::time::Instant;
 
 use zerocopy::IntoBytes;
 
-use super::lone_flow::LoneFlow;
 use super::parked::Parked;
-use super::queues::SMALL_FRAME;
 use super::{FlowKey, TxQueues};
 use crate::buffer::{TxBuffer, TxPool};
 use crate::host::Tun;
 use crate::lane::Lane;
-use crate::lane::conn::{Conn, ConnIndex};
+use crate::lane::conn::ConnIndex;
 use crate::lane::connections::Connections;
 use crate::lane::counters::{LaneCounters, Load, Reason};
 use crate::lane::message::{Event, Unknown};
@@ -49,7 +47,6 @@ pub(super) fn append(buffer: &mut TxBuffer, end: usize, len: usize) -> (usize, L
 pub struct RouterState {
     pub forwarding: Forwarding,
     pub unknown: Unknown,
-    pub(super) lone_flow: LoneFlow,
     parked: Parked,
     receivers: Vec<PeerId>,
     groups_changed: Option<Bell>,
@@ -67,21 +64,20 @@ struct Refit {
 
 impl RouterState {
     pub fn new(pool: &mut TxPool, now: Instant) -> Self {
-        let (forwarding, unknown, lone_flow, parked, receivers) = Default::default();
+        let (forwarding, unknown, parked, receivers) = Default::default();
         let piece_buffer = pool.take().expect("a pool has more than two buffers");
         let [unreachable, too_big] = [TokenBucket::new(ICMP_ERRORS, now); 2];
         let refit = Refit { unreachable, too_big, piece_buffer };
-        Self { forwarding, unknown, lone_flow, parked, receivers, groups_changed: None, refit }
+        Self { forwarding, unknown, parked, receivers, groups_changed: None, refit }
     }
 }
 
 impl<T: Tun> Lane<T> {
-    fn router(&mut self, now: Instant) -> (Router<'_, T>, &mut Connections, &mut Switch) {
+    fn router(&mut self, now: Instant) -> (Router<'_, T>, &Connections, &mut Switch) {
         let router = Router {
             plane: self.plane,
             unknown: self.router.unknown,
             forwarding: &self.router.forwarding,
-            lone_flow: &mut self.router.lone_flow,
             parked: &mut self.router.parked,
             receivers: &mut self.router.receivers,
             groups_changed: self.router.groups_changed.as_ref(),
@@ -91,7 +87,7 @@ impl<T: Tun> Lane<T> {
             counters: &self.counters,
             now,
         };
-        (router, &mut self.connections, &mut self.switch)
+        (router, &self.connections, &mut self.switch)
     }
 
     /// Has `bell` rung whenever the kernel sends a report of its multicast groups.
@@ -108,35 +104,37 @@ impl<T: Tun> Lane<T> {
         }
     }
 
-    /// Routes the frames that waited for what the node had yet to learn.
-    pub(in crate::lane) fn route_again(&mut self, now: Instant) {
+    /// Takes the frames that wait for `peer`, or for a route. Each goes to `each` as if it had just
+    /// been read: in a buffer, and with its length.
+    fn replay(&mut self, peer: Option<PeerId>, each: impl Fn(&mut Self, &mut TxBuffer, usize)) {
         let mut buffer = self.reader.buffer.take().expect("put back after each use");
-        for bytes in self.router.parked.take(None).iter() {
+        for bytes in self.router.parked.take(peer).iter() {
             frame_space(&mut buffer)[..bytes.len()].copy_from_slice(bytes);
-            self.route(&mut buffer, bytes.len(), now);
+            each(self, &mut buffer, bytes.len());
         }
         self.reader.buffer = Some(buffer);
     }
 
+    /// Routes the frames that waited for what the node had yet to learn.
+    pub(in crate::lane) fn route_again(&mut self, now: Instant) {
+        self.replay(None, |lane, buffer, len| lane.route(buffer, len, now));
+    }
+
     /// Lets the packets that wait for a peer go to the one that now has their destination.
     pub(in crate::lane) fn reroute_waiting(&mut self, id: PeerId, now: Instant) {
-        let mut buffer = self.reader.buffer.take().expect("put back after each use");
-        for bytes in self.router.parked.take(Some(id)).iter() {
-            let target = match self.plane.parse(bytes) {
+        self.replay(Some(id), |lane, buffer, len| {
+            let target = match lane.plane.parse(frame_in(buffer, len)) {
                 Ok(AnyFrame::Ip(frame)) => {
-                    Some(self.router.forwarding.target(frame.destination(), frame.flow_hash()))
+                    Some(lane.router.forwarding.target(frame.destination(), frame.flow_hash()))
                 }
                 _ => None,
             };
             if matches!(target, Some(Target::Peer(other)) if other != id) {
-                frame_space(&mut buffer)[..bytes.len()].copy_from_slice(bytes);
-                self.route(&mut buffer, bytes.len(), now);
-            } else {
-                let (mut router, connections, _) = self.router(now);
-                router.park(connections, id, bytes);
+                return lane.route(buffer, len, now);
             }
-        }
-        self.reader.buffer = Some(buffer);
+            let (mut router, connections, _) = lane.router(now);
+            router.park(connections, id, frame_in(buffer, len));
+        });
     }
 
     /// Queues the frames that waited for a peer, if it now has a connection.
@@ -144,21 +142,23 @@ impl<T: Tun> Lane<T> {
         if self.connections.peers[id].active.is_empty() {
             return;
         }
-        let mut buffer = self.reader.buffer.take().expect("put back after each use");
-        let (mut router, connections, _) = self.router(now);
-        for bytes in router.parked.take(Some(id)).iter() {
+        self.replay(Some(id), |lane, buffer, len| {
+            let (mut router, connections, _) = lane.router(now);
             let peer = &connections.peers[id];
-            let frame = router.plane.parse(bytes).expect("it parsed before");
+            let frame = router.plane.parse(frame_in(buffer, len)).expect("it parsed before");
             let flow = FlowKey::new(frame.flow_hash());
             let conn = peer.conn_for(flow).expect("the peer has a connection");
             peer.counters.note_activity();
-            if router.fit(peer, conn, flow, frame.fit(peer.mtu, peer.offloads), bytes) {
-                frame_space(&mut buffer)[..bytes.len()].copy_from_slice(bytes);
-                let (len, load) = append(&mut buffer, HEADER_LEN, bytes.len());
-                router.tx.enqueue(conn, flow, &mut buffer, len, load, now);
+            if router.fit(
+                peer,
+                conn,
+                flow,
+                frame.fit(peer.mtu, peer.offloads),
+                frame_in(buffer, len),
+            ) {
+                router.enqueue(conn, flow, buffer, len);
             }
-        }
-        self.reader.buffer = Some(buffer);
+        });
     }
 
     /// Drops the frames that waited for a peer which did not connect.
@@ -174,7 +174,6 @@ pub(super) struct Router<'a, T> {
     pub plane: Plane,
     pub unknown: Unknown,
     forwarding: &'a Forwarding,
-    lone_flow: &'a mut LoneFlow,
     parked: &'a mut Parked,
     /// The peers that the frame being flooded is for. The list keeps its memory between frames.
     pub receivers: &'a mut Vec<PeerId>,
@@ -187,7 +186,7 @@ pub(super) struct Router<'a, T> {
 }
 
 impl<T: Tun> Router<'_, T> {
-    fn route(&mut self, connections: &mut Connections, buffer: &mut TxBuffer, len: usize) {
+    fn route(&mut self, connections: &Connections, buffer: &mut TxBuffer, len: usize) {
         let bytes = frame_in(buffer, len);
         let Ok(frame) = Frame::parse(bytes) else {
             return self.counters.dropped_frame(None, Reason::Malformed, bytes);
@@ -203,10 +202,9 @@ impl<T: Tun> Router<'_, T> {
                     false => self.refuse(Some(peer), bytes, Reason::PeerDown),
                 };
             };
-            self.note_flow(&mut connections.conns[index], index, flow, len);
+            peer.counters.note_activity();
             if self.fit(peer, index, flow, frame.fit(peer.mtu, peer.offloads), bytes) {
-                let (len, load) = append(buffer, HEADER_LEN, len);
-                self.tx.enqueue(index, flow, buffer, len, load, self.now);
+                self.enqueue(index, flow, buffer, len);
             }
             return;
         }
@@ -239,22 +237,17 @@ impl<T: Tun> Router<'_, T> {
         self.flood(connections, flow, is_housekeeping(bytes), buffer, len);
     }
 
-    /// Notes that a frame of `len` bytes is about to be queued on a connection.
+    /// Queues the frame in `buffer` whole.
     #[inline]
-    pub(super) fn note_flow(
+    pub(super) fn enqueue(
         &mut self,
-        conn: &mut Conn,
-        index: ConnIndex,
+        conn: ConnIndex,
         flow: FlowKey,
+        buffer: &mut TxBuffer,
         len: usize,
     ) {
-        conn.peer_counters.note_activity();
-        self.lone_flow.packet_queued(index, flow, self.now);
-        if len > SMALL_FRAME {
-            conn.bulk_flow = Some(flow);
-        } else if conn.bulk_flow != Some(flow) {
-            conn.flight.small_packet_queued(self.now);
-        }
+        let (len, load) = append(buffer, HEADER_LEN, len);
+        self.tx.enqueue(conn, flow, buffer, len, load, self.now);
     }
 
     /// Keeps a frame for a peer that has no connection, and asks for one.

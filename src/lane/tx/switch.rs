@@ -2,7 +2,7 @@
 //! else every peer's. Only frames from the TAP come here, so none passes from one peer to another.
 
 use super::FlowKey;
-use super::route::{Router, append, frame_in};
+use super::route::{Router, frame_in};
 use crate::buffer::TxBuffer;
 use crate::host::Tun;
 use crate::lane::connections::Connections;
@@ -10,7 +10,6 @@ use crate::lane::counters::Reason;
 use crate::lane::message::Unknown;
 use crate::lane::plane::MAX_ETHERNET_FRAME;
 use crate::lane::switch::Switch;
-use crate::link::wire::HEADER_LEN;
 use crate::packet::{EthernetFrame, OFFLOAD_LEN, Pieces};
 use crate::routing::PeerId;
 
@@ -18,7 +17,7 @@ impl<T: Tun> Router<'_, T> {
     pub(super) fn switch(
         &mut self,
         switch: &mut Switch,
-        connections: &mut Connections,
+        connections: &Connections,
         buffer: &mut TxBuffer,
         len: usize,
     ) {
@@ -35,11 +34,10 @@ impl<T: Tun> Router<'_, T> {
             }
             let peer = &connections.peers[id];
             if let Some(index) = peer.conn_for(flow) {
-                self.note_flow(&mut connections.conns[index], index, flow, len);
+                peer.counters.note_activity();
                 let fit = frame.fit(peer.mtu, peer.offloads, MAX_ETHERNET_FRAME);
                 if self.fit(peer, index, flow, fit, bytes) {
-                    let (len, load) = append(buffer, HEADER_LEN, len);
-                    self.tx.enqueue(index, flow, buffer, len, load, self.now);
+                    self.enqueue(index, flow, buffer, len);
                 }
                 return;
             }

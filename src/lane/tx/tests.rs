@@ -9,7 +9,8 @@ use proptest::test_runner::RngSeed;
 
 use super::flows::QUANTUM;
 use super::packet::Usage;
-use super::queues::{CELLS, Request};
+use super::queues::Request;
+use super::store::CELLS;
 use super::{FlowKey, Message, TxQueues};
 use crate::buffer::TxBuffer;
 use crate::lane::Plane;
@@ -240,17 +241,52 @@ fn a_broadcast_is_marked_only_for_the_connection_where_it_waited() {
 
 #[test]
 fn the_largest_flow_of_the_largest_connection_pays_for_a_lack_of_memory() {
-    for (len, room) in [(9000, 63), (100, CELLS)] {
+    for (len, room) in [(60_000, 8 * 64 * 16 / 15), (100, CELLS)] {
         let mut rig = Rig::new(64, false);
         // One connection's flows are each smaller than the other's, but together they are larger.
         (0..20).for_each(|flow| rig.enqueue(0, flow, len, room / 20));
-        rig.enqueue(1, 1, len, room / 3);
+        (0..3).for_each(|flow| rig.enqueue(1, flow, len, room / 10));
         rig.enqueue(0, 50, len, 1);
         assert!(rig.drops(0, Reason::QueueFull) > 0);
         assert_eq!(rig.drops(1, Reason::QueueFull), 0);
         let sent = std::iter::from_fn(|| rig.next_flows(ANY).pop());
         assert_eq!(sent.filter(|&flow| flow == 50).count(), 1);
     }
+}
+
+#[test]
+fn thousands_of_large_frames_wait_without_loss_and_their_memory_goes_back() {
+    for (flows, len, each) in [(250, LARGEST, 8), (1, 8000, 1000)] {
+        let mut rig = Rig::new(256, true);
+        (0..flows).for_each(|flow| rig.enqueue(0, flow, len, each));
+        rig.tx.shrink();
+        assert!(rig.tx.census().0.pages <= usize::from(flows) * each * len.div_ceil(4096));
+        let mut sent = 0;
+        while let count @ 1.. = rig.send(0, ANY).len() {
+            (sent, rig.now) = (sent + count, rig.now + 2 * MILLISECOND);
+        }
+        assert_eq!(sent, usize::from(flows) * each);
+        rig.tx.shrink();
+        assert_eq!(rig.tx.census().1, (0, None));
+    }
+}
+
+#[test]
+fn one_flow_holds_no_more_than_the_transmit_pool_would() {
+    let mut rig = Rig::new(16, false);
+    rig.enqueue(0, 1, LARGEST, 100);
+    assert!((16..=21).contains(&rig.tx.backlog(index(0)).packets));
+}
+
+#[test]
+fn a_backlog_leaves_buffers_for_the_frames_of_other_connections() {
+    let mut rig = Rig::new(64, false);
+    (0..50).for_each(|flow| rig.enqueue(0, flow, LARGEST, 4));
+    rig.enqueue(1, 1, LARGEST, 10);
+    assert_eq!(rig.tx.backlog(index(1)).buffers, 10);
+    // Nor do broadcasts that nobody takes use up the pool.
+    assert!((0..50).all(|_| rig.broadcast(2, 9000)) && rig.tx.pool().available() >= 8);
+    assert!((0..CONNS).all(|conn| rig.drops(conn, Reason::QueueFull) == 0));
 }
 
 #[test]
@@ -351,13 +387,17 @@ proptest! {
             (0..CONNS).for_each(|conn| sum += rig.tx.backlog(index(conn)));
             let dropped: u64 = rig.peers.iter().flat_map(|it| &it.drops).map(|it| it.get()).sum();
             prop_assert_eq!((offered - sent - sum.packets) as u64, dropped);
-            prop_assert_eq!(rig.tx.census(), (sum, sum.cells - sum.buffers));
-            prop_assert!(sum.cells <= CELLS);
+            let (usage, (cells, pages)) = rig.tx.census();
+            prop_assert_eq!((usage, pages.unwrap_or(0)), (sum, sum.pages));
+            // Each packet that is elsewhere counts as one cell.
+            prop_assert!((sum.buffers..=sum.packets).contains(&(sum.cells - cells)));
+            prop_assert!(sum.cells <= CELLS && sum.pages <= 8 * 16 * 16);
         }
         (0..CONNS).for_each(|conn| rig.tx.close(index(conn)));
         posted.into_iter().for_each(|message| drop(rig.complete(message)));
         prop_assert_eq!((rig.tx.pool().available(), rig.tx.pool().posted()), (15, 0));
-        prop_assert_eq!(rig.tx.census(), (Usage::default(), 0));
+        rig.tx.shrink();
+        prop_assert_eq!(rig.tx.census(), (Usage::default(), (0, None)));
     }
 
     #[test]

@@ -15,7 +15,7 @@ pub struct Local {
     pub keys: Vec<Key>,
     pub mtu: u16,
     pub offloads: Offloads,
-    /// Of `AES`, `ETHERNET` and the two kinds of write, those that the node has.
+    /// Of the ciphers, `ETHERNET` and the two kinds of write, those that the node has.
     pub features: Features,
     /// The keepalive interval to ask for.
     pub keepalive: Option<Duration>,
@@ -116,7 +116,7 @@ impl Settings {
     pub(super) fn features(&self) -> Features {
         let mut features = Features::MANDATORY | Features::ENCRYPTION | self.local.features;
         if self.encrypt == Encrypt::Off {
-            features -= Features::ENCRYPTION | Features::AES;
+            features -= Features::ENCRYPTION | Features::AES | Features::AEGIS;
         }
         features.set(Features::SETUP_TCP, self.allows(Via::TcpSetup));
         features.set(Features::IDLE, self.idle_timeout().is_some());

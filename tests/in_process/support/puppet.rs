@@ -6,7 +6,7 @@ use rctun::config::{Bulk, Encrypt, Key};
 use rctun::fabric::{Call, ConnId, Event, Fabric, Path};
 use rctun::link::handshake::{Ends, Features, Identity, Initiator, Terms};
 use rctun::link::refusal::Refusal;
-use rctun::link::seal::{Seal, TAG_LEN};
+use rctun::link::seal::{Cipher, Seal, TAG_LEN};
 use rctun::link::wire::{self, HEADER_LEN, Header, Kind, MIN_WINDOW, RingOffer};
 use rctun::packet::Offloads;
 use rctun_testkit::{Memory, Options, Profile};
@@ -160,8 +160,10 @@ impl Puppet {
         let initiator = initiator(self.host, 0, std::slice::from_ref(&KEY));
         let (mut end, acceptance) = self.call(cluster, initiator.request()).unwrap();
         let ends = Ends { connecting: underlay(self.host, 0), accepting: underlay(0, 0) };
-        let terms =
-            Terms { features: Features::ENCRYPTION | Features::AES | Features::MANDATORY, ..TERMS };
+        let terms = Terms {
+            features: Features::ENCRYPTION | Cipher::offer(true) | Features::MANDATORY,
+            ..TERMS
+        };
         let (proved, confirm) = initiator.accepted(&acceptance, ends, &[], &terms).unwrap();
         let (keys, answer) = Initiator::agree_on_keys(&acceptance, &proved).unwrap().unwrap();
         let mut seal = Seal::new(&keys);

@@ -35,7 +35,9 @@ impl Send {
             let stream = TcpStream::connect(self.to)?;
             SockRef::from(&stream).set_tcp_congestion(self.congestion.as_encoded_bytes())?;
             // This bounds the kernel's memory, and leaves the flow's window alone.
-            SockRef::from(&stream).set_tcp_notsent_lowat(BLOCK)?;
+            SockRef::from(&stream).set_tcp_notsent_lowat(BLOCK / 2)?;
+            // What is unsent at the end would otherwise hold that memory for minutes.
+            SockRef::from(&stream).set_linger(Some(Duration::ZERO))?;
             Ok(stream)
         };
         let flows = (0..self.flows).map(connect).collect::<Result<Vec<_>>>()?;

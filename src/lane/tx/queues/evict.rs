@@ -1,26 +1,47 @@
 //! What is dropped when memory runs out: the oldest packets of the largest flow of the connection
 //! that holds the most.
 
-use super::{CELL, CELLS, ConnIndex, LENGTH_LEN, Reason, SMALL_FRAME, TxBuffer, TxQueues, Usage};
+use super::{ConnIndex, FlowKey, LENGTH_LEN, Reason, SMALL_FRAME, TxBuffer, TxQueues, Usage};
+use crate::buffer::CAPACITY;
+use crate::lane::tx::store::{CELL, CELLS, PAGE};
 
-/// The cells that are freed at a time, so that not every small packet costs a search for a victim.
-const SPARE_CELLS: usize = 64;
-const _: () = assert!(SPARE_CELLS * CELL > LENGTH_LEN + SMALL_FRAME);
+/// The cells or pages that are freed at a time, so that not every packet costs a search for a victim.
+const SPARE: usize = 64;
+const _: () = assert!(SPARE * CELL > LENGTH_LEN + SMALL_FRAME && SPARE * PAGE > CAPACITY);
 
 impl TxQueues {
     pub(super) fn free_buffer(&mut self) -> Option<TxBuffer> {
-        (self.pool.available() > 0 || self.drop_a_buffer()).then(|| self.pool.take())?
+        (self.pool().available() > 0 || self.drop_a_buffer()).then(|| self.pool_mut().take())?
     }
 
     /// Drops packets until a buffer is free. Returns false if no queue has one to give.
     pub(super) fn drop_a_buffer(&mut self) -> bool {
-        self.drop_largest(|usage| usage.buffers, |this| this.pool.available() > 0)
+        self.drop_largest(|usage| usage.buffers, |this| this.pool().available() > 0)
     }
 
     /// Drops packets if that is needed for `count` more cells to be used.
     pub(super) fn free_cells(&mut self, count: usize) {
         if self.usage.cells + count > CELLS {
-            self.drop_largest(|usage| usage.cells, |this| this.usage.cells <= CELLS - SPARE_CELLS);
+            self.drop_largest(|usage| usage.cells, |this| this.usage.cells <= CELLS - SPARE);
+        }
+    }
+
+    /// The same for pages.
+    pub(super) fn free_pages(&mut self, count: usize) {
+        if self.usage.pages + count > self.store.max_pages() {
+            self.drop_largest(
+                |usage| usage.pages,
+                |this| this.usage.pages + SPARE <= this.store.max_pages(),
+            );
+        }
+    }
+
+    /// Drops the oldest packets of a flow until it has at most `bytes`.
+    pub(super) fn shorten_flow(&mut self, conn: ConnIndex, key: FlowKey, bytes: usize) {
+        let Some(flow) = self.queues[conn].flows.find(key) else { return };
+        while self.queues[conn].flows.get_mut(flow).usage.bytes > bytes {
+            let packet = self.pop(conn, flow).expect("the flow has a packet");
+            self.discard(conn, packet, Reason::QueueFull);
         }
     }
 
