@@ -63,7 +63,11 @@ pub fn prefer_node(region: &Region, node: usize) -> io::Result<()> {
 /// Whether the processor has the instructions that make AEGIS and AES-GCM fast.
 pub fn has_aes() -> bool {
     cfg_select! {
-        target_arch = "x86_64" => is_x86_feature_detected!("aes") && is_x86_feature_detected!("pclmulqdq"),
+        target_arch = "x86_64" => {
+            is_x86_feature_detected!("aes")
+                && is_x86_feature_detected!("pclmulqdq")
+                && is_x86_feature_detected!("avx")
+        }
         target_arch = "aarch64" => std::arch::is_aarch64_feature_detected!("aes"),
         _ => false,
     }

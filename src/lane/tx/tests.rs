@@ -290,6 +290,13 @@ fn a_backlog_leaves_buffers_for_the_frames_of_other_connections() {
 }
 
 #[test]
+fn a_burst_of_broadcasts_is_kept_once_for_all_peers() {
+    let mut rig = Rig::new(256, true);
+    assert!((0..180).all(|_| rig.broadcast(1, LARGEST)));
+    assert_eq!(rig.tx.census().1, (0, None));
+}
+
+#[test]
 fn the_last_quarter_of_the_pool_is_posted_one_buffer_to_a_connection() {
     let (mut rig, busy) = (Rig::new(16, false), Request { idle: false, ..ANY });
     rig.enqueue(0, 1, 100, 20);

@@ -36,7 +36,9 @@ impl TxQueues {
         now: Instant,
     ) {
         let &Message { ref buffer, len, load, .. } = message;
-        let is_better_copied = self.packing && is_small(len) || !self.may_hold_a_buffer(conn);
+        // One buffer serves all peers, so a broadcast keeps it for longer than other frames do.
+        let pool_is_short = self.pool().available() < self.pool().total() / 4;
+        let is_better_copied = self.packing && is_small(len) || pool_is_short;
         if is_better_copied && self.backlog(conn).packets > 0 {
             return self.enqueue_copy(conn, key, &buffer.bytes()[..len], load, now);
         }
