@@ -65,11 +65,6 @@ impl<'a> Link<'a> {
         idle_cpu(&self.daemons[0], self.conditions.seconds)
     }
 
-    /// The resident MiB of a daemon. Locked pages are among them.
-    pub fn memory(&self, daemon: usize) -> Result<f64> {
-        Ok(self.daemons[daemon].memory_kib("VmRSS")? as f64 / 1024.0)
-    }
-
     /// Gbit/s of plain RDMA SENDs between the hosts: the average that `ib_send_bw` reports.
     pub fn raw_rdma(&self) -> Result<f64> {
         let command = format!("ib_send_bw -R -e -s 65536 -t 16 -r 64 -p {}", fresh_port());
@@ -131,6 +126,11 @@ impl<'a> Link<'a> {
         };
         Ok([cpu("near")?, cpu("far")?])
     }
+}
+
+/// The resident MiB of a daemon. Locked pages are among them.
+pub fn memory(daemon: &Daemon) -> Result<f64> {
+    Ok(daemon.memory_kib("VmRSS")? as f64 / 1024.0)
 }
 
 /// The percentage of one core that a daemon takes in the next `seconds`.

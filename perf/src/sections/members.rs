@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use rctun_lab::{Config, Daemon, Host};
 
-use crate::meter::idle_cpu;
+use crate::meter::{idle_cpu, memory};
 use crate::report::{Series, Unit};
 use crate::run::Run;
 
@@ -42,7 +42,7 @@ fn among_idle_members(near: &Host, far: &Host, count: usize, seconds: u8) -> Res
     ))?;
     wait_members(&daemon, count)?;
     thread::sleep(2 * SETTLING);
-    let figures = [daemon.memory_kib("VmRSS")? as f64 / 1024.0, idle_cpu(&daemon, seconds)?];
+    let figures = [memory(&daemon)?, idle_cpu(&daemon, seconds)?];
     let status = daemon.status()?;
     status.expect("/cluster/members", count)?;
     ensure!(

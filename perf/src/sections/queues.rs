@@ -9,6 +9,7 @@ use rctun_lab::traffic::Crowd;
 use crate::contender::Contender::{self, Rctun, Wire};
 use crate::contender::{ENCRYPTED, Link, PLAIN};
 use crate::load::LOADED;
+use crate::meter;
 use crate::report::{Series, Unit};
 use crate::run::Run;
 
@@ -66,7 +67,7 @@ fn carry_crowd(link: &Link, flows: u16) -> Result<[f64; 5]> {
         link.conditions.congestion.kernel_name(),
     )?;
     let ping = link.pings()?.median_ms;
-    let memory = if link.daemons.is_empty() { 0.0 } else { link.memory(0)? };
+    let memory = link.daemons.first().map_or(Ok(0.0), meter::memory)?;
     let outcome = crowd.finish()?;
     Ok([outcome.gigabits, outcome.percent_retransmitted, outcome.silent as f64, ping, memory])
 }
@@ -75,7 +76,9 @@ pub fn footprint(run: &mut Run) -> Result<()> {
     use Unit::{Mebibytes, PercentOfCore, Seconds};
     let [[before, back, cpu]] =
         run.race([WITH_WIRE[0]], [Mebibytes, Seconds, PercentOfCore], |link| {
-            let memory = || Ok::<_, anyhow::Error>(link.memory(0)?.max(link.memory(1)?));
+            let memory = || {
+                anyhow::Ok(meter::memory(&link.daemons[0])?.max(meter::memory(&link.daemons[1])?))
+            };
             let before = memory()?;
             carry_crowd(link, 5000)?;
             let end = Instant::now();

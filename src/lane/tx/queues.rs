@@ -24,7 +24,7 @@ use crate::lane::plane::Plane;
 use crate::link::wire::{FIRST_FRAME, FULL_MESSAGE, HEADER_LEN, LENGTH_LEN};
 use crate::packet::{is_ecn_capable, mark_congestion};
 
-/// The longest frame that is copied, and can then share a message with others.
+/// The longest frame that is copied even without a backlog, so that it can share a message.
 pub const SMALL_FRAME: usize = 4096;
 
 /// A data message. Its header is still to be written, unless it is shared.
