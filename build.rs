@@ -4,7 +4,8 @@ use std::path::PathBuf;
 use std::process::exit;
 use std::{env, panic};
 
-const HEADERS: &str = "#include <infiniband/verbs.h>\n#include <rdma/rdma_cma.h>\n";
+const HEADERS: &str = "#include <infiniband/verbs.h>\n#include <rdma/rdma_cma.h>\n\
+                       #include <rdma/rdma_cma_abi.h>\n";
 
 const FUNCTIONS: &[&str] = &[
     "ibv_(get|free)_device_list",
@@ -24,8 +25,9 @@ const FUNCTIONS: &[&str] = &[
 ];
 
 /// What no function's signature leads to.
-const TYPES: &str = "verbs_context|ib_uverbs_query_port_flags|ibv_(access_flags|send_flags|wc_flags|qp_attr_mask|cq_attr_mask)";
-const CONSTANTS: &str = "RDMA_OPTION_.*|IBV_LINK_LAYER_.*";
+const TYPES: &str = "verbs_context|ib_uverbs_query_port_flags|ibv_(access_flags|send_flags|wc_flags|qp_attr_mask|cq_attr_mask)|\
+                     ucma_abi_(create_id|set_option|resolve_ip|resolve_route|get_event|event_resp|query|query_route_resp)";
+const CONSTANTS: &str = "RDMA_OPTION_.*|IBV_LINK_LAYER_.*|UCMA_CMD_.*";
 
 /// The newest function in use, which came with rdma-core 28.
 const NEWEST: &str = "fn ibv_reg_mr_iova2";

@@ -11,6 +11,7 @@ use serde_json::Value;
 
 const EVERY_KEY: &str = include_str!("fixtures/every-key.toml");
 const CLUSTER: &str = include_str!("fixtures/cluster.toml");
+const GID_SUBNETS: &str = include_str!("fixtures/gid-subnets.toml");
 const ETHERNET: &str = include_str!("fixtures/ethernet.toml");
 const EXAMPLES: [&str; 3] = [
     include_str!("../etc/ethernet.toml"),
@@ -50,6 +51,7 @@ fn every_key() -> Config {
                 PortName::Named("mlx5_0".into(), 2),
                 PortName::Guid(0x0002_c903_00a1_b2c3),
             ],
+            gid_subnets: Vec::new(),
             pkey: Some(1),
             service_level: 3,
             path_mtu: Some(2048),
@@ -155,6 +157,12 @@ fn a_config_of_ethernet_mode_keeps_its_meaning() {
 }
 
 #[test]
+fn a_config_with_gid_subnets_keeps_its_meaning() {
+    let subnets = upgraded(GID_SUBNETS).interface.ports.gid_subnets;
+    assert_eq!(subnets, all(&["192.0.2.0/24", "2001:db8:f0::/48"]));
+}
+
+#[test]
 fn keys_that_do_not_go_with_the_mode_are_refused() {
     for (old, new, words) in [
         ("mode = \"ethernet\"", "", "bridge: needs interface.mode"),
@@ -219,7 +227,7 @@ fn every_key_is_in_the_manual_the_example_and_the_fixture() {
             let sets = |line: &str| line.trim_start_matches('#').starts_with(&format!("{key} = "));
             assert!(EXAMPLES.concat().lines().any(sets), "{key} is not in an example");
             assert!(
-                [EVERY_KEY, CLUSTER, ETHERNET].concat().lines().any(sets),
+                [EVERY_KEY, CLUSTER, ETHERNET, GID_SUBNETS].concat().lines().any(sets),
                 "{key} is not in a fixture"
             );
         }

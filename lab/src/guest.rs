@@ -184,7 +184,14 @@ fn machine_options(plan: &Plan, image: &Path, boot: &Path) -> Vec<String> {
         ),
     ];
     let with_paths = with_paths.into_iter().flat_map(|(option, value)| [option.into(), value]);
-    fixed.split(' ').map(String::from).chain(with_paths).collect()
+    let numa = match plan.cpus {
+        2 => {
+            "-object memory-backend-ram,id=m0,size=1G -numa node,memdev=m0,cpus=0 \
+              -object memory-backend-ram,id=m1,size=1G -numa node,memdev=m1,cpus=1"
+        }
+        _ => "",
+    };
+    fixed.split(' ').chain(numa.split_whitespace()).map(String::from).chain(with_paths).collect()
 }
 
 /// Some virtual machines offer a /dev/kvm that no hardware backs, and it is slower than emulation.

@@ -55,7 +55,7 @@ pub struct Plan {
     /// How many wires join them all, 1 or 2: eth0 is 192.0.2.N/24 and eth1 is 203.0.113.N/25
     #[arg(long, default_value_t = 1)]
     pub wires: u8,
-    /// Processors for each guest
+    /// Processors for each guest; two are on a NUMA node each
     #[arg(long, default_value_t = 1)]
     pub cpus: u8,
     /// Boot the guests with systemd as PID 1

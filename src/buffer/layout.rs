@@ -2,8 +2,8 @@
 
 use super::{CAPACITY, MAX_ENTRIES};
 
-/// The head of a scattered receive. It holds any packet of a 1,500-byte network.
-const HEAD: usize = 4096;
+/// The head of a scattered receive: what the longest list of 4 KiB pages leaves of [`CAPACITY`].
+const HEAD: usize = CAPACITY - (MAX_ENTRIES - 1) * 4096;
 /// The number of fractional bits in `Layout::reciprocal`.
 const SCALE: u32 = 40;
 
@@ -37,7 +37,7 @@ impl Layout {
     /// bytes, whose scatter list has at most `max_entries` entries. One entry is a flat buffer.
     pub fn new(page: usize, max_entries: usize, min_fragment: usize) -> Self {
         let max_fragments = max_entries.min(MAX_ENTRIES).saturating_sub(1);
-        let head = if max_fragments == 0 { CAPACITY.next_multiple_of(HEAD) } else { HEAD };
+        let head = if max_fragments == 0 { CAPACITY } else { HEAD };
         let rest = CAPACITY.saturating_sub(head);
         let needed = rest.div_ceil(max_fragments.max(1));
         let fragment = needed.max(min_fragment.min(rest)).max(1).next_multiple_of(page);

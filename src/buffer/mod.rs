@@ -20,8 +20,9 @@ pub use tx_pool::{TxBuffer, TxPool};
 /// The minimum size of every buffer: a 64 KiB frame, the headers in front of it, and a cipher's tag.
 pub const CAPACITY: usize = 65_536 + 128;
 
-/// The longest scatter list: a head, and 4 KiB pages for the rest of [`CAPACITY`].
-pub const MAX_ENTRIES: usize = 17;
+/// The longest scatter list: a head, and 4 KiB pages for the rest of [`CAPACITY`]. mlx5 rounds a
+/// list up to a power of two, so one more entry would double each receive request.
+pub const MAX_ENTRIES: usize = 16;
 
 /// One entry of a scatter or gather list, laid out as `struct ibv_sge`.
 #[repr(C)]

@@ -50,14 +50,17 @@ unsafe impl Send for Region {}
 unsafe impl Sync for Region {}
 
 impl Region {
-    /// Maps `len` bytes, aligned so that the kernel can use transparent huge pages. Reserved ones
-    /// are left alone: they were set aside for others, and a cgroup's limit on them ends in SIGBUS.
+    /// Maps `len` bytes. From 2 MiB on, all of them can lie on transparent huge pages: a registration
+    /// has one page size, so a tail of small pages would cost the device an entry for every 4 KiB.
+    ///
+    /// Reserved huge pages are left alone. They were set aside for others, and a cgroup's limit on
+    /// them ends in SIGBUS.
     pub fn new(len: usize) -> io::Result<Self> {
         if len < HUGE_PAGE {
             return Self::map(len, len, 1);
         }
-        let padded = len.checked_add(HUGE_PAGE).ok_or(io::ErrorKind::OutOfMemory)?;
-        let region = Self::map(len, padded, HUGE_PAGE)?;
+        let padded = (len.div_ceil(HUGE_PAGE) + 1).checked_mul(HUGE_PAGE);
+        let region = Self::map(len, padded.ok_or(io::ErrorKind::OutOfMemory)?, HUGE_PAGE)?;
         // SAFETY: the range is this region's own mapping, and the advice keeps its contents.
         // A kernel without transparent huge pages refuses, and small pages are used.
         let _ = unsafe { madvise(region.mapping, region.mapped, MmapAdvise::MADV_HUGEPAGE) };
@@ -86,6 +89,21 @@ impl Region {
         self.len
     }
 
+    /// The start and the length of the whole mapping. A policy for only a part would split it, and no
+    /// huge page can span a split.
+    pub fn mapping(&self) -> (*mut libc::c_void, usize) {
+        (self.mapping.as_ptr(), self.mapped)
+    }
+
+    /// How many of the usable bytes are in memory. Those never touched, or discarded, are not.
+    pub fn resident(&self) -> usize {
+        let mut pages = vec![0; self.len.div_ceil(page_size())];
+        // SAFETY: the range is mapped, and `pages` has a byte for each of its pages. If the call
+        // fails, none is counted.
+        unsafe { libc::mincore(self.as_ptr().cast(), self.len, pages.as_mut_ptr()) };
+        self.len.min(pages.iter().filter(|&&flags| flags & 1 != 0).count() * page_size())
+    }
+
     fn pins(&self) -> MutexGuard<'_, usize> {
         self.pins.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -97,7 +115,10 @@ impl Region {
     /// Nothing may refer to the bytes of `range`.
     pub(super) unsafe fn discard(&self, range: Range<usize>) {
         let (page, pins) = (page_size(), self.pins());
-        let (start, end) = (range.start.next_multiple_of(page), range.end.min(self.len));
+        let start = range.start.next_multiple_of(page);
+        // The last huge page reaches past the usable bytes.
+        let mapping_end = self.mapping.as_ptr().addr() + self.mapped - self.start;
+        let end = if range.end >= self.len { mapping_end } else { range.end };
         let len = end.saturating_sub(start) / page * page;
         if let (0, Some(first)) = (*pins, NonNull::new(self.as_ptr().wrapping_add(start))) {
             // SAFETY: the pages are this region's, and the caller vouches that they are unused. No
@@ -123,7 +144,20 @@ mod tests {
     fn a_large_region_starts_on_a_huge_page() {
         let region = Region::new(3 * HUGE_PAGE + 1).unwrap();
         assert_eq!(region.addr() % HUGE_PAGE as u64, 0);
-        assert!(region.start + region.len <= region.mapping.as_ptr().addr() + region.mapped);
+        assert!(region.start + 4 * HUGE_PAGE <= region.mapping.as_ptr().addr() + region.mapped);
+    }
+
+    #[test]
+    fn only_touched_pages_are_resident() {
+        let region = Region::new(8 * page_size()).unwrap();
+        assert_eq!(region.resident(), 0);
+        // SAFETY: the region is this test's alone.
+        unsafe {
+            region.as_ptr().write_bytes(1, region.size());
+            assert_eq!(region.resident(), region.size());
+            region.discard(page_size()..region.size());
+        }
+        assert_eq!(region.resident(), page_size());
     }
 
     #[test]

@@ -82,7 +82,7 @@ impl RxPool {
         self.heads.reserve(self.receives - self.heads.len());
         self.fragments.reserve(self.receives * layout.fragments() - self.fragments.len());
 
-        // Fragments come first, so that they start on pages larger than a head too.
+        // Fragments come first, so that each starts on a page.
         let mut addr = region.addr();
         let mut cut = |len: usize| {
             let entry = Sge::new(addr, len, lkey);
@@ -169,13 +169,14 @@ impl RxPool {
         unsafe { Cursor::private(spans, byte_len) }
     }
 
-    /// The bytes of `chain`'s head.
-    pub fn head_mut<'a>(&'a self, chain: &'a mut Chain) -> &'a mut [u8] {
+    /// The bytes of `chain`'s head, from `offset` on. A device may be reading those before.
+    pub fn head_mut<'a>(&'a self, chain: &'a mut Chain, offset: usize) -> &'a mut [u8] {
         self.check(chain);
         let head = chain.entries[0];
+        let len = (head.length as usize).checked_sub(offset).expect("the offset is in the head");
         // SAFETY: the head lies in a region that this pool keeps mapped for 'a, and its only
         // handle is borrowed exclusively.
-        unsafe { std::slice::from_raw_parts_mut(head.as_ptr(), head.length as usize) }
+        unsafe { std::slice::from_raw_parts_mut(head.as_ptr().add(offset), len) }
     }
 
     /// Whether `chain` is one of this pool's.
@@ -219,7 +220,7 @@ mod tests {
         let next = pool.replace(&mut filled, 3).unwrap();
         assert_eq!(filled.entries(), &before[..4]);
         assert_eq!(next.entries()[4..], before[4..]);
-        assert_eq!((pool.heads.len(), pool.fragments.len()), (0, 13));
+        assert_eq!((pool.heads.len(), pool.fragments.len()), (0, 12));
     }
 
     #[test]
@@ -238,10 +239,10 @@ mod tests {
             // SAFETY: the test acts as the device, and owns the chain.
             unsafe { entry.as_ptr().write_bytes(byte, entry.length as usize) };
         }
-        let mut cursor = pool.read(&chain, 2 * 4096 + 5);
-        let mut bytes = vec![0xff; 2 * 4096 + 5];
+        let mut cursor = pool.read(&chain, 4224 + 4096 + 5);
+        let mut bytes = vec![0xff; 4224 + 4096 + 5];
         assert!(cursor.read(&mut bytes));
-        assert_eq!(bytes, [&[0; 4096][..], &[1; 4096], &[2; 5]].concat());
+        assert_eq!(bytes, [&[0; 4224][..], &[1; 4096], &[2; 5]].concat());
         assert!(!cursor.read(&mut [0]));
     }
 

@@ -16,7 +16,7 @@ use crate::config::{
     self, Config, Encrypt, Endpoint, Host, Interface, Mode, PortName, parse_interface_name,
     parse_prefix,
 };
-use crate::host::Desired;
+use crate::host::{Desired, HostAddress};
 use crate::{bench, daemon};
 
 /// Write a configuration and a key, and print what to run on the other nodes
@@ -156,7 +156,7 @@ pub fn run(args: &Args) -> Outcome {
         return Err(Failure::cannot_create(&path, &ErrorKind::AlreadyExists.into()));
     }
     let mut completed = config.clone();
-    if let Err(error) = daemon::complete(&mut completed) {
+    if let Err(error) = daemon::complete(&mut completed, &[]) {
         log::warn!("{error}");
     }
     let this = (args.join.is_empty() || !args.peer.is_empty())
@@ -264,25 +264,22 @@ fn this_node(args: &Args, config: &Config) -> Result<Node, Failure> {
     Ok(Node { name: name.unwrap_or_else(|| addresses[0].to_string()), addresses, endpoint })
 }
 
-/// A local address that the transport can use, preferably in the subnet of a peer's endpoint.
+/// The best local address that the transport can use.
 fn own_host(args: &Args) -> Result<Host, Failure> {
     let machine = doctor::machine()?;
     // The peer's name for its own end of the cable is not known. Usually it is the same.
     let zone = args.peer.iter().find_map(|peer| peer.endpoint.host.zone());
-    let on_cable = machine.link_local.iter().find(|(name, _)| Some(name.as_str()) == zone);
-    if let Some((zone, IpNet::V6(own))) = on_cable {
-        return Ok(Host::LinkLocal(own.addr(), zone.clone()));
+    let on_cable = machine.link_local.iter().find(|it| Some(it.interface.as_str()) == zone);
+    if let Some(HostAddress { net: IpNet::V6(own), interface, .. }) = on_cable {
+        return Ok(Host::LinkLocal(own.addr(), interface.clone()));
     }
     let needs_rdma_address = args.transport == "rdma" && args.setup == "rdma-cm";
     let mut candidates = machine.rdma_addresses();
     if !needs_rdma_address {
         candidates.extend(&machine.addresses);
     }
-    let has_peer = |subnet: &IpNet| {
-        args.peer.iter().any(|p| matches!(p.endpoint.host, Host::Address(a) if subnet.contains(&a)))
-    };
-    let best = candidates.iter().find(|(_, subnet)| has_peer(subnet)).or(candidates.first());
-    best.map(|(_, subnet)| Host::Address(subnet.addr())).ok_or_else(|| {
+    let peers = Vec::from_iter(args.peer.iter().filter_map(|peer| peer.endpoint.host.ip()));
+    HostAddress::best(candidates, &peers).map(|own| Host::Address(own.ip())).ok_or_else(|| {
         let what = if needs_rdma_address { "RDMA device with an address" } else { "address" };
         let message = format!(
             "this host has no {what}; `rctun doctor` says what is missing, or give the address \

@@ -101,7 +101,7 @@ fn interface(page: &mut Page, status: &Status) {
     s.add("warnings", status.warnings.len(), "Warnings that status shows now.");
     s.add("needs_reload", u8::from(status.needs_reload), "Whether the files have unapplied edits.");
     s.add("needs_restart", status.needs_restart.len(), "Settings that wait for a restart.");
-    s.add("pool_bytes", status.pool_bytes, "The size of all buffer pools and rings.");
+    s.add("pool_bytes", status.pool_bytes, "The memory that all buffer pools and rings hold.");
     s.add("queue_pairs", status.queue_pairs, "Queue pairs in existence.");
     s.add("next_hop_routes", status.next_hop_routes, "Prefixes routed through a gateway.");
     s.add("route_dumps_total", status.route_dumps, "Times that all routes were read anew.");

@@ -198,6 +198,7 @@ fn port_settings(config: &Config, table: &Table<'_>) -> Result<(), Error> {
     let ports = &config.interface.ports;
     let given = [
         ("devices", !ports.devices.is_empty()),
+        ("gid-subnets", !ports.gid_subnets.is_empty()),
         ("pkey", ports.pkey.is_some()),
         ("service-level", ports.service_level != 0),
         ("path-mtu", ports.path_mtu.is_some()),

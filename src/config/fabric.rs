@@ -3,6 +3,7 @@
 use std::fmt;
 use std::str::FromStr;
 
+use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -32,10 +33,14 @@ impl Default for FabricSettings {
 /// What rdma_cm would find out by itself, for connections that are set up without it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PortSettings {
-    /// Empty means every active port.
+    /// Empty means the fastest active ports.
     pub devices: Vec<PortName>,
+    /// Only GIDs in one of these are used. Empty means any.
+    #[serde(default)]
+    pub gid_subnets: Vec<IpNet>,
     /// The partition, without the membership bit.
     pub pkey: Option<u16>,
+    /// On RoCE, zero stands for the level that goes with the traffic class.
     pub service_level: u8,
     /// An upper bound, in bytes.
     pub path_mtu: Option<u16>,

@@ -33,14 +33,18 @@ fn with_host_part(network: IpNet, source: IpAddr) -> Result<IpNet, String> {
 
 impl Config {
     /// Completes the interface's addresses from `sources`, which are those of the interface that
-    /// `host-from` names, the primary first. Each takes one of its own family if there is any.
+    /// `host-from` names, the best first. Each takes one of its own family if there is any.
+    ///
+    /// A node keeps an address that it `has` as long as any source gives it.
     ///
     /// # Panics
     /// If there is no source.
-    pub fn take_host_part(&mut self, sources: &[IpAddr]) -> Result<(), String> {
+    pub fn take_host_part(&mut self, sources: &[IpAddr], has: &[IpNet]) -> Result<(), String> {
         for network in &mut self.interface.addresses {
+            let from = |source: &IpAddr| with_host_part(network.trunc(), *source);
             let same = sources.iter().find(|it| it.is_ipv4() == network.addr().is_ipv4());
-            *network = with_host_part(network.trunc(), *same.unwrap_or(&sources[0]))?;
+            let kept = sources.iter().flat_map(from).find(|it| has.contains(it));
+            *network = kept.map_or_else(|| from(same.unwrap_or(&sources[0])), Ok)?;
         }
         self.remove_own_entry();
         Ok(())
@@ -57,7 +61,8 @@ mod tests {
              [peer.seven]\nendpoint = '192.0.2.7'\nallowed-ips = '198.51.100.7'"
         );
         let mut config = Config::parse(&text, "rct0").unwrap();
-        config.take_host_part(&Vec::from_iter(sources.iter().map(|it| it.parse().unwrap())))?;
+        config
+            .take_host_part(&Vec::from_iter(sources.iter().map(|it| it.parse().unwrap())), &[])?;
         Ok(config)
     }
 

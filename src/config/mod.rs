@@ -145,7 +145,7 @@ pub struct Interface {
     /// `transport` and `setup`: the defaults for peers.
     pub transport: Transport,
     pub setup: Setup,
-    /// `devices`, `pkey`, `service-level` and `path-mtu`.
+    /// `devices`, `gid-subnets`, `pkey`, `service-level` and `path-mtu`.
     pub ports: PortSettings,
     /// `key-file`, as an absolute path. None if that is `false`.
     pub key_file: Option<PathBuf>,

@@ -23,6 +23,7 @@ pub const INTERFACE_KEYS: &[&str] = &[
     "transport",
     "setup",
     "devices",
+    "gid-subnets",
     "pkey",
     "service-level",
     "path-mtu",
@@ -130,6 +131,9 @@ fn interface(table: &Table<'_>, path: &Path) -> Result<Interface, Error> {
         setup: table.get("setup", choice(SETUPS))?.unwrap_or(default.setup),
         ports: PortSettings {
             devices: table.get("devices", set(MAX_LANES, str::parse))?.unwrap_or_default(),
+            gid_subnets: table
+                .get("gid-subnets", set(MAX_ADDRESSES, value::network))?
+                .unwrap_or_default(),
             pkey: table.get("pkey", partition)?,
             service_level: table.get("service-level", integer(0..=15))?.unwrap_or_default(),
             path_mtu: table.get("path-mtu", path_mtu)?,

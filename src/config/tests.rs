@@ -294,7 +294,13 @@ fn a_link_local_endpoint_names_its_interface() {
 
 #[test]
 fn a_setting_that_only_a_setup_over_tcp_uses_needs_one() {
-    for setting in ["devices = 'mlx5_0'", "pkey = 0x8001", "service-level = 3", "path-mtu = 1024"] {
+    for setting in [
+        "devices = 'mlx5_0'",
+        "gid-subnets = '192.0.2.0/24'",
+        "pkey = 0x8001",
+        "service-level = 3",
+        "path-mtu = 1024",
+    ] {
         assert!(parse(setting).unwrap_err().to_string().contains("without setup = \"tcp\""));
         assert!(parse(&format!("setup = 'tcp'\n{setting}")).is_ok());
     }

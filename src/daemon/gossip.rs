@@ -2,19 +2,19 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Instant;
 
-use ipnet::IpNet;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use nix::sys::socket::{setsockopt, sockopt};
-use socket2::{Domain, Socket, Type};
+use socket2::Type;
 
 use super::node::Node;
 use super::status::Status;
 use crate::cluster::MAX_DATAGRAM;
 use crate::config::{Config, Host};
+use crate::host::underlay_socket;
 use crate::warnings::Warnings;
 
 /// The datagrams read from one socket in one turn, so that a flood cannot hold up the rest.
@@ -37,12 +37,6 @@ fn wanted(config: &Config) -> Vec<SocketAddr> {
         named => named.iter().filter(|it| it.zone().is_none()).filter_map(Host::ip).collect(),
     };
     addresses.into_iter().map(|ip| SocketAddr::new(ip, config.interface.port)).collect()
-}
-
-/// The length of the longest prefix that holds both.
-fn shared_bits(a: IpAddr, b: IpAddr) -> Option<u8> {
-    let mut prefixes = std::iter::successors(Some(IpNet::from(a)), IpNet::supernet);
-    prefixes.find(|prefix| prefix.contains(&b)).map(|prefix| prefix.prefix_len())
 }
 
 impl Gossip {
@@ -85,7 +79,7 @@ impl Gossip {
     }
 
     fn open(&self, address: SocketAddr) -> io::Result<UdpSocket> {
-        let socket = Socket::new(Domain::for_address(address), Type::DGRAM.nonblocking(), None)?;
+        let socket = underlay_socket(address, Type::DGRAM)?;
         if address.is_ipv6() {
             socket.set_only_v6(true)?;
         }
@@ -106,11 +100,14 @@ impl Gossip {
         }
     }
 
-    /// Sends what the node has to say, each datagram from the address most like its destination.
+    /// Sends what the node has to say, each datagram from the address that suits its destination.
     pub fn send(&mut self, node: &mut Node) {
         while let Some((to, datagram)) = node.next_gossip() {
             let fitting = self.sockets.iter().filter(|(own, _)| own.is_ipv4() == to.is_ipv4());
-            let best = fitting.max_by_key(|(own, _)| shared_bits(own.ip(), to.ip()));
+            let best = fitting.min_by_key(|(own, _)| {
+                let known = node.local_addresses().iter().find(|it| it.ip() == own.ip());
+                (known.is_none(), known.map(|it| it.rank(&[to.ip()])))
+            });
             let is_sent = best.is_some_and(|(_, socket)| socket.send_to(&datagram, to).is_ok());
             self.unsent += u64::from(!is_sent);
         }

@@ -22,7 +22,7 @@ use std::os::fd::AsFd;
 use std::time::{Instant, SystemTime};
 
 use self::answer::StatusRequests;
-pub use self::complete::{Incomplete, complete};
+pub use self::complete::{Incomplete, complete, take_host_part};
 use self::follow::Follower;
 use self::gossip::Gossip;
 use self::node::{Fabrics, Node, Parts};

@@ -120,6 +120,11 @@ impl Daemon {
             Ok(local) => self.reconciler.local = local,
             Err(error) => log::warn!("cannot list the host's addresses: {error}"),
         }
+        let sources = self.node.seeds().into_iter().filter_map(|it| host::routed_source(it).ok());
+        let sources = HashSet::<_>::from_iter(sources.map(|it| it.ip()));
+        for own in &mut self.reconciler.local {
+            own.leads_to_seed = sources.contains(&own.ip());
+        }
         self.listen(now);
     }
 
@@ -149,6 +154,7 @@ impl Daemon {
         }
         if changed {
             self.repair();
+            self.follow_underlay(now);
         }
     }
 

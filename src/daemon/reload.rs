@@ -73,7 +73,10 @@ impl Daemon {
         let (source, Loaded { mut config, keys }) =
             self.source.reload(sent).map_err(|error| error.to_string())?;
         forbid_core_files(&keys);
-        complete(&mut config).map_err(|error| error.to_string())?;
+        let running = &self.node.config().interface;
+        let has_same_source = running.host_from == config.interface.host_from;
+        let addresses = if has_same_source { &running.addresses[..] } else { &[] };
+        complete(&mut config, addresses).map_err(|error| error.to_string())?;
         if config.interface.mode != self.node.config().interface.mode {
             return Err("interface.mode cannot change on a reload; restart the daemon".into());
         }

@@ -52,17 +52,17 @@ pub fn lane_count(config: &Config, resources: &Resources) -> usize {
     config.tuning.lanes.unwrap_or_else(|| default_lanes(config, resources))
 }
 
-/// Enough lanes for the fastest port, as far as CPUs and locked memory allow.
+/// Enough lanes for all rails together, as far as CPUs and locked memory allow.
 pub fn default_lanes(config: &Config, resources: &Resources) -> usize {
     let usual = resources.cpus.min(USUAL_LANES);
     if !config.listens_for_rdma() {
         return usual;
     }
     let devices = resources.devices;
-    let Some((device, rate)) = fastest_port(devices).or_else(|| fastest_slot(devices)) else {
+    let Some((cards, rate)) = rails(config, devices).or_else(|| fastest_slots(devices)) else {
         return usual;
     };
-    let cpus = cpus_for_lanes(&config.tuning, device, resources.cpus);
+    let cpus = cpus_for_lanes(&config.tuning, &cards, resources.cpus);
     let each = (max_locked_by_lane(config, usual) * devices.len()) as u64;
     let affordable = resources.lockable.and_then(|bytes| usize::try_from(bytes / each).ok());
     lanes_for(rate).min(cpus).min(affordable.unwrap_or(MAX_LANES)).max(usual)
@@ -74,31 +74,39 @@ pub fn lanes_for(rate: f64) -> usize {
 }
 
 /// Of the `allowed` CPUs, how many the lanes would run on: those that they are pinned to, or else
-/// those of the device's NUMA node.
-pub fn cpus_for_lanes(tuning: &Tuning, device: &Device, allowed: usize) -> usize {
-    let local = || cpu::parse_list(device.local_cpus.as_deref()?).filter(|cpus| !cpus.is_empty());
-    match &tuning.cpus[..] {
-        [] => local().map_or(allowed, |cpus| cpus.len().min(allowed)),
-        pinned => BTreeSet::from_iter(pinned).len().min(allowed),
-    }
+/// those of the cards' NUMA nodes.
+pub fn cpus_for_lanes(tuning: &Tuning, cards: &[&Device], allowed: usize) -> usize {
+    let local = cards.iter().filter_map(|card| cpu::parse_list(card.local_cpus.as_deref()?));
+    let cpus = match &tuning.cpus[..] {
+        [] => BTreeSet::from_iter(local.flatten()),
+        pinned => pinned.iter().copied().collect(),
+    };
+    if cpus.is_empty() { allowed } else { cpus.len().min(allowed) }
 }
 
-/// The card with the fastest port that has a link, and that port's Gbit/s. A port without a link
-/// reports a rate that means nothing.
-pub fn fastest_port(devices: &[Device]) -> Option<(&Device, f64)> {
-    let rates = cards(devices).flat_map(|card| {
-        let linked = card.ports.iter().filter(|it| it.is_active() || it.physical == "LinkUp");
-        linked.filter_map(move |port| Some((card, port.data_rate()?)))
-    });
-    rates.max_by(|a, b| a.1.total_cmp(&b.1))
+/// The cards of the ports that `devices` names, or else of the fastest ports, and the Gbit/s of those
+/// ports together. A port without a link reports a rate that means nothing.
+pub fn rails<'a>(config: &Config, devices: &'a [Device]) -> Option<(Vec<&'a Device>, f64)> {
+    let ports = cards(devices).flat_map(|card| &card.ports);
+    let linked = ports.filter(|it| it.is_active() || it.physical == "LinkUp");
+    let ports = match &config.interface.ports.devices[..] {
+        [] => sysfs::fastest(linked),
+        names => linked.filter(|port| names.iter().any(|it| port.is_called(it))).collect(),
+    };
+    let rate = ports.iter().filter_map(|port| port.data_rate()).reduce(|a, b| a + b)?;
+    let has_rail = |card: &&Device| ports.iter().any(|port| port.device == card.name);
+    Some((devices.iter().filter(has_rail).collect(), rate))
 }
 
-/// The card with the fastest PCIe link, and its Gbit/s. At boot the daemon may start before any
-/// port has a link, and a card's slot is made to suit its ports.
-fn fastest_slot(devices: &[Device]) -> Option<(&Device, f64)> {
-    let rates =
-        cards(devices).filter_map(|card| Some((card, card.pcie.as_ref()?.narrowest.capacity())));
-    rates.max_by(|a, b| a.1.total_cmp(&b.1))
+/// The cards with the fastest PCIe links, and their Gbit/s together. At boot the daemon may start
+/// before any port has a link, and a card's slot is made to suit its ports.
+fn fastest_slots(devices: &[Device]) -> Option<(Vec<&Device>, f64)> {
+    let rate = |card: &Device| Some(card.pcie.as_ref()?.narrowest.capacity());
+    let best = cards(devices).filter_map(rate).max_by(f64::total_cmp)?;
+    let fastest = Vec::from_iter(cards(devices).filter(|card| rate(card) == Some(best)));
+    // The functions of one card share its slot.
+    let slots = BTreeSet::from_iter(fastest.iter().map(|card| &card.slot)).len();
+    Some((fastest, best * slots as f64))
 }
 
 /// The hardware that rctun can use. A software device is held back by the CPU, not by its port.

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 
 use super::{Level, Machine, Report};
 use crate::fabric::verbs::ZERO_GUID_FIX;
+use crate::host::HostAddress;
 use crate::host::sysfs::{Device, Kind, Port};
 
 /// The bytes of an Ethernet MTU that the kernel reserves for RoCE v2 headers.
@@ -23,7 +24,7 @@ pub(super) struct Needs<'a> {
 pub(super) fn examine(report: &mut Report, machine: &Machine, needs: &Needs) {
     let severity = needs.severity;
     if machine.devices.is_empty() {
-        let netdev = machine.addresses.first().map_or("INTERFACE", |(name, _)| name);
+        let netdev = machine.addresses.first().map_or("INTERFACE", |it| &it.interface);
         let fix = format!(
             "load the card's driver (mlx5_ib, mlx4_ib, irdma, bnxt_re, iw_cxgb4). With no card, \
              make a Soft-RoCE device to try rctun: `modprobe -a rdma_rxe rdma_ucm && rdma link \
@@ -50,6 +51,10 @@ pub(super) fn examine(report: &mut Report, machine: &Machine, needs: &Needs) {
     shared_subnets(report, machine);
     for device in &machine.devices {
         report.subject.clone_from(&device.name);
+        if let Some(error) = device.ports.first().and_then(|port| port.open_error.as_ref()) {
+            report.error(if any_works { Level::Note } else { severity }, error);
+            continue;
+        }
         if !is_usable(&device) {
             report.flag(severity, "its node GUID is zero, so rdma_cm cannot use it", ZERO_GUID_FIX);
         }
@@ -72,9 +77,9 @@ pub(super) fn examine(report: &mut Report, machine: &Machine, needs: &Needs) {
 fn shared_subnets(report: &mut Report, machine: &Machine) {
     let ports = machine.ports().filter(|port| port.is_active());
     let all = Vec::from_iter(ports.flat_map(|port| machine.addresses_of(port)));
-    let clash = all.iter().enumerate().find_map(|(at, (one, net))| {
-        let (other, _) =
-            all[..at].iter().find(|(other, it)| other != one && it.trunc() == net.trunc())?;
+    let clash = all.iter().enumerate().find_map(|(at, HostAddress { interface: one, net, .. })| {
+        let shares = |it: &&&HostAddress| it.interface != *one && it.net.trunc() == net.trunc();
+        let other = &all[..at].iter().find(shares)?.interface;
         Some(format!(
             "{other} and {one} are both in {}, so one may answer for the other",
             net.trunc()
@@ -160,7 +165,7 @@ fn addresses(report: &mut Report, machine: &Machine, port: &Port, severity: Leve
     for interface in &port.interfaces {
         let name = &interface.name;
         let own: Vec<_> =
-            found.iter().filter(|(on, _)| on == name).map(|(_, net)| net.to_string()).collect();
+            found.iter().filter(|it| it.interface == *name).map(|it| it.net.to_string()).collect();
         if own.is_empty() {
             continue;
         }

@@ -6,7 +6,7 @@ use std::net::{IpAddr, ToSocketAddrs};
 use super::{Level, Machine, PEERS_SHOWN, Report};
 use crate::config::{Config, Endpoint, Host, Peer, Transport};
 use crate::daemon::status::Status;
-use crate::host::sysfs;
+use crate::host::{HostAddress, sysfs};
 
 /// Each endpoint on the same link takes an entry in the kernel's neighbour table, which all
 /// interfaces share. Host names are counted as IPv4 addresses on the link.
@@ -23,7 +23,7 @@ pub(super) fn neighbour_table(
     for (family, is_ipv4) in [("ipv4", true), ("ipv6", false)] {
         let needed = hosts.iter().filter(|host| match host {
             Host::Address(ip) => {
-                ip.is_ipv4() == is_ipv4 && machine.addresses.iter().any(|(_, net)| net.contains(ip))
+                ip.is_ipv4() == is_ipv4 && machine.addresses.iter().any(|it| it.net.contains(ip))
             }
             Host::LinkLocal(..) => !is_ipv4,
             Host::Name(_) => is_ipv4,
@@ -37,6 +37,26 @@ pub(super) fn neighbour_table(
             report.flag(if needed > limit { Level::Problem } else { Level::Warning }, text, fix);
         }
     }
+}
+
+/// Names an address in a VRF that the config depends on. A running daemon says so itself, since it
+/// may run in that VRF. Returns whether there is one, which makes the routes meaningless.
+pub(super) fn vrf(report: &mut Report, machine: &Machine, config: &Config, runs: bool) -> bool {
+    let seeds = config.cluster.iter().flat_map(|it| &it.join);
+    let endpoints = config.peers.iter().flat_map(|peer| &peer.endpoints).chain(seeds);
+    let needed = endpoints.map(|it| &it.host).chain(&config.interface.listen).filter_map(Host::ip);
+    let is_needed = |own: &&HostAddress| {
+        needed.clone().any(|ip| own.net.contains(&ip) || (machine.route)(ip).is_none())
+    };
+    let in_vrf = machine.addresses.iter().filter(|own| own.vrf.is_some()).find(is_needed);
+    let problem = in_vrf.and_then(HostAddress::vrf_problem);
+    problem
+        .inspect(|it| {
+            if !runs {
+                report.error(Level::Problem, it)
+            }
+        })
+        .is_some()
 }
 
 /// A finding about the route to one endpoint: its level, its text and its fix.
@@ -76,7 +96,7 @@ fn route(machine: &Machine, config: &Config, peer: &Peer, host: &Host) -> Result
         .ok_or_else(|| problem("does not resolve", "correct the name, or add it to /etc/hosts"))?;
     let via = match host.zone() {
         Some(zone) if zone.parse::<u32>().is_ok() => return Ok(()),
-        Some(zone) if machine.link_local.iter().any(|(name, _)| name == zone) => zone.into(),
+        Some(zone) if machine.link_local.iter().any(|it| it.interface == zone) => zone.into(),
         Some(_) => {
             return Err(problem(
                 "has no link-local address on its interface",

@@ -4,13 +4,11 @@ use std::io;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
-use ipnet::IpNet;
-
 use crate::daemon::sizing::Resources;
 use crate::daemon::status::Status;
 use crate::fabric::verbs::preflight;
 use crate::host::sysfs::{self, Device, Kind, Port};
-use crate::host::{self, cpu, limits};
+use crate::host::{self, HostAddress, cpu, limits};
 
 pub struct Machine {
     /// The folder that holds `sys`, `proc` and `dev`.
@@ -18,10 +16,9 @@ pub struct Machine {
     pub(super) devices: Vec<Device>,
     /// How many CPUs this process may use.
     pub(super) cpus: usize,
-    /// Interface names and their addresses, without the loopback and link-local ones.
-    pub addresses: Vec<(String, IpNet)>,
-    /// The interfaces that have a link-local address.
-    pub link_local: Vec<(String, IpNet)>,
+    /// The addresses that are neither loopback nor link-local ones.
+    pub addresses: Vec<HostAddress>,
+    pub link_local: Vec<HostAddress>,
     /// Why libibverbs cannot be used, if it cannot; and the same for librdmacm.
     pub(super) verbs: Result<(), String>,
     pub(super) rdma_cm: Result<(), String>,
@@ -32,9 +29,8 @@ pub struct Machine {
 impl Machine {
     pub fn this() -> io::Result<Self> {
         let root = Path::new("/");
-        let (link_local, addresses) = addresses()?.into_iter().partition(
-            |(_, net)| matches!(net.addr(), IpAddr::V6(v6) if v6.is_unicast_link_local()),
-        );
+        let (link_local, addresses) =
+            host::host_addresses()?.into_iter().partition(HostAddress::is_link_local);
         Ok(Self {
             root: root.to_owned(),
             devices: sysfs::devices(root),
@@ -55,13 +51,13 @@ impl Machine {
         self.ports().any(|port| matches!(port.kind, Kind::InfiniBand | Kind::Roce))
     }
 
-    pub(super) fn addresses_of(&self, port: &Port) -> Vec<&(String, IpNet)> {
+    pub(super) fn addresses_of(&self, port: &Port) -> Vec<&HostAddress> {
         let is_on_port = |name: &str| port.interfaces.iter().any(|each| each.name == name);
-        self.addresses.iter().filter(|(name, _)| is_on_port(name)).collect()
+        self.addresses.iter().filter(|it| is_on_port(&it.interface)).collect()
     }
 
     /// The addresses that RDMA can use, those of active ports first.
-    pub fn rdma_addresses(&self) -> Vec<&(String, IpNet)> {
+    pub fn rdma_addresses(&self) -> Vec<&HostAddress> {
         let mut ports: Vec<_> = self.ports().collect();
         ports.sort_by_key(|port| !port.is_active());
         ports.into_iter().flat_map(|port| self.addresses_of(port)).collect()
@@ -78,19 +74,4 @@ impl Machine {
         let lockable = limits::lockable_by(&self.root, &process);
         Resources { devices: &self.devices, cpus: self.cpus, lockable }
     }
-}
-
-fn addresses() -> io::Result<Vec<(String, IpNet)>> {
-    let ip = |address: nix::sys::socket::SockaddrStorage| {
-        let v4 = address.as_sockaddr_in().map(|v4| IpAddr::V4(v4.ip()));
-        v4.or(address.as_sockaddr_in6().map(|v6| IpAddr::V6(v6.ip())))
-    };
-    let usable = |each: nix::ifaddrs::InterfaceAddress| {
-        let address = ip(each.address?)?;
-        let prefix = IpNet::with_netmask(address, ip(each.netmask?)?).ok()?;
-        // A labelled address is listed under `NAME:LABEL`.
-        let name = each.interface_name.split(':').next()?.to_owned();
-        (!address.is_loopback()).then_some((name, prefix))
-    };
-    Ok(nix::ifaddrs::getifaddrs()?.filter_map(usable).collect())
 }

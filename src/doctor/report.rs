@@ -68,8 +68,8 @@ fn versions(machine: &Machine) -> Vec<String> {
 fn device(device: &Device) -> Vec<String> {
     let firmware = device.firmware.as_deref().unwrap_or("unknown");
     let mut lines = vec![format!("{}: firmware {firmware}", device.name)];
-    let limits =
-        verbs::limits(&device.name).unwrap_or_else(|error| format!("cannot be opened: {error}"));
+    let limits = verbs::limits(device.node.as_deref().unwrap_or_default())
+        .unwrap_or_else(|error| format!("cannot be opened: {error}"));
     lines.push(format!("  {limits}"));
     for port in &device.ports {
         let interfaces =

@@ -2,12 +2,11 @@
 
 use super::{Instance, Level, Machine, Report, daemon, endpoints, lanes};
 use crate::config::{Config, Host, Setup, Transport, read_keys};
-use crate::daemon::Incomplete;
 use crate::daemon::sizing::{lane_count, max_locked_by_lane};
 use crate::daemon::status::Status;
-use crate::fabric::verbs::{partition, usable_ports};
+use crate::daemon::take_host_part;
+use crate::fabric::verbs::rails;
 use crate::host::cpu::parse_list;
-use crate::host::sysfs::Port;
 use crate::host::{Desired, HostAddress, sysfs};
 
 pub(super) fn examine(report: &mut Report, machine: &Machine, instance: &Instance) {
@@ -41,7 +40,9 @@ pub(super) fn examine(report: &mut Report, machine: &Machine, instance: &Instanc
     if let Err(error) = Desired::new(config).check() {
         return report.error(Level::Problem, error);
     }
-    endpoints::routes(report, machine, config);
+    if !endpoints::vrf(report, machine, config, instance.status.is_some()) {
+        endpoints::routes(report, machine, config);
+    }
     daemon::examine(report, instance, config);
 }
 
@@ -50,21 +51,15 @@ fn setup_over_tcp(report: &mut Report, machine: &Machine, config: &Config) {
         return;
     }
     let (ports, settings) = (Vec::from_iter(machine.ports().cloned()), &config.interface.ports);
-    let chosen = usable_ports(&ports, &settings.devices);
-    let checked = chosen
-        .into_iter()
-        .map(|port| port.and_then(|port| partition(port, settings.pkey).map(|_| port)));
-    let (usable, others): (Vec<Result<&Port, _>>, Vec<_>) = checked.partition(Result::is_ok);
-    let is_fatal = usable.is_empty() && config.uses(&[Transport::Rdma]);
-    for why in others.into_iter().filter_map(Result::err) {
+    let addresses = [&machine.addresses[..], &machine.link_local].concat();
+    let (rails, problems) = rails(&ports, settings, &addresses);
+    let is_fatal = rails.is_empty() && config.uses(&[Transport::Rdma]);
+    for why in problems {
         report.error(if is_fatal { Level::Problem } else { Level::Warning }, why);
     }
-    if !usable.is_empty() {
-        let names = Vec::from_iter(usable.iter().flatten().map(|port| port.name().to_string()));
-        report.say(
-            Level::Ok,
-            format!("connections are set up over TCP, and use {}", names.join(", ")),
-        );
+    if !rails.is_empty() {
+        let names = Vec::from_iter(rails.iter().map(ToString::to_string)).join(", ");
+        report.say(Level::Ok, format!("connections are set up over TCP, and use {names}"));
     }
 }
 
@@ -102,8 +97,8 @@ fn locked_memory(report: &mut Report, machine: &Machine, config: &Config, daemon
         Some(u64::MAX) => report.say(Level::Ok, text("has no limit")),
         Some(limit) => {
             let text = text(&format!("may lock {} MiB", limit >> 20));
-            let fix = "set LimitMEMLOCK=infinity, as the shipped unit does, or run \
-                       `ulimit -l unlimited` before `rctun run`";
+            let fix = "set LimitMEMLOCK=infinity, as the shipped unit does; give a container \
+                       CAP_IPC_LOCK; or run `ulimit -l unlimited` before `rctun run`";
             match limit >> 20 >= needed {
                 true => report.say(Level::Ok, text),
                 false => report.flag(Level::Warning, text, fix),
@@ -138,16 +133,12 @@ fn numa(report: &mut Report, machine: &Machine, config: &Config) {
 
 fn host_from(report: &mut Report, machine: &Machine, config: &Config) {
     let Some(name) = &config.interface.host_from else { return };
-    let own = machine.addresses.iter().filter(|(on, _)| on == name);
-    let (sources, mut config) = (Vec::from_iter(own.map(|(_, net)| net.addr())), config.clone());
-    if sources.is_empty() {
-        return report.error(Level::Problem, Incomplete::NoAddress(name.clone()));
-    }
-    match config.take_host_part(&sources) {
+    let mut config = config.clone();
+    match take_host_part(&mut config, &machine.addresses, &[]) {
         Ok(()) => {
             report.say(Level::Ok, format!("{name} makes this node {}", config.interface.identity()))
         }
-        Err(why) => report.error(Level::Problem, Incomplete::NoHost(why)),
+        Err(error) => report.error(Level::Problem, error),
     }
 }
 
@@ -155,9 +146,11 @@ fn listen(report: &mut Report, machine: &Machine, config: &Config) {
     let is_checked = |host: &&Host| host.ip().is_some_and(|ip| !ip.is_loopback());
     for address in config.interface.listen.iter().filter(is_checked) {
         let mut all = machine.addresses.iter().chain(&machine.link_local);
-        let text = match all.find(|(_, own)| Some(own.addr()) == address.ip()) {
+        let text = match all.find(|own| Some(own.ip()) == address.ip()) {
             None => format!("no interface has the listen address {address}"),
-            Some((on, _)) if machine.device_of(on).is_none() && !config.listens_for_tcp() => {
+            Some(HostAddress { interface: on, .. })
+                if machine.device_of(on).is_none() && !config.listens_for_tcp() =>
+            {
                 format!("the listen address {address} is on {on}, which has no RDMA device")
             }
             Some(_) => continue,
@@ -179,29 +172,16 @@ fn networks(report: &mut Report, machine: &Machine, instance: &Instance, config:
         }
         return;
     }
+    let others = machine.addresses.iter().filter(|it| it.interface != config.interface.name);
+    let others = Vec::from_iter(others.cloned());
     // A running daemon has these among its own warnings.
-    let others = machine
-        .addresses
-        .iter()
-        .filter(|(on, _)| *on != config.interface.name && instance.status.is_none());
-    let attached = |(on, net): &(String, _)| HostAddress {
-        net: *net,
-        interface: on.clone(),
-        index: 0,
-        has_carrier: true,
-    };
-    for overlap in Desired::new(config)
-        .overlaps(&Vec::from_iter(others.map(attached)))
-        .into_iter()
-        .take(super::PEERS_SHOWN)
-    {
+    let unreported = if instance.status.is_none() { &others[..] } else { &[] };
+    for overlap in Desired::new(config).overlaps(unreported).into_iter().take(super::PEERS_SHOWN) {
         report.error(Level::Warning, Desired::overlap_warning(overlap));
     }
     for own in &config.interface.addresses {
-        let clashes = |(on, other): &&(String, ipnet::IpNet)| {
-            *on != config.interface.name && (own.contains(other) || other.contains(own))
-        };
-        if let Some((on, other)) = machine.addresses.iter().find(clashes) {
+        let clashes = |it: &&HostAddress| own.contains(&it.net) || it.net.contains(own);
+        if let Some(HostAddress { interface: on, net: other, .. }) = others.iter().find(clashes) {
             let text = format!("the tunnel's {own} overlaps {other} on {on}");
             report.flag(Level::Warning, text, "give the tunnel a subnet of its own");
         }

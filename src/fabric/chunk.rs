@@ -28,10 +28,14 @@ impl Chunk {
         Registration::local(fabric, device, Arc::new(region)).map(Self)
     }
 
+    pub fn registration(&self) -> &Registration {
+        &self.0
+    }
+
     /// Adds the memory to a receive pool. The registration must outlive the pool's receives.
     pub(super) fn add_to(self, pool: &mut RxPool) -> Registration {
         // SAFETY: the region came by value, a `Fabric` gives it to nothing else, and this call
-        // consumes the chunk.
+        // consumes the chunk. A `Region` itself gives no safe access to its bytes.
         unsafe { pool.grow(self.0.region().clone(), self.0.lkey) };
         self.0
     }

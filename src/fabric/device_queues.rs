@@ -83,10 +83,10 @@ impl Destroying {
 
 #[derive(Debug)]
 struct Sent {
+    /// None for a control message.
     buffer: Option<TxBuffer>,
     packets: usize,
     signalled: bool,
-    holds_control: bool,
 }
 
 #[derive(Debug)]
@@ -105,7 +105,10 @@ struct Pair {
     awaited: usize,
     /// Memory for control messages, so that they never wait for a transmit buffer.
     control_buffer: Option<Chain>,
-    control_busy: bool,
+    /// The bytes of it that sends have taken since it was last free, and those of them that are
+    /// unfinished. Even an inline send holds its bytes: MANA takes the flag, and reads them later.
+    control_used: usize,
+    control_sends: usize,
     /// Whether the receives had memory that is leaving the pool, at the last check.
     is_vacating: bool,
 }
@@ -190,7 +193,8 @@ impl DeviceQueues {
             sends: VecDeque::with_capacity(capacity.sends),
             awaited: 0,
             control_buffer: None,
-            control_busy: false,
+            control_used: 0,
+            control_sends: 0,
             is_vacating: false,
         });
         self.queues.adopt(index, pair);
@@ -303,22 +307,25 @@ impl DeviceQueues {
         self.stage(index, data, op, Some(buffer), packets)
     }
 
-    pub fn can_send_control(&self, index: usize) -> bool {
-        self.can_send(index, 1) && self.pairs[index].as_ref().is_some_and(|pair| !pair.control_busy)
+    /// Whether there is room for a control message of `len` bytes.
+    pub fn can_send_control(&self, index: usize, len: usize) -> bool {
+        let fits = |pair: &Pair| pair.control_used + len <= self.pool.layout().head();
+        self.can_send(index, 1) && self.pairs[index].as_ref().is_some_and(fits)
     }
 
     /// Posts a short message made of `parts`. Returns whether it went inline.
     pub fn send_control(&mut self, index: usize, parts: [&[u8]; 3]) -> io::Result<bool> {
         let pair = attached(&mut self.pairs, index);
-        assert!(!pair.control_busy);
         let buffer = pair.control_buffer.as_mut().expect("the pair was given one");
-        let (bytes, mut len) = (self.pool.head_mut(buffer), 0);
+        let (bytes, mut len) = (self.pool.head_mut(buffer, pair.control_used), 0);
         for part in parts {
             bytes[len..][..part.len()].copy_from_slice(part);
             len += part.len();
         }
         let head = buffer.entries()[0];
-        let data = Sge::new(head.addr, len, head.lkey);
+        let data = Sge::new(head.addr + pair.control_used as u64, len, head.lkey);
+        pair.control_used += len;
+        pair.control_sends += 1;
         let inline = self.stage(index, data, SendOp::Send, None, 0);
         self.post_sends().map(|()| inline)
     }
@@ -336,9 +343,7 @@ impl DeviceQueues {
         let inline = data.length as usize <= pair.max_inline;
         let signalled = (self.staged.len() + 1).is_multiple_of(SIGNAL_EVERY)
             || data.length as usize > self.max_unsignalled_len;
-        let holds_control = buffer.is_none() && !inline;
-        pair.control_busy |= holds_control;
-        pair.sends.push_back(Sent { buffer, packets, signalled, holds_control });
+        pair.sends.push_back(Sent { buffer, packets, signalled });
         self.staged.push(SendRequest { wr_id: pair.id | SEND_BIT, op, data, signalled, inline });
         self.staged_for = index;
         self.outstanding += 1;
@@ -360,8 +365,8 @@ impl DeviceQueues {
             request.wr_id |= if request.signalled { 0 } else { UNSIGNALLED_BIT };
         }
         // SAFETY: each entry lies in `tx` or in a head of `pool`, both registered while it is
-        // lent. Its handle stays in `sends`, or the control buffer stays busy, until a completion
-        // covers it or the pair is destroyed. An inline message is not changed during the call.
+        // lent. Its handle stays in `sends`, or its part of the control buffer stays used, until a
+        // completion covers it or the pair is destroyed.
         let posted = unsafe { self.queues.post_send(self.staged_for, &self.staged) };
         self.staged.clear();
         posted.map_err(|error| error.source)
@@ -437,10 +442,13 @@ impl Pair {
     fn finish_sends(&mut self, tx: &mut TxPool) -> usize {
         let count = self.sends.iter().position(|sent| sent.signalled).map_or(0, |at| at + 1);
         for sent in self.sends.drain(..count) {
-            self.control_busy &= !sent.holds_control;
-            if let Some(buffer) = sent.buffer {
-                tx.release_sent(buffer);
+            match sent.buffer {
+                Some(buffer) => tx.release_sent(buffer),
+                None => self.control_sends -= 1,
             }
+        }
+        if self.control_sends == 0 {
+            self.control_used = 0;
         }
         count
     }

@@ -23,7 +23,7 @@ pub use queues::{
 };
 
 use crate::buffer::{Pinned, Region};
-use crate::config::FabricSettings;
+use crate::config::{FabricSettings, PortName};
 pub use crate::link::peer::ConnId;
 
 /// The most private data that a connection request can carry on every RDMA transport.
@@ -321,12 +321,13 @@ pub unsafe trait Fabric: Send {
         access: Access,
     ) -> Result<Registration, Error>;
 
-    /// Creates a completion queue of at least `entries` entries for lane number `lane`.
+    /// Creates a completion queue of at least `entries` entries. It interrupts by the completion
+    /// vector `vector`, modulo the device's count.
     fn create_queues(
         &mut self,
         device: DeviceId,
         entries: usize,
-        lane: usize,
+        vector: usize,
     ) -> Result<(QueuesId, Box<dyn Queues>), Error>;
 
     /// Creates the connection's queue pair, with both its queues reporting to `queues`.
@@ -357,9 +358,8 @@ pub unsafe trait Fabric: Send {
 
 /// A fabric that sets its connections up over TCP, so that no address chooses its local port.
 pub trait SetupFabric: Fabric {
-    /// How many local ports a [`Call`] can choose from. Under the same settings the count never
-    /// falls.
-    fn rails(&mut self) -> Result<usize, Error>;
+    /// The local ports that a [`Call`] can choose from.
+    fn rails(&mut self) -> Result<Vec<PortName>, Error>;
 
     /// Answers a call that came in on the TCP fabric's listener.
     fn adopt(&mut self, request: tcp::SetupRequest);

@@ -24,7 +24,7 @@ pub struct SendRequest {
     pub data: Sge,
     /// Whether success is reported. A completion also frees the slots of the sends before it.
     pub signalled: bool,
-    /// Whether the bytes are copied during the post.
+    /// Whether the device may copy the bytes during the post. Not all that offer this do.
     pub inline: bool,
 }
 
@@ -114,8 +114,7 @@ pub unsafe trait Queues: Send {
     ///
     /// # Safety
     /// Each entry must lie in memory registered under its key. The memory must stay mapped and
-    /// unchanged until this or a later send of the pair completes, or the pair is destroyed; that
-    /// of an inline send, until the call returns.
+    /// unchanged until this or a later send of the pair completes, or the pair is destroyed.
     unsafe fn post_send(&mut self, index: usize, sends: &[SendRequest]) -> Result<(), PostError>;
 
     /// Posts at most [`MAX_CHAIN`] receives as one chain. The lists themselves are copied.

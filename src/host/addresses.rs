@@ -24,6 +24,8 @@ pub(super) struct Address {
     pub net: IpNet,
     /// Whether a socket can be bound to it: duplicate address detection is over, and passed.
     pub bindable: bool,
+    /// Whether it is the primary address of a subnet, and neither temporary nor deprecated.
+    pub is_lasting: bool,
     /// Whether rctun or the kernel's link-local generation made it, rather than an administrator.
     /// Linux keeps rctun's mark since 5.18.
     pub automatic: bool,
@@ -56,7 +58,10 @@ impl Address {
         let unusable = AddressHeaderFlags::Tentative | AddressHeaderFlags::Dadfailed;
         let net = IpNet::new(local?, header.prefix_len).ok()?;
         let bindable = !header.flags.intersects(unusable);
-        Some(Self { index: header.index, net, bindable, automatic })
+        // In IPv6 the flag for a secondary address marks a temporary one.
+        let passing = AddressHeaderFlags::Secondary | AddressHeaderFlags::Deprecated;
+        let is_lasting = !header.flags.intersects(passing) && net != net.addr().into();
+        Some(Self { index: header.index, net, bindable, is_lasting, automatic })
     }
 }
 

@@ -1,16 +1,11 @@
-//! CPU affinity and NUMA memory placement.
+//! The host's CPUs, and which of them a thread runs on.
 
 use std::{fs, io};
 
-use nix::errno::Errno;
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;
 
-use crate::buffer::Region;
-
 const THIS_THREAD: Pid = Pid::from_raw(0);
-/// The most NUMA nodes that Linux can be built for.
-const MAX_NODES: usize = 1024;
 
 /// How many CPUs this process may use, by its affinity and its quota.
 pub fn count() -> usize {
@@ -24,11 +19,15 @@ pub fn pin(cpus: &[usize]) -> io::Result<()> {
     Ok(sched_setaffinity(THIS_THREAD, &set)?)
 }
 
+pub fn of_node(node: usize) -> io::Result<Vec<usize>> {
+    let list = fs::read_to_string(format!("/sys/devices/system/node/node{node}/cpulist"))?;
+    Ok(parse_list(&list).ok_or(io::ErrorKind::InvalidData)?)
+}
+
 /// The CPUs of a NUMA node on which the calling thread may run.
 pub fn node_cpus(node: usize) -> io::Result<Vec<usize>> {
-    let list = fs::read_to_string(format!("/sys/devices/system/node/node{node}/cpulist"))?;
     let allowed = sched_getaffinity(THIS_THREAD)?;
-    let mut cpus = parse_list(&list).ok_or(io::ErrorKind::InvalidData)?;
+    let mut cpus = of_node(node)?;
     cpus.retain(|&cpu| allowed.is_set(cpu) == Ok(true));
     Ok(cpus)
 }
@@ -43,21 +42,15 @@ pub fn parse_list(list: &str) -> Option<Vec<usize>> {
     Some(cpus)
 }
 
-/// Allocates the pages of `region` on `node` while that has free memory, and moves those already in
-/// use. Pages that a device has pinned stay where they are.
-pub fn prefer_node(region: &Region, node: usize) -> io::Result<()> {
-    const BITS: usize = libc::c_ulong::BITS as usize;
-    let mut nodes: [libc::c_ulong; _] = [0; MAX_NODES / BITS];
-    *nodes.get_mut(node / BITS).ok_or(Errno::EINVAL)? = 1 << (node % BITS);
-    const MPOL_MF_MOVE: usize = 2;
-    let (mode, flags) = (libc::c_long::from(libc::MPOL_PREFERRED), MPOL_MF_MOVE);
-    // SAFETY: the policy changes no byte of the region. The kernel reads one bit fewer than the
-    // count passed, so it reads exactly the `MAX_NODES` bits of `nodes`.
-    let result = unsafe {
-        let (start, len) = (region.as_ptr(), region.size());
-        libc::syscall(libc::SYS_mbind, start, len, mode, nodes.as_ptr(), MAX_NODES + 1, flags)
+/// The completion vector whose interrupt goes to the CPU of lane number `lane`, or else to one near
+/// the card. Drivers give their vectors first to the `local` CPUs, those of the card's NUMA node, and
+/// then to the others. `pinned` is the setting `cpus`.
+pub fn completion_vector(lane: usize, pinned: &[usize], local: &[usize]) -> usize {
+    let Some(&cpu) = pinned.iter().cycle().nth(lane) else {
+        return lane.checked_rem(local.len()).unwrap_or(lane);
     };
-    Ok(Errno::result(result).map(drop)?)
+    let among_others = || cpu + local.iter().filter(|&&it| it > cpu).count();
+    local.iter().position(|&it| it == cpu).unwrap_or_else(among_others)
 }
 
 /// Whether the processor has the instructions that make AEGIS and AES-GCM fast.
@@ -93,11 +86,13 @@ mod tests {
     }
 
     #[test]
-    fn a_region_prefers_its_node() {
-        let region = Region::new(1 << 16).unwrap();
-        prefer_node(&region, 0).unwrap();
-        let maps = fs::read_to_string("/proc/self/numa_maps").unwrap();
-        assert!(maps.contains(&format!("{:x} prefer:0", region.addr())), "{maps}");
-        assert!(prefer_node(&region, MAX_NODES).is_err());
+    fn a_lanes_interrupt_goes_to_its_cpu_or_to_the_cards_node() {
+        let vectors = |pinned: &[usize], local: &[usize]| {
+            [0, 1, 2, 3, 4].map(|lane| completion_vector(lane, pinned, local))
+        };
+        assert_eq!(vectors(&[], &[]), [0, 1, 2, 3, 4]);
+        assert_eq!(vectors(&[6, 2], &[]), [6, 2, 6, 2, 6]);
+        assert_eq!(vectors(&[], &[2, 3, 6]), [0, 1, 2, 0, 1]);
+        assert_eq!(vectors(&[6, 3, 0, 4, 7], &[2, 3, 6]), [2, 1, 3, 5, 7]);
     }
 }

@@ -40,7 +40,9 @@ pub(super) struct Link {
     pub mode: Mode,
     pub mac: Vec<u8>,
     pub is_bridge: bool,
-    /// The index of the bridge that it is a port of.
+    pub is_vrf: bool,
+    pub is_loopback: bool,
+    /// The index of the bridge, bond or VRF that it is a port of.
     pub controller: Option<u32>,
     /// The index of the interface that it sits on, as a VLAN or a macvlan does.
     pub parent: Option<u32>,
@@ -69,6 +71,7 @@ impl Link {
         let has_carrier = answer.header.flags.contains(LinkFlags::LowerUp);
         let mut link = Self { index: answer.header.index, up, has_carrier, ..Self::default() };
         link.takes_all_multicast = answer.header.flags.contains(LinkFlags::Allmulti);
+        link.is_loopback = answer.header.flags.contains(LinkFlags::Loopback);
         if answer.header.link_layer_type != LinkLayerType::None {
             link.mode = Mode::Ethernet;
         }
@@ -88,6 +91,7 @@ impl Link {
                 LinkAttribute::IfAlias(alias) => link.alias = alias,
                 LinkAttribute::LinkInfo(info) => {
                     link.is_bridge = info.contains(&LinkInfo::Kind(InfoKind::Bridge));
+                    link.is_vrf = info.contains(&LinkInfo::Kind(InfoKind::Vrf));
                     // Only a multi-queue device reports its queues.
                     link.queues = tun_attribute(&info, IFLA_TUN_NUM_QUEUES).map(u32::from_ne_bytes);
                     link.is_persistent = tun_attribute(&info, IFLA_TUN_PERSIST) == Some([1]);

@@ -170,6 +170,11 @@ impl Card {
         unsafe { Registration::new(region, lkey, !lkey, Box::new(key)) }
     }
 
+    pub fn registered_bytes(&self) -> usize {
+        let keys = self.keys.read().unwrap_or_else(PoisonError::into_inner);
+        keys.values().map(|(region, _)| region.size()).sum()
+    }
+
     /// Runs `action` while `entry` is sure to stay mapped, if its key covers it with `access`.
     pub fn with_access<T>(
         &self,

@@ -104,6 +104,11 @@ impl Network {
         *lock(&lock(&self.switch).port(address).card.counts.census)
     }
 
+    /// The memory that a card would lock for the registrations at `address`.
+    pub fn registered_bytes(&self, address: IpAddr) -> usize {
+        lock(&self.switch).port(address).card.registered_bytes()
+    }
+
     /// Takes the counts of what `address` has sent since the last call.
     pub fn traffic(&self, address: IpAddr) -> Traffic {
         std::mem::take(&mut lock(&lock(&self.switch).port(address).card.counts.traffic))

@@ -15,7 +15,7 @@ use super::queues::{Handle, MemoryQueues};
 use super::switch::{End, Mailbox, Signal, State, Switch};
 use super::{Fault, Rule, lock};
 use rctun::buffer::Region;
-use rctun::config::FabricSettings;
+use rctun::config::{FabricSettings, PortName};
 use rctun::fabric::tcp::SetupRequest;
 use rctun::fabric::{
     Access, Call, Capacity, ConnId, Device, DeviceId, Error, Event, Fabric, MAX_ACCEPT_DATA,
@@ -191,7 +191,7 @@ unsafe impl Fabric for Memory {
         &mut self,
         device: DeviceId,
         entries: usize,
-        _lane: usize,
+        _vector: usize,
     ) -> Result<(QueuesId, Box<dyn Queues>), Error> {
         let card = self.card(device, Fault::CreateQueues)?;
         if entries > card.device.max_completions {
@@ -309,8 +309,8 @@ impl Drop for Memory {
 
 /// A stand-in for the set-up over TCP, which has one rail and exchanges no addresses.
 impl SetupFabric for Memory {
-    fn rails(&mut self) -> Result<usize, Error> {
-        Ok(1)
+    fn rails(&mut self) -> Result<Vec<PortName>, Error> {
+        Ok(vec![PortName::Guid(1)])
     }
 
     fn adopt(&mut self, _request: SetupRequest) {}

@@ -144,7 +144,7 @@ impl Pair {
         }
         self.flush_sends(&mut sends);
         for send in sends.queue.iter_mut().rev().take(requests.len()) {
-            if send.request.inline {
+            if send.request.inline && !self.card.profile.ignores_inline {
                 // SAFETY: an inline send is readable until its post returns.
                 send.copy = Some(unsafe { bytes(&send.request.data) }.into());
             }

@@ -9,6 +9,8 @@ pub struct Profile {
     /// Scatter entries in one receive. A send has one, which every device takes.
     pub receive_entries: usize,
     pub max_inline: usize,
+    /// It grants any inline size, and then reads the bytes as late as those of any other send.
+    pub ignores_inline: bool,
     pub write_immediate: bool,
     pub moderation: bool,
     pub max_completions: usize,
@@ -39,10 +41,11 @@ impl Profile {
     pub const ERDMA: Self = Self::iwarp("erdma", 1, 96);
     pub const HFI1: Self = Self::ib("hfi1", 96, 0);
     pub const QEDR: Self = Self { completions_point_to_pair: true, ..Self::ib("qedr", 4, 48) };
+    pub const MANA: Self = Self { ignores_inline: true, ..Self::ib("mana", 15, 256) };
     pub const EFA: Self = Self { reliable: false, ..Self::ib("efa", 1, 0) };
 
     /// Every profile that can carry a connection.
-    pub const ALL: [Self; 13] = [
+    pub const ALL: [Self; 14] = [
         Self::MLX4,
         Self::MLX5,
         Self::RXE,
@@ -56,6 +59,7 @@ impl Profile {
         Self::ERDMA,
         Self::HFI1,
         Self::QEDR,
+        Self::MANA,
     ];
 
     /// siw goes on reading a longer send after later ones have completed.
@@ -69,6 +73,7 @@ impl Profile {
             reliable: true,
             receive_entries,
             max_inline,
+            ignores_inline: false,
             write_immediate: true,
             moderation: false,
             max_completions: 1 << 20,

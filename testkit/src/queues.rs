@@ -77,12 +77,13 @@ impl Handle {
         require(self.pair.may_send.load(Acquire), Rule::SentTooEarly)?;
         require(self.sends.taken < self.capacity.sends, Rule::SendQueueFull)?;
         require(!too_long && (!immediate || card.profile.write_immediate), Rule::BeyondDevice)?;
-        self.check_entry(&send.data, !send.inline)?;
+        let is_read_later = !send.inline || card.profile.ignores_inline;
+        self.check_entry(&send.data, is_read_later)?;
         let is_short = send.data.length as usize <= card.profile.max_unsignalled_len();
         require(send.signalled || is_short, Rule::LongSendUnsignalled)?;
         if card.wire.audit.thorough() {
             // SAFETY: the caller vouches for the entry, and its key has been checked as well.
-            let claim = (!send.inline).then(|| unsafe { card.wire.audit.claim_send(send.data) });
+            let claim = is_read_later.then(|| unsafe { card.wire.audit.claim_send(send.data) });
             self.sends.claims.push_back(claim.transpose()?);
             let mut traffic = lock(&card.counts.traffic);
             traffic.sends += usize::from(send.op == SendOp::Send);

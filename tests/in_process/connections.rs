@@ -84,7 +84,7 @@ fn a_hundred_joint_restarts_leak_nothing() {
         cluster.delivered(0);
         [(0, 1), (1, 2), (2, 0)].into_iter().for_each(|(a, b)| cluster.ping(a, b));
         assert_eq!([0, 1, 2].map(|host| cluster.census(host).pairs), [4; 3]);
-        sizes.push((cluster.census(2), cluster.status(2).pool_bytes));
+        sizes.push((cluster.census(2), cluster.rdma.registered_bytes(underlay(2, 0))));
     }
     assert_eq!(sizes[99], sizes[9]);
     cluster.stop(2);

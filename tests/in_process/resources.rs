@@ -74,8 +74,9 @@ fn the_estimate_of_locked_memory_is_never_too_low_and_is_close() {
         }
         cluster.converge(10 * SECOND);
         (1..hosts).for_each(|from| cluster.pass(from, 0, &[5000; 200]));
-        let estimate = max_locked_by_lane(&cluster.hosts[0].config, 1) as u64;
-        let used = cluster.status(0).pool_bytes;
+        let estimate = max_locked_by_lane(&cluster.hosts[0].config, 1);
+        let used = cluster.rdma.registered_bytes(underlay(0, 0));
+        assert!((1..used as u64).contains(&cluster.status(0).pool_bytes), "not all was touched");
         assert!(used <= estimate && estimate < used * 3 / 2, "{used} of {estimate} with {hosts}");
     }
 }

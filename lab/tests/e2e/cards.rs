@@ -6,8 +6,8 @@ use rctun_lab::{Config, Daemon, Host, eventually, in_parallel};
 
 use crate::harness::scenarios;
 use crate::support::{
-    block, flood, keyed, mentions, mesh, ping_both, share_a_key, unblock, wait_connections,
-    wait_spread,
+    block, flood, keyed, mentions, mentions_all, mesh, on_fake_card, ping_both, share_a_key,
+    unblock, wait_connections, wait_spread,
 };
 
 scenarios![
@@ -17,18 +17,20 @@ scenarios![
     VERBS Pair(a_port_that_goes_down_is_left_at_once),
     RXE Pair(the_ack_timeout_decides_when_a_send_is_repeated),
     RXE Pair(reserved_huge_pages_are_left_alone),
+    RXE SmpPair(buffers_queues_and_interrupts_are_on_the_cards_node),
+    RXE SmpPair(memory_that_cannot_be_placed_is_named),
     RXE Pair(raw_rdma_is_measured_in_the_tunnels_traffic_class),
 ];
 
 fn a_zero_guid_is_named_and_crashes_nothing(a: &Host, b: &Host) -> Result<()> {
-    const PROGRAM: &str = "env LD_PRELOAD=/opt/lab/libzero_guid.so rctun";
-    let mut on_a = Daemon::start_program(a, PROGRAM, Config::mesh(a, [b]))?;
+    let program = &on_fake_card("FAKE_CARD_ZERO_GUID=1");
+    let mut on_a = Daemon::start_program(a, program, Config::mesh(a, [b]))?;
     on_a.wait_for("the cause", |status| {
         status.expect_words("/warnings", "node GUID of zero")?;
         status.expect_words("/peers/0/last_error", "rebind its driver")
     })?;
     on_a.stop()?;
-    on_a = Daemon::start_program(a, PROGRAM, Config::mesh(a, [b]).interface("transport", "auto"))?;
+    on_a = Daemon::start_program(a, program, Config::mesh(a, [b]).interface("transport", "auto"))?;
     let _on_b = Daemon::start(b, Config::mesh(b, [a]).interface("transport", "auto"))?;
     wait_spread(&on_a, b, "transport", &["tcp"])?;
     ping_both(a, b)
@@ -142,6 +144,54 @@ fn reserved_huge_pages_are_left_alone(a: &Host, b: &Host) -> Result<()> {
     );
     on_a.stop()?;
     a.run("rmdir /sys/fs/cgroup/box; umount /sys/fs/cgroup; sysctl -q vm.nr_hugepages=0").map(drop)
+}
+
+/// The command that runs `program` where sysfs says that rxe0 is on NUMA node 1.
+fn near_node_1(host: &Host, program: &str) -> Result<String> {
+    let script = format!(
+        "node=$(dirname $(grep -l rxe0 /sys/class/infiniband_verbs/*/ibdev))
+         mkdir -p node/device; cp $node/{{abi_version,dev,ibdev}} node; echo 1 >node/device/numa_node
+         mount --bind node $node; exec {program} \"$@\""
+    );
+    host.put("near-node-1", script)?;
+    Ok("unshare --mount bash -e near-node-1".into())
+}
+
+/// The control thread runs on node 0, where all would go by default.
+fn buffers_queues_and_interrupts_are_on_the_cards_node(a: &Host, b: &Host) -> Result<()> {
+    let program = near_node_1(a, &format!("taskset 1 {}", on_fake_card("")))?;
+    let config = Config::mesh(a, [b]).tuning("lanes", 1).tuning("cpus", [0]);
+    let on_a = Daemon::start_program(a, &program, config)?;
+    let _on_b = Daemon::start(b, Config::mesh(b, [a]).tuning("lanes", 1))?;
+    on_a.wait_up()?;
+    Transfer::run(b, a, a.tunnel(), 2)?;
+    let status = on_a.status()?;
+    status.expect("/devices/0/numa_node", 1)?;
+    ensure!(!status["warnings"].to_string().contains("NUMA"), "{}", status["warnings"]);
+    // The card's node has the first vector, and the lane's CPU the next.
+    on_a.wait_logged("completion vector 1.")?;
+
+    let pid = status.count("/pid")?;
+    let placed = a.run(&format!("grep -E 'uverbs|prefer:1' /proc/{pid}/numa_maps"))?;
+    mentions_all(&placed, &["uverbs", "prefer:1", " N1="])?;
+    ensure!(!placed.contains(" N0="), "{placed}");
+    // The transmit pool ends just behind its eighth huge page.
+    let pool = a.run(&format!(
+        "awk '/^Rss/ {{ rss = $2 }} /^AnonHugePages/ && $2 >= 16384 {{ print rss - $2 }}' /proc/{pid}/smaps"
+    ))?;
+    ensure!(pool.trim() == "0", "the transmit pool has {pool:?} KiB of small pages");
+    Ok(())
+}
+
+/// The calls fail as they do under Docker's default profile.
+fn memory_that_cannot_be_placed_is_named(a: &Host, b: &Host) -> Result<()> {
+    let calls = "mbind,get_mempolicy,set_mempolicy";
+    let strace = format!("strace -D -o /dev/null -e {calls} -e inject={calls}:error=EPERM rctun");
+    let on_a = Daemon::start_program(a, &near_node_1(a, &strace)?, Config::mesh(a, [b]))?;
+    let _on_b = Daemon::start(b, Config::mesh(b, [a]))?;
+    reach(a, b.tunnel())?;
+    on_a.status()?.expect_words("/warnings", "NUMA node 1, near rxe0")?;
+    on_a.wait_logged("CAP_SYS_NICE")
 }
 
 /// The idle tunnel sends no packet as long as those that are counted.

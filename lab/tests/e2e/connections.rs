@@ -123,7 +123,7 @@ fn joint_restarts_leak_nothing(a: &Host, b: &Host, c: &Host) -> Result<()> {
         })
     };
     let descriptors = settle(&daemons)?;
-    let pool_bytes = daemons[2].status()?.count("/pool_bytes")?;
+    let receives = daemons[2].status()?.count("/devices/0/receive_buffers")?;
     for _ in 0..restarts(a)? {
         in_parallel(&mut daemons[..2], |daemon| daemon.stop())?;
         in_parallel(&mut daemons[..2], |daemon| daemon.start_again())?;
@@ -141,7 +141,10 @@ fn joint_restarts_leak_nothing(a: &Host, b: &Host, c: &Host) -> Result<()> {
     on_b.stop()?;
     on_c.wait_for("whole pools", Report::whole_pools)?;
     // A connection overlaps the one that it replaces, and pools shrink only later.
-    ensure!(on_c.status()?.count("/pool_bytes")? <= 2 * pool_bytes, "the pools have kept growing");
+    let pools = on_c.status()?.list("/devices")?;
+    let now = pools.first().map_or(Ok(0), |it| it.count("/receive_buffers"))?;
+    // The two transmit pools take as much memory as 512 receives.
+    ensure!(now <= 2 * receives + 512, "the pools have kept growing");
     if !is_native(c) {
         let script = "test $(rdma resource show qp | grep -c 'type RC') = 0";
         eventually("the kernel to hold no queue pair", || c.run(script))?;

@@ -61,7 +61,7 @@ pub fn borrow(fabric: Fabric, shape: Shape) -> Result<Lab> {
         return Ok(lab);
     }
     let Shape { hosts, cpus, has_releases, kernel } = shape;
-    let mut files = vec![built("rctun")?, built("probe")?, built("libzero_guid.so")?];
+    let mut files = vec![built("rctun")?, built("probe")?, built("libfake_card.so")?];
     if has_releases {
         files.extend(Release::all()?.iter().map(|release| release.path(&release.program)));
     }

@@ -44,6 +44,7 @@ mod operator;
 mod packages;
 mod paths;
 mod queues;
+mod rails;
 mod reload;
 mod restarts;
 mod routers;
@@ -81,6 +82,7 @@ fn main() -> std::process::ExitCode {
             bridges::SCENARIOS,
             paths::SCENARIOS,
             setup::SCENARIOS,
+            rails::SCENARIOS,
             cards::SCENARIOS,
             networks::SCENARIOS,
             mishaps::SCENARIOS,

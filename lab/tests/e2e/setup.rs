@@ -15,7 +15,6 @@ scenarios![
     RXE Pair(the_matrix_runs_without_rdma_cm) CORE,
     RXE Pair(two_lanes_write_with_a_lower_path_mtu),
     RXE Pair(both_ports_are_used_and_a_dead_one_is_left),
-    RXE Pair(a_port_needs_no_address_of_its_own),
     RXE Pair(traffic_outlasts_the_handshakes_network_but_not_the_peer),
     RXE Pair(the_device_is_removed_and_made_again),
     RXE Pair(each_wrong_setting_is_named),
@@ -25,18 +24,18 @@ scenarios![
 ];
 
 /// The endpoints are on eth1.
-fn on_every_port(a: &Host, b: &Host, config: Config) -> Config {
+pub fn on_every_port(a: &Host, b: &Host, config: Config) -> Config {
     let config = config.interface("setup", "tcp");
     [a, b]
         .into_iter()
         .fold(config, |it, host| it.peer(host, "endpoint", host.address(1).to_string()))
 }
 
-fn on_rxe0(a: &Host, b: &Host, config: Config) -> Config {
+pub fn on_rxe0(a: &Host, b: &Host, config: Config) -> Config {
     on_every_port(a, b, config).interface("devices", ["rxe0:1"])
 }
 
-fn without_rdma_cm(hosts: [&Host; 2], body: impl FnOnce() -> Result<()>) -> Result<()> {
+pub fn without_rdma_cm(hosts: [&Host; 2], body: impl FnOnce() -> Result<()>) -> Result<()> {
     in_parallel(hosts, |host| eventually("rdma_ucm to go", || host.run("modprobe -r rdma_ucm")))?;
     body()?;
     in_parallel(hosts, |host| host.run("test ! -e /sys/module/rdma_ucm; modprobe rdma_ucm"))
@@ -101,22 +100,6 @@ fn both_ports_are_used_and_a_dead_one_is_left(a: &Host, b: &Host) -> Result<()> 
         on_devices(&["rxe0", "rxe1"])?;
     }
     Ok(())
-}
-
-/// What is left on eth0 is the link-local address that the kernel gives it.
-fn a_port_needs_no_address_of_its_own(a: &Host, b: &Host) -> Result<()> {
-    let addresses = |verb: &str| {
-        in_parallel([a, b], |host| {
-            let (v4, v6) = (host.address(0), host.address6(0));
-            host.run(&format!(
-                "ip address {verb} {v4}/24 dev eth0; ip address {verb} {v6}/64 dev eth0 nodad"
-            ))
-        })
-    };
-    addresses("del")?;
-    let _daemons = mesh([a, b], |_, config| on_rxe0(a, b, config))?;
-    Transfer::run(a, b, b.tunnel(), 1)?;
-    addresses("add").map(drop)
 }
 
 fn traffic_outlasts_the_handshakes_network_but_not_the_peer(a: &Host, b: &Host) -> Result<()> {

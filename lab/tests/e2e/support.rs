@@ -38,6 +38,11 @@ pub fn give_keys(host: &Host, keys: &[&str]) -> Result<()> {
     host.run(&format!("chmod 600 {KEY_FILE}")).map(drop)
 }
 
+/// The program, with `lab/fake-card` preloaded under these environment `settings`.
+pub fn on_fake_card(settings: &str) -> String {
+    format!("env LD_PRELOAD=/opt/lab/libfake_card.so {settings} rctun")
+}
+
 pub fn is_native(host: &Host) -> bool {
     host.plan().fabric == Fabric::Native
 }

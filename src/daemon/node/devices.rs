@@ -2,10 +2,11 @@
 //! control thread, so that no lane ever waits for that.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use super::Lanes;
 use super::connector::Conn;
+use super::placement::{Placement, completion_vector};
 use crate::buffer::{Layout, Region, Ring};
 use crate::config::{Bulk, Tuning};
 use crate::daemon::sizing;
@@ -13,7 +14,6 @@ use crate::fabric::{
     Capacity, Chunk, Destroying, Detached, Device, DeviceId, DeviceQueues, Error, Fabric, QueuesId,
     Registration, SetupFabric, WritableChunk,
 };
-use crate::host::cpu;
 use crate::lane::MAX_DEVICES;
 use crate::lane::counters::DeviceCounters;
 use crate::lane::message::{Command, DeviceKey, NewConn, NewDevice};
@@ -65,7 +65,6 @@ pub(super) struct QueuesRecord {
 struct PairRecord {
     device: DeviceKey,
     lane: usize,
-    ring_bytes: usize,
 }
 
 pub(super) struct Devices {
@@ -78,23 +77,13 @@ pub(super) struct Devices {
     lanes: Lanes,
     /// For each lane, whether its transmit pool has been moved to a device's NUMA node.
     placed: Vec<bool>,
+    pub placement: Placement,
+    /// The receive pools' chunks, and the rings.
+    regions: Vec<Weak<Region>>,
     tuning: Tuning,
     page_size: usize,
     /// Why a receive pool could not grow, until one can.
     pub memory_warning: Warnings,
-}
-
-fn region(len: usize, device: &Device) -> Result<Region, Error> {
-    let region =
-        Region::new(len).map_err(|error| Error::call(format!("map {len} bytes"), error))?;
-    place(&region, device);
-    Ok(region)
-}
-
-fn place(region: &Region, device: &Device) {
-    if let Some(Err(error)) = device.numa_node.map(|node| cpu::prefer_node(region, node)) {
-        log::debug!("cannot place memory near {}: {error}", device.name);
-    }
 }
 
 impl Devices {
@@ -108,6 +97,8 @@ impl Devices {
             destroying,
             lanes,
             placed,
+            placement: Placement::default(),
+            regions: Vec::new(),
             tuning,
             page_size,
             memory_warning,
@@ -119,8 +110,22 @@ impl Devices {
         self.pairs.len()
     }
 
-    pub fn ring_bytes(&self) -> usize {
-        self.pairs.values().map(|pair| pair.ring_bytes).sum()
+    /// The memory that all pools and rings hold.
+    pub fn resident_bytes(&self) -> usize {
+        let tx = self.lanes.iter().map(|lane| lane.tx_region.clone());
+        tx.chain(self.regions.iter().filter_map(Weak::upgrade)).map(|it| it.resident()).sum()
+    }
+
+    fn map(&mut self, len: usize, device: &Device) -> Result<Region, Error> {
+        let region =
+            Region::new(len).map_err(|error| Error::call(format!("map {len} bytes"), error))?;
+        self.placement.place(&region, device);
+        Ok(region)
+    }
+
+    fn count(&mut self, registration: &Registration) {
+        self.regions.retain(|region| region.strong_count() > 0);
+        self.regions.push(Arc::downgrade(registration.region()));
     }
 
     /// Creates a connection's queue pair, and hands it to its lane. `expected` counts the
@@ -132,6 +137,7 @@ impl Devices {
         device: &Device,
         expected: impl FnOnce() -> usize,
     ) -> Result<(), Error> {
+        let _preference = self.placement.near(device);
         let is_full = |at: &_| self.queues.get(at).is_some_and(|it| it.pairs >= it.max_pairs);
         let mut at = (DeviceKey(key.0, device.id, 0), conn.lane);
         while is_full(&at) {
@@ -155,7 +161,7 @@ impl Devices {
         };
         let pair = self.fabrics.get(key.0).create_pair(key.1, queues.id, capacity)?;
         queues.pairs += 1;
-        self.pairs.insert(key, PairRecord { device: device_key, lane, ring_bytes: 0 });
+        self.pairs.insert(key, PairRecord { device: device_key, lane });
         let (peer, number, counters) = (conn.peer, conn.number, conn.counters.clone());
         let new = NewConn { device: device_key, peer, number, pair, capacity, counters };
         self.lanes[lane].commands.send(Command::Attach(key, new));
@@ -174,16 +180,17 @@ impl Devices {
         }
         let (tx_region, numa_node) = (self.lanes[lane].tx_region.clone(), device.numa_node);
         if numa_node.is_some() && !std::mem::replace(&mut self.placed[lane], true) {
-            place(&tx_region, device);
+            self.placement.place(&tx_region, device);
         }
         let entries = device.max_receive_entries.min(self.tuning.scatter_entries);
         let layout = Layout::new(self.page_size, entries, self.tuning.fragment_size);
         let (room, wanted) = sizing::completion_queue(&self.tuning, conns);
         let mut completions = device.max_completions.min(wanted);
+        let vector = completion_vector(lane, &self.tuning, device);
         let fabric = self.fabrics.get(key.0);
         let tx = Registration::local(fabric, key.1, tx_region)?;
         let (id, queues) = loop {
-            match fabric.create_queues(key.1, completions, lane) {
+            match fabric.create_queues(key.1, completions, vector) {
                 Err(_) if completions > MIN_COMPLETIONS => {
                     completions = (completions / 2).max(MIN_COMPLETIONS);
                 }
@@ -211,7 +218,9 @@ impl Devices {
 
     /// Maps and registers `len` bytes for receives.
     pub fn chunk(&mut self, via: Via, device: &Device, len: usize) -> Result<Chunk, Error> {
-        Chunk::new(self.fabrics.get(via), device.id, region(len, device)?)
+        let region = self.map(len, device)?;
+        Chunk::new(self.fabrics.get(via), device.id, region)
+            .inspect(|it| self.count(it.registration()))
     }
 
     pub fn grow_pool(&mut self, key: DeviceKey, lane: usize, receives: usize) {
@@ -226,12 +235,12 @@ impl Devices {
 
     /// Gives a proved connection a ring, with a slot for each receive of its largest window.
     pub fn offer_ring(&mut self, key: ConnKey) -> Result<(), Error> {
-        let pair = self.pairs.get_mut(&key).expect("a proved connection has a queue pair");
-        let (device, len) =
-            (&self.queues[&(pair.device, pair.lane)].device, self.tuning.window * Ring::SLOT);
-        let memory = WritableChunk::new(self.fabrics.get(key.0), device.id, region(len, device)?)?;
-        pair.ring_bytes = len;
-        self.lanes[pair.lane].commands.send(Command::OfferRing(key, memory));
+        let PairRecord { device, lane } = self.pairs[&key];
+        let device = self.queues[&(device, lane)].device.clone();
+        let region = self.map(self.tuning.window * Ring::SLOT, &device)?;
+        let memory = WritableChunk::new(self.fabrics.get(key.0), device.id, region)?;
+        self.count(&memory.registration);
+        self.lanes[lane].commands.send(Command::OfferRing(key, memory));
         Ok(())
     }
 
@@ -256,7 +265,7 @@ impl Devices {
     /// Tells the lanes whether they may reuse the buffers of the pairs that have been destroyed.
     pub fn poll_destroying(&mut self) {
         for entry in std::mem::take(&mut self.destroying) {
-            let (key, PairRecord { device, lane, .. }, ref pair, _) = entry;
+            let (key, PairRecord { device, lane }, ref pair, _) = entry;
             let Some(proof) = pair.poll() else {
                 self.destroying.push(entry);
                 continue;

@@ -20,6 +20,8 @@ pub(super) struct Listeners {
     is_named: bool,
     /// The interfaces that link-local endpoints are on.
     zones: BTreeSet<String>,
+    /// The addresses that the config gives for peers and seeds.
+    endpoints: Vec<IpAddr>,
     /// Whether the set-up over TCP lacks a usable port.
     lacks_rails: bool,
     pub warnings: Warnings,
@@ -43,7 +45,9 @@ impl Listeners {
     pub fn configure(&mut self, config: &Config) {
         self.is_named = !config.interface.listen.is_empty();
         let endpoints = config.peers.iter().flat_map(|peer| &peer.endpoints);
-        self.zones = endpoints.filter_map(|it| it.host.zone()).map(String::from).collect();
+        self.zones = endpoints.clone().filter_map(|it| it.host.zone()).map(String::from).collect();
+        let seeds = config.cluster.iter().flat_map(|it| &it.join);
+        self.endpoints = endpoints.chain(seeds).filter_map(|it| it.host.ip()).collect();
     }
 
     /// Notes that the fabric has closed a listener.
@@ -102,11 +106,15 @@ impl Listeners {
             let links = Vec::from_iter(self.local.iter().filter(is_near).map(|own| own.index));
             chosen.extend(usable.filter(|own| links.is_empty() || links.contains(&own.index)));
         }
-        chosen.dedup_by_key(|own| own.index);
-        if !(self.is_named || endpoints > 1 && chosen.len() > 1) {
+        let links = chosen.chunk_by(|a, b| a.index == b.index);
+        let has_rails = endpoints > 1 && links.clone().count() > 1;
+        // The routing table may choose a service address.
+        let has_passing = chosen.iter().any(|own| !own.is_lasting) && links.clone().count() == 1;
+        if !(self.is_named || has_rails || has_passing) {
             return None;
         }
-        let live = chosen.into_iter().filter(|own| own.has_carrier);
+        let best = links.filter_map(|link| HostAddress::best(link.iter().copied(), &[remote.ip()]));
+        let live = best.filter(|own| own.has_carrier);
         live.cycle().nth(call.endpoint).map(|own| address(own, 0))
     }
 
@@ -176,16 +184,28 @@ impl Listeners {
             if self.open.contains_key(&(via, address)) {
                 continue;
             }
-            match fabric.listen(address) {
+            let own = self.local.iter().find(|own| own.ip() == address.ip());
+            match fabric
+                .listen(address)
+                .map_err(|error| (error, own.and_then(|it| it.vrf_problem())))
+            {
                 Ok(device) => {
                     log::info!("listening for {} on {address} ({})", via.name(), device.name);
                     self.open.insert((via, address), device);
                 }
+                Err((Error::NoDevice(_), Some(in_vrf))) => {
+                    let is_needed =
+                        |own: &HostAddress| self.endpoints.iter().any(|it| own.net.contains(it));
+                    match !interface.listen.is_empty() || own.is_some_and(is_needed) {
+                        true => warnings.push(in_vrf),
+                        false => no_device = Some(in_vrf),
+                    }
+                }
                 // Most addresses of a host have no RDMA device, which matters only if all lack one.
-                Err(Error::NoDevice(why)) if interface.listen.is_empty() => {
+                Err((Error::NoDevice(why), _)) if interface.listen.is_empty() => {
                     no_device.get_or_insert(why);
                 }
-                Err(error) => warnings.push(error.to_string()),
+                Err((error, _)) => warnings.push(error.to_string()),
             }
         }
         if warnings.is_empty() && self.devices(via).next().is_none() {

@@ -15,6 +15,7 @@ mod names;
 mod pacer;
 mod peer;
 mod peers;
+mod placement;
 mod report;
 mod turn;
 
@@ -115,7 +116,7 @@ impl Node {
             port: config.interface.port,
             tcp_port: config.interface.tcp_port,
             rdma_ports: config.interface.ports.clone(),
-            rails: 1,
+            rails: Vec::new(),
             has_rdma_cm: false,
         };
         let mut node = Self {
@@ -201,7 +202,7 @@ impl Node {
             self.peers.redial_all(Dialer::start_afresh, now);
         }
         let settings = Local {
-            rails: rails.and_then(Result::ok).unwrap_or(self.peers.local.rails),
+            rails: rails.and_then(Result::ok).unwrap_or_else(|| self.peers.local.rails.clone()),
             has_rdma_cm: self.listeners.devices(Via::Rdma).next().is_some(),
             ..Local::clone(&self.peers.local)
         };
@@ -210,9 +211,15 @@ impl Node {
         self.settle(now);
     }
 
+    /// The host's addresses, as last given to [`Self::listen`].
+    pub fn local_addresses(&self) -> &[HostAddress] {
+        self.listeners.local()
+    }
+
     /// Makes every missing connection's next call due, because a link or an address has changed.
     pub fn underlay_changed(&mut self, now: Instant) {
         self.devices.fabrics.rdma.underlay_changed();
+        self.devices.fabrics.tcp_setup.underlay_changed();
         self.peers.redial_all(Dialer::reset_backoff, now);
         self.settle(now);
     }

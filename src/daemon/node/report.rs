@@ -14,6 +14,7 @@ use crate::link::names;
 use crate::link::peer::{Conn, PeerState, Role, Via};
 use crate::link::wire::OVERHEAD;
 use crate::routing::{Destination, PeerId};
+use crate::warnings::Warnings;
 
 /// For how long after its last sign a second node with a peer's identity is reported.
 const CONFLICT_SHOWN: Duration = Duration::from_secs(30);
@@ -69,7 +70,7 @@ impl Node {
             encrypt: interface.encrypt,
             listeners: self.listeners.report(),
             warnings: self.warnings().cloned().collect(),
-            pool_bytes: self.pool_bytes(),
+            pool_bytes: self.devices.resident_bytes() as u64,
             queue_pairs: self.devices.pairs() as u64,
             devices: self.device_status(),
             lanes: self.lanes.iter().map(lane_status).collect(),
@@ -105,7 +106,10 @@ impl Node {
     }
 
     fn warnings(&self) -> impl Iterator<Item = &String> {
-        self.listeners.warnings.iter().chain(self.devices.memory_warning.iter())
+        let Self { listeners, devices, .. } = self;
+        [&listeners.warnings, &devices.memory_warning, &devices.placement.warning]
+            .into_iter()
+            .flat_map(Warnings::iter)
     }
 
     /// The state in one line.
@@ -115,15 +119,6 @@ impl Node {
         let all = states().filter(|&state| state != PeerState::Left).count();
         let warning = self.warnings().next().map(|warning| format!("; {warning}"));
         format!("{up} of {all} peers up{}", warning.unwrap_or_default())
-    }
-
-    fn pool_bytes(&self) -> u64 {
-        let tx = self.lanes.iter().map(|lane| lane.tx_region.size());
-        let rx =
-            self.devices.queues.values().map(|queues| {
-                queues.counters.receive_buffers.get() * queues.layout.capacity() as u64
-            });
-        (tx.sum::<usize>() + self.devices.ring_bytes()) as u64 + rx.sum::<u64>()
     }
 
     fn device_status(&self) -> Vec<status::Device> {

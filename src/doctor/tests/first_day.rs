@@ -7,7 +7,8 @@ fn with_address_on(
     interfaces: &[(&str, &str)],
     instances: &[Instance],
 ) -> Vec<Finding> {
-    let addresses = interfaces.iter().map(|(name, net)| ((*name).into(), net.parse().unwrap()));
+    let addresses =
+        interfaces.iter().map(|(name, net)| HostAddress::new(net.parse().unwrap(), name, 0));
     examine(&Machine { addresses: addresses.collect(), ..tree.machine() }, instances)
 }
 

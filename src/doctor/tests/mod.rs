@@ -11,7 +11,7 @@ use super::Level::{Note, Problem, Warning};
 use super::*;
 use crate::config::Key;
 use crate::daemon::sizing::lane_count;
-use crate::host::sysfs;
+use crate::host::{HostAddress, sysfs};
 
 const SLOT: &str = "sys/devices/pci0000:00/0000:00:03.0";
 const CARD: &str = "sys/devices/pci0000:00/0000:00:03.0/0000:04:00.0";
@@ -44,6 +44,7 @@ impl Tree {
         symlink(tree.0.path().join(CARD), tree.0.path().join(DEVICE).join("device")).unwrap();
         tree.set(PORT, &[("state", "4: ACTIVE"), ("phys_state", "5: LinkUp"), ("sm_lid", "0x1")]);
         tree.set(PORT, &[("link_layer", "InfiniBand"), ("rate", "40 Gb/sec (4X QDR)")]);
+        tree.set(&format!("{PORT}/gids"), &[("0", "fe80::2:c903:0:1")]);
         tree
     }
 
@@ -90,7 +91,7 @@ impl Tree {
             root: self.0.path().to_owned(),
             devices: sysfs::devices(self.0.path()),
             cpus: 16,
-            addresses: vec![("net0".into(), "192.0.2.1/24".parse().unwrap())],
+            addresses: vec![HostAddress::new("192.0.2.1/24".parse().unwrap(), "net0", 2)],
             link_local: Vec::new(),
             verbs: Ok(()),
             rdma_cm: Ok(()),
@@ -242,7 +243,7 @@ fn a_spare_port_is_only_a_warning() {
 fn an_address_may_be_on_a_vlan_above_the_port() {
     let tree = Tree::roce();
     let on_vlan = || {
-        let addresses = vec![("net0.7".to_owned(), "192.0.2.1/24".parse().unwrap())];
+        let addresses = vec![HostAddress::new("192.0.2.1/24".parse().unwrap(), "net0.7", 0)];
         examine(&Machine { addresses, ..tree.machine() }, &[])
     };
     assert_finds(&on_vlan(), Problem, "net0 (port 1) has no IP address", "ip address add");
@@ -344,6 +345,17 @@ fn without_a_card_in_use_there_are_four_lanes() {
 }
 
 #[test]
+fn lanes_are_counted_over_all_rails() {
+    let tree = Tree::roce_at("100");
+    for (port, rate) in [(2, "100 Gb/sec"), (3, "25 Gb/sec")] {
+        let files = [("state", "4: ACTIVE"), ("link_layer", "Ethernet"), ("rate", rate)];
+        tree.set(&format!("{DEVICE}/ports/{port}"), &files);
+    }
+    assert_eq!(tree.lanes(64, ""), 17);
+    assert_eq!(tree.lanes(64, "setup = 'tcp'\ndevices = ['card0:1', 'card0:3']"), 11);
+}
+
+#[test]
 fn too_few_lanes_are_named_with_what_holds_them_back() {
     let tree = Tree::roce_at("100");
     let with = |more| tree.findings_with("192.0.2.2", more);
@@ -367,8 +379,8 @@ fn too_few_lanes_are_named_with_what_holds_them_back() {
 #[test]
 fn the_estimate_of_locked_memory_counts_every_lane() {
     let tree = Tree::roce_at("100");
-    assert_finds(&tree.findings_with("192.0.2.2", ""), Level::Ok, "about 234 MiB", "");
-    assert_finds(&tree.findings_running(4, ""), Level::Ok, "about 104 MiB", "");
+    assert_finds(&tree.findings_with("192.0.2.2", ""), Level::Ok, "about 225 MiB", "");
+    assert_finds(&tree.findings_running(4, ""), Level::Ok, "about 100 MiB", "");
 }
 
 #[test]

@@ -15,7 +15,7 @@ impl DeviceQueues {
     /// posted receive cannot be taken back, so each is moved when it is next posted.
     pub fn vacate(&mut self, index: usize) -> bool {
         let pair = attached(&mut self.pairs, index);
-        if let Some(buffer) = pair.control_buffer.as_mut().filter(|_| !pair.control_busy) {
+        if let Some(buffer) = pair.control_buffer.as_mut().filter(|_| pair.control_sends == 0) {
             self.pool.trade_leaving(buffer);
         }
         pair.is_vacating = pair.receives.iter().any(|chain| self.pool.holds_leaving(chain));

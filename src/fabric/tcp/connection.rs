@@ -9,6 +9,7 @@ use socket2::Socket;
 
 use super::device;
 use super::greeting::{self, Decoded, Kind};
+use crate::fabric::verbs::has_options;
 use crate::fabric::{ConnId, Event, Path, Port};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,12 +32,25 @@ pub(super) struct Connection {
     pub state: State,
     /// Whether the socket only sets up an RDMA connection.
     pub is_setup: bool,
+    /// For a caller whose queue pair has options: the request that includes them, until it is sent.
+    pub full_request: Option<Vec<u8>>,
+    /// Whether the caller has been asked for that.
+    has_asked: bool,
     greeting: Vec<u8>,
 }
 
 impl Connection {
     pub fn new(socket: Socket, remote: SocketAddr, state: State, is_setup: bool) -> Self {
-        Self { socket: Arc::new(socket), remote, state, is_setup, greeting: Vec::new() }
+        let (full_request, has_asked, greeting) = Default::default();
+        Self {
+            socket: Arc::new(socket),
+            remote,
+            state,
+            is_setup,
+            full_request,
+            has_asked,
+            greeting,
+        }
     }
 
     /// What to wait for in the present state. Errors and hang-ups are always reported.
@@ -65,6 +79,7 @@ impl Connection {
             Kind::Request | Kind::SetupRequest => State::RequestSent,
             Kind::Accept | Kind::SetupAccept => State::Established,
             Kind::Reject => State::Ended,
+            Kind::SendOptions => State::Unidentified,
         };
         Ok(())
     }
@@ -75,10 +90,23 @@ impl Connection {
             return Err(error);
         }
         let accept = if self.is_setup { Kind::SetupAccept } else { Kind::Accept };
+        let (may_ask, may_be_asked) = (!self.has_asked, self.full_request.is_some());
         let (state, event) = match self.state {
             State::Connecting => (State::Resolved, Event::Resolved { id, path: self.path()? }),
             State::RequestSent | State::Unidentified => match (self.state, self.read_greeting()?) {
                 (_, Decoded::Partial) => return Ok(None),
+                (State::Unidentified, Decoded::Whole(Kind::SetupRequest, data))
+                    if may_ask && has_options(data) =>
+                {
+                    self.has_asked = true;
+                    self.greeting.clear();
+                    return self.send_greeting(Kind::SendOptions, &[]).map(|()| None);
+                }
+                (State::RequestSent, Decoded::Whole(Kind::SendOptions, _)) if may_be_asked => {
+                    let request = self.full_request.take().unwrap_or_default();
+                    self.greeting.clear();
+                    return self.send_greeting(Kind::Request, &request).map(|()| None);
+                }
                 (
                     State::Unidentified,
                     Decoded::Whole(kind @ (Kind::Request | Kind::SetupRequest), data),

@@ -1,13 +1,13 @@
 //! The one frame that each side sends before any message, in place of rdma_cm's private data.
 
-use crate::fabric::verbs::ADDRESS_LEN;
+use crate::fabric::verbs::{ADDRESS_LEN, OPTIONS_LEN};
 use crate::fabric::{MAX_ACCEPT_DATA, MAX_CONNECT_DATA, MAX_REJECT_DATA};
 
 const MAGIC: &[u8; 4] = b"rctn";
 const HEADER: usize = MAGIC.len() + 2;
 
 /// More than any greeting's length, so that a read of this size shows trailing bytes.
-pub(super) const READ_SIZE: usize = HEADER + ADDRESS_LEN + MAX_ACCEPT_DATA + 1;
+pub(super) const READ_SIZE: usize = HEADER + ADDRESS_LEN + MAX_ACCEPT_DATA + OPTIONS_LEN + 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Kind {
@@ -17,19 +17,28 @@ pub(super) enum Kind {
     /// The two set-up kinds open an RDMA connection. Their data starts with the queue pair's address.
     SetupRequest = 4,
     SetupAccept = 5,
+    /// Asks the caller to repeat its set-up request, with its queue pair's options at the end.
+    SendOptions = 6,
 }
 
 impl Kind {
-    const ALL: [Self; 5] =
-        [Self::Request, Self::Accept, Self::Reject, Self::SetupRequest, Self::SetupAccept];
+    const ALL: [Self; 6] = [
+        Self::Request,
+        Self::Accept,
+        Self::Reject,
+        Self::SetupRequest,
+        Self::SetupAccept,
+        Self::SendOptions,
+    ];
 
     fn max_data(self) -> usize {
         match self {
             Self::Request => MAX_CONNECT_DATA,
             Self::Accept => MAX_ACCEPT_DATA,
             Self::Reject => MAX_REJECT_DATA,
-            Self::SetupRequest => ADDRESS_LEN + MAX_CONNECT_DATA,
-            Self::SetupAccept => ADDRESS_LEN + MAX_ACCEPT_DATA,
+            Self::SetupRequest => ADDRESS_LEN + MAX_CONNECT_DATA + OPTIONS_LEN,
+            Self::SetupAccept => ADDRESS_LEN + MAX_ACCEPT_DATA + OPTIONS_LEN,
+            Self::SendOptions => 0,
         }
     }
 }
@@ -77,7 +86,7 @@ mod tests {
         let frame = b"rctn\x01\x02ab";
         (0..frame.len()).for_each(|len| assert_eq!(decode(&frame[..len]), Decoded::Partial));
         assert_eq!(decode(frame), Decoded::Whole(Kind::Request, b"ab"));
-        for bad in [&b"rctn\x01\x02abc"[..], b"rctn\x06\x00", b"rctn\x01\x39", b"GET / HTTP/1.1"] {
+        for bad in [&b"rctn\x01\x02abc"[..], b"rctn\x07\x00", b"rctn\x01\x39", b"GET / HTTP/1.1"] {
             assert_eq!(decode(bad), Decoded::Malformed);
         }
     }

@@ -142,6 +142,13 @@ impl Tcp {
         Ok((self.insert(*request.connection)?, *request.path, request.data))
     }
 
+    /// Keeps the request to send if the other side asks for the queue pair's options.
+    pub(super) fn set_full_request(&mut self, id: ConnId, request: Vec<u8>) {
+        if let Some(connection) = self.connections.get_mut(&id) {
+            connection.full_request = Some(request);
+        }
+    }
+
     fn watch(&mut self, socket: &Socket, interest: EpollFlags) -> io::Result<u64> {
         self.last_token += 1;
         self.epoll.add(socket, EpollEvent::new(interest, self.last_token))?;
@@ -301,11 +308,11 @@ unsafe impl Fabric for Tcp {
         &mut self,
         _device: DeviceId,
         entries: usize,
-        lane: usize,
+        _vector: usize,
     ) -> Result<(QueuesId, Box<dyn Queues>), Error> {
-        let queues = TcpQueues::new(entries)
-            .map_err(|error| Error::call(format!("set up TCP for lane {lane}"), error))?;
-        Ok((QueuesId(lane as u64), Box::new(queues)))
+        let queues =
+            TcpQueues::new(entries).map_err(|error| Error::call("set up TCP for a lane", error))?;
+        Ok((QueuesId(0), Box::new(queues)))
     }
 
     fn create_pair(

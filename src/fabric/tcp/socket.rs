@@ -4,9 +4,10 @@ use std::io;
 use std::net::SocketAddr;
 
 use nix::sys::socket::{setsockopt, sockopt};
-use socket2::{Domain, Socket, Type};
+use socket2::{Socket, Type};
 
 use crate::fabric::Call;
+use crate::host::underlay_socket;
 
 /// The kernel lowers this to `net.core.somaxconn`.
 const BACKLOG: i32 = 4096;
@@ -15,7 +16,7 @@ const BACKLOG: i32 = 4096;
 const MAX_UNSENT: u32 = 128 << 10;
 
 fn open(address: SocketAddr) -> io::Result<Socket> {
-    let socket = Socket::new(Domain::for_address(address), Type::STREAM.nonblocking(), None)?;
+    let socket = underlay_socket(address, Type::STREAM)?;
     // Accepted sockets inherit these from their listener.
     socket.set_tcp_nodelay(true)?;
     socket.set_tcp_notsent_lowat(MAX_UNSENT)?;

@@ -18,11 +18,15 @@ pub struct CompletionQueue {
 }
 
 impl CompletionQueue {
-    /// A queue whose asynchronous events carry `key`. Each lane gets an interrupt of its own, while
-    /// the device has enough.
-    pub fn new(context: &Arc<Context>, entries: usize, lane: usize, key: u64) -> io::Result<Self> {
+    /// A queue whose asynchronous events carry `key`.
+    pub fn new(
+        context: &Arc<Context>,
+        entries: usize,
+        vector: usize,
+        key: u64,
+    ) -> io::Result<Self> {
         let int = |n| c_int::try_from(n).map_err(|_| io::ErrorKind::InvalidInput);
-        let (entries, vector) = (int(entries)?, int(lane % context.completion_vectors())?);
+        let (entries, vector) = (int(entries)?, int(vector % context.completion_vectors())?);
         // SAFETY: the context is open.
         let raw = sys::created(unsafe { sys::ibv_create_comp_channel(context.as_ptr()) })?;
         let channel = CompletionChannel { raw, _context: context.clone() };

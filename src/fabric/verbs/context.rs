@@ -10,6 +10,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use super::cm::CmId;
 use super::sys;
 use crate::fabric::{Device, DeviceId, Port, PortChange};
+use crate::host::sysfs;
 
 pub struct Context {
     raw: sys::Handle<sys::ibv_context>,
@@ -39,12 +40,12 @@ impl Context {
         Self::new(sys::Handle(raw), Some(anchor))
     }
 
-    /// Opens the device with this name, without librdmacm.
-    pub fn open(name: &str) -> io::Result<Self> {
+    /// Opens the device whose character device is `node`, without librdmacm.
+    pub fn open(node: &str) -> io::Result<Self> {
         let mut opened = sys::with_devices(|device| {
             // SAFETY: the device is in a list that is still live, and the context keeps it.
             let open = || unsafe { sys::ibv_open_device(std::ptr::from_ref(device).cast_mut()) };
-            (sys::text(&device.name) == name).then(|| sys::created(open()))
+            (sys::text(&device.dev_name) == node).then(|| sys::created(open()))
         });
         Self::new(opened.pop().ok_or(io::Error::from_raw_os_error(libc::ENODEV))??, None)
     }
@@ -66,8 +67,15 @@ impl Context {
         self.raw.as_ptr()
     }
 
+    /// The device's present name. libibverbs keeps the first that it saw, and udev renames devices.
     pub fn name(&self) -> String {
-        sys::text(&self.device().name)
+        sysfs::read(format!("{}/ibdev", self.node.0))
+            .unwrap_or_else(|| sys::text(&self.device().name))
+    }
+
+    /// The name of its character device, such as `uverbs0`.
+    pub fn node(&self) -> String {
+        sys::text(&self.device().dev_name)
     }
 
     fn device(&self) -> &sys::ibv_device {
@@ -94,13 +102,16 @@ impl Context {
     }
 
     pub fn port(&self, number: u8) -> io::Result<Port> {
-        let port = self.query_port(number)?;
+        Ok(self.describe_port(number, &self.query_port(number)?))
+    }
+
+    pub fn describe_port(&self, number: u8, port: &sys::ibv_port_attr) -> Port {
         let mtu = sys::mtu_bytes(port.active_mtu);
-        Ok(match u32::from(port.link_layer) {
+        match u32::from(port.link_layer) {
             _ if self.is_iwarp() => Port { number, kind: "iWARP", mtu: None },
             sys::IBV_LINK_LAYER_ETHERNET => Port { number, kind: "RoCE", mtu },
             _ => Port { number, kind: "InfiniBand", mtu },
-        })
+        }
     }
 
     pub fn query_device(&self) -> io::Result<sys::ibv_device_attr> {
@@ -112,7 +123,6 @@ impl Context {
 
     pub fn describe(&self, id: DeviceId, port: u8) -> io::Result<Device> {
         let (limits, kind) = (self.query_device()?, self.port(port)?.kind);
-        let numa_node = format!("{}/device/numa_node", sys::text(&self.device().ibdev_path));
         Ok(Device {
             id,
             name: self.name(),
@@ -123,7 +133,7 @@ impl Context {
             write: true,
             // Some iWARP cards have it, but no verb reports which, or whether the peer's does.
             write_immediate: !self.is_iwarp(),
-            numa_node: fs::read_to_string(numa_node).ok().and_then(|node| node.trim().parse().ok()),
+            numa_node: sysfs::number(format!("{}/device/numa_node", self.node.0)),
         })
     }
 

@@ -122,11 +122,11 @@ impl Devices {
         &mut self,
         device: DeviceId,
         entries: usize,
-        lane: usize,
+        vector: usize,
     ) -> Result<(QueuesId, Box<dyn Queues>), Error> {
         self.last_id += 1;
         let (id, context) = (QueuesId(self.last_id.into()), self.get(device)?.context());
-        let queue = CompletionQueue::new(context, entries, lane, id.0).map_err(|error| {
+        let queue = CompletionQueue::new(context, entries, vector, id.0).map_err(|error| {
             let action = format!("create a queue of {entries} completions on {}", context.name());
             explain::pinning(action, error)
         })?;
@@ -191,6 +191,9 @@ impl Devices {
         let gone = self.open.values().filter(|it| !it.lost && it.context().is_removed());
         for id in gone.map(|device| device.info.id).collect::<Vec<_>>() {
             self.removed(id);
+        }
+        for device in self.open.values_mut().filter(|it| !it.lost) {
+            device.info.name = device.context().name();
         }
         self.notices.push_back(Notice::Tick);
     }

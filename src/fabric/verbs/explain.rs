@@ -67,7 +67,7 @@ pub fn pinning(action: String, error: io::Error) -> Error {
             let used = pinned().map(|used| format!(", with {} in use", size(used)));
             Error::LockedMemory(format!(
                 "cannot {action}: the locked-memory limit is {}{}; set LimitMEMLOCK=infinity in \
-                 the unit, or run `ulimit -l unlimited`",
+                 the unit, give a container CAP_IPC_LOCK, or run `ulimit -l unlimited`",
                 size(limit),
                 used.unwrap_or_default()
             ))

@@ -31,11 +31,11 @@ use nix::sys::epoll::{Epoll, EpollEvent, EpollFlags, EpollTimeout};
 
 pub use self::cm::Verbs;
 pub use self::explain::ZERO_GUID_FIX;
-pub use self::tcp_setup::{ADDRESS_LEN, TcpSetup, partition, usable_ports};
+pub use self::tcp_setup::{ADDRESS_LEN, OPTIONS_LEN, TcpSetup, has_options, rails};
 
-/// A device's identity and limits, in one line for a bug report.
-pub fn limits(name: &str) -> io::Result<String> {
-    let it = context::Context::open(name)?.query_device()?;
+/// A device's identity and limits, in one line for a bug report. `node` is its character device.
+pub fn limits(node: &str) -> io::Result<String> {
+    let it = context::Context::open(node)?.query_device()?;
     Ok(format!(
         "vendor {:#x}, part {}, max_sge {}, max_qp {}, max_qp_wr {}, max_cqe {}, max_mr_size {:#x}",
         it.vendor_id,

@@ -16,6 +16,7 @@ use crate::lane::deadlines::Timer;
 use crate::lane::message::Failure;
 use crate::lane::ring::RemoteRing;
 use crate::link::flight::Room;
+use crate::link::seal::TAG_LEN;
 use crate::link::wire::{HEADER_LEN, Kind};
 
 /// A longer message does not fit one frame of a 1,500-byte underlay.
@@ -166,7 +167,8 @@ impl Conn {
         if !is_due || self.usage == Use::Closed || !self.credits.may_send(true) {
             return Ok(Stop::Done);
         }
-        if !queues.can_send_control(self.pair) {
+        let body_len = self.outbox.front().map_or(0, |(_, body)| body.len());
+        if !queues.can_send_control(self.pair, HEADER_LEN + body_len + TAG_LEN) {
             return Ok(Stop::QueueFull);
         }
         let (kind, mut body) = self.outbox.pop_front_if(|_| !outbox_waits).unwrap_or_else(|| {

@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Instant;
 
 use super::{PeerLink, Role, Settings, Via, Want};
-use crate::config::{Setup, Transport};
+use crate::config::{Endpoint, Setup, Transport};
 use crate::link::dial::{Current, DialTarget, Dialer};
 use crate::link::handshake::Features;
 
@@ -46,8 +46,9 @@ pub(super) struct Paths {
 
 impl Paths {
     pub fn new(settings: &Settings) -> Self {
+        let mut spares = settings.spares.iter().copied();
         let addresses = settings.endpoints.iter().map(|endpoint| Addresses {
-            list: endpoint.host.ip().into_iter().collect(),
+            list: endpoint.host.ip().into_iter().chain(&mut spares).collect(),
             ..Addresses::default()
         });
         Self { addresses: addresses.collect(), dialers: Vec::new(), by_rdma_cm: 0 }
@@ -57,7 +58,8 @@ impl Paths {
     pub fn rebuild(&mut self, old: &Settings, new: &Settings) {
         let known = std::mem::replace(self, Self::new(new)).addresses;
         for (endpoint, addresses) in new.endpoints.iter().zip(&mut self.addresses) {
-            if let Some(at) = old.endpoints.iter().position(|it| it.host == endpoint.host) {
+            let is_same_name = |it: &Endpoint| it.host.name().is_some() && it.host == endpoint.host;
+            if let Some(at) = old.endpoints.iter().position(is_same_name) {
                 addresses.list.clone_from(&known[at].list);
             }
         }
@@ -66,6 +68,13 @@ impl Paths {
     /// Lets the next calls go at once, and back off anew.
     pub fn forget_failures(&mut self) {
         self.dialers.clear();
+    }
+
+    /// Goes back to each endpoint's first address.
+    pub fn rewind(&mut self) {
+        for addresses in &mut self.addresses {
+            addresses.next = 0;
+        }
     }
 
     /// Makes the next calls due, by applying `reset` to each dialer.

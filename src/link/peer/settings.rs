@@ -1,10 +1,11 @@
 //! What the node asks of its connections to one peer.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::Via;
-use crate::config::{Encrypt, Endpoint, Key, PortSettings, Setup, Transport};
+use crate::config::{Encrypt, Endpoint, Key, PortName, PortSettings, Setup, Transport};
 use crate::link::handshake::{Features, Identity};
 use crate::packet::Offloads;
 
@@ -22,9 +23,9 @@ pub struct Local {
     pub lanes: usize,
     pub port: u16,
     pub tcp_port: u16,
-    /// Which local ports a set-up over TCP chooses from, and how many there are.
+    /// How a set-up over TCP chooses its local ports, and those that it has chosen.
     pub rdma_ports: PortSettings,
-    pub rails: usize,
+    pub rails: Vec<PortName>,
     pub has_rdma_cm: bool,
 }
 
@@ -55,6 +56,8 @@ pub enum Liveness {
 pub struct Settings {
     pub local: Arc<Local>,
     pub endpoints: Vec<Endpoint>,
+    /// Further addresses of the first endpoint, tried in turn as those of a host name are.
+    pub spares: Vec<IpAddr>,
     pub transport: Transport,
     pub setup: Setup,
     pub encrypt: Encrypt,
@@ -71,6 +74,11 @@ impl Settings {
         }
     }
 
+    /// The addresses that are called, apart from those of host names.
+    pub fn addresses(&self) -> impl Iterator<Item = IpAddr> + Clone {
+        self.endpoints.iter().filter_map(|it| it.host.ip()).chain(self.spares.iter().copied())
+    }
+
     pub fn is_fallback(&self, via: Via) -> bool {
         self.transport == Transport::Auto && via == Via::Tcp
     }
@@ -83,7 +91,7 @@ impl Settings {
     /// The ways to reach the peer: one per endpoint, or per local port if that is more.
     pub(super) fn paths(&self) -> usize {
         match self.endpoints.len() {
-            endpoints @ 1.. if self.allows(Via::TcpSetup) => endpoints.max(self.local.rails),
+            endpoints @ 1.. if self.allows(Via::TcpSetup) => endpoints.max(self.local.rails.len()),
             endpoints => endpoints,
         }
     }
@@ -91,13 +99,16 @@ impl Settings {
     /// Whether a call under these settings goes where it goes under `other`.
     pub(super) fn has_paths_of(&self, other: &Self) -> bool {
         let key = |it: &Self| (it.transport, it.setup, it.paths());
-        self.endpoints == other.endpoints && key(self) == key(other) && self.has_ports_of(other)
+        (&self.endpoints, &self.spares) == (&other.endpoints, &other.spares)
+            && key(self) == key(other)
+            && self.has_ports_of(other)
     }
 
     pub(super) fn has_ports_of(&self, other: &Self) -> bool {
         let (ours, theirs) = (&self.local, &other.local);
+        let has_same_rails = ours.rdma_ports == theirs.rdma_ports && ours.rails == theirs.rails;
         (ours.port, ours.tcp_port) == (theirs.port, theirs.tcp_port)
-            && (ours.rdma_ports == theirs.rdma_ports || !self.allows(Via::TcpSetup))
+            && (has_same_rails || !self.allows(Via::TcpSetup))
     }
 
     /// The connections that this node wants: one per lane, or per path if that is more.

@@ -61,12 +61,13 @@ impl Pair {
                 port: 1,
                 tcp_port: 2,
                 rdma_ports: PortSettings::default(),
-                rails: 1,
+                rails: Vec::new(),
                 has_rdma_cm: true,
             };
             let settings = Settings {
                 local: Arc::new(local),
                 endpoints: vec![Endpoint { host: Host::Address(address(1 - side)), port: None }],
+                spares: Vec::new(),
                 transport: Transport::Rdma,
                 setup: Setup::RdmaCm,
                 encrypt: Encrypt::Prefer,

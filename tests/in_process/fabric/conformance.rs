@@ -87,9 +87,6 @@ fn chains_of_every_length_of_message_arrive_in_order() {
                 chain.push(SendRequest { signalled, inline, ..from.request(n, message) });
             }
             from.post(&chain).unwrap();
-            for (n, send) in chain.iter().enumerate().filter(|(_, send)| send.inline) {
-                from.write(DEPTH + n, &vec![0; send.data.length as usize]);
-            }
             let signalled =
                 Vec::from_iter(chain.iter().filter(|it| it.signalled).map(|it| (it.wr_id, None)));
             let [sent, received] =

@@ -164,11 +164,9 @@ impl Host {
 
     pub fn listen(&mut self, now: Instant) {
         if let Some(daemon) = self.daemon.as_mut().filter(|_| !self.frozen) {
-            let on_own_interface = |(index, &ip): (u32, &IpAddr)| HostAddress {
-                net: IpNet::new(ip, if ip.is_ipv4() { 24 } else { 64 }).unwrap(),
-                interface: format!("eth{index}"),
-                index,
-                has_carrier: true,
+            let on_own_interface = |(index, &ip): (u32, &IpAddr)| {
+                let net = IpNet::new(ip, if ip.is_ipv4() { 24 } else { 64 }).unwrap();
+                HostAddress::new(net, &format!("eth{index}"), index)
             };
             daemon
                 .node

@@ -7,7 +7,7 @@ use std::net::IpAddr;
 use ipnet::IpNet;
 use prefix_trie::joint::JointPrefixMap;
 
-use super::endpoints;
+use super::endpoints::{self, Theirs};
 use crate::cluster::{Member, Presence};
 use crate::config::{Config, Endpoint, Host};
 use crate::daemon::node::peer::Entry;
@@ -84,11 +84,12 @@ impl Listed {
         };
         let endpoint =
             |ip| Endpoint { host: Host::Address(ip), port: Some(theirs).filter(|&it| it != ours) };
-        let endpoints = endpoints::theirs(config, &member.endpoints, local);
+        let Theirs { paths, spares } = endpoints::theirs(config, &member.endpoints, local);
         let idle_timeout = config.cluster.as_ref().and_then(|it| it.idle_timeout);
         let settings = Settings {
             local: peers.local.clone(),
-            endpoints: endpoints.into_iter().map(endpoint).collect(),
+            endpoints: paths.into_iter().map(endpoint).collect(),
+            spares,
             transport: interface.transport,
             setup: interface.setup,
             // The member takes its address from that entry, and must not lower what was asked for there.

@@ -3,6 +3,7 @@
 //! A host has addresses that mean nothing to others, such as those of a container bridge. `listen`
 //! settles the matter. Without it, both sides keep to the networks that they evidently share.
 
+use std::collections::HashSet;
 use std::net::IpAddr;
 
 use crate::cluster::MAX_ENDPOINTS;
@@ -27,54 +28,73 @@ pub(super) fn own(
     let is_by_rdma_cm =
         !interface.setup.has_tcp_endpoints(interface.transport) && !listening.rdma.is_empty();
     let open = if is_by_rdma_cm { &listening.rdma } else { &listening.tcp };
-    let mut all = Vec::from_iter(
-        local.iter().filter(|it| open.contains(&it.net.addr()) && !it.is_link_local()),
-    );
-    let is_toward_cluster = |own: &&HostAddress| {
-        let mut same_interface = local.iter().filter(|it| it.index == own.index);
-        same_interface.any(|it| seeds.iter().any(|seed| it.net.contains(seed)))
-            || interface.host_from.as_ref() == Some(&own.interface)
+    let mut all =
+        Vec::from_iter(local.iter().filter(|it| open.contains(&it.ip()) && !it.is_link_local()));
+    let leads_there =
+        |own: &HostAddress| own.leads_to_seed || seeds.iter().any(|seed| own.net.contains(seed));
+    let links =
+        HashSet::<_>::from_iter(local.iter().filter(|it| leads_there(it)).map(|it| it.index));
+    let is_toward_cluster = |own: &HostAddress| {
+        links.contains(&own.index) || interface.host_from.as_ref() == Some(&own.interface)
     };
-    if interface.listen.is_empty() && !is_by_rdma_cm && all.iter().any(is_toward_cluster) {
-        all.retain(is_toward_cluster);
+    if interface.listen.is_empty() {
+        let lasting = Vec::from_iter(all.iter().copied().filter(|it| it.is_lasting));
+        let is_served_by = |own: &HostAddress, other: &HostAddress| {
+            own.ip().is_ipv4() == other.ip().is_ipv4()
+                && (own.index == other.index || is_toward_cluster(other))
+        };
+        all.retain(|own| own.is_lasting || !lasting.iter().any(|it| is_served_by(own, it)));
+        if !is_by_rdma_cm && lasting.iter().any(|it| is_toward_cluster(it)) {
+            all.retain(|own| is_toward_cluster(own));
+        }
     }
-    let has_family =
-        |own: &HostAddress| seeds.iter().any(|it| it.is_ipv4() == own.net.addr().is_ipv4());
-    all.sort_by_key(|own| (!is_toward_cluster(own), !has_family(own)));
-    all.into_iter().map(|own| own.net.addr()).take(MAX_ENDPOINTS).collect()
+    // Nodes pair their rails by their places in this list, which no similarity may change.
+    let has_family = |own: &HostAddress| seeds.iter().any(|it| it.is_ipv4() == own.ip().is_ipv4());
+    all.sort_by_key(|own| (!is_toward_cluster(own), !has_family(own), own.rank(&[])));
+    all.into_iter().map(HostAddress::ip).take(MAX_ENDPOINTS).collect()
 }
 
-/// Those of a member's `endpoints` to call. They are of one family, since a wire with both is
-/// still one path.
-pub(super) fn theirs(config: &Config, endpoints: &[IpAddr], local: &[HostAddress]) -> Vec<IpAddr> {
+/// Where a member is called.
+#[derive(Debug, PartialEq)]
+pub(super) struct Theirs {
+    /// One address for each path. They are of one family, since a wire with both is still one path.
+    pub paths: Vec<IpAddr>,
+    /// If there is one path: the member's other addresses, to try in turn when that fails.
+    pub spares: Vec<IpAddr>,
+}
+
+/// Chooses among a member's `endpoints`.
+pub(super) fn theirs(config: &Config, endpoints: &[IpAddr], local: &[HostAddress]) -> Theirs {
     let is_in_tunnel = |ip: &IpAddr| {
         config.interface.netns.is_none()
             && config.interface.addresses.iter().any(|it| it.contains(ip))
     };
     let has_family = |ip: &IpAddr| {
-        local.iter().any(|own| own.net.addr().is_ipv4() == ip.is_ipv4() && !own.is_link_local())
+        local.iter().any(|own| own.ip().is_ipv4() == ip.is_ipv4() && !own.is_link_local())
     };
-    let is_own = |ip: &IpAddr| local.iter().any(|own| own.net.addr() == *ip);
+    let is_own = |ip: &IpAddr| local.iter().any(|own| own.ip() == *ip);
     let is_on_link = |ip: &IpAddr| local.iter().any(|own| own.net.contains(ip));
-
-    let mut all = Vec::from_iter(endpoints.iter().copied().filter(|it| !is_in_tunnel(it)));
-    let mut prefer = |is_better: &dyn Fn(&IpAddr) -> bool| {
+    let prefer = |all: &mut Vec<IpAddr>, is_better: &dyn Fn(&IpAddr) -> bool| {
         if all.iter().any(is_better) {
             all.retain(is_better);
         }
     };
+
+    let mut spares = Vec::from_iter(endpoints.iter().copied().filter(|it| !is_in_tunnel(it)));
     // If all are our own, it is a second daemon on this host.
-    prefer(&|ip| !is_own(ip));
-    prefer(&has_family);
+    prefer(&mut spares, &|ip| !is_own(ip));
+    prefer(&mut spares, &has_family);
+    let mut paths = spares.clone();
     if config.interface.listen.is_empty() {
-        prefer(&is_on_link);
-        if !all.iter().any(is_on_link) {
-            all.truncate(1);
+        prefer(&mut paths, &is_on_link);
+        if !paths.iter().any(is_on_link) {
+            paths.truncate(1);
         }
     }
-    let is_ipv4 = all.first().is_some_and(IpAddr::is_ipv4);
-    all.retain(|ip| ip.is_ipv4() == is_ipv4);
-    all
+    let is_ipv4 = paths.first().is_some_and(IpAddr::is_ipv4);
+    paths.retain(|ip| ip.is_ipv4() == is_ipv4);
+    spares.retain(|ip| matches!(paths[..], [only] if only != *ip));
+    Theirs { paths, spares }
 }
 
 #[cfg(test)]
@@ -93,11 +113,8 @@ mod tests {
             (3, "203.0.113.1/25"),
             (2, "2001:db8:f0::1/64"),
         ];
-        let address = |(index, net): (u32, &str)| HostAddress {
-            net: net.parse().unwrap(),
-            interface: format!("eth{index}"),
-            index,
-            has_carrier: true,
+        let address = |(index, net): (u32, &str)| {
+            HostAddress::new(net.parse().unwrap(), &format!("eth{index}"), index)
         };
         all.map(address).into()
     }
@@ -130,12 +147,37 @@ mod tests {
                 "198.18.0.1 198.19.0.1 192.0.2.2 2001:db8:f0::2 203.0.113.2",
                 "192.0.2.2 203.0.113.2",
             ),
-            ("", "198.51.100.2 198.19.0.1 198.19.1.1", "198.19.0.1"),
+            ("", "198.51.100.2 198.19.0.1 198.19.1.1", "198.19.0.1 | 198.19.1.1"),
+            ("", "198.19.0.1 198.18.0.2", "198.18.0.2 | 198.19.0.1"),
             ("listen = '192.0.2.1'", "198.19.0.1 198.19.1.1", "198.19.0.1 198.19.1.1"),
             ("", "192.0.2.1", "192.0.2.1"),
             ("", "198.51.100.2", ""),
         ] {
-            assert_eq!(theirs(&config(settings), &ips(given), &local()), ips(expected), "{given}");
+            let Theirs { paths, spares } = theirs(&config(settings), &ips(given), &local());
+            let (expected, others) = expected.split_once('|').unwrap_or((expected, ""));
+            assert_eq!((paths, spares), (ips(expected), ips(others)), "{given}");
+        }
+    }
+
+    #[test]
+    fn an_address_that_comes_and_goes_is_given_out_only_if_no_lasting_one_serves() {
+        let passing = |net: &str, index| HostAddress {
+            is_lasting: false,
+            ..HostAddress::new(net.parse().unwrap(), "other", index)
+        };
+        let mut local =
+            [vec![passing("198.19.0.1/32", 9), passing("192.0.2.100/32", 2)], local()].concat();
+        local.truncate(4);
+        let tcp = Vec::from_iter(local.iter().map(HostAddress::ip));
+        let listening = Listening { rdma: Vec::new(), tcp };
+        for (source, expected) in [
+            ("192.0.2.1", "192.0.2.1"),
+            ("198.19.0.1", "198.19.0.1 198.18.0.1 192.0.2.1"),
+            ("", "198.18.0.1 192.0.2.1 198.19.0.1"),
+        ] {
+            local.iter_mut().for_each(|it| it.leads_to_seed = ips(source) == [it.ip()]);
+            let given = own(&config("transport = 'tcp'"), &listening, &local, &ips("203.0.113.9"));
+            assert_eq!(given, ips(expected), "{source}");
         }
     }
 }

@@ -66,7 +66,7 @@ impl Node {
     }
 
     /// The seeds whose addresses are known, this node included.
-    pub(in crate::daemon::node) fn seeds(&self) -> Vec<SocketAddr> {
+    pub fn seeds(&self) -> Vec<SocketAddr> {
         let mut seeds = Vec::new();
         for seed in self.config.cluster.iter().flat_map(|it| &it.join) {
             let mut addresses = Vec::from_iter(seed.host.ip());

@@ -104,7 +104,7 @@ impl Absent {
 impl Members {
     /// What a member's peer needs, if anything. A gateway on standby has its prefixes too.
     pub(super) fn routes_of(&self, config: &Config, peer: &Peer) -> Option<MemberRoutes> {
-        let endpoints = peer.link.settings().endpoints.iter().filter_map(|it| it.host.ip());
+        let endpoints = peer.link.settings().addresses();
         let may_need_pin = endpoints.clone().any(|it| self.may_need_pin(config, it));
         (may_need_pin || !peer.entry.advertised.is_empty()).then(|| MemberRoutes {
             identity: peer.entry.member,
@@ -169,7 +169,7 @@ impl Node {
     pub fn learnt_endpoints(&self) -> impl Iterator<Item = IpAddr> {
         let named = self.peers.all().flat_map(|peer| peer.link.names()).flat_map(|(_, it)| it);
         let members = self.members.peers.values().map(|&id| self.peers[id].link.settings());
-        let members = members.flat_map(|it| &it.endpoints).filter_map(|it| it.host.ip());
+        let members = members.flat_map(|it| it.addresses());
         let seeds = self.seeds().into_iter().map(|it| it.ip());
         named.copied().chain(members).chain(seeds).chain(self.members.greeters.keys())
     }

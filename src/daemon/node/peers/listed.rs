@@ -36,6 +36,7 @@ impl PeerTable {
                 ..Entry::default()
             };
             let settings = Settings {
+                spares: Vec::new(),
                 local: self.local.clone(),
                 endpoints: peer.endpoints.clone(),
                 transport: peer.transport,

@@ -7,7 +7,7 @@ mod id;
 
 use std::collections::HashMap;
 use std::io;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 use std::sync::Arc;
@@ -27,6 +27,7 @@ use crate::fabric::{
     Access, Call, Capacity, ConnId, Device, DeviceId, Error, Event, Fabric, QueuePair, Queues,
     QueuesId, Registration,
 };
+use crate::host::routed_source;
 use crate::mailbox::Mailbox;
 
 // The keys of the descriptors. Anchors, listeners and connections get the next ones.
@@ -146,16 +147,6 @@ fn any_port(mut address: SocketAddr) -> SocketAddr {
     address
 }
 
-/// The source address that the routing table gives for `remote`. No packet is sent.
-fn routed_source(remote: SocketAddr) -> io::Result<SocketAddr> {
-    let socket = match remote {
-        SocketAddr::V4(_) => UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?,
-        SocketAddr::V6(_) => UdpSocket::bind((Ipv6Addr::UNSPECIFIED, 0))?,
-    };
-    socket.connect(remote)?;
-    socket.local_addr().map(any_port)
-}
-
 // SAFETY: `ProtectionDomain::register` registers exactly the given region, with the given access.
 unsafe impl Fabric for Verbs {
     fn fd(&self) -> BorrowedFd<'_> {
@@ -219,9 +210,9 @@ unsafe impl Fabric for Verbs {
         &mut self,
         device: DeviceId,
         entries: usize,
-        lane: usize,
+        vector: usize,
     ) -> Result<(QueuesId, Box<dyn Queues>), Error> {
-        self.devices.create_queues(device, entries, lane)
+        self.devices.create_queues(device, entries, vector)
     }
 
     fn create_pair(

@@ -14,6 +14,8 @@ pub const ETHERNET: u8 = 2;
 pub const FULL_MEMBER: u16 = 0x8000;
 /// Queue pair and sequence numbers have 24 bits.
 pub const NUMBER_MASK: u32 = 0xff_ffff;
+/// In place of the LID, which Ethernet does not use: the queue pair has [options](super::options).
+pub const HAS_OPTIONS: u16 = 0xecec;
 /// 0.64 ms. Credits promise a receive for every send, so it is never used.
 const RNR_TIMER: u8 = 12;
 
@@ -49,6 +51,10 @@ impl Address {
         }
     }
 
+    pub fn has_options(&self) -> bool {
+        self.link_layer == ETHERNET && self.lid == HAS_OPTIONS
+    }
+
     /// Reads the start of a greeting's data, and returns the rest too.
     pub fn parse(data: &[u8]) -> Result<(Self, &[u8]), String> {
         let is_valid = |(it, _): &(Self, _)| {
@@ -70,6 +76,9 @@ impl Address {
         if caller.kind() != called.kind() {
             let (one, other) = (caller.kind(), called.kind());
             Err(format!("the caller's port has {one} and the other {other}; set devices"))
+        } else if caller.link_layer == INFINIBAND && caller.gid[..8] != called.gid[..8] {
+            Err("the ports are in different InfiniBand subnets, and setup = \"tcp\" cannot cross a \
+                 router; set devices, or remove setup".into())
         } else if (one ^ other) & !FULL_MEMBER != 0 {
             Err(format!("the ports are in the partitions {one:#06x} and {other:#06x}; set pkey"))
         } else if (one | other) & FULL_MEMBER == 0 {
@@ -78,6 +87,11 @@ impl Address {
             Ok(())
         }
     }
+}
+
+/// Whether a greeting's data starts with the address of a queue pair that has options.
+pub fn has_options(data: &[u8]) -> bool {
+    Address::parse(data).is_ok_and(|(address, _)| address.has_options())
 }
 
 fn mtu_code(bytes: u16) -> Option<sys::ibv_mtu> {
@@ -117,9 +131,8 @@ impl Local {
     /// `caller` is ours or `remote`, whichever made the call.
     pub fn ready_to_receive(&self, remote: &Address, caller: &Address) -> Step {
         let own = &self.address;
-        let is_global = own.link_layer == ETHERNET
-            || own.gid[..8] != remote.gid[..8]
-            || own.needs_global_header | remote.needs_global_header != 0;
+        let is_global =
+            own.link_layer == ETHERNET || own.needs_global_header | remote.needs_global_header != 0;
         let global = sys::ibv_global_route {
             dgid: sys::ibv_gid { raw: remote.gid },
             sgid_index: self.gid_index,

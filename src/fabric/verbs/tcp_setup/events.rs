@@ -1,17 +1,27 @@
 //! Turns the events of the sockets, the devices and the threads into the fabric's own.
 
-use std::sync::Weak;
+use zerocopy::FromBytes;
 
-use super::address::Address;
-use super::{Connection, Progress, TcpSetup, closed, ports};
+use super::address::{Address, ETHERNET};
+use super::{Class, Connection, Options, Progress, TcpSetup, class, closed, ports};
 use crate::fabric::tcp::SetupRequest;
 use crate::fabric::verbs::devices::Notice;
 use crate::fabric::verbs::ready;
 use crate::fabric::{ConnId, Error, Event, Fabric, MAX_REJECT_DATA, Path};
-use crate::host::host_addresses;
 
 /// Starts a rejection that comes from the fabric and not from the daemon. Text follows.
 const NO_PORT: &[u8] = b"port";
+
+/// Splits a greeting's data into the sender's address, the daemon's data, and any options.
+fn split(data: &[u8]) -> Result<(Address, &[u8], Option<Options>), Error> {
+    let (address, data) = Address::parse(data).map_err(Error::Other)?;
+    if !address.has_options() {
+        return Ok((address, data, None));
+    }
+    let missing = |_| Error::Other("a queue pair's options are missing".into());
+    let (data, options) = Options::read_from_suffix(data).map_err(missing)?;
+    Ok((address, data, Some(options)))
+}
 
 impl TcpSetup {
     pub(super) fn poll(&mut self) -> Option<Event> {
@@ -64,8 +74,12 @@ impl TcpSetup {
         self.devices.poll();
         while let Some(notice) = self.devices.take_notice() {
             match notice {
-                Notice::Event(event) => self.report(event),
+                Notice::Event(event) => {
+                    self.rails.knows_ports &= !matches!(event, Event::PortChanged { .. });
+                    self.report(event);
+                }
                 Notice::Lost(device, reason) => {
+                    self.rails.knows_ports = false;
                     for (&id, connection) in &self.connections {
                         if connection.local.as_ref().is_some_and(|(_, it)| it.device.id == device) {
                             self.report(Event::Failed { id, reason: reason.clone() });
@@ -109,22 +123,31 @@ impl TcpSetup {
     /// Our call has its TCP connection.
     fn on_connected(&mut self, id: ConnId, tcp: &Path) -> Result<(), Error> {
         let rail = self.connections.get(&id).ok_or_else(closed)?.rail;
-        let port = self.port(rail)?;
-        let gid = ports::gid_for_call(&ports::gids(&port), tcp.local.ip()).ok_or_else(|| {
-            Error::NoDevice(format!("{} has no GID; give its interface an address", port.name()))
-        })?;
-        let (local, path) = self.local((rail, &port, gid), tcp)?;
+        self.refresh()?;
+        let usable = self.rails.port(rail)?.clone();
+        let gid = usable.gid_for_call(self.handshake(tcp));
+        let (tos, level) = (self.settings.tos, self.settings.ports.service_level);
+        let mut class = Class { traffic_class: tos.unwrap_or(0), service_level: level };
+        if usable.link_layer() == ETHERNET {
+            class = class::of(&usable.port, gid.among(&self.rails.addresses), tos)
+                .map_err(|error| Error::call("ask rdma_cm for the traffic class", error))?;
+            if level != 0 {
+                class.service_level = level;
+            }
+        }
+        let (local, path) = self.local((rail, &usable, gid), class, tcp)?;
         self.connections.get_mut(&id).ok_or_else(closed)?.local = Some((local, path.clone()));
         self.report(Event::Resolved { id, path });
         Ok(())
     }
 
     fn on_accepted(&mut self, id: ConnId, data: &[u8]) -> Result<(), Error> {
-        let (remote, data) = Address::parse(data).map_err(Error::Other)?;
+        let (remote, data, options) = split(data)?;
         let connection = self.connections.get_mut(&id).ok_or_else(closed)?;
         let (local, _) = connection.local.as_ref().ok_or_else(closed)?;
         Address::check(&local.address, &remote).map_err(Error::Other)?;
         connection.remote = Some(remote);
+        connection.options = options;
         self.bring_up(id, data.into())
     }
 
@@ -140,24 +163,22 @@ impl TcpSetup {
     }
 
     fn answer(&mut self, id: ConnId, tcp: &Path, data: &[u8]) -> Result<(), Error> {
-        let (remote, data) = Address::parse(data).map_err(Error::Other)?;
-        let ports = self.scan()?;
-        let rails =
-            Vec::from_iter(ports::usable_ports(&ports, &self.rails).into_iter().map(Result::ok));
-        let addresses =
-            host_addresses().map_err(|error| Error::call("list the addresses", error))?;
-        let subnets = Vec::from_iter(addresses.into_iter().map(|it| it.net));
-        let choice = ports::answer(&rails, &remote, &subnets);
-        let choice = choice.ok_or_else(|| Error::NoDevice("no active port has a GID".into()))?;
-        let (local, path) = self.local(choice, tcp)?;
+        let (remote, data, options) = split(data)?;
+        self.refresh()?;
+        let ports = self.rails.usable().map(|it| (self.rails.place(&it.port), it));
+        let (rail, usable, gid) =
+            ports::answer(ports, &remote, self.handshake(tcp)).expect("a port is usable");
+        let rail = rail.unwrap_or(usize::from(remote.rail) % self.rails.names.len());
+        let class =
+            Class { traffic_class: remote.traffic_class, service_level: remote.service_level };
+        let (local, path) = self.local((rail, &usable.clone(), gid), class, tcp)?;
         Address::check(&remote, &local.address).map_err(Error::Other)?;
         let connection = Connection {
-            is_caller: false,
             rail: path.rail,
             local: Some((local, path.clone())),
             remote: Some(remote),
-            pair: Weak::new(),
-            ended: false,
+            options,
+            ..Connection::default()
         };
         self.connections.insert(id, connection);
         self.report(Event::Request { id, path, data: data.into() });

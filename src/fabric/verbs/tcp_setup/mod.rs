@@ -4,29 +4,34 @@
 //! The TCP connection stays open and idle, so that either side learns at once of the other's close.
 
 mod address;
+mod class;
 mod events;
+mod options;
 mod ports;
+mod rails;
 #[cfg(test)]
 mod tests;
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::path::Path as FilePath;
 use std::sync::{Arc, Weak};
 use std::{io, thread};
 
 use nix::sys::epoll::{Epoll, EpollCreateFlags};
 use zerocopy::IntoBytes;
 
-pub use self::address::ADDRESS_LEN;
-use self::address::{Address, Local, NUMBER_MASK};
-use self::ports::Gid;
-pub use self::ports::{partition, usable_ports};
-use super::context::Context;
+pub use self::address::{ADDRESS_LEN, has_options};
+use self::address::{Address, ETHERNET, HAS_OPTIONS, Local, NUMBER_MASK};
+use self::class::Class;
+pub use self::options::OPTIONS_LEN;
+use self::options::Options;
+pub use self::ports::rails;
+use self::ports::{Gid, Handshake, Usable};
+use self::rails::Rails;
 use super::devices::Devices;
 use super::queue_pair::Pair;
-use super::{preflight, sys, watch};
+use super::{sys, watch};
 use crate::buffer::Region;
 use crate::config::{FabricSettings, PortName};
 use crate::fabric::tcp::{SetupRequest, Tcp};
@@ -34,8 +39,6 @@ use crate::fabric::{
     Access, Call, Capacity, ConnId, Device, DeviceId, Error, Event, Fabric, Path, QueuePair,
     Queues, QueuesId, Registration, SetupFabric,
 };
-use crate::host::sysfs::{self, Port};
-use crate::link::wire::MAX_CONNECTIONS;
 use crate::mailbox::Mailbox;
 
 const THREAD_STACK: usize = 128 << 10;
@@ -45,20 +48,22 @@ pub struct TcpSetup {
     epoll: Epoll,
     mailbox: Mailbox<Progress>,
     settings: FabricSettings,
-    /// The configured ports, or else those that have been seen active, in the order of that.
-    rails: Vec<PortName>,
+    rails: Rails,
     /// The handshakes' TCP connections, whose ids this fabric uses too.
     sockets: Tcp,
     connections: HashMap<ConnId, Connection>,
     devices: Devices,
 }
 
+#[derive(Default)]
 struct Connection {
     is_caller: bool,
     rail: usize,
     /// The local end and its path, once the TCP connection is made.
     local: Option<(Local, Path)>,
     remote: Option<Address>,
+    /// The peer's options, if the two sides exchange any.
+    options: Option<Options>,
     pair: Weak<Pair>,
     /// Whether `Failed` or `Rejected` has been returned for it.
     ended: bool,
@@ -91,59 +96,36 @@ impl TcpSetup {
         create().map_err(|error| Error::call("create the descriptors for RDMA events", error))
     }
 
-    /// The host's ports. Any that has become active is added to the rails, unless those are named.
-    fn scan(&mut self) -> Result<Vec<Port>, Error> {
-        if !self.devices.any_usable() {
-            preflight::devices().map_err(Error::NoDevice)?;
-        }
-        let ports = sysfs::ports(FilePath::new("/"));
-        let usable = usable_ports(&ports, &self.settings.ports.devices);
-        if self.settings.ports.devices.is_empty() {
-            for name in usable.iter().flatten().map(|port| port.name()) {
-                if !self.rails.contains(&name) && self.rails.len() < MAX_CONNECTIONS {
-                    self.rails.push(name);
-                }
-            }
-        }
-        match usable.iter().find(|port| port.is_ok()).or(usable.first()) {
-            Some(Ok(_)) => Ok(ports),
-            Some(Err(why)) => Err(Error::NoDevice(why.clone())),
-            None => Err(Error::NoDevice("no RDMA device has a port".into())),
+    fn refresh(&mut self) -> Result<(), Error> {
+        self.rails.refresh(&self.settings.ports, &mut self.devices)
+    }
+
+    fn handshake(&self, tcp: &Path) -> Handshake<'_> {
+        Handshake {
+            local: tcp.local.ip(),
+            remote: tcp.remote.ip(),
+            addresses: &self.rails.addresses,
         }
     }
 
-    /// The port of one rail, if it is usable.
-    fn port(&mut self, rail: usize) -> Result<Port, Error> {
-        let ports = self.scan()?;
-        let name = &self.rails[rail % self.rails.len()..][..1];
-        usable_ports(&ports, name).remove(0).cloned().map_err(Error::NoDevice)
-    }
-
-    /// The port's device, which is opened on first use.
-    fn open(&mut self, port: &Port) -> Result<DeviceId, Error> {
-        if let Some(known) = self.devices.find(|context| context.name() == port.device) {
-            return Ok(known?.info.id);
-        }
-        let opened = Context::open(&port.device).and_then(|it| self.devices.add(it, port.number));
-        opened.map_err(|error| Error::NoDevice(format!("cannot open {}: {error}", port.device)))
-    }
-
-    /// Our end of a connection on `port`, but for the pair's number. `tcp` is the handshake's path.
+    /// Our end of a connection on `usable`, but for the pair's number. `tcp` is the handshake's path.
     fn local(
         &mut self,
-        (rail, port, gid): (usize, &Port, Gid),
+        (rail, usable, gid): (usize, &Usable, Gid),
+        class: Class,
         tcp: &Path,
     ) -> Result<(Local, Path), Error> {
-        let (device, name) = (self.open(port)?, port.name());
+        let Usable { port, pkey: (pkey_index, pkey), .. } = usable;
+        let (device, name) = (rails::open(port, &mut self.devices)?, port.name());
         let (device, settings) = (self.devices.get(device)?, &self.settings.ports);
-        let failed = |error| Error::call(format!("query {name}"), error);
-        let attr = device.context().query_port(port.number).map_err(failed)?;
-        let info = device.context().port(port.number).map_err(failed)?;
-        let (pkey_index, pkey) = partition(port, settings.pkey).map_err(Error::Other)?;
+        // No event announces a new MTU.
+        let attr = device.context().query_port(port.number);
+        let attr = attr.map_err(|error| Error::call(format!("query {name}"), error))?;
+        let info = device.context().describe_port(port.number, &attr);
         let mtu = info.mtu.into_iter().chain(settings.path_mtu).min().unwrap_or(256);
         let sequence = getrandom::u32().map_err(|error| Error::call("get random bytes", error))?;
         let address = Address {
-            link_layer: ports::link_layer(port),
+            link_layer: usable.link_layer(),
             roce_version: gid.roce_version,
             rail: rail.try_into().unwrap_or(u8::MAX),
             needs_global_header: (u32::from(attr.flags) & sys::IB_UVERBS_QPF_GRH_REQUIRED != 0)
@@ -151,20 +133,21 @@ impl TcpSetup {
             pair_number: 0.into(),
             first_sequence: (sequence & NUMBER_MASK).into(),
             lid: attr.lid.into(),
-            pkey: pkey.into(),
+            pkey: (*pkey).into(),
             mtu: mtu.into(),
-            service_level: settings.service_level,
-            traffic_class: self.settings.tos.unwrap_or(0),
+            service_level: class.service_level,
+            traffic_class: class.traffic_class,
             gid: gid.value.octets(),
         };
         let path = Path::new(device.info.clone(), info, tcp.local, tcp.remote);
-        let local = Local { address, port: port.number, gid_index: gid.index, pkey_index };
+        let local =
+            Local { address, port: port.number, gid_index: gid.index, pkey_index: *pkey_index };
         Ok((local, Path { rail, ..path }))
     }
 
     /// Takes the pair to the state RTS, and then passes `data` on. On RoCE the kernel first asks
     /// the network for the peer's MAC address, for up to a second, so a thread does this.
-    fn bring_up(&self, id: ConnId, data: Vec<u8>) -> Result<(), Error> {
+    fn bring_up(&self, id: ConnId, mut data: Vec<u8>) -> Result<(), Error> {
         let connection = self.connections.get(&id).ok_or_else(closed)?;
         let (Some((local, _)), Some(remote), Some(pair)) =
             (&connection.local, &connection.remote, connection.pair.upgrade())
@@ -177,15 +160,21 @@ impl TcpSetup {
             local.ready_to_send(self.settings.ack_timeout),
         ];
         let (mailbox, gid) = (self.mailbox.sender(), std::net::Ipv6Addr::from(remote.gid));
+        let (options, is_caller) = (connection.options, connection.is_caller);
         let run = move || {
+            let takes_options = options.is_some_and(|it| it.give_to(&pair));
             let outcome = steps.into_iter().try_for_each(|step| pair.modify(step));
+            if options.is_some() && !is_caller {
+                let agreed = Options::of(&pair).filter(|_| takes_options);
+                data.extend(agreed.unwrap_or_default().as_bytes());
+            }
             drop(pair);
             mailbox.send(match outcome {
                 Ok(()) => Progress::Ready(id, data),
                 Err(error) => {
                     let reason = format!(
                         "cannot reach the RDMA port {}: {error}; check that the two ports are on \
-                         one network, or set devices",
+                         one network, or set devices or gid-subnets",
                         gid.to_canonical()
                     );
                     Progress::Event(Event::Failed { id, reason })
@@ -216,7 +205,7 @@ unsafe impl Fabric for TcpSetup {
 
     /// For `rctun bench`. In a daemon the TCP fabric listens, and passes the requests on.
     fn listen(&mut self, address: SocketAddr) -> Result<Device, Error> {
-        self.scan()?;
+        self.refresh()?;
         self.sockets.listen(address)
     }
 
@@ -225,19 +214,21 @@ unsafe impl Fabric for TcpSetup {
     }
 
     fn configure(&mut self, settings: &FabricSettings) {
-        if settings.ports.devices != self.settings.ports.devices {
-            self.rails.clone_from(&settings.ports.devices);
+        if settings.ports != self.settings.ports {
+            self.rails = Rails::default();
         }
         self.settings = settings.clone();
     }
 
+    fn underlay_changed(&mut self) {
+        self.rails.knows_addresses = false;
+    }
+
     fn resolve(&mut self, call: Call) -> Result<ConnId, Error> {
-        self.port(call.rail)?;
-        let (id, pair) = (self.sockets.resolve(call)?, Weak::new());
-        let rail = call.rail % self.rails.len();
-        let connection =
-            Connection { is_caller: true, rail, local: None, remote: None, pair, ended: false };
-        self.connections.insert(id, connection);
+        self.refresh()?;
+        self.rails.port(call.rail)?;
+        let (id, rail) = (self.sockets.resolve(call)?, call.rail % self.rails.names.len());
+        self.connections.insert(id, Connection { is_caller: true, rail, ..Connection::default() });
         Ok(id)
     }
 
@@ -254,9 +245,9 @@ unsafe impl Fabric for TcpSetup {
         &mut self,
         device: DeviceId,
         entries: usize,
-        lane: usize,
+        vector: usize,
     ) -> Result<(QueuesId, Box<dyn Queues>), Error> {
-        self.devices.create_queues(device, entries, lane)
+        self.devices.create_queues(device, entries, vector)
     }
 
     fn create_pair(
@@ -272,12 +263,24 @@ unsafe impl Fabric for TcpSetup {
             Error::call(format!("set up a queue pair on {}", path.device.name), error)
         })?;
         local.address.pair_number = pair.number().into();
+        let has_options = match connection.is_caller {
+            true => local.address.link_layer == ETHERNET && Options::of(&pair).is_some(),
+            false => connection.options.is_some(),
+        };
+        if has_options {
+            local.address.lid = HAS_OPTIONS.into();
+        }
         connection.pair = Arc::downgrade(&pair);
         Ok(pair.into())
     }
 
     fn connect(&mut self, id: ConnId, data: &[u8]) -> Result<(), Error> {
-        self.sockets.connect(id, &self.greeting(id, data)?)
+        let request = self.greeting(id, data)?;
+        let pair = self.connections[&id].pair.upgrade().filter(|_| has_options(&request));
+        if let Some(options) = pair.and_then(|pair| Options::of(&pair)) {
+            self.sockets.set_full_request(id, [&request, options.as_bytes()].concat());
+        }
+        self.sockets.connect(id, &request)
     }
 
     /// The acceptance leaves only once our pair can receive, since the caller then sends.
@@ -303,12 +306,13 @@ unsafe impl Fabric for TcpSetup {
 
     fn forget(&mut self, device: DeviceId) {
         self.devices.forget(device);
+        self.rails.knows_ports = false;
     }
 }
 
 impl SetupFabric for TcpSetup {
-    fn rails(&mut self) -> Result<usize, Error> {
-        self.scan().map(|_| self.rails.len())
+    fn rails(&mut self) -> Result<Vec<PortName>, Error> {
+        self.refresh().map(|()| self.rails.names.clone())
     }
 
     fn adopt(&mut self, request: SetupRequest) {

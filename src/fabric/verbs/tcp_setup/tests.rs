@@ -8,6 +8,9 @@ use tempfile::TempDir;
 
 use super::address::{ETHERNET, INFINIBAND};
 use super::*;
+use crate::config::PortSettings;
+use crate::host::HostAddress;
+use crate::host::sysfs::{self, Port};
 
 fn gid(text: &str) -> [u8; 16] {
     text.parse::<Ipv6Addr>().unwrap().octets()
@@ -93,7 +96,6 @@ fn the_global_header_is_used_only_where_it_is_needed() {
     let (ours, theirs) = (infiniband(2), infiniband(1));
     let roce = |address| Address { link_layer: ETHERNET, roce_version: 2, ..address };
     for (ours, theirs) in [
-        (ours, Address { gid: gid("fec0:0:0:1:2:c903:0:1"), ..theirs }),
         (ours, Address { needs_global_header: 1, ..theirs }),
         (Address { needs_global_header: 1, ..ours }, theirs),
         (roce(ours), roce(theirs)),
@@ -109,15 +111,28 @@ fn the_global_header_is_used_only_where_it_is_needed() {
 }
 
 #[test]
-fn ports_must_share_a_link_layer_and_a_partition() {
+fn ports_must_share_a_link_layer_a_subnet_and_a_partition() {
     let with = |pkey: u16| Address { pkey: pkey.into(), ..infiniband(1) };
     let refusal = |one, other| Address::check(&one, &other).unwrap_err();
     assert_eq!(Address::check(&with(0x0001), &with(0x8001)), Ok(()));
     assert!(refusal(with(0x8001), with(0x8002)).contains("0x8001 and 0x8002"));
     assert!(refusal(with(0x0001), with(0x0001)).contains("full member"));
+    let routed = Address { gid: gid("fec0:0:0:1:2:c903:0:1"), ..with(0xffff) };
+    assert!(refusal(with(0xffff), routed).contains("cannot cross a router"));
     let roce = |roce_version| Address { link_layer: ETHERNET, roce_version, ..with(0xffff) };
     assert!(refusal(with(0xffff), roce(2)).contains("InfiniBand and the other RoCE v2"));
     assert!(refusal(roce(1), roce(2)).contains("RoCE v1"));
+}
+
+fn host(addresses: &str) -> Vec<HostAddress> {
+    addresses
+        .split_whitespace()
+        .map(|net| HostAddress::new(net.parse().unwrap(), "eth", 1))
+        .collect()
+}
+
+fn handshake<'a>(local: &str, remote: &str, addresses: &'a [HostAddress]) -> Handshake<'a> {
+    Handshake { local: local.parse().unwrap(), remote: remote.parse().unwrap(), addresses }
 }
 
 struct Tree(TempDir);
@@ -137,6 +152,7 @@ impl Tree {
     fn port(&self, device: &str, link_layer: &str, gids: &[&str]) {
         self.set(device, "ports/1/link_layer", link_layer);
         self.set(device, "ports/1/state", "4: ACTIVE");
+        self.set(device, "ports/1/pkeys/0", "0xffff");
         for (index, gid) in gids.iter().enumerate() {
             let kind = if gid.ends_with(' ') { "IB/RoCE v1" } else { "RoCE v2" };
             self.set(device, &format!("ports/1/gids/{index}"), gid);
@@ -145,7 +161,17 @@ impl Tree {
     }
 
     fn ports(&self) -> Vec<Port> {
-        sysfs::ports(self.0.path())
+        sysfs::devices(self.0.path()).into_iter().flat_map(|device| device.ports).collect()
+    }
+
+    fn usable(&self, settings: &PortSettings) -> Vec<Usable> {
+        ports::examine(&self.ports(), settings).into_iter().flat_map(|it| it.1).collect()
+    }
+
+    /// The rails, and then the problems.
+    fn rails(&self, settings: &PortSettings, addresses: &str) -> String {
+        let (names, problems) = ports::rails(&self.ports(), settings, &host(addresses));
+        Vec::from_iter(names.iter().map(PortName::to_string).chain(problems)).join("|")
     }
 }
 
@@ -159,7 +185,7 @@ fn a_partition_is_looked_up_by_its_value() {
     }
     let found = [None, Some(1), Some(3), Some(0x7fff), Some(4)];
     assert_eq!(
-        found.map(|wanted| partition(&tree.ports()[0], wanted).ok()),
+        found.map(|wanted| ports::partition(&tree.ports()[0], wanted).ok()),
         [Some((3, 0x8002)), Some((4, 0x8001)), Some((5, 3)), Some((0, 0x7fff)), None]
     );
 }
@@ -172,11 +198,8 @@ fn ports_are_chosen_by_name_by_guid_or_for_being_active() {
     tree.port("iwarp", "Ethernet", &[]);
     tree.set("iwarp", "node_type", "4: RNIC");
     let chosen = |names: &[&str]| {
-        let names = Vec::from_iter(names.iter().map(|name| name.parse().unwrap()));
-        let ports = tree.ports();
-        let text =
-            |port: Result<&Port, String>| port.map_or_else(|why| why, |it| it.name().to_string());
-        Vec::from_iter(usable_ports(&ports, &names).into_iter().map(text)).join("|")
+        let devices = names.iter().map(|name| name.parse().unwrap()).collect();
+        tree.rails(&PortSettings { devices, ..PortSettings::default() }, "")
     };
     assert!(chosen(&[]).starts_with("down:1 is not active"));
     assert!(chosen(&["iwarp"]).contains("only rdma_cm can connect iWARP"));
@@ -186,37 +209,81 @@ fn ports_are_chosen_by_name_by_guid_or_for_being_active() {
 }
 
 #[test]
-fn a_call_takes_the_gid_of_its_own_address_or_else_one_of_ipv4() {
+fn the_default_rails_are_the_fastest_ports_that_can_be_opened() {
     let tree = Tree::new();
-    let table =
-        ["fe80::1 ", "fe80::1", "::", "::ffff:192.0.2.1 ", "::ffff:192.0.2.1", "2001:db8::1"];
-    tree.port("card", "Ethernet", &table);
-    let gids = ports::gids(&tree.ports()[0]);
-    let index = |source: &str| ports::gid_for_call(&gids, source.parse().unwrap()).unwrap().index;
-    assert_eq!([index("203.0.113.1"), index("2001:db8::1")], [4, 5]);
+    let cards = [("fast1", 400), ("fast0", 400), ("management", 25), ("virtual", 400)];
+    for (number, (device, rate)) in cards.into_iter().enumerate() {
+        tree.port(device, "Ethernet", &[&format!("::ffff:192.0.2.{number}")]);
+        tree.set(device, "ports/1/rate", &format!("{rate} Gb/sec"));
+        tree.set(&format!("../infiniband_verbs/uverbs{number}"), "ibdev", device);
+        tree.set("../../../dev/infiniband", &format!("uverbs{number}"), "");
+    }
+    tree.set("virtual", "device/physfn", "");
+    let rails = |addresses| tree.rails(&PortSettings::default(), addresses);
+    assert_eq!(rails(""), "fast0:1|fast1:1");
+    assert_eq!(rails("192.0.2.0/24 192.0.2.2/24"), "fast1:1");
+
+    let hide = |node| fs::remove_file(tree.0.path().join("dev/infiniband").join(node)).unwrap();
+    ["uverbs0", "uverbs1"].into_iter().for_each(hide);
+    assert_eq!(rails(""), "virtual:1");
+    ["uverbs2", "uverbs3"].into_iter().for_each(hide);
+    assert!(rails("").starts_with("cannot open fast0: /dev/infiniband/uverbs1: No such file"));
+}
+
+/// A pod's view: the default GID and the host's come first, and departed pods have left a gap.
+#[test]
+fn a_call_takes_the_gid_of_an_address_of_its_own_namespace() {
+    let tree = Tree::new();
+    let own =
+        ["fe80::2", "::ffff:192.0.2.1 ", "::ffff:192.0.2.1", "2001:db8::1", "::ffff:198.18.0.1"];
+    tree.port(
+        "card",
+        "Ethernet",
+        &[&["fe80::1", "::ffff:203.0.113.1"][..], &["::"; 38], &own].concat(),
+    );
+    let index = |subnets: &[&str], local, remote, addresses| {
+        let gid_subnets = subnets.iter().map(|it| it.parse().unwrap()).collect();
+        let usable = tree.usable(&PortSettings { gid_subnets, ..PortSettings::default() });
+        usable[0].gid_for_call(handshake(local, remote, &host(addresses))).index
+    };
+    let (all, far) = ("fe80::2/64 192.0.2.1/24 2001:db8::1/64 198.18.0.1/24", "198.19.0.1");
+    assert_eq!(index(&[], far, far, "fe80::2/64"), 40);
+    assert_eq!(index(&[], far, far, all), 42);
+    assert_eq!(index(&[], "2001:db8::1", "2001:db8:1::2", all), 43);
+    assert_eq!(index(&[], far, "198.18.0.2", all), 44);
+    assert_eq!(index(&["198.18.0.0/15"], "192.0.2.1", "192.0.2.2", all), 44);
+    let gid_subnets = vec!["198.51.100.0/24".parse().unwrap()];
+    let elsewhere = PortSettings { gid_subnets, ..PortSettings::default() };
+    assert!(tree.rails(&elsewhere, all).starts_with("card:1 has no GID in gid-subnets"));
 }
 
 #[test]
-fn a_call_is_answered_in_its_subnet_or_else_on_its_rail() {
+fn a_call_is_answered_in_its_subnet_or_at_the_called_address_or_on_its_rail() {
     let tree = Tree::new();
     tree.port("a", "InfiniBand", &["fe80::1"]);
     tree.port("b", "InfiniBand", &["fe80::2"]);
     tree.port("c", "InfiniBand", &["fec0::3"]);
-    tree.port("d", "Ethernet", &["fe80::4", "::ffff:192.0.2.1"]);
+    tree.port("d", "Ethernet", &["fe80::4", "::ffff:192.0.2.1", "::ffff:198.18.0.1"]);
     tree.port("e", "Ethernet", &["fe80::5", "::ffff:203.0.113.1"]);
-    let (ports, subnets) =
-        (tree.ports(), ["192.0.2.1/24", "203.0.113.1/24"].map(|it| it.parse().unwrap()));
-    let rails = Vec::from_iter(ports.iter().map(Some));
-    let answer = |link_layer, rail, theirs| {
+    let usable = tree.usable(&PortSettings::default());
+    let addresses = host("fe80::4/64 fe80::5/64 192.0.2.1/24 198.18.0.1/24 203.0.113.1/24");
+    let answer_to = |link_layer, rail, theirs, [called, from]: [&str; 2]| {
         let roce_version = if link_layer == ETHERNET { 2 } else { 0 };
         let caller = Address { link_layer, roce_version, rail, gid: gid(theirs), ..infiniband(1) };
-        let (_, port, gid) = ports::answer(&rails, &caller, &subnets).unwrap();
-        (port.device.as_str(), gid.index)
+        let rails = usable.iter().enumerate().map(|(rail, port)| (Some(rail), port));
+        let (_, it, gid) =
+            ports::answer(rails, &caller, handshake(called, from, &addresses)).unwrap();
+        (it.port.device.as_str(), gid.index)
     };
+    let answer = |link_layer, rail, theirs| answer_to(link_layer, rail, theirs, ["::1", "::2"]);
     assert_eq!([0, 1, 2].map(|rail| answer(INFINIBAND, rail, "fe80::9").0), ["a", "b", "a"]);
     assert_eq!(answer(INFINIBAND, 0, "fec0::9"), ("c", 0));
     assert_eq!(answer(ETHERNET, 3, "::ffff:203.0.113.9"), ("e", 1));
     assert_eq!(answer(ETHERNET, 4, "fe80::9"), ("e", 0));
+
+    let routed = |rail, from| answer_to(ETHERNET, rail, "::ffff:192.0.3.9", ["198.18.0.1", from]);
+    assert_eq!(routed(4, "192.0.3.9"), ("d", 2));
+    assert_eq!([3, 4].map(|rail| routed(rail, "192.0.4.9")), [("d", 2), ("e", 1)]);
 }
 
 proptest::proptest! {

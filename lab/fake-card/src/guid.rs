@@ -1,8 +1,8 @@
-//! Makes every RDMA device look to librdmacm as a virtual function without a GUID does.
+//! With `FAKE_CARD_ZERO_GUID` set, makes every RDMA device look to librdmacm as a virtual
+//! function without a GUID does.
 //!
 //! librdmacm writes its commands to the kernel, each with a pointer for the answer. That to a query
 //! for an id's address starts with the node GUID.
-#![allow(unsafe_code, reason = "it stands in for a function of the C library")]
 
 use std::ffi::{c_int, c_long, c_void};
 
@@ -30,7 +30,9 @@ pub unsafe extern "C" fn write(fd: c_int, bytes: *const c_void, len: usize) -> c
         let written = libc::syscall(libc::SYS_write, fd, bytes, len);
         if written > 0 && len == size_of::<Query>() {
             let query = bytes.cast::<Query>().read_unaligned();
-            if (query.command, query.input_len, query.option) == (QUERY, 16, ADDRESS) {
+            if (query.command, query.input_len, query.option) == (QUERY, 16, ADDRESS)
+                && std::env::var_os("FAKE_CARD_ZERO_GUID").is_some()
+            {
                 query.answer.write_unaligned(0);
             }
         }
