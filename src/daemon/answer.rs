@@ -58,7 +58,7 @@ impl Daemon {
         status
             .warnings
             .extend(self.reconciler.warnings().chain(self.interface.warnings.iter()).cloned());
-        self.follower.report(&mut status);
+        self.follower.report(&self.interface, &mut status);
         self.gossip.report(&mut status);
         status.config = Some(self.source.origin(self.node.config()));
         status.needs_restart.clone_from(&self.needs_restart);

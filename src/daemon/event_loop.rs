@@ -55,8 +55,11 @@ impl Daemon {
                     host.run(|now| self.host_changed(changes, now));
                 }
             }
-            if routes.paused_until(now).is_none() && self.node.take_route_change() {
-                routes.run(|_| self.repair());
+            if routes.paused_until(now).is_none() {
+                let needs_pins = self.interface.note_endpoints(&self.node.take_moved_endpoints());
+                if self.node.take_route_change() || needs_pins {
+                    routes.run(|_| self.repair());
+                }
             }
             self.reconcile(now);
             self.gossip.send(&mut self.node);

@@ -8,13 +8,15 @@ use super::Daemon;
 use super::node::Node;
 use super::status::Status;
 use super::throttle::Throttle;
-use crate::host::Interface;
+use crate::host::{Interface, limits};
 use crate::mailbox::Bell;
 use crate::routing::Mirror;
 use crate::warnings::Warnings;
 
 /// The most routes that a lane applies in one command, so that packets pass in between.
 const CHANGES_PER_COMMAND: usize = 256;
+/// The memory of this many deleted routes is worth giving back to the system.
+const MANY_ROUTES: usize = 4096;
 const MIN_DUMP_PAUSE: Duration = Duration::from_millis(10);
 const RETRY: Duration = Duration::from_secs(1);
 /// How often the groups are read unprompted. Nothing announces one whose report was filtered out.
@@ -32,6 +34,10 @@ pub(super) struct Follower {
     fault: Warnings,
     /// The last warning of the mirror's that was logged.
     logged: Warnings,
+    /// Whether any route has changed since then.
+    pub has_news: bool,
+    /// The most prefixes in the mirror since memory was last given back.
+    peak: usize,
 }
 
 impl Follower {
@@ -44,6 +50,8 @@ impl Follower {
             groups_due: now + GROUPS_INTERVAL,
             fault: Warnings::default(),
             logged: Warnings::default(),
+            has_news: true,
+            peak: 0,
         })
     }
 
@@ -51,6 +59,7 @@ impl Follower {
     pub fn start(&mut self, interface: &mut Interface, node: &mut Node) {
         self.dump(interface, node);
         node.route(&self.mirror.take_changes());
+        self.peak = self.mirror.prefixes();
     }
 
     /// When the next dump is due, if one is needed.
@@ -58,10 +67,15 @@ impl Follower {
         interface.watcher.is_stale.then_some(self.throttle.pause_ends)
     }
 
-    pub fn report(&self, status: &mut Status) {
+    pub fn report(&self, interface: &Interface, status: &mut Status) {
         status.next_hop_routes = self.mirror.count() as u64;
         status.route_dumps = self.dumps;
-        status.warnings.extend(self.fault.iter().cloned().chain(self.mirror.warning()));
+        status.warnings.extend(self.fault.iter().cloned().chain(self.warnings(interface)));
+    }
+
+    /// About the routes that the lanes cannot follow.
+    fn warnings(&self, interface: &Interface) -> impl Iterator<Item = String> + use<> {
+        self.mirror.warning(interface.own_routes()).into_iter().chain(interface.watcher.warning())
     }
 
     fn dump(&mut self, interface: &mut Interface, node: &mut Node) {
@@ -89,7 +103,13 @@ impl Follower {
             self.groups_due = now + GROUPS_INTERVAL;
             self.announce_groups(interface, node);
         }
-        self.logged.set(self.mirror.warning());
+        if std::mem::take(&mut self.has_news) {
+            self.logged.set(self.warnings(interface));
+        } else if self.peak >= self.mirror.prefixes() + MANY_ROUTES {
+            // The routes have been at rest for a while, so the lanes have freed their copies too.
+            self.peak = self.mirror.prefixes();
+            limits::return_freed_memory();
+        }
     }
 }
 
@@ -114,12 +134,16 @@ impl Daemon {
                 follower.groups_changed.ring();
             }
             announce_addresses(interface, node);
+            follower.has_news |=
+                interface.watcher.is_stale || interface.watcher.warning().is_some();
         }
         if follower.deadline(interface).is_some_and(|due| due <= now) {
             follower.dump(interface, node);
         }
         for changes in follower.mirror.take_changes().chunks(CHANGES_PER_COMMAND) {
             node.route(changes);
+            follower.has_news = true;
+            follower.peak = follower.peak.max(follower.mirror.prefixes());
         }
     }
 }

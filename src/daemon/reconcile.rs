@@ -189,6 +189,7 @@ impl Daemon {
     pub(super) fn repair(&mut self) {
         let fault = self.try_repair().err().map(|error| error.to_string());
         self.reconciler.fault.set(fault);
+        self.follower.has_news = true;
     }
 
     fn try_repair(&mut self) -> Result<(), host::Error> {

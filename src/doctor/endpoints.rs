@@ -4,9 +4,9 @@ use std::collections::HashSet;
 use std::net::{IpAddr, ToSocketAddrs};
 
 use super::{Level, Machine, PEERS_SHOWN, Report};
-use crate::config::{Config, Endpoint, Host, Peer, Transport};
+use crate::config::{Config, Endpoint, Host, Interface, Peer, Transport};
 use crate::daemon::status::Status;
-use crate::host::{HostAddress, sysfs};
+use crate::host::{HostAddress, is_default, sysfs};
 
 /// Each endpoint on the same link takes an entry in the kernel's neighbour table, which all
 /// interfaces share. Host names are counted as IPv4 addresses on the link.
@@ -36,6 +36,33 @@ pub(super) fn neighbour_table(
             let fix = format!("run `sysctl {name}={size}`");
             report.flag(if needed > limit { Level::Problem } else { Level::Warning }, text, fix);
         }
+    }
+}
+
+/// Only a known address can be kept out of a default route into the tunnel.
+pub(super) fn unknown_callers(report: &mut Report, config: &Config, daemon: Option<&Status>) {
+    let accepted = config.cluster.iter().flat_map(|it| &it.accept);
+    let mut prefixes = config.peers.iter().flat_map(|peer| &peer.allowed_ips).chain(accepted);
+    let Interface { table, netns, .. } = &config.interface;
+    let has_default = prefixes.any(|&it| is_default(it)) && table.is_some() && netns.is_none();
+    let is_connected = |name: &str| {
+        daemon
+            .iter()
+            .flat_map(|it| &it.peers)
+            .any(|it| it.name == name && !it.connections.is_empty())
+    };
+    let mut callers =
+        config.peers.iter().filter(|it| it.endpoints.is_empty() && !is_connected(&it.name));
+    if let Some(peer) = callers.next().filter(|_| has_default) {
+        let text = format!(
+            "peer {} has no endpoint, so if it calls from another subnet, the default route takes the answer into the tunnel",
+            peer.name
+        );
+        report.flag(
+            Level::Warning,
+            text,
+            "give it an endpoint, or add a route to its subnet through the underlay",
+        );
     }
 }
 

@@ -43,6 +43,7 @@ pub(super) fn examine(report: &mut Report, machine: &Machine, instance: &Instanc
     if !endpoints::vrf(report, machine, config, instance.status.is_some()) {
         endpoints::routes(report, machine, config);
     }
+    endpoints::unknown_callers(report, config, instance.status.as_ref());
     daemon::examine(report, instance, config);
 }
 

@@ -4,9 +4,8 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
-use prefix_trie::joint::{JointPrefixMap, JointPrefixSet};
 
-use super::owner::{Owner, is_pin_or_guard};
+use super::owner::Owner;
 use super::routes::{MAIN_TABLE, Route};
 use super::{Error, HostAddress};
 use crate::config::Config;
@@ -128,21 +127,24 @@ impl Desired {
         routed
     }
 
-    /// The routes that `owner` should have, given everybody else's and the host's other addresses.
-    /// Pins come first, so that no endpoint is in the tunnel even for a moment.
+    /// The prefixes that the tunnel takes. One that an interface without IPv6 cannot carry must still
+    /// not leave by another.
+    pub(super) fn taken(&self, has_ipv6: bool) -> BTreeSet<IpNet> {
+        self.routed(has_ipv6 || self.is_guarded)
+    }
+
+    /// The routes into the interface and the guards that `owner` should have, given the host's other
+    /// addresses.
     pub(super) fn routes(
         &self,
         owner: Owner,
         has_ipv6: bool,
-        foreign: &[Route],
         attached: &[HostAddress],
     ) -> Vec<Route> {
         let mut routes = Vec::new();
         let mut guarded = Vec::from_iter(self.addresses.iter().map(|it| (MAIN_TABLE, it.trunc())));
         if let Some(table) = self.table {
-            // A prefix that an interface without IPv6 cannot take must still not leave by another.
-            let taken = self.routed(has_ipv6 || self.is_guarded);
-            routes.extend(self.pins(owner, table, &taken, foreign));
+            let taken = self.taken(has_ipv6);
             let routed = taken.iter().filter(|prefix| has_ipv6 || prefix.addr().is_ipv4());
             routes.extend(routed.map(|&it| Route::into_interface(table, it, owner.index)));
             guarded.extend(taken.into_iter().map(|prefix| (table, prefix)));
@@ -153,37 +155,5 @@ impl Desired {
             routes.extend(guarded.into_iter().map(|(table, prefix)| owner.guard(table, prefix)));
         }
         routes
-    }
-
-    /// A pin for each endpoint that one of the `taken` prefixes would take from the underlay.
-    fn pins(
-        &self,
-        owner: Owner,
-        table: u32,
-        taken: &BTreeSet<IpNet>,
-        foreign: &[Route],
-    ) -> Vec<Route> {
-        let tunnel: JointPrefixSet<IpNet> = taken.iter().copied().collect();
-        let mut underlay = JointPrefixMap::<IpNet, &Route>::new();
-        for route in foreign.iter().filter(|it| it.table == table && !it.leads_to(owner.index)) {
-            // Skip other daemons' pins: two daemons that copied each other's would keep a next hop
-            // that the underlay no longer has.
-            if !is_pin_or_guard(route)
-                && underlay.get(&route.prefix).is_none_or(|best| route.metric < best.metric)
-            {
-                underlay.insert(route.prefix, route);
-            }
-        }
-
-        let endpoints: BTreeSet<IpNet> = self.endpoints.iter().map(|&it| it.into()).collect();
-        let pins = endpoints.into_iter().filter(|_| !self.is_isolated).filter_map(|prefix| {
-            let covering = tunnel.get_lpm(&prefix)?;
-            let underlay_route = underlay.get_lpm(&prefix).map(|(_, route)| *route);
-            if underlay_route.is_some_and(|it| it.prefix.prefix_len() > covering.prefix_len()) {
-                return None;
-            }
-            Some(owner.pin(table, prefix, underlay_route.and_then(|it| it.next_hop.clone())))
-        });
-        pins.collect()
     }
 }

@@ -19,6 +19,15 @@ pub fn raise() {
     }
 }
 
+/// Gives the system the free pages in the middle of the heap, which glibc otherwise keeps.
+pub fn return_freed_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: the call has no requirements, and touches no memory that is in use.
+    unsafe {
+        libc::malloc_trim(0)
+    };
+}
+
 /// Grows the descriptor table in advance. Once a process has threads, each doubling of its table
 /// waits for an RCU grace period, which would hold up connections for tens of milliseconds.
 pub fn reserve_descriptors(any: BorrowedFd) {

@@ -23,6 +23,8 @@ pub struct Changes {
     pub drifted: bool,
     /// Another interface, one of its addresses, or a route that matters to this one has changed.
     pub underlay: bool,
+    /// A routing rule or a nexthop object has changed. Taking the changes turns this into `drifted`.
+    pub(super) may_move_pins: bool,
 }
 
 /// What the last `apply` put on the interface. Others may add and remove anything else without
@@ -35,17 +37,39 @@ pub(super) struct Applied {
     pub prefixes: HashSet<IpNet>,
     /// The prefixes that others have routed through the interface, to be named if they are lost.
     pub foreign_routes: BTreeSet<IpNet>,
+    /// Whether other routes may lead into the tunnel too: multipath ones, those by nexthop objects,
+    /// and those of addresses that others have added.
+    pub has_unlisted_routes: bool,
 }
 
 impl Applied {
-    /// Notes a change of somebody else's route into the interface, and returns whether it matters.
-    fn route_changed(&mut self, route: &Route, exists: bool) -> bool {
-        if !exists {
-            self.foreign_routes.remove(&route.prefix);
-        } else if route.protocol != libc::RTPROT_KERNEL {
-            self.foreign_routes.insert(route.prefix);
+    pub fn set_foreign_routes(&mut self, routes: &[Route], index: u32) {
+        (self.foreign_routes, self.has_unlisted_routes) = Default::default();
+        for route in routes {
+            self.note_foreign_route(route, true, index);
         }
-        self.prefixes.contains(&route.prefix)
+    }
+
+    /// Notes a change of somebody else's route that may pass the interface with this index.
+    fn note_foreign_route(&mut self, route: &Route, exists: bool, index: u32) {
+        let address = route.prefix.addr();
+        if route.protocol == libc::RTPROT_KERNEL || !route.leads_to(index) {
+            let is_usual = self.prefixes.contains(&route.prefix)
+                || route.protocol == libc::RTPROT_KERNEL && route.prefix == address.into()
+                || matches!(address, IpAddr::V6(v6) if v6.is_unicast_link_local() || v6.is_multicast());
+            self.has_unlisted_routes |= exists && !is_usual;
+        } else if exists {
+            self.foreign_routes.insert(route.prefix);
+        } else {
+            self.foreign_routes.remove(&route.prefix);
+        }
+    }
+
+    /// Whether a route of the interface may cover `address`.
+    pub fn may_cover(&self, address: IpAddr) -> bool {
+        let mut prefixes = std::iter::successors(Some(IpNet::from(address)), IpNet::supernet);
+        self.has_unlisted_routes
+            || prefixes.any(|it| self.prefixes.contains(&it) || self.foreign_routes.contains(&it))
     }
 }
 
@@ -72,13 +96,22 @@ impl Changes {
                 self.drifted |= address.automatic || applied.addresses.contains(&address.net);
             }
             Subject::Link(_) | Subject::Address(_) => self.underlay = true,
+            Subject::Route(route) if route.is_partial => {}
             Subject::Route(route) if owner.owns(route) => self.drifted = true,
-            Subject::Route(route) if route.leads_to(owner.index) => {
-                // The routes that go down with the link are the ones to name.
-                self.drifted |= self.was_down || applied.route_changed(route, notification.exists);
+            // The routes that go down with the link are the ones to name.
+            Subject::Route(route) if self.was_down && route.leads_to(owner.index) => {
+                self.drifted = true
             }
-            Subject::Route(route) => self.underlay |= route.covers_any(watched),
-            Subject::Object(_) => {}
+            Subject::Route(route) => {
+                let covers_endpoint = route.covers_any(watched);
+                self.underlay |= covers_endpoint && !route.leads_to(owner.index);
+                if route.may_pass(owner.index) {
+                    applied.note_foreign_route(route, notification.exists, owner.index);
+                    self.drifted |= covers_endpoint || applied.prefixes.contains(&route.prefix);
+                }
+            }
+            // Either can move an endpoint's way, and a deleted object takes its pins along.
+            Subject::Rule | Subject::Object(_) => self.may_move_pins = true,
         }
     }
 }

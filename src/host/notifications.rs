@@ -1,4 +1,4 @@
-//! The subscription to netlink's notifications of links, addresses, routes and nexthop objects.
+//! The subscription to netlink's notifications of links, addresses, routes, rules and nexthop objects.
 
 use std::io;
 
@@ -23,6 +23,7 @@ pub(super) enum Subject<'a> {
     Link(LinkMessage),
     Address(Address),
     Route(Route),
+    Rule,
     /// A nexthop object, undecoded.
     Object(&'a [u8]),
 }
@@ -35,6 +36,8 @@ pub(super) fn subscribe() -> io::Result<Netlink> {
         libc::RTNLGRP_IPV6_IFADDR,
         libc::RTNLGRP_IPV4_ROUTE,
         libc::RTNLGRP_IPV6_ROUTE,
+        libc::RTNLGRP_IPV4_RULE,
+        libc::RTNLGRP_IPV6_RULE,
     ])?;
     // Joining fails before Linux 5.3, which has no nexthop objects.
     let _ = netlink.socket.add_membership(RTNLGRP_NEXTHOP);
@@ -51,6 +54,7 @@ pub(super) fn read(
         let (kind, flags, port) = (message.message_type(), message.flags(), message.port_number());
         let subject = match kind {
             RTM_NEWNEXTHOP | RTM_DELNEXTHOP => Some(Subject::Object(message.payload())),
+            libc::RTM_NEWRULE | libc::RTM_DELRULE => Some(Subject::Rule),
             _ => decode(message)?.and_then(subject),
         };
         let deletions = [libc::RTM_DELLINK, libc::RTM_DELADDR, libc::RTM_DELROUTE, RTM_DELNEXTHOP];

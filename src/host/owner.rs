@@ -8,13 +8,14 @@
 //!   whenever the route is missing, so that they do not leave unencrypted by another.
 //!
 //! A metric derived from the interface's name marks each kind, so a later process finds them again.
+//! A pin that has to win over a host route needs the lowest metric, and has that number as a tag.
 
 use ipnet::IpNet;
 
 use super::netlink::PROTOCOL;
-use super::routes::{NextHop, Route};
+use super::routes::{MIN_TAG, NextHop, Route};
 
-const FIRST_PIN_METRIC: u32 = 1 << 30;
+const FIRST_PIN_METRIC: u32 = MIN_TAG;
 /// The highest metrics, so that any other route to the same prefix wins. FRR reads the top byte as
 /// the administrative distance, where 255 loses to every protocol too.
 const FIRST_GUARD_METRIC: u32 = 255 << 24;
@@ -37,6 +38,15 @@ impl Owner {
         Route::new(table, prefix, FIRST_PIN_METRIC + self.tag, next_hop)
     }
 
+    /// A pin that goes ahead of another route to the same `prefix`.
+    pub fn overriding_pin(self, table: u32, prefix: IpNet, next_hop: Option<NextHop>) -> Route {
+        let lowest = prefix.addr().is_ipv6().into();
+        Route {
+            tag: Some(FIRST_PIN_METRIC + self.tag),
+            ..Route::new(table, prefix, lowest, next_hop)
+        }
+    }
+
     pub fn guard(self, table: u32, prefix: IpNet) -> Route {
         let metric = FIRST_GUARD_METRIC + self.tag;
         Route { is_unreachable: true, ..Route::new(table, prefix, metric, None) }
@@ -49,7 +59,8 @@ impl Owner {
     }
 
     pub fn owns_pin(self, route: &Route) -> bool {
-        route.protocol == PROTOCOL && route.metric == FIRST_PIN_METRIC + self.tag
+        route.protocol == PROTOCOL
+            && route.tag.unwrap_or(route.metric) == FIRST_PIN_METRIC + self.tag
     }
 
     pub fn owns_guard(self, route: &Route) -> bool {
@@ -59,5 +70,5 @@ impl Owner {
 
 /// Whether `route` is a pin or a guard of any interface.
 pub(super) fn is_pin_or_guard(route: &Route) -> bool {
-    route.protocol == PROTOCOL && route.metric >= FIRST_PIN_METRIC
+    route.protocol == PROTOCOL && route.tag.unwrap_or(route.metric) >= FIRST_PIN_METRIC
 }

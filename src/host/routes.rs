@@ -14,10 +14,12 @@ use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Message};
 
 use super::links::Link;
 use super::netlink::{Netlink, PROTOCOL, family};
+pub(super) use crate::routing::MAIN_TABLE;
 
-pub(super) const MAIN_TABLE: u32 = 254;
 /// `RTAX_FEATURE_ECN`: TCP asks for ECN on this route, whatever `net.ipv4.tcp_ecn` says.
 const FEATURE_ECN: u32 = 1;
+/// The least value of a [`Route::tag`].
+pub(super) const MIN_TAG: u32 = 1 << 30;
 /// A lookup's errors for no route, and for the types unreachable, prohibit, blackhole and throw.
 const NO_ROUTE: [i32; 5] = [ENETUNREACH, EHOSTUNREACH, EACCES, EINVAL, EAGAIN];
 
@@ -31,12 +33,18 @@ pub(super) struct Route {
     /// `throw` route, which sends the lookup on to the next table.
     pub next_hop: Option<NextHop>,
     pub is_unreachable: bool,
+    /// Marks a route of rctun's whose metric cannot. The kernel keeps it as the route's `ssthresh`,
+    /// where so large a number limits nothing.
+    pub tag: Option<u32>,
     /// The scope and the nexthop object's id, as the kernel reports them. Neither is written.
     pub scope: u8,
     pub object: Option<u32>,
+    /// Whether only packets with a certain source or type of service take the route.
+    pub is_partial: bool,
 }
 
-/// A route's interface or gateways, with its source address and metrics.
+/// A route's interface or gateways, with its source address, encapsulation and metrics. If the kernel
+/// reports only the id of a nexthop object, that stands in for the gateways.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct NextHop {
     pub attributes: Vec<RouteAttribute>,
@@ -44,6 +52,15 @@ pub(super) struct NextHop {
 }
 
 impl NextHop {
+    /// The index of each path's interface.
+    pub fn interfaces(&self) -> impl Iterator<Item = u32> {
+        self.attributes.iter().flat_map(|attribute| match attribute {
+            RouteAttribute::Oif(index) => vec![*index],
+            RouteAttribute::MultiPath(hops) => hops.iter().map(|it| it.interface_index).collect(),
+            _ => Vec::new(),
+        })
+    }
+
     /// A copy with ECN enabled for TCP. The lanes can then slow a flow with marks, not drops.
     fn with_ecn(&self) -> Self {
         let mut attributes = self.attributes.clone();
@@ -72,8 +89,10 @@ impl Route {
             protocol: PROTOCOL,
             next_hop,
             is_unreachable: false,
+            tag: None,
             scope: 0,
             object: None,
+            is_partial: false,
         }
     }
 
@@ -93,9 +112,10 @@ impl Route {
         (is_subnet && next_hop != self.next_hop).then_some(Self { next_hop, ..*self })
     }
 
-    /// The routes of every table that lead into the interface with this index.
+    /// The routes of every table with a path into the interface with this index. A kernel that hides
+    /// a route's paths is one that applies the filter.
     pub fn all_into(netlink: &Netlink, index: u32) -> io::Result<Vec<Self>> {
-        Self::all_through(netlink, index, |route| route.leads_to(index))
+        Self::all_through(netlink, index, |route| !route.is_partial && route.may_pass(index))
     }
 
     /// The `wanted` routes among those with a path through the interface with this index.
@@ -118,7 +138,9 @@ impl Route {
 
     /// The routes of every table that cover one of `addresses`. This has to read them all.
     pub fn all_covering(netlink: &Netlink, addresses: &BTreeSet<IpAddr>) -> io::Result<Vec<Self>> {
-        Self::list(netlink, RouteMessage::default(), |route| route.covers_any(addresses))
+        Self::list(netlink, RouteMessage::default(), |route| {
+            !route.is_partial && route.covers_any(addresses)
+        })
     }
 
     /// A router may have millions of routes. The kernel applies `filter` if it can, and only the
@@ -143,13 +165,10 @@ impl Route {
         Ok(routes)
     }
 
-    /// `None` for cached entries, and for routes that only some packets to the prefix take.
+    /// `None` for cached entries.
     pub fn read(message: RouteMessage) -> Option<Self> {
         let header = message.header;
-        if header.flags.contains(RouteFlags::Cloned)
-            || header.source_prefix_length != 0
-            || header.tos != 0
-        {
+        if header.flags.contains(RouteFlags::Cloned) {
             return None;
         }
         let mut network: IpAddr = match header.address_family {
@@ -157,7 +176,7 @@ impl Route {
             AddressFamily::Inet6 => Ipv6Addr::UNSPECIFIED.into(),
             _ => return None,
         };
-        let (mut table, mut metric, mut object) = (header.table.into(), 0, None);
+        let (mut table, mut metric, mut object, mut tag) = (header.table.into(), 0, None, None);
         let mut next_hop =
             NextHop { attributes: Vec::new(), onlink: header.flags.contains(RouteFlags::Onlink) };
         for attribute in message.attributes {
@@ -173,13 +192,27 @@ impl Route {
                     hops.iter_mut().for_each(|hop| hop.flags &= RouteNextHopFlags::Onlink);
                     next_hop.attributes.push(RouteAttribute::MultiPath(hops));
                 }
+                RouteAttribute::Metrics(mut metrics) if u8::from(header.protocol) == PROTOCOL => {
+                    metrics.retain(|metric| match *metric {
+                        RouteMetric::SsThresh(value @ MIN_TAG..) => tag.replace(value).is_some(),
+                        _ => true,
+                    });
+                    next_hop
+                        .attributes
+                        .extend((!metrics.is_empty()).then_some(RouteAttribute::Metrics(metrics)));
+                }
                 RouteAttribute::Oif(_)
+                | RouteAttribute::EncapType(_)
+                | RouteAttribute::Encap(_)
                 | RouteAttribute::Gateway(_)
                 | RouteAttribute::Via(_)
                 | RouteAttribute::PrefSource(_)
                 | RouteAttribute::Metrics(_) => next_hop.attributes.push(attribute),
                 _ => {}
             }
+        }
+        if next_hop.interfaces().next().is_none() {
+            next_hop.attributes.extend(object.map(RouteAttribute::NhId));
         }
         let prefix = IpNet::new(network, header.destination_prefix_length).ok()?;
         let next_hop = (header.kind == RouteType::Unicast).then_some(next_hop);
@@ -192,12 +225,21 @@ impl Route {
             next_hop,
             is_unreachable,
             scope: header.scope.into(),
+            tag,
             object,
+            is_partial: header.source_prefix_length != 0 || header.tos != 0,
         })
     }
 
     pub fn leads_to(&self, index: u32) -> bool {
         self.next_hop.iter().any(|hop| hop.attributes.contains(&RouteAttribute::Oif(index)))
+    }
+
+    /// Whether any path leads to the interface with this index, or the kernel hides where they lead.
+    pub fn may_pass(&self, index: u32) -> bool {
+        self.next_hop.as_ref().is_some_and(|hop| {
+            hop.interfaces().any(|it| it == index) || hop.interfaces().next().is_none()
+        })
     }
 
     pub fn covers_any(&self, addresses: &BTreeSet<IpAddr>) -> bool {
@@ -213,8 +255,8 @@ impl Route {
         message.attributes.push(RouteAttribute::Priority(self.metric));
         if let Some(NextHop { attributes, onlink }) = &self.next_hop {
             let has_gateway = attributes.iter().any(|attribute| {
-                use RouteAttribute::{Gateway, MultiPath, Via};
-                matches!(attribute, Gateway(_) | Via(_) | MultiPath(_))
+                use RouteAttribute::{Gateway, MultiPath, NhId, Via};
+                matches!(attribute, Gateway(_) | Via(_) | MultiPath(_) | NhId(_))
             });
             message.header.kind = RouteType::Unicast;
             message.header.scope =
@@ -222,8 +264,20 @@ impl Route {
             message.header.flags.set(RouteFlags::Onlink, *onlink);
             message.attributes.extend_from_slice(attributes);
         }
+        if let Some(tag) = self.tag {
+            add_metric(&mut message.attributes, RouteMetric::SsThresh(tag));
+        }
         message
     }
+}
+
+fn add_metric(attributes: &mut Vec<RouteAttribute>, metric: RouteMetric) {
+    for attribute in attributes.iter_mut() {
+        if let RouteAttribute::Metrics(metrics) = attribute {
+            return metrics.push(metric);
+        }
+    }
+    attributes.push(RouteAttribute::Metrics(vec![metric]));
 }
 
 /// Whether `prefix` is a default route, or one of the two halves that stand in for one.

@@ -24,7 +24,7 @@ pub struct HostAddress {
     /// False for the kinds that come and go: a secondary, temporary or deprecated address, one
     /// without a subnet, and one on the loopback interface.
     pub is_lasting: bool,
-    /// The VRF that the interface is in.
+    /// The VRF that the interface is in, unless this process runs in that VRF.
     pub vrf: Option<String>,
     /// Whether the kernel sends from this address to a seed of the cluster. The daemon sets this.
     pub leads_to_seed: bool,
@@ -80,8 +80,8 @@ impl HostAddress {
     pub fn vrf_problem(&self) -> Option<String> {
         let (vrf, interface) = (self.vrf.as_ref()?, &self.interface);
         Some(format!(
-            "{} on {interface} is in the VRF {vrf}, where rctun cannot use it; take {interface} out \
-             of the VRF, or set setup or transport to \"tcp\" and start rctun with `ip vrf exec {vrf}`",
+            "{} on {interface} is in the VRF {vrf}, and rctun is not; take {interface} out of it, or \
+             start rctun with `ip vrf exec {vrf}`, and on RoCE set setup = \"tcp\"",
             self.ip()
         ))
     }
@@ -120,6 +120,12 @@ pub fn routed_source(remote: SocketAddr) -> io::Result<SocketAddr> {
     Ok(source)
 }
 
+/// Under `ip vrf exec`, each new socket is bound to the VRF.
+fn runs_in(vrf: &str) -> bool {
+    let device = Socket::new(Domain::IPV4, Type::DGRAM, None).and_then(|socket| socket.device());
+    device.is_ok_and(|name| name.as_deref() == Some(vrf.as_bytes()))
+}
+
 /// The addresses of the calling thread's network namespace, usable or not.
 pub fn host_addresses() -> io::Result<Vec<HostAddress>> {
     all(&Netlink::open(&[])?)
@@ -145,7 +151,7 @@ fn all(netlink: &Netlink) -> io::Result<Vec<HostAddress>> {
     let with_vrf = |index| {
         let own: Link = link(index)?;
         let top = if own.is_vrf { link(index) } else { own.controller.and_then(link) };
-        Some((own, top.filter(|it| it.is_vrf).map(|it| it.name)))
+        Some((own, top.filter(|it| it.is_vrf && !runs_in(&it.name)).map(|it| it.name)))
     };
     let mut links = HashMap::new();
     let describe = |Address { index, net, bindable, is_lasting, .. }| {

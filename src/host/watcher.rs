@@ -28,6 +28,8 @@ pub struct Watcher {
     /// Whether something may have changed without notice, which calls for a dump.
     pub is_stale: bool,
     link_changed: bool,
+    /// A prefix with a route through a gateway that only some packets take, which is not mirrored.
+    partial: Option<IpNet>,
 }
 
 impl Watcher {
@@ -64,6 +66,14 @@ impl Watcher {
         self.has_routes
     }
 
+    pub fn warning(&self) -> Option<String> {
+        Some(format!(
+            "a route to {} depends on the source or the type of service, and rctun does not follow it; \
+             route by the destination alone, or use Ethernet mode",
+            self.partial?
+        ))
+    }
+
     /// The addresses on the interface, whoever added them.
     pub fn addresses(&self) -> impl Iterator<Item = IpAddr> {
         self.addresses.iter().map(IpNet::addr)
@@ -79,6 +89,9 @@ impl Watcher {
         let &Notification { ref subject, exists, flags, .. } = notification;
         match subject {
             Subject::Route(_) | Subject::Object(_) if !self.has_routes => {}
+            Subject::Route(route) if route.is_partial && !exists => {
+                self.is_stale |= self.partial == Some(route.prefix);
+            }
             Subject::Route(route) if exists => {
                 self.add_route(route, place(flags, route.prefix), mirror);
             }
@@ -97,7 +110,7 @@ impl Watcher {
             Subject::Address(address) if address.index == self.index => {
                 self.addresses.insert(address.net);
             }
-            Subject::Address(_) => {}
+            Subject::Address(_) | Subject::Rule => {}
             Subject::Link(link) => {
                 let is_ours = link.header.index == self.index;
                 if exists && link.header.flags.contains(LinkFlags::Up | LinkFlags::LowerUp) {
@@ -111,6 +124,11 @@ impl Watcher {
 
     fn add_route(&mut self, route: &Route, place: Place, mirror: &mut Mirror) {
         let described = describe(route, self.index);
+        if route.is_partial {
+            let has_gateway = described.route.next_hop.is_some_and(|it| !it.is_on_link());
+            self.partial = self.partial.or(has_gateway.then_some(route.prefix));
+            return;
+        }
         if described.route.next_hop.is_some() {
             self.sources.extend(described.source);
             self.links.extend(described.links);

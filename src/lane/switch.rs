@@ -16,7 +16,7 @@ use super::counters::Reason;
 use super::message::{Command, Event};
 use super::{Handle, Plane};
 use crate::mailbox::Sender;
-use crate::packet::VlanMac;
+use crate::packet::{EthernetFrame, FloodKind, VlanMac};
 use crate::routing::{MAX_MACS, MacTable, MacUpdate, PeerId, Side};
 use crate::token_bucket::{Rate, TokenBucket};
 
@@ -29,12 +29,11 @@ const WAKE_EVERY: usize = 128;
 
 /// New and moved addresses on one side.
 const CHANGES: Rate = Rate::per_second(1000, 4096);
-/// Frames from one local address that go to every peer.
+/// Frames of one [kind](FloodKind) from one local address that go to every peer.
 const FLOODS_SENT: Rate = Rate::per_second(10_000, 1000);
-/// Broadcast and multicast frames from one peer.
+/// Broadcast and multicast frames of one kind from one peer.
 const FLOODS_RECEIVED: Rate = Rate::per_second(50_000, 5000);
-/// Frames for [bridges](VlanMac::is_for_bridges) from one side. Such frames have a limit of their
-/// own, since a bridge that misses them opens a loop.
+/// Frames for [bridges](FloodKind::Bridges) from one side.
 const BRIDGE_FRAMES: Rate = Rate::per_second(1000, 1000);
 /// Local addresses are hashed to this many limits.
 const SOURCE_BUCKETS: usize = 64;
@@ -43,7 +42,7 @@ struct Limits {
     changes: TokenBucket,
     bridge_frames: TokenBucket,
     /// Only for a peer.
-    floods: TokenBucket,
+    floods: [TokenBucket; FloodKind::COUNT],
 }
 
 impl Limits {
@@ -51,7 +50,7 @@ impl Limits {
         Self {
             changes: TokenBucket::new(CHANGES, now),
             bridge_frames: TokenBucket::new(BRIDGE_FRAMES, now),
-            floods: TokenBucket::new(FLOODS_RECEIVED, now),
+            floods: [TokenBucket::new(FLOODS_RECEIVED, now); _],
         }
     }
 }
@@ -91,7 +90,7 @@ pub(super) struct Switch {
     told: usize,
     peers: SecondaryMap<PeerId, Limits>,
     local: Limits,
-    sources: [TokenBucket; SOURCE_BUCKETS],
+    sources: [[TokenBucket; FloodKind::COUNT]; SOURCE_BUCKETS],
 }
 
 impl Switch {
@@ -106,7 +105,7 @@ impl Switch {
             told: 0,
             peers: SecondaryMap::new(),
             local: Limits::new(now),
-            sources: [TokenBucket::new(FLOODS_SENT, now); _],
+            sources: [[TokenBucket::new(FLOODS_SENT, now); _]; _],
         };
         (Box::new(this), exchange)
     }
@@ -131,16 +130,17 @@ impl Switch {
     pub fn admit(
         &mut self,
         peer: PeerId,
-        [source, destination]: [VlanMac; 2],
+        frame: &EthernetFrame,
         now: Instant,
     ) -> Result<(), Reason> {
         self.read_inbox();
+        let source = frame.source();
         let limits =
             self.peers.get_mut(peer).filter(|_| !source.is_group()).ok_or(Reason::ForeignSource)?;
-        let is_admitted = match destination.is_group() {
-            false => true,
-            true if destination.is_for_bridges() => limits.bridge_frames.take(now),
-            true => limits.floods.take(now),
+        let is_admitted = match frame.destination().is_group().then(|| frame.flood_kind()) {
+            None => true,
+            Some(FloodKind::Bridges) => limits.bridge_frames.take(now),
+            Some(kind) => limits.floods[kind as usize].take(now),
         };
         self.learn(source, Side::Peer(peer), now);
         is_admitted.then_some(()).ok_or(Reason::FloodLimit)
@@ -198,13 +198,14 @@ impl Switch {
         is_allowed
     }
 
-    /// Whether one more frame from `source` may go to every peer.
-    pub fn may_flood(&mut self, source: VlanMac, destination: VlanMac, now: Instant) -> bool {
-        if destination.is_for_bridges() {
+    /// Whether a frame of the TAP may go to every peer.
+    pub fn may_flood(&mut self, frame: &EthernetFrame, now: Instant) -> bool {
+        let kind = frame.flood_kind();
+        if kind == FloodKind::Bridges {
             return self.local.bridge_frames.take(now);
         }
-        let bucket = FxBuildHasher.hash_one(source) % SOURCE_BUCKETS as u64;
-        self.sources[usize::try_from(bucket).expect("it is small")].take(now)
+        let bucket = FxBuildHasher.hash_one(frame.source()) % SOURCE_BUCKETS as u64;
+        self.sources[usize::try_from(bucket).expect("it is small")][kind as usize].take(now)
     }
 
     #[cold]

@@ -11,7 +11,7 @@ use zerocopy::FromBytes;
 
 use super::fit::{Fit, Pieces};
 use super::segments::Transport;
-use super::{Frame, Handling, Malformed, OFFLOAD_LEN, Offloads, ip, offload};
+use super::{FloodKind, Frame, Handling, Malformed, OFFLOAD_LEN, Offloads, ip, offload};
 
 const MAX_LINK_LEN: usize = Ethernet2Header::LEN + 2 * SingleVlanHeader::LEN;
 const MIN_PAYLOAD: usize = 46;
@@ -36,6 +36,10 @@ impl VlanMac {
     #[inline]
     pub fn is_group(self) -> bool {
         self.mac >> 40 & 1 != 0
+    }
+
+    pub fn is_broadcast(self) -> bool {
+        self.mac == 0xffff_ffff_ffff
     }
 
     /// Whether the address is one of the groups that bridges use among themselves, as for spanning tree.
@@ -123,16 +127,16 @@ impl<'a> EthernetFrame<'a> {
         Self::parse_start(bytes, bytes.len())
     }
 
-    /// As [`check_received`](super::check_received). It returns the source and the destination.
+    /// As [`check_received`](super::check_received). The frame that it returns has only its headers.
     #[inline]
     pub fn check_received(
         headers: &'a [u8],
         frame_len: usize,
         offloads: Offloads,
-    ) -> Result<([VlanMac; 2], Handling), Malformed> {
+    ) -> Result<(Self, Handling), Malformed> {
         let frame = Self::parse_start(headers, frame_len)?;
-        let macs = [frame.source(), frame.destination()];
-        offloads.contains(frame.needs).then(|| (macs, frame.handling())).ok_or(Malformed)
+        let handling = offloads.contains(frame.needs).then(|| frame.handling()).ok_or(Malformed)?;
+        Ok((frame, handling))
     }
 
     #[inline]
@@ -166,6 +170,10 @@ impl<'a> EthernetFrame<'a> {
     #[inline]
     pub fn source(&self) -> VlanMac {
         VlanMac::new(self.link.bytes.as_chunks().0[1], self.link.vlans)
+    }
+
+    pub fn flood_kind(&self) -> FloodKind {
+        FloodKind::of(self.destination(), self.link.ether_type, self.ip, self.payload)
     }
 
     /// The shortest frame from this one's source to that same address, in the same VLANs.

@@ -1,4 +1,4 @@
-//! ICMP errors for packets that cannot be delivered.
+//! ICMP errors: writing one for a packet that cannot be delivered, and reading what one quotes.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
@@ -66,6 +66,22 @@ pub fn reply(frame: &Frame, error: Error, out: &mut [u8]) -> Option<usize> {
         _ => return None,
     };
     Some(OFFLOAD_LEN + len)
+}
+
+/// If the frame that begins with `start` is an ICMP error on its way to the sender of the packet that
+/// it quotes: where that packet was going. A redirect is not such an error.
+pub fn quoted_destination(start: &[u8]) -> Option<IpAddr> {
+    let packet = start.get(OFFLOAD_LEN..)?;
+    let ip = ip::Header::read(packet).filter(|ip| !ip.is_fragment())?;
+    let (&[kind, ..], quote) = packet.get(ip.len()..)?.split_first_chunk::<ICMP_LEN>()?;
+    // Destination unreachable, time exceeded and parameter problem; and in IPv6, packet too big.
+    let is_error = matches!(
+        (ip, ip.protocol(), kind),
+        (ip::Header::V4(_), IpNumber::ICMP, 3 | 11 | 12)
+            | (ip::Header::V6(_), IpNumber::IPV6_ICMP, 1..=4)
+    );
+    let quoted = ip::Header::read(quote)?;
+    (is_error && quoted.source() == ip.destination()).then(|| quoted.destination())
 }
 
 fn may_answer_v4(frame: &Frame, addresses: [Ipv4Addr; 2]) -> bool {
@@ -139,6 +155,11 @@ mod tests {
                 _ => assert_eq!(ip::transport_checksum(icmp), 0xffff),
             }
             assert_eq!(answer(&bytes, error), None, "an error about an error");
+            assert_eq!(quoted_destination(&bytes), Some(sample.addresses().1));
+            assert_eq!(quoted_destination(&sent), None);
+            let mut for_another = bytes.clone();
+            for_another[OFFLOAD_LEN + frame.ip.len() - 1] ^= 1;
+            assert_eq!(quoted_destination(&for_another), None);
         }
     }
 

@@ -6,6 +6,7 @@
 mod ecn;
 mod ethernet;
 mod fit;
+mod flood_kind;
 mod fragments;
 mod frame;
 mod housekeeping;
@@ -21,6 +22,7 @@ mod tunnel;
 pub use ecn::{is_ecn_capable, is_ecn_capable_tcp, mark_congestion};
 pub use ethernet::{EthernetFrame, VlanMac, link_len_before_ip};
 pub use fit::{Fit, Pieces};
+pub use flood_kind::FloodKind;
 pub use frame::{Frame, HEADERS_LEN, Handling, addresses, check_received, may_advertise_a_router};
 pub use housekeeping::is_housekeeping;
 pub use long_header::LongHeader;

@@ -45,7 +45,12 @@ pub fn link_local(identity: IpAddr) -> Ipv6Addr {
 /// The MAC address of the node with this identity, in Ethernet mode. A bridge takes the lowest
 /// address of its ports, so this one starts with the highest byte that a local address can have.
 pub fn mac_address(identity: IpAddr) -> [u8; 6] {
-    let [.., a, b, c, d, e] = link_local(identity).octets();
+    mac_of_link_local(link_local(identity))
+}
+
+/// The same for the node with this link-local address.
+pub fn mac_of_link_local(address: Ipv6Addr) -> [u8; 6] {
+    let [.., a, b, c, d, e] = address.octets();
     [0xfe, a, b, c, d, e]
 }
 

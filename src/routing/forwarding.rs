@@ -1,7 +1,8 @@
 //! Which peer a packet goes to.
 //!
 //! A node's identity and link-local address are its own. For any other address the longest prefix
-//! wins, and at equal length a kernel route, then a floating address, then `allowed-ips`.
+//! wins, and at equal length a kernel route, then a floating address, then `allowed-ips`. Tables
+//! other than the main one count only where that has no route.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr};
@@ -45,6 +46,7 @@ pub struct Forwarding {
     groups: Groups,
     subnet_broadcasts: Vec<Ipv4Addr>,
     broadcast: bool,
+    prefixes_in_main: bool,
     pub(super) admits_any_source: bool,
 }
 
@@ -79,6 +81,7 @@ impl Forwarding {
                 (self.subnet_broadcasts, self.broadcast) = (subnets.collect(), broadcast);
             }
             Change::SourceCheck(is_on) => self.admits_any_source = !is_on,
+            Change::PrefixesInMain(are_there) => self.prefixes_in_main = are_there,
             _ => {}
         }
     }
@@ -121,7 +124,7 @@ impl Forwarding {
             return Path::Direct(Some(peer));
         }
         let holder = self.holder(address);
-        match self.next_hops.lookup(address) {
+        match self.next_hops.lookup(address, self.prefixes_in_main && holder.is_some()) {
             Some((length, gateways))
                 if holder.is_none_or(|(other, _)| length >= other)
                     && !self.prefixes.is_own(address) =>
@@ -138,11 +141,18 @@ impl Forwarding {
         self.prefixes.by_link_local(address).or_else(|| Some(self.holder(address)?.1))
     }
 
-    /// Whether `peer` advertises the very prefix by which `address` goes to another gateway.
+    /// Whether `peer` is a gateway of the very prefix by which `address` goes to another: it
+    /// advertises that prefix, or a route to it that is not in force leads to the peer.
     #[cold]
     pub(super) fn is_standby_for(&self, address: IpAddr, peer: PeerId) -> bool {
-        let prefix = self.holder(address).and_then(|(length, _)| IpNet::new(address, length).ok());
-        prefix.is_some_and(|prefix| self.sources.contains(&(peer, prefix.trunc())))
+        let holder = self.holder(address).map(|(length, _)| length);
+        let route = self.next_hops.lookup(address, self.prefixes_in_main && holder.is_some());
+        let length = holder.max(route.map(|(length, _)| length)).unwrap_or(0);
+        let prefix = IpNet::new_assert(address, length).trunc();
+        let mut spares = self.next_hops.spare_gateways(address, length);
+        !self.is_reserved(address, peer)
+            && (self.sources.contains(&(peer, prefix))
+                || spares.any(|it| self.neighbour(it.address) == Some(peer)))
     }
 
     /// Whether `address` is this node's, or the identity or link-local address of another than `peer`.

@@ -1,17 +1,18 @@
 //! The control thread's copy of the kernel's routes through the interface.
 //!
-//! The kernel may have several routes to a prefix. The lanes are told only of the one that counts:
-//! the one with the lowest metric in the main table, or else in the table with the lowest number.
+//! The kernel may have several routes to a prefix. The one in force has the lowest metric in the
+//! main table, or else in the table with the lowest number. The others are on standby.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 
 use ipnet::IpNet;
 
+use super::table_overlaps::{self, TableRoute};
 use super::{Change, Gateway, NextHop};
 
-const MAIN_TABLE: u32 = 254;
+pub const MAIN_TABLE: u32 = 254;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct KernelRoute {
@@ -70,8 +71,6 @@ pub struct Mirror {
     objects: BTreeMap<u32, Object>,
     /// The gateways of the objects that lead into the interface.
     resolved: BTreeMap<u32, Arc<[Gateway]>>,
-    /// The prefixes on which two tables disagree.
-    disputed: BTreeSet<IpNet>,
     changes: Vec<Change>,
 }
 
@@ -85,6 +84,11 @@ impl Mirror {
     pub fn count(&self) -> usize {
         let in_force = self.routes.values().filter_map(|routes| in_force(routes));
         in_force.filter(|next_hop| !next_hop.is_on_link()).count()
+    }
+
+    /// How many prefixes have any route.
+    pub fn prefixes(&self) -> usize {
+        self.routes.len()
     }
 
     pub fn add(&mut self, prefix: IpNet, mut new: KernelRoute, place: Place) {
@@ -182,50 +186,41 @@ impl Mirror {
         changes.append(&mut fresh.changes);
         for (&prefix, routes) in &fresh.routes {
             let old = self.routes.remove(&prefix).unwrap_or_default();
-            if in_force(&old) != in_force(routes) {
-                changes.push(Change::Route(prefix, in_force(routes).cloned()));
-            }
+            changes.extend(differences(for_lanes(prefix, &old), for_lanes(prefix, routes)));
         }
-        changes.extend(self.routes.keys().map(|&prefix| Change::Route(prefix, None)));
+        for (&prefix, old) in &self.routes {
+            changes.extend(differences(for_lanes(prefix, old), for_lanes(prefix, &[])));
+        }
         let gone = self.resolved.keys().filter(|id| !fresh.resolved.contains_key(id));
         changes.extend(gone.map(|&id| Change::Object(id, None)));
         *self = Self { changes, ..fresh };
     }
 
-    /// Says which tables disagree, if any do.
-    pub fn warning(&self) -> Option<String> {
-        let prefix = self.disputed.first()?;
-        let routes = &self.routes[prefix];
-        let name = |table| if table == MAIN_TABLE { "main".into() } else { format!("{table}") };
-        let (used, other) = (name(routes[0].table), name(self.dissenter(routes)?.table));
-        let more = if self.disputed.len() > 1 { " and other prefixes" } else { "" };
-        Some(format!(
-            "tables {used} and {other} have different next hops for {prefix}{more}; a packet does \
-             not show which table routed it, so table {used} decides; make the routes agree"
-        ))
-    }
-
-    /// The best route of a table that disagrees with the route in force.
-    fn dissenter<'a>(&self, routes: &'a [KernelRoute]) -> Option<&'a KernelRoute> {
-        let gateways = |route: &KernelRoute| match route.next_hop.as_ref()? {
-            NextHop::Gateways(gateways) => Some(gateways.clone()),
-            NextHop::Object(id) => self.resolved.get(id).cloned(),
-        };
-        let best_of_each = routes.chunk_by(|a, b| a.table == b.table).map(|table| &table[0]);
-        best_of_each.skip(1).find(|it| gateways(it) != gateways(&routes[0]))
+    /// Says which tables disagree, if any do. `own` are the tables and prefixes of rctun's own routes.
+    /// This visits all routes.
+    pub fn warning(&self, own: &[(u32, IpNet)]) -> Option<String> {
+        let tables = self.routes.values().flatten().map(|route| route.table);
+        if tables.chain(own.iter().map(|it| it.0)).all(|table| table == MAIN_TABLE) {
+            return None;
+        }
+        let own = own.iter().map(|&(table, prefix)| TableRoute { prefix, table, gateways: None });
+        let mirrored = self.routes.iter().flat_map(|(&prefix, routes)| {
+            routes.chunk_by(|a, b| a.table == b.table).map(move |routes| {
+                let gateways = match &routes[0].next_hop {
+                    Some(NextHop::Object(id)) => self.resolved.get(id).map_or(&[][..], |it| it),
+                    _ => routes[0].gateways(),
+                };
+                TableRoute { prefix, table: routes[0].table, gateways: Some(gateways) }
+            })
+        });
+        table_overlaps::warning(own.chain(mirrored).collect())
     }
 
     fn edit(&mut self, prefix: IpNet, change: impl FnOnce(&mut Vec<KernelRoute>)) {
         let mut routes = self.routes.remove(&prefix).unwrap_or_default();
-        let before = in_force(&routes).cloned();
+        let before = for_lanes(prefix, &routes);
         change(&mut routes);
-        if before.as_ref() != in_force(&routes) {
-            self.changes.push(Change::Route(prefix, in_force(&routes).cloned()));
-        }
-        match self.dissenter(&routes) {
-            Some(_) => self.disputed.insert(prefix),
-            None => self.disputed.remove(&prefix),
-        };
+        self.changes.extend(differences(before, for_lanes(prefix, &routes)));
         if !routes.is_empty() {
             self.routes.insert(prefix, routes);
         }
@@ -234,6 +229,21 @@ impl Mirror {
 
 fn in_force(routes: &[KernelRoute]) -> Option<&NextHop> {
     routes.first()?.next_hop.as_ref()
+}
+
+/// All that the lanes are told of the routes to one prefix.
+fn for_lanes(prefix: IpNet, routes: &[KernelRoute]) -> [Change; 3] {
+    let is_main = routes.first().is_some_and(|route| route.table == MAIN_TABLE);
+    let standby = routes.iter().skip(1).filter_map(|route| route.next_hop.clone());
+    [
+        Change::Route(prefix, in_force(routes).filter(|_| is_main).cloned()),
+        Change::OtherRoute(prefix, in_force(routes).filter(|_| !is_main).cloned()),
+        Change::Standby(prefix, standby.filter(|it| !it.is_on_link()).collect()),
+    ]
+}
+
+fn differences(old: [Change; 3], new: [Change; 3]) -> impl Iterator<Item = Change> {
+    new.into_iter().zip(old).filter_map(|(new, old)| (new != old).then_some(new))
 }
 
 /// IPv6 joins the gateways of equal routes into one multipath route, and may add or remove any of

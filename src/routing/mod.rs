@@ -15,16 +15,17 @@ mod next_hops;
 mod owners;
 mod source_policy;
 mod table;
+mod table_overlaps;
 
 use std::net::{IpAddr, Ipv6Addr};
 use std::sync::Arc;
 
-pub use directory::{Directory, link_local, mac_address};
+pub use directory::{Directory, link_local, mac_address, mac_of_link_local};
 pub use forwarding::{Forwarding, Target};
 pub use groups::is_control_group;
 use ipnet::IpNet;
 pub use mac_table::{AGE_LIMIT, MAX_MACS, MacTable, MacUpdate, Side};
-pub use mirror::{KernelRoute, Mirror, Object, Place};
+pub use mirror::{KernelRoute, MAIN_TABLE, Mirror, Object, Place};
 pub use next_hops::{Gateway, NextHop};
 pub use owners::{Candidacies, Owners, Rank, Standing};
 pub use source_policy::SourcePolicy;
@@ -67,7 +68,7 @@ impl Destination {
     }
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Change {
     Add(PeerId, Destination),
     /// Does nothing if the destination has passed to another peer.
@@ -78,8 +79,14 @@ pub enum Change {
         broadcast: bool,
     },
     SourceCheck(bool),
-    /// The kernel's route to a prefix, if it has one through the interface.
+    /// Whether rctun's routes to the peers' prefixes are in the main table.
+    PrefixesInMain(bool),
+    /// The main table's route to a prefix, if it has one through the interface.
     Route(IpNet, Option<NextHop>),
+    /// The best such route of another table, if the main table has none.
+    OtherRoute(IpNet, Option<NextHop>),
+    /// The remaining routes to a prefix. Their gateways may send from it.
+    Standby(IpNet, Vec<NextHop>),
     /// The gateways of the nexthop object with this id, if it leads into the interface.
     Object(u32, Option<Arc<[Gateway]>>),
 }

@@ -29,29 +29,65 @@ pub enum NextHop {
 }
 
 impl NextHop {
-    pub(super) fn is_on_link(&self) -> bool {
+    pub fn is_on_link(&self) -> bool {
         matches!(self, Self::Gateways(gateways) if gateways.is_empty())
+    }
+}
+
+/// A prefix trie that gives its memory back once most of its entries are gone.
+#[derive(Debug)]
+struct Routes<T> {
+    trie: JointPrefixMap<IpNet, T>,
+    /// The most entries since the trie was built.
+    peak: usize,
+}
+
+/// A trie that never had more entries than this is not worth building anew.
+const SMALL_TRIE: usize = 1024;
+
+impl<T> Default for Routes<T> {
+    fn default() -> Self {
+        Self { trie: JointPrefixMap::new(), peak: 0 }
+    }
+}
+
+impl<T> Routes<T> {
+    /// Returns the earlier value.
+    fn set(&mut self, prefix: IpNet, value: Option<T>) -> Option<T> {
+        let old = match value {
+            Some(value) => self.trie.insert(prefix, value),
+            None => self.trie.remove(&prefix),
+        };
+        self.peak = self.peak.max(self.trie.len());
+        if self.peak > SMALL_TRIE && self.trie.len() < self.peak / 8 {
+            self.trie = std::mem::take(self).trie.into_iter().collect();
+        }
+        old
     }
 }
 
 #[derive(Debug, Default)]
 pub struct NextHops {
-    routes: JointPrefixMap<IpNet, NextHop>,
+    main: Routes<NextHop>,
+    other: Routes<NextHop>,
+    standby: Routes<Vec<NextHop>>,
     objects: FxHashMap<u32, Arc<[Gateway]>>,
-    /// How many of the routes are not on-link. With none, a lookup is skipped.
+    /// How many routes of `main` and `other` are not on-link. With none, a lookup is skipped.
     indirect: usize,
 }
 
 impl NextHops {
     pub fn apply(&mut self, change: &Change) {
         match change {
-            Change::Route(prefix, new) => {
-                let old = match new {
-                    Some(next_hop) => self.routes.insert(*prefix, next_hop.clone()),
-                    None => self.routes.remove(prefix),
-                };
+            Change::Route(prefix, new) | Change::OtherRoute(prefix, new) => {
+                let is_main = matches!(change, Change::Route(..));
+                let routes = if is_main { &mut self.main } else { &mut self.other };
+                let old = routes.set(*prefix, new.clone());
                 self.indirect += usize::from(new.as_ref().is_some_and(|it| !it.is_on_link()));
                 self.indirect -= usize::from(old.is_some_and(|it| !it.is_on_link()));
+            }
+            Change::Standby(prefix, all) => {
+                self.standby.set(*prefix, (!all.is_empty()).then(|| all.clone()));
             }
             Change::Object(id, Some(gateways)) => _ = self.objects.insert(*id, gateways.clone()),
             Change::Object(id, None) => _ = self.objects.remove(id),
@@ -65,14 +101,35 @@ impl NextHops {
     }
 
     /// The prefix length and the gateways of the longest route to `address`, unless it is on-link.
+    /// Other tables count only if the main one has no route, and not at all with `only_main`.
     #[inline]
-    pub fn lookup(&self, address: IpAddr) -> Option<(u8, &[Gateway])> {
-        let (prefix, next_hop) = self.routes.get_lpm(&address.into())?;
-        let gateways = match next_hop {
-            NextHop::Gateways(gateways) => gateways,
-            NextHop::Object(id) => self.objects.get(id)?,
-        };
+    pub fn lookup(&self, address: IpAddr, only_main: bool) -> Option<(u8, &[Gateway])> {
+        let (prefix, next_hop) = match self.main.trie.get_lpm(&address.into()) {
+            None if !only_main => self.other.trie.get_lpm(&address.into()),
+            found => found,
+        }?;
+        let gateways = self.gateways(next_hop);
         (!gateways.is_empty()).then_some((prefix.prefix_len(), gateways))
+    }
+
+    /// The gateways of the routes to `address` that [`Self::lookup`] may have passed over, for their
+    /// metric or their table, if their prefixes are at least `length` bits long, and no shorter than the main table's.
+    pub fn spare_gateways(&self, address: IpAddr, length: u8) -> impl Iterator<Item = &Gateway> {
+        let host = IpNet::from(address);
+        let length =
+            self.main.trie.get_lpm(&host).map_or(length, |it| length.max(it.0.prefix_len()));
+        let other = self.other.trie.get_lpm(&host).map(|(net, it)| (net, std::slice::from_ref(it)));
+        let standby = self.standby.trie.get_lpm(&host).map(|(net, all)| (net, &all[..]));
+        let routes = other.into_iter().chain(standby).filter(move |it| it.0.prefix_len() >= length);
+        routes.flat_map(|(_, all)| all).flat_map(|next_hop| self.gateways(next_hop))
+    }
+
+    #[inline]
+    fn gateways<'a>(&'a self, next_hop: &'a NextHop) -> &'a [Gateway] {
+        match next_hop {
+            NextHop::Gateways(gateways) => gateways,
+            NextHop::Object(id) => self.objects.get(id).map_or(&[], |gateways| gateways),
+        }
     }
 }
 

@@ -148,11 +148,12 @@ fn a_hello_keeps_its_source_out_of_the_tunnel_for_a_while_if_its_sender_names_it
             Authenticator::new(std::slice::from_ref(&KEY)).sign(envelope, &hello.encode());
         let now = cluster.now;
         cluster.daemon(NODE).node.receive_gossip((from, 4755).into(), &datagram, now);
-        assert_eq!(cluster.daemon(NODE).node.take_route_change(), from == named);
+        assert_eq!(cluster.daemon(NODE).node.take_moved_endpoints().contains(&from), from == named);
         assert_eq!(is_pinned(&mut cluster, from), from == named);
     }
     cluster.run(11 * SECOND);
-    assert!(!is_pinned(&mut cluster, named) && cluster.daemon(NODE).node.take_route_change());
+    assert!(!is_pinned(&mut cluster, named));
+    assert!(cluster.daemon(NODE).node.take_moved_endpoints().contains(&named));
 }
 
 /// The name server may lie behind the very gateway that the node has yet to find.

@@ -248,6 +248,11 @@ fn a_flood_of_broadcasts_is_bounded_and_costs_the_others_nothing() {
     assert_eq!(cluster.reached(1, mac(100), mac(0)), [0]);
     let spanning_tree = [1, 0x80, 0xc2, 0, 0, 0];
     assert_eq!(cluster.reached(1, mac(100), spanning_tree), [0, 2]);
+    // Both limits on broadcasts are used up, and neither ARP nor multicast shares them.
+    let mut arp = frame(mac(100), ALL, &[], 46);
+    arp[OFFLOAD_LEN + 12..][..2].copy_from_slice(&[8, 6]);
+    assert_eq!(cluster.switch(1, 0, &arp), [0, 2]);
+    assert_eq!(cluster.reached(1, mac(100), [1, 0, 0x5e, 0, 0, 1]), [0, 2]);
     cluster.run(SECOND);
     assert_eq!(cluster.reached(1, mac(100), ALL), [0, 2]);
 }

@@ -54,6 +54,7 @@ mod setup;
 mod startup;
 mod support;
 mod top;
+mod underlay;
 mod upgrade;
 
 fn main() -> std::process::ExitCode {
@@ -85,6 +86,7 @@ fn main() -> std::process::ExitCode {
             rails::SCENARIOS,
             cards::SCENARIOS,
             networks::SCENARIOS,
+            underlay::SCENARIOS,
             mishaps::SCENARIOS,
             kernels::SCENARIOS,
             healing::SCENARIOS,

@@ -142,8 +142,20 @@ impl Listeners {
         let needs_rdma_cm = config.is_some_and(|it| it.uses_setup(Setup::RdmaCm));
         let has_new_rails =
             std::mem::replace(&mut self.lacks_rails, warning.is_some()) && warning.is_none();
-        self.warnings.set(rdma.into_iter().filter(|_| needs_rdma_cm).chain(tcp).chain(warning));
+        let rdma = rdma.into_iter().filter(|_| needs_rdma_cm);
+        self.warnings.set(self.vrf_warning().into_iter().chain(rdma).chain(tcp).chain(warning));
         has_new_rails || self.open.keys().any(|listener| !before.contains(listener))
+    }
+
+    /// Names a VRF that has an endpoint's subnet, or all that the node could listen on. Others, such
+    /// as a management VRF, do no harm.
+    fn vrf_warning(&self) -> Option<String> {
+        let is_open = |own: &HostAddress| self.open.keys().any(|(_, it)| it.ip() == own.ip());
+        let has_other = || self.local.iter().any(|own| own.vrf.is_none() && is_open(own));
+        let is_needed = |own: &&HostAddress| self.endpoints.iter().any(|it| own.net.contains(it));
+        let mut in_vrf = self.local.iter().filter(|own| own.vrf.is_some() && !own.is_link_local());
+        let needed = in_vrf.clone().find(is_needed);
+        needed.or_else(|| in_vrf.next().filter(|_| !has_other()))?.vrf_problem()
     }
 
     fn wanted(&self, named: &[Host], port: u16) -> Vec<Result<SocketAddr, String>> {
@@ -184,28 +196,16 @@ impl Listeners {
             if self.open.contains_key(&(via, address)) {
                 continue;
             }
-            let own = self.local.iter().find(|own| own.ip() == address.ip());
-            match fabric
-                .listen(address)
-                .map_err(|error| (error, own.and_then(|it| it.vrf_problem())))
-            {
+            match fabric.listen(address) {
                 Ok(device) => {
                     log::info!("listening for {} on {address} ({})", via.name(), device.name);
                     self.open.insert((via, address), device);
                 }
-                Err((Error::NoDevice(_), Some(in_vrf))) => {
-                    let is_needed =
-                        |own: &HostAddress| self.endpoints.iter().any(|it| own.net.contains(it));
-                    match !interface.listen.is_empty() || own.is_some_and(is_needed) {
-                        true => warnings.push(in_vrf),
-                        false => no_device = Some(in_vrf),
-                    }
-                }
                 // Most addresses of a host have no RDMA device, which matters only if all lack one.
-                Err((Error::NoDevice(why), _)) if interface.listen.is_empty() => {
+                Err(Error::NoDevice(why)) if interface.listen.is_empty() => {
                     no_device.get_or_insert(why);
                 }
-                Err((error, _)) => warnings.push(error.to_string()),
+                Err(error) => warnings.push(error.to_string()),
             }
         }
         if warnings.is_empty() && self.devices(via).next().is_none() {

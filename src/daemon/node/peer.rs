@@ -38,6 +38,8 @@ pub(super) struct Peer {
     /// The version of rctun that the peer has given on a connection.
     pub version: Option<String>,
     pub announced: Announced,
+    /// The link's [addresses in use](PeerLink::addresses_in_use), as last noted.
+    pub underlay: Vec<IpAddr>,
     /// What the table of owners has for the peer.
     pub candidacies: Candidacies,
     /// What the lanes were last told of [`PeerLink::packets_wait`].
@@ -58,6 +60,7 @@ impl Peer {
             link,
             counters: (0..lanes).map(|_| Arc::default()).collect(),
             identity: None,
+            underlay: Vec::new(),
             version: None,
             announced: Announced::default(),
             candidacies: Candidacies::new(),

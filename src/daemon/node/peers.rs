@@ -7,6 +7,7 @@ mod announced;
 mod listed;
 
 use std::collections::{BTreeSet, VecDeque};
+use std::net::IpAddr;
 use std::ops::{Index, IndexMut};
 use std::sync::Arc;
 use std::time::Instant;
@@ -36,6 +37,8 @@ pub(super) struct PeerTable {
     pub actions: VecDeque<(PeerId, Action)>,
     /// The peers that have changed since their last refresh.
     pub changed: BTreeSet<PeerId>,
+    /// The underlay addresses that have come into use or gone out of it, since they were last taken.
+    pub moved_endpoints: BTreeSet<IpAddr>,
     /// The peers whose links may want their timers or calls at other times.
     unscheduled: BTreeSet<PeerId>,
     /// What the lanes have yet to be told.
@@ -58,6 +61,7 @@ impl PeerTable {
             due: Schedule::default(),
             actions: VecDeque::new(),
             changed: BTreeSet::new(),
+            moved_endpoints: BTreeSet::new(),
             unscheduled: BTreeSet::new(),
             changes: Vec::new(),
             changed_waits: BTreeSet::new(),
@@ -97,6 +101,19 @@ impl PeerTable {
             self.unscheduled.insert(id);
             if peer.link_facts() != before {
                 self.changed.insert(id);
+            }
+            self.note_endpoints(id);
+        }
+    }
+
+    fn note_endpoints(&mut self, id: PeerId) {
+        let Peer { link, underlay, .. } = &mut self.peers[id];
+        let is_gone = |ip: &mut IpAddr| link.addresses_in_use().all(|it| it != *ip);
+        self.moved_endpoints.extend(underlay.extract_if(.., is_gone));
+        for ip in link.addresses_in_use() {
+            if !underlay.contains(&ip) {
+                underlay.push(ip);
+                self.moved_endpoints.insert(ip);
             }
         }
     }
@@ -150,6 +167,7 @@ impl PeerTable {
             let link = PeerLink::new(settings.clone(), self.seeds.u64(..), now);
             let id = self.peers.insert(Peer::new(link, self.lanes.len(), now));
             self.unscheduled.insert(id);
+            self.note_endpoints(id);
             for (lane, counters) in self.lanes.iter().zip(&self.peers[id].counters) {
                 lane.commands.send(Command::AddPeer(id, counters.clone()));
             }
@@ -173,7 +191,7 @@ impl PeerTable {
     pub fn remove(&mut self, id: PeerId, now: Instant) {
         self.handle(id, Input::Disconnect, now);
         self.set_candidacies(id, Candidacies::new());
-        self.peers.remove(id);
+        self.moved_endpoints.extend(self.peers.remove(id).into_iter().flat_map(|it| it.underlay));
         self.changed_waits.remove(&id);
         self.removed.push(id);
     }

@@ -69,7 +69,7 @@ impl Interface {
         }
     }
 
-    fn present_addresses(&self) -> Result<Vec<Address>, Error> {
+    pub(super) fn present_addresses(&self) -> Result<Vec<Address>, Error> {
         let mut all =
             Address::all(&self.netlink).map_err(self.spec.failed("list the addresses of"))?;
         all.retain(|address| address.index == self.owner.index);

@@ -1,11 +1,14 @@
 //! Keeping the interface in its bridge.
 
+use std::collections::BTreeSet;
+
 use netlink_packet_route::link::LinkAttribute::{Controller, IfAlias};
 
 use super::Interface;
+use crate::config::Mode;
 use crate::host::device::find;
 use crate::host::links::Link;
-use crate::host::{Desired, Error};
+use crate::host::{Desired, Error, HostAddress};
 
 /// The interface's alias while rctun has put it into a bridge. Unlike the process, it outlasts a restart.
 const JOINED: &str = "bridged by rctun";
@@ -39,8 +42,27 @@ impl Interface {
         Ok(warning)
     }
 
+    /// In Ethernet mode, the indexes of the other interfaces with an address whose frames may enter
+    /// the tunnel: its bridge or bond, and VLANs and macvlans on top.
+    pub(super) fn interfaces_above(&self) -> BTreeSet<u32> {
+        self.above(&self.attached)
+    }
+
+    /// The same among the interfaces of `addresses`.
+    pub(super) fn above(&self, addresses: &[HostAddress]) -> BTreeSet<u32> {
+        if self.spec.mode != Mode::Ethernet {
+            return BTreeSet::new();
+        }
+        let link = |index| Link::by_index(&self.netlink, index).ok();
+        let controller = link(self.owner.index).and_then(|own| link(own.controller?));
+        let base = controller.filter(|it| !it.is_vrf).map_or(self.owner.index, |it| it.index);
+        let mut indexes = BTreeSet::from_iter(addresses.iter().map(|it| it.index));
+        indexes.retain(|&index| self.rests_on(index, base));
+        indexes
+    }
+
     /// Whether the interface `index` is `base`, or sits on it.
-    pub(super) fn rests_on(&self, index: u32, base: u32) -> bool {
+    fn rests_on(&self, index: u32, base: u32) -> bool {
         let below = |&index: &u32| Link::by_index(&self.netlink, index).ok()?.parent;
         std::iter::successors(Some(index), below).take(MAX_STACKED).any(|it| it == base)
     }

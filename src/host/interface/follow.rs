@@ -1,6 +1,7 @@
 //! Following the host. Each notification is read once, and goes both to the watcher and into the
 //! changes that call for a repair.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -8,6 +9,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use ipnet::IpNet;
 
 use super::{Interface, MAX_NAMED};
+use crate::config::Mode;
 use crate::host::links::Link;
 use crate::host::monitor::Applied;
 use crate::host::owner::Owner;
@@ -80,12 +82,29 @@ impl Interface {
         self.groups.read(self.owner.index).map(Some)
     }
 
+    /// Takes note of endpoints that have come or gone. Returns whether that may change the pins.
+    pub fn note_endpoints(&mut self, endpoints: &BTreeSet<IpAddr>) -> bool {
+        self.watched.extend(endpoints);
+        let is_stacked = || self.spec.mode == Mode::Ethernet && !self.interfaces_above().is_empty();
+        self.namespace.is_none()
+            && !endpoints.is_empty()
+            && (endpoints.iter().any(|&it| self.applied.may_cover(it)) || is_stacked())
+    }
+
+    /// The table and the prefix of each route that rctun has made into the interface.
+    pub fn own_routes(&self) -> &[(u32, IpNet)] {
+        &self.own_routes
+    }
+
     /// What others have changed, by the notifications read since the last call.
     pub fn take_changes(&mut self) -> Changes {
         let mut changes = std::mem::take(&mut self.changes);
         changes.drifted |= changes.underlay
             && (self.depends_on_underlay
                 || self.neighbouring_addresses().is_ok_and(|now| now != self.attached));
+        let Applied { foreign_routes, has_unlisted_routes, .. } = &self.applied;
+        changes.drifted |= std::mem::take(&mut changes.may_move_pins)
+            && (self.depends_on_underlay || *has_unlisted_routes || !foreign_routes.is_empty());
         changes.deleted = changes.drifted && self.is_deleted();
         if self.outside.is_some() {
             changes.underlay = std::mem::take(&mut self.changes_outside).underlay;

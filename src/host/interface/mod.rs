@@ -3,15 +3,16 @@
 mod addresses;
 mod bridge;
 mod follow;
+mod link;
 mod routes;
 
 use std::borrow::Cow;
 use std::collections::BTreeSet;
+use std::io;
 use std::net::IpAddr;
 use std::path::PathBuf;
-use std::{fs, io};
 
-use netlink_packet_route::link::LinkAttribute::{Address, Mtu};
+use ipnet::IpNet;
 
 use self::routes::OtherRoutes;
 use super::device::find;
@@ -26,7 +27,6 @@ use super::tun::Descriptor;
 use super::{
     Changes, Desired, DeviceSpec, Error, HostAddress, TunQueue, Watcher, notifications, underlay,
 };
-use crate::config::Mode;
 use crate::packet::Offloads;
 use crate::warnings::Warnings;
 
@@ -55,8 +55,13 @@ pub struct Interface {
     outside: Option<[Netlink; 2]>,
     /// See [`Self::record_addresses_in`].
     record: Option<PathBuf>,
-    /// As of the last [`apply`](Self::apply): the MTU, and the other interfaces' addresses.
+    /// Whether this process has made the device, and not yet given it its MAC address.
+    is_new: bool,
+    /// As of the last [`apply`](Self::apply): the MTU, the MAC address that the config stood for, the
+    /// routes into the interface, and the other interfaces' addresses.
     mtu: Option<u32>,
+    mac: Option<[u8; 6]>,
+    own_routes: Vec<(u32, IpNet)>,
     attached: Vec<HostAddress>,
     applied: Applied,
     /// The endpoints, and any prefix that conflicts with a foreign route. Only routes to these
@@ -95,7 +100,10 @@ impl Interface {
             outside: namespace.as_ref().map(|_| sockets()).transpose()?,
             namespace,
             record: None,
+            is_new: !link.is_persistent,
             mtu: None,
+            mac: None,
+            own_routes: Vec::new(),
             attached: Vec::new(),
             applied: Applied::default(),
             watched: BTreeSet::new(),
@@ -128,6 +136,7 @@ impl Interface {
         self.control = control;
         self.owner.index = link.index;
         self.watcher = Watcher::new(link.index);
+        self.is_new = true;
         self.mtu = None;
         self.set_persistent(self.is_persistent)?;
         self.set_offloads().map(drop)
@@ -161,11 +170,8 @@ impl Interface {
             Some([netlink, _]) => underlay::list(netlink, None),
             None => {
                 let mut all = self.neighbouring_addresses()?;
-                if self.spec.mode == Mode::Ethernet {
-                    let own = Link::by_index(&self.netlink, self.owner.index).ok();
-                    let inside = own.and_then(|it| it.controller).unwrap_or(self.owner.index);
-                    all.retain(|it| !self.rests_on(it.index, inside));
-                }
+                let inside = self.above(&all);
+                all.retain(|it| !inside.contains(&it.index));
                 Ok(all)
             }
         }
@@ -218,59 +224,16 @@ impl Interface {
         }
         warnings.extend(overlaps.into_iter().take(MAX_NAMED).map(Desired::overlap_warning));
         warnings.dedup();
-        self.warnings.set(warnings);
 
-        let routes = self.apply_routes(&routed, has_ipv6, others);
+        let routes = self.apply_routes(&routed, has_ipv6, others, &mut warnings);
+        self.warnings.set(warnings);
         if let Err(Error::RouteTaken { prefix, .. }) = &routes {
             self.watched.insert(prefix.addr());
         }
-        self.depends_on_underlay = addresses.and(routes)? || desired.bridge.is_some();
+        self.depends_on_underlay = addresses.and(routes)?
+            || desired.bridge.is_some()
+            || !self.interfaces_above().is_empty();
         Ok(())
-    }
-
-    /// Returns whether the interface has IPv6.
-    fn apply_link(&mut self, desired: &Desired, warnings: &mut Vec<String>) -> Result<bool, Error> {
-        let (mut link, mtu) = (self.link()?, desired.mtu.into());
-        if let Some(mac) = desired.mac.filter(|mac| link.mac != mac) {
-            link.set(&self.netlink, Address(mac.into()))
-                .map_err(self.spec.failed("set the MAC address of"))?;
-        }
-        let was_ours = self.mtu.replace(mtu) == Some(mtu);
-        if link.mtu != mtu {
-            if was_ours {
-                let (name, found) = (&self.spec.name, link.mtu);
-                log::warn!(
-                    "the MTU of {name} was set to {found}, and is put back to {mtu}; set interface.mtu and reload"
-                );
-            }
-            link.set(&self.netlink, Mtu(mtu)).map_err(self.spec.failed("set the MTU of"))?;
-            // Crossing 1,280 removes IPv6, or brings it back with default settings.
-            link = self.link()?;
-        }
-        // In IP mode the lanes drop them, whatever the setting.
-        let is_exposed = self.spec.mode == Mode::Ethernet;
-        warnings.extend(self.refuse_router_advertisements(&link).filter(|_| is_exposed));
-        if link.generates_link_local {
-            link.stop_generating_link_local(&self.netlink)
-                .map_err(self.spec.failed("set up IPv6 on"))?;
-        }
-        if !link.up {
-            link.set_up(&self.netlink).map_err(self.spec.failed("bring up"))?;
-        }
-        Ok(link.has_ipv6)
-    }
-
-    /// A peer's router advertisement must not add routes. Netlink cannot change this setting, and
-    /// a container may have `/proc/sys` read-only.
-    fn refuse_router_advertisements(&self, link: &Link) -> Option<String> {
-        let name = &self.spec.name;
-        let write = || Ok(fs::write(format!("/proc/sys/net/ipv6/conf/{name}/accept_ra"), "0"));
-        let is_needed = link.has_ipv6 && link.accepts_router_advertisements;
-        let error = is_needed.then(|| within(self.namespace.as_ref(), write))?.ok()?.err()?;
-        Some(format!(
-            "cannot turn off router advertisements on {name}, so a peer can add routes: {error}; \
-             set net.ipv6.conf.default.accept_ra=0 before the daemon starts"
-        ))
     }
 
     fn link(&self) -> Result<Link, Error> {

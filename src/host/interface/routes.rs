@@ -7,16 +7,22 @@ use ipnet::IpNet;
 use netlink_packet_core::{NLM_F_APPEND, NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE};
 use netlink_packet_route::RouteNetlinkMessage as Message;
 
-use super::Interface;
+use super::{Interface, MAX_NAMED};
 use crate::host::owner::is_pin_or_guard;
-use crate::host::routes::{self, Route};
-use crate::host::{Desired, Error};
+use crate::host::pins::{Entry, TunnelRoutes};
+use crate::host::routes::{self, MAIN_TABLE, NextHop, Route};
+use crate::host::{Desired, Error, rules};
 
 /// What becomes of the interface's own routes that are not among the desired ones.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum OtherRoutes {
     Keep,
     Remove,
+}
+
+/// What tells routes apart.
+fn key(route: &Route) -> (u32, IpNet, u32, Option<u32>) {
+    (route.table, route.prefix, route.metric, route.tag)
 }
 
 impl Interface {
@@ -26,26 +32,46 @@ impl Interface {
         desired: &Desired,
         has_ipv6: bool,
         others: OtherRoutes,
+        warnings: &mut Vec<String>,
     ) -> Result<bool, Error> {
-        let without_underlay = desired.routes(self.owner, has_ipv6, &[], &[]);
-        let needs_pins = without_underlay.iter().any(|route| self.owner.owns_pin(route));
-        let present =
-            self.present_routes(needs_pins).map_err(self.spec.failed("list the routes of"))?;
-        let (ours, foreign): (Vec<_>, Vec<_>) =
-            present.into_iter().partition(|it| self.owner.owns(it));
-        let wanted = desired.routes(self.owner, has_ipv6, &foreign, &self.attached);
+        let failed = self.spec.failed("list the routes of");
+        let mut ours = Route::all_marked(&self.netlink).map_err(&failed)?;
+        ours.retain(|route| self.owner.owns(route));
+        let mut foreign = Route::all_into(&self.netlink, self.owner.index).map_err(&failed)?;
+        foreign.retain(|route| !self.owner.owns(route));
+
+        // Pins come first, so that no endpoint is in the tunnel even for a moment.
+        let pins = self.pins(desired, has_ipv6, &foreign).map_err(&failed)?;
+        let depends_on_underlay = pins.is_some();
+        let mut wanted = pins.unwrap_or_default();
+        warnings.extend(wanted.iter().filter(|pin| pin.tag.is_some()).take(MAX_NAMED).map(|pin| {
+            let (name, endpoint) = (&self.spec.name, pin.prefix.addr());
+            format!(
+                "the route to {endpoint} through {name} is overridden, since that is an endpoint and would \
+                 make a loop; remove the route, or use another endpoint"
+            )
+        }));
+        wanted.extend(desired.routes(self.owner, has_ipv6, &self.attached));
         if desired.table.is_some() {
             self.add_ecn_to_subnets(desired, &foreign);
         }
 
-        let into = foreign.iter().filter(|it| it.leads_to(self.owner.index));
-        let added = into.filter(|route| route.protocol != libc::RTPROT_KERNEL);
-        self.applied.foreign_routes = added.map(|route| route.prefix).collect();
         let subnets = desired.addresses.iter().map(IpNet::trunc);
         self.applied.prefixes = wanted.iter().map(|route| route.prefix).chain(subnets).collect();
+        let into = wanted.iter().filter(|route| route.leads_to(self.owner.index));
+        self.own_routes = into.map(|route| (route.table, route.prefix)).collect();
+        self.applied.set_foreign_routes(&foreign, self.owner.index);
 
-        let key = |route: &Route| (route.table, route.prefix, route.metric);
-        let mut stale: HashMap<_, _> = ours.iter().map(|route| (key(route), route)).collect();
+        // A pin that goes ahead of somebody else's route cannot be replaced without the risk of
+        // replacing that one.
+        let is_outdated = |old: &&Route| {
+            old.tag.is_some()
+                && !wanted.iter().any(|new| key(new) == key(old) && new.next_hop == old.next_hop)
+        };
+        routes::remove(&self.netlink, ours.iter().filter(is_outdated))
+            .map_err(self.spec.failed("remove routes from"))?;
+        let current = ours.iter().filter(|route| !is_outdated(route));
+        let mut stale: HashMap<_, _> = current.map(|route| (key(route), route)).collect();
         let existing: HashSet<_> = stale.keys().copied().collect();
         let made_by_hand: HashSet<_> =
             foreign.iter().filter(|route| route.leads_to(self.owner.index)).map(key).collect();
@@ -60,7 +86,11 @@ impl Interface {
         // Add new routes before removing old ones, so that no packet is misrouted in between.
         let outcomes = self.netlink.change_all(missing.iter().map(|route| {
             let is_ours = is_pin_or_guard(route) || existing.contains(&key(route));
-            let mode = if is_ours { NLM_F_REPLACE } else { NLM_F_EXCL };
+            let mode = match route.tag {
+                Some(_) => 0,
+                None if is_ours => NLM_F_REPLACE,
+                None => NLM_F_EXCL,
+            };
             (Message::NewRoute(route.message()), NLM_F_CREATE | mode)
         }));
         let outcomes = outcomes.map_err(self.spec.failed("add routes to"))?;
@@ -80,7 +110,55 @@ impl Interface {
                 _ => self.spec.failed(&format!("add a route to {prefix} for"))(cause),
             })?;
         }
-        Ok(needs_pins)
+        Ok(depends_on_underlay)
+    }
+
+    /// The pins, or `None` if no route into the tunnel covers an endpoint. `foreign` are the routes
+    /// that others have made into the interface.
+    fn pins(
+        &self,
+        desired: &Desired,
+        has_ipv6: bool,
+        foreign: &[Route],
+    ) -> io::Result<Option<Vec<Route>>> {
+        if desired.is_isolated {
+            return Ok(None);
+        }
+        let endpoints = &self.watched;
+        let mut inside = self.interfaces_above();
+        let mut shared = Vec::new();
+        for &index in &inside {
+            shared.extend(Route::all_into(&self.netlink, index)?);
+        }
+        inside.insert(self.owner.index);
+        let entries = shared.iter().map(|it| (it, Entry::Shared));
+        let entries = entries.chain(foreign.iter().map(|it| (it, Entry::Direct)));
+        let mut entries = Vec::from_iter(entries.filter(|(route, _)| route.covers_any(endpoints)));
+        let objects = HashSet::<_>::from_iter(entries.iter().filter_map(|(route, _)| route.object));
+        if entries.iter().any(|(route, _)| route.table != MAIN_TABLE) {
+            let tables = rules::tables_for_own_packets(&self.netlink, &self.attached)?;
+            entries.retain(|(route, _)| tables.contains(&route.table));
+        }
+
+        let mut tunnel = TunnelRoutes::default();
+        for (route, entry) in entries {
+            tunnel.insert(route.table, route.prefix, entry);
+        }
+        if let Some(table) = desired.table {
+            for prefix in desired.taken(has_ipv6) {
+                tunnel.insert(table, prefix, Entry::Direct);
+            }
+        }
+        if !tunnel.cover_any(endpoints) {
+            return Ok(None);
+        }
+        let covering = Route::all_covering(&self.netlink, endpoints)?;
+        let is_inside = |route: &&Route| {
+            route.next_hop.iter().flat_map(NextHop::interfaces).any(|it| inside.contains(&it))
+                || route.object.is_some_and(|id| objects.contains(&id))
+        };
+        let underlay = Vec::from_iter(covering.iter().filter(|route| !is_inside(route)));
+        Ok(Some(tunnel.pins(self.owner, endpoints, &underlay)))
     }
 
     /// The kernel makes the routes to the interface's own subnets, with no option for ECN. The
@@ -106,15 +184,5 @@ impl Interface {
         }
         // The last request restores the old route if adding the new one failed.
         self.netlink.change_all([(remove, 0), add(new), add(old)])?.into_iter().take(2).collect()
-    }
-
-    /// The routes that are relevant to the interface. The list may have duplicates.
-    fn present_routes(&self, with_underlay: bool) -> io::Result<Vec<Route>> {
-        let mut routes = Route::all_into(&self.netlink, self.owner.index)?;
-        routes.extend(Route::all_marked(&self.netlink)?);
-        if with_underlay {
-            routes.extend(Route::all_covering(&self.netlink, &self.watched)?);
-        }
-        Ok(routes)
     }
 }

@@ -39,7 +39,7 @@ fn addresses() -> Vec<String> {
     column(&ip("-o address show dev rct0"), 3)
 }
 
-fn routes() -> Vec<String> {
+pub(super) fn routes() -> Vec<String> {
     column(&ip("route show table all proto 82").replace("throw ", ""), 0)
 }
 
@@ -262,79 +262,6 @@ fn damage_is_noticed_and_undone() {
 }
 
 #[test]
-fn an_endpoint_inside_the_tunnel_is_refused() {
-    let mut interface = start(&desired(&[], &[]));
-    for endpoint in ["198.51.100.2", "2001:db8::2", "203.0.113.2"] {
-        let looping = desired(&["203.0.113.2/32"], &[endpoint]);
-        assert!(looping.loops(looping.endpoints[0]));
-        assert!(matches!(interface.apply(&looping), Err(Error::Loop { .. })));
-        assert!(routes().is_empty());
-    }
-}
-
-#[test]
-fn endpoints_stay_on_the_underlay_as_it_changes() {
-    let (near, far) = ("192.0.2.2", ["203.0.113.2", "2001:db8:e::2"]);
-    let wanted = desired(&["0.0.0.0/0", "::/0"], &[near, far[0], far[1]]);
-    let mut interface = start(&wanted);
-    assert_eq!([near, far[0], far[1]].map(egress), [None, None, None]);
-    assert_eq!(["203.0.113.3", "2001:db8:e::3"].map(|it| egress(it).unwrap()), ["rct0"; 2]);
-
-    add_underlay();
-    for gateways in [["192.0.2.7", "2001:db8:f::7"], ["192.0.2.8", "2001:db8:f::8"]] {
-        for (gateway, endpoint) in gateways.into_iter().zip(far) {
-            ip(&format!("route replace default via {gateway}"));
-            reapply_until_stable(&mut interface, &wanted);
-            assert!(ip(&format!("route get {endpoint}")).contains(gateway));
-        }
-    }
-    assert_eq!(routes(), ["0.0.0.0/1", "128.0.0.0/1", far[1], far[0], "8000::/1", "::/1"]);
-    ip("route replace default nexthop via 192.0.2.7 nexthop via 192.0.2.8");
-    reapply_until_stable(&mut interface, &wanted);
-    assert_eq!(ip("route show proto 82").matches("nexthop").count(), 2);
-
-    ip("link set wire down");
-    reapply_until_stable(&mut interface, &wanted);
-    assert_eq!([near, far[0], far[1]].map(egress), [None, None, None]);
-    ip("link set wire up");
-    ip("route add default via 192.0.2.7");
-    reapply_until_stable(&mut interface, &wanted);
-    assert_eq!([near, far[0]].map(|it| egress(it).unwrap()), ["wire"; 2]);
-
-    drop(interface);
-    eventually(|| routes().is_empty());
-    assert!(ip("route").contains("default via 192.0.2.7"));
-}
-
-#[test]
-fn only_a_route_to_an_endpoint_is_a_change_of_the_underlay() {
-    let wanted = desired(&[], &["203.0.113.2", "2001:db8:e::2"]);
-    let mut interface = start(&wanted);
-    reapply_until_stable(&mut interface, &wanted);
-    for (prefix, matters) in [
-        ("203.0.113.128/25", false),
-        ("203.0.113.1/32", false),
-        ("203.0.113.2/32", true),
-        ("0.0.0.0/0", true),
-        ("2001:db8:d::/48", false),
-        ("2001:db8:e::/48", true),
-    ] {
-        for action in ["add", "del"] {
-            ip(&format!("route {action} {prefix} dev lo"));
-            assert_eq!(changes(&mut interface).underlay, matters, "{action} {prefix}");
-        }
-    }
-}
-
-#[test]
-fn another_table_lets_endpoints_through() {
-    let _interface = start(&Desired { table: Some(7), ..desired(&["0.0.0.0/0"], &["192.0.2.2"]) });
-    add_underlay();
-    ip("rule add lookup 7");
-    assert_eq!(["192.0.2.2", "192.0.2.3"].map(|it| egress(it).unwrap()), ["wire", "rct0"]);
-}
-
-#[test]
 fn local_addresses_are_those_that_can_be_bound() {
     let wanted = desired(&[], &[]);
     let mut interface = start(&wanted);
@@ -365,4 +292,56 @@ fn every_kind_of_address_is_seen_to_be_in_use() {
     assert_eq!(desired.all_addresses().filter(|net| is_local(net.addr())).count(), 4);
     assert!(!is_local("2001:db8::2".parse().unwrap()));
     assert!(!is_local("2001:db8:2::1".parse().unwrap()));
+}
+
+#[test]
+fn addresses_that_come_and_go_are_told_from_lasting_ones() {
+    enter_namespace();
+    add_underlay();
+    for address in [
+        "192.0.2.100/32 dev wire",
+        "192.0.2.101/25 dev wire",
+        "2001:db8:f::100/64 dev wire nodad preferred_lft 0",
+        "203.0.113.1/24 dev lo",
+    ] {
+        ip(&format!("address add {address}"));
+    }
+    let lasting =
+        host_addresses().unwrap().into_iter().filter(|it| it.is_lasting && !it.is_link_local());
+    assert_eq!(
+        Vec::from_iter(lasting.map(|it| it.net)),
+        parsed(&["192.0.2.1/25", "2001:db8:f::1/64"])
+    );
+}
+
+#[test]
+fn a_mac_address_follows_the_identity_until_the_operator_sets_one() {
+    enter_namespace();
+    let of = |identity: &str| Desired {
+        addresses: parsed(&[&format!("{identity}/24")]),
+        mac: Some(crate::routing::mac_address(identity.parse().unwrap())),
+        ..desired(&[], &[])
+    };
+    let restart = |identity| {
+        let mut interface =
+            Interface::open(&DeviceSpec { mode: Mode::Ethernet, ..spec("rct0") }, true).unwrap();
+        interface.set_persistent(true).unwrap();
+        interface.apply(&of(identity)).unwrap();
+        interface
+    };
+    let has_mac =
+        |mac: &str| assert!(ip("link show rct0").contains(mac), "{}", ip("link show rct0"));
+    drop(restart("198.51.100.2"));
+    let mut interface = restart("198.51.100.1");
+    has_mac("fe:bd:4d:02:f5:34");
+    let accept_ra = "/proc/sys/net/ipv6/conf/rct0/accept_ra";
+    assert_eq!(std::fs::read_to_string(accept_ra).unwrap(), "0\n");
+
+    ip("link set rct0 address 02:00:5e:00:53:01");
+    std::fs::write(accept_ra, "2").unwrap();
+    interface.apply(&of("198.51.100.3")).unwrap();
+    drop(interface);
+    let _interface = restart("198.51.100.3");
+    has_mac("02:00:5e:00:53:01");
+    assert_eq!(std::fs::read_to_string(accept_ra).unwrap(), "2\n");
 }

@@ -4,6 +4,7 @@
 mod frames;
 mod guards;
 mod interface;
+mod pins;
 mod watcher;
 
 use std::net::UdpSocket;

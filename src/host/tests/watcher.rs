@@ -7,7 +7,7 @@ use std::process::Stdio;
 use slotmap::KeyData;
 
 use super::*;
-use crate::routing::{Change, Destination, Forwarding, Mirror, PeerId, Target};
+use crate::routing::{Change, Destination, Forwarding, Mirror, PeerId, SourcePolicy, Target};
 
 /// An interface whose peers 2 to 5 have the addresses 198.51.100.N, 2001:db8::N and fe80::N.
 struct Router {
@@ -152,16 +152,77 @@ fn nexthop_objects_and_their_groups_are_followed() {
 }
 
 #[test]
-fn all_tables_count_and_two_that_disagree_are_named() {
+fn the_main_table_decides_and_a_table_that_disagrees_is_named() {
+    for (address, wide, narrow, gateway) in [
+        ("203.0.113.9", "203.0.113.0/24", "203.0.113.0/25", "198.51.100."),
+        ("2001:db8:a::9", "2001:db8:a::/48", "2001:db8:a::/64", "2001:db8::"),
+    ] {
+        let mut router = Router::start();
+        let mut step = |verb, prefix, to: u8, table, wanted| {
+            let command = format!("route {verb} {prefix} via {gateway}{to} table {table}");
+            router.expect(address, &[(&command, &[wanted])]);
+            router.mirror.warning(&[]).unwrap_or_default()
+        };
+        assert_eq!(step("add", "default", 2, "1000", 2), "");
+        assert_eq!(step("add", narrow, 2, "1000", 2), "");
+        let warning = step("add", wide, 3, "main", 3);
+        for words in ["tables main and 1000", wide, "other prefixes", "Ethernet mode"] {
+            assert!(warning.contains(words), "{warning}");
+        }
+        assert!(step("add", wide, 3, "1000", 3).contains(&format!("{narrow}, and")));
+        assert_eq!(step("replace", narrow, 3, "1000", 3), "");
+        assert_eq!(step("del", wide, 3, "main", 3), "");
+    }
+}
+
+#[test]
+fn a_peers_prefix_in_the_main_table_wins_over_a_narrower_route_of_another() {
+    let (mut router, prefix) = (Router::start(), "203.0.113.0/24".parse().unwrap());
+    router.forwarding.apply(&Change::Add(peer(2), Destination::Prefix(prefix)));
+    ip("route add 203.0.113.0/25 via 198.51.100.3 table 200");
+    router.follow();
+    for (is_in_main, wanted) in [(true, 2), (false, 3)] {
+        router.forwarding.apply(&Change::PrefixesInMain(is_in_main));
+        assert_eq!(peers(&router.forwarding, "203.0.113.9".parse().unwrap()), [wanted]);
+    }
+    assert!(router.mirror.warning(&[(254, prefix)]).unwrap().contains("main and 200"));
+}
+
+#[test]
+fn a_route_by_source_is_named_while_it_exists() {
     let mut router = Router::start();
-    let mut step = |command, wanted| {
-        router.expect("203.0.113.9", &[(command, &[wanted])]);
-        router.mirror.warning()
-    };
-    assert_eq!(step("route add 203.0.113.0/24 via 198.51.100.2 table 1000", 2), None);
-    let warning = step("route add 203.0.113.0/24 via 198.51.100.3", 3).unwrap();
-    assert!(warning.contains("tables main and 1000") && warning.contains("203.0.113.0/24"));
-    assert_eq!(step("route replace 203.0.113.0/24 via 198.51.100.2", 2), None);
+    for (verb, is_named) in [("add", true), ("del", false)] {
+        let command = format!("route {verb} 2001:db8:a::/48 from 2001:db8::/64 via 2001:db8::2");
+        router.expect("2001:db8:a::9", &[(&command, &[])]);
+        let warning = router.interface.watcher.warning();
+        assert_eq!(warning.is_some_and(|it| it.contains("2001:db8:a::/48")), is_named);
+    }
+}
+
+#[test]
+fn any_gateway_of_a_prefix_may_send_from_it() {
+    for (address, prefix, gateway) in [
+        ("203.0.113.9", "203.0.113.0/24", "198.51.100."),
+        ("2001:db8:a::9", "2001:db8:a::/48", "2001:db8::"),
+    ] {
+        let mut router = Router::start();
+        for (command, wanted) in [
+            (format!("add default via {gateway}5 metric 7"), &[5][..]),
+            (format!("add {prefix} via {gateway}2 metric 10"), &[2]),
+            (format!("add default via {gateway}4 metric 8"), &[2]),
+            (format!("add {prefix} via {gateway}3 metric 20"), &[2, 3]),
+            (format!("add {prefix} via {gateway}4 table 200"), &[2, 3, 4]),
+            (format!("del {prefix} metric 20"), &[2, 4]),
+        ] {
+            ip(&format!("route {command}"));
+            router.follow();
+            let may_send = |&n: &u8| {
+                SourcePolicy { forwarding: &router.forwarding, sender: peer(n) }
+                    .admits(address.parse().unwrap())
+            };
+            assert_eq!(Vec::from_iter((2..=5).filter(may_send)), wanted, "after {command}");
+        }
+    }
 }
 
 #[test]

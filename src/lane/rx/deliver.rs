@@ -259,9 +259,9 @@ impl Sender<'_> {
         headers: &[u8],
         len: usize,
     ) -> Result<Handling, Reason> {
-        let (macs, handling) = EthernetFrame::check_received(headers, len, self.offloads)
+        let (frame, handling) = EthernetFrame::check_received(headers, len, self.offloads)
             .map_err(|_| Reason::Malformed)?;
-        switch.admit(self.sources.sender, macs, self.now).map(|()| handling)
+        switch.admit(self.sources.sender, &frame, self.now).map(|()| handling)
     }
 
     /// Takes a frame of `len` bytes, which `message` holds, and checks it. The spans start with
@@ -287,7 +287,8 @@ impl Sender<'_> {
         let reason = match self.plane {
             Plane::Ip => match check_received(copy, len, self.offloads) {
                 Ok((source, handling))
-                    if self.sources.admits(source) && !may_advertise_a_router(copy) =>
+                    if (self.sources.admits(source) || self.sources.admits_error(source, copy))
+                        && !may_advertise_a_router(copy) =>
                 {
                     *is_activity = *is_activity || !is_housekeeping(copy);
                     return Some((spans, handling));

@@ -49,7 +49,7 @@ impl<T: Tun> Router<'_, T> {
         if self.unknown == Unknown::Peers {
             return self.park_unrouted(bytes);
         }
-        if !switch.may_flood(frame.source(), frame.destination(), self.now) {
+        if !switch.may_flood(&frame, self.now) {
             if is_new_here {
                 self.tell_peers(connections, None, flow, &frame);
             }

@@ -105,6 +105,23 @@ impl PeerLink {
         endpoints.filter_map(|(endpoint, found)| Some((endpoint.host.name()?, &found.list[..])))
     }
 
+    /// The peer's addresses on the underlay that have to stay out of the tunnel, perhaps with repeats:
+    /// those of its endpoints and its connections, and of its spares the one that is being tried.
+    pub fn addresses_in_use(&self) -> impl Iterator<Item = IpAddr> {
+        let called =
+            self.paths.addresses.iter().flat_map(move |Addresses { list, next, .. }| {
+                let is_in_use = move |&(at, ip): &(usize, &IpAddr)| {
+                    at == next % list.len() || !self.settings.spares.contains(ip)
+                };
+                list.iter().enumerate().filter(is_in_use).map(|(_, &ip)| ip)
+            });
+        let connected =
+            self.conns.iter().filter(|it| it.proved().is_some()).map(|it| it.remote.ip());
+        called
+            .chain(connected)
+            .filter(|ip| !matches!(ip, IpAddr::V6(v6) if v6.is_unicast_link_local()))
+    }
+
     /// The identity and address of each other node that answers at one of the endpoints.
     pub fn wrong_peers(&self) -> impl Iterator<Item = (IpAddr, IpAddr)> {
         self.paths.addresses.iter().filter_map(|it| it.wrong_peer)

@@ -74,11 +74,6 @@ impl Settings {
         }
     }
 
-    /// The addresses that are called, apart from those of host names.
-    pub fn addresses(&self) -> impl Iterator<Item = IpAddr> + Clone {
-        self.endpoints.iter().filter_map(|it| it.host.ip()).chain(self.spares.iter().copied())
-    }
-
     pub fn is_fallback(&self, via: Via) -> bool {
         self.transport == Transport::Auto && via == Via::Tcp
     }

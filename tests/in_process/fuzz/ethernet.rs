@@ -37,6 +37,10 @@ pub fn check(data: &[u8]) -> bool {
     }
     let received = |frame: &[u8], taken| {
         EthernetFrame::check_received(&frame[..frame.len().min(HEADERS_LEN)], frame.len(), taken)
+            .map(|(frame, handling)| {
+                let _ = frame.flood_kind();
+                ([frame.source(), frame.destination()], handling)
+            })
     };
     let Ok(frame) = EthernetFrame::parse(&bytes) else {
         assert!(received(&bytes, Offloads::ALL).is_err());

@@ -50,7 +50,9 @@ pub(super) fn own(
     }
     // Nodes pair their rails by their places in this list, which no similarity may change.
     let has_family = |own: &HostAddress| seeds.iter().any(|it| it.is_ipv4() == own.ip().is_ipv4());
-    all.sort_by_key(|own| (!is_toward_cluster(own), !has_family(own), own.rank(&[])));
+    all.sort_by_key(|own| {
+        (!is_toward_cluster(own), !has_family(own), own.rank(&[]), !own.leads_to_seed)
+    });
     all.into_iter().map(HostAddress::ip).take(MAX_ENDPOINTS).collect()
 }
 

@@ -192,7 +192,7 @@ impl Node {
         let Some(gossip) = &mut self.members.gossip else { return };
         gossip.receive(from, datagram, now);
         if let Some(endpoint) = gossip.take_greeter() {
-            self.members.greeted(&self.config, endpoint, now);
+            self.members.greeted(endpoint, &mut self.peers.moved_endpoints, now);
         }
     }
 

@@ -124,7 +124,7 @@ impl Members {
         budget: usize,
         now: Instant,
     ) -> bool {
-        self.expire_routes(now);
+        self.expire_routes(&mut peers.moved_endpoints, now);
         self.has_joined |= self.joining_until().is_some_and(|until| now >= until);
         let Some(gossip) = &mut self.gossip else { return false };
         if gossip.deadline().is_some_and(|due| due <= now) {

@@ -5,7 +5,7 @@
 //! that their packets leave by no other route. Without, they stay only until this node has caught up
 //! with the cluster.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
@@ -104,7 +104,7 @@ impl Absent {
 impl Members {
     /// What a member's peer needs, if anything. A gateway on standby has its prefixes too.
     pub(super) fn routes_of(&self, config: &Config, peer: &Peer) -> Option<MemberRoutes> {
-        let endpoints = peer.link.settings().addresses();
+        let endpoints = peer.link.settings().endpoints.iter().filter_map(|it| it.host.ip());
         let may_need_pin = endpoints.clone().any(|it| self.may_need_pin(config, it));
         (may_need_pin || !peer.entry.advertised.is_empty()).then(|| MemberRoutes {
             identity: peer.entry.member,
@@ -115,18 +115,19 @@ impl Members {
 
     /// Keeps the way open to a node that says hello. It may be a gateway that returns at a new
     /// address inside its own prefix, and would then never get the answer.
-    pub(super) fn greeted(&mut self, config: &Config, endpoint: IpAddr, now: Instant) {
-        if self.may_need_pin(config, endpoint) && self.greeters.count() < MAX_GREETERS {
-            self.routes_changed |= !self.greeters.remove(endpoint);
+    pub(super) fn greeted(&mut self, endpoint: IpAddr, moved: &mut BTreeSet<IpAddr>, now: Instant) {
+        if self.greeters.count() < MAX_GREETERS {
+            moved.extend((!self.greeters.remove(endpoint)).then_some(endpoint));
             self.greeters.set(endpoint, now + GREETING);
         }
     }
 
     /// Drops the absent members and the greeters whose time is up.
-    pub(super) fn expire_routes(&mut self, now: Instant) {
-        while self.absent.forget_next(now) || self.greeters.pop_due(now).is_some() {
+    pub(super) fn expire_routes(&mut self, moved: &mut BTreeSet<IpAddr>, now: Instant) {
+        while self.absent.forget_next(now) {
             self.routes_changed = true;
         }
+        moved.extend(std::iter::from_fn(|| self.greeters.pop_due(now)));
     }
 
     fn may_need_pin(&self, config: &Config, endpoint: IpAddr) -> bool {
@@ -148,6 +149,11 @@ impl Node {
         std::mem::take(&mut self.members.routes_changed)
     }
 
+    /// The [learnt endpoints](Self::learnt_endpoints) that have come or gone since the last call.
+    pub fn take_moved_endpoints(&mut self) -> BTreeSet<IpAddr> {
+        std::mem::take(&mut self.peers.moved_endpoints)
+    }
+
     pub fn cluster_routes(&self) -> ClusterRoutes {
         let Self { members, config, peers, .. } = self;
         let known = members.peers.values().filter_map(|&id| members.routes_of(config, &peers[id]));
@@ -164,14 +170,12 @@ impl Node {
         self.members.peers.values().flat_map(|&id| &self.peers[id].entry.allowed_ips)
     }
 
-    /// The underlay addresses that the node uses beyond the listed peers' literal ones: those of
-    /// host names, of `join`, of members, and of nodes that are joining.
+    /// The underlay addresses that the node talks to, whether the config gives them or not: those of
+    /// host names, of `join`, of members, of callers, and of nodes that are joining.
     pub fn learnt_endpoints(&self) -> impl Iterator<Item = IpAddr> {
-        let named = self.peers.all().flat_map(|peer| peer.link.names()).flat_map(|(_, it)| it);
-        let members = self.members.peers.values().map(|&id| self.peers[id].link.settings());
-        let members = members.flat_map(|it| it.addresses());
+        let peers = self.peers.all().flat_map(|peer| &peer.underlay).copied();
         let seeds = self.seeds().into_iter().map(|it| it.ip());
-        named.copied().chain(members).chain(seeds).chain(self.members.greeters.keys())
+        peers.chain(seeds).chain(self.members.greeters.keys())
     }
 
     /// Takes what the daemon before this one has left. Its members count as absent.

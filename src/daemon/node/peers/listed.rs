@@ -9,7 +9,7 @@ use super::PeerTable;
 use crate::config::Config;
 use crate::daemon::node::peer::{Entry, Peer};
 use crate::link::peer::{Input, Liveness, Local, Settings, Want};
-use crate::routing::{Change, PeerId};
+use crate::routing::{Change, MAIN_TABLE, PeerId};
 
 impl PeerTable {
     /// Gives the listed peers a new config. A node keeps its connections when its entry is renamed,
@@ -55,6 +55,7 @@ impl PeerTable {
                 broadcast: interface.broadcast,
             },
             Change::SourceCheck(interface.source_check),
+            Change::PrefixesInMain(interface.table == Some(MAIN_TABLE)),
         ]);
         if self.floating_ranges != interface.floating {
             self.floating_ranges.clone_from(&interface.floating);
