@@ -59,6 +59,8 @@ pub struct Gossip {
     yielded: BTreeMap<IpAddr, Yielded>,
     /// See [`Self::take_greeter`].
     greeter: Option<IpAddr>,
+    /// See [`Self::take_rerouted`].
+    rerouted: Option<IpAddr>,
     /// The latest time that the caller has told.
     now: Instant,
     rng: fastrand::Rng,
@@ -112,6 +114,7 @@ impl Gossip {
             is_forged: false,
             yielded: BTreeMap::new(),
             greeter: None,
+            rerouted: None,
             now,
             rng,
             authenticator: Authenticator::new(keys),
@@ -214,6 +217,17 @@ impl Gossip {
     /// there, although that node may be no member yet.
     pub fn take_greeter(&mut self) -> Option<IpAddr> {
         self.greeter.take()
+    }
+
+    /// The identity of the member whose [`Self::heard_at`] the last datagram may have changed.
+    pub fn take_rerouted(&mut self) -> Option<IpAddr> {
+        self.rerouted.take()
+    }
+
+    /// Which of its endpoints `member` was last heard from. Its datagrams go there.
+    pub fn heard_at(&self, member: &Member) -> Option<IpAddr> {
+        let route = self.roster.get(member.run)?.route?;
+        Some(route.ip()).filter(|it| member.endpoints.contains(it))
     }
 
     /// Does what is due.

@@ -88,6 +88,9 @@ impl Gossip {
             self.since = Some(self.clock.at_start());
             self.publish(Presence::Live);
         }
+        if self.roster.get(envelope.sender).is_some_and(|known| known.route != Some(from)) {
+            self.rerouted = self.roster.member(envelope.sender).map(|it| it.identity());
+        }
         self.roster.set_route(envelope.sender, Some(from));
         if self.roster.is_live(envelope.sender) {
             self.doubts.end(envelope.sender);

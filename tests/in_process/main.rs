@@ -28,5 +28,6 @@ mod restarts;
 mod routing;
 mod scale;
 mod simulation;
+mod spares;
 mod support;
 mod tie_break;

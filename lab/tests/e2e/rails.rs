@@ -165,7 +165,17 @@ fn a_port_that_comes_up_late_takes_its_place_by_name(a: &Host, b: &Host) -> Resu
     let on_a = Daemon::start(a, config(a))?;
     wait_spread(&on_a, b, "device", &["rxe1"])?;
     a.set_interface(0, true)?;
-    wait_connections(&on_a, b, 2, |it| it.expect("/device", format!("rxe{}", it["index"])))?;
+    let are_in_place =
+        || wait_connections(&on_a, b, 2, |it| it.expect("/device", format!("rxe{}", it["index"])));
+    are_in_place()?;
+    // The other rail keeps its place, and so there are still two connections.
+    a.run(&Fabric::Rxe.remove_device(0))?;
+    wait_connections(&on_a, b, 2, |it| it.expect("/device", "rxe1"))?;
+    on_a.wait_for("the cause", |status| {
+        status.expect_words("/peers/0/last_error", "rxe0:1 has been removed")
+    })?;
+    a.run(&Fabric::Rxe.add_device(0))?;
+    are_in_place()?;
     ping_both(a, b)
 }
 

@@ -15,9 +15,11 @@ use crate::warnings::Warnings;
 #[derive(Default)]
 pub(super) struct Listeners {
     open: BTreeMap<(Via, SocketAddr), Device>,
+    /// The host's addresses, as given and as used.
+    given: Vec<HostAddress>,
     local: Vec<HostAddress>,
-    /// Whether `listen` has chosen the addresses. Peers then know the node by those.
-    is_named: bool,
+    /// The addresses that `listen` has chosen, if any. Peers then know the node by those.
+    named: Vec<IpAddr>,
     /// The interfaces that link-local endpoints are on.
     zones: BTreeSet<String>,
     /// The addresses that the config gives for peers and seeds.
@@ -43,11 +45,20 @@ fn scope_of(address: SocketAddr) -> u32 {
 
 impl Listeners {
     pub fn configure(&mut self, config: &Config) {
-        self.is_named = !config.interface.listen.is_empty();
+        self.named = config.interface.listen.iter().filter_map(Host::ip).collect();
+        self.mark_named();
         let endpoints = config.peers.iter().flat_map(|peer| &peer.endpoints);
         self.zones = endpoints.clone().filter_map(|it| it.host.zone()).map(String::from).collect();
         let seeds = config.cluster.iter().flat_map(|it| &it.join);
         self.endpoints = endpoints.chain(seeds).filter_map(|it| it.host.ip()).collect();
+    }
+
+    /// An address that the operator has named counts as lasting.
+    fn mark_named(&mut self) {
+        self.local.clone_from(&self.given);
+        for own in &mut self.local {
+            own.is_lasting |= self.named.contains(&own.ip());
+        }
     }
 
     /// Notes that the fabric has closed a listener.
@@ -101,16 +112,20 @@ impl Listeners {
                 && self.open.contains_key(&(via, address))
         });
         let is_near = |own: &&HostAddress| own.net.contains(&remote.ip());
+        let is_named = !self.named.is_empty();
         let mut chosen = Vec::from_iter(usable.clone().filter(is_near));
-        if chosen.is_empty() && self.is_named && call.may_leave_from_afar {
+        if chosen.is_empty() && is_named && call.may_leave_from_afar {
             let links = Vec::from_iter(self.local.iter().filter(is_near).map(|own| own.index));
             chosen.extend(usable.filter(|own| links.is_empty() || links.contains(&own.index)));
         }
         let links = chosen.chunk_by(|a, b| a.index == b.index);
         let has_rails = endpoints > 1 && links.clone().count() > 1;
-        // The routing table may choose a service address.
-        let has_passing = chosen.iter().any(|own| !own.is_lasting) && links.clone().count() == 1;
-        if !(self.is_named || has_rails || has_passing) {
+        // The routing table may choose a service address. Peers may also know the node by one, so every
+        // other call leaves the choice to it.
+        let has_passing = call.may_leave_from_afar
+            && chosen.iter().any(|own| !own.is_lasting)
+            && links.clone().count() == 1;
+        if !(is_named || has_rails || has_passing) {
             return None;
         }
         let best = links.filter_map(|link| HostAddress::best(link.iter().copied(), &[remote.ip()]));
@@ -127,8 +142,9 @@ impl Listeners {
         local: &[HostAddress],
         warning: Option<String>,
     ) -> bool {
-        if self.local != local {
-            self.local = local.into();
+        if self.given != local {
+            self.given = local.into();
+            self.mark_named();
         }
         let before: Vec<_> = self.open.keys().copied().collect();
         let rdma = self.update_via(

@@ -38,7 +38,9 @@ pub(super) struct Peer {
     /// The version of rctun that the peer has given on a connection.
     pub version: Option<String>,
     pub announced: Announced,
-    /// The link's [addresses in use](PeerLink::addresses_in_use), as last noted.
+    /// Where a member's gossip goes.
+    pub gossip_address: Option<IpAddr>,
+    /// That and the link's [addresses in use](PeerLink::addresses_in_use), as last noted.
     pub underlay: Vec<IpAddr>,
     /// What the table of owners has for the peer.
     pub candidacies: Candidacies,
@@ -60,6 +62,7 @@ impl Peer {
             link,
             counters: (0..lanes).map(|_| Arc::default()).collect(),
             identity: None,
+            gossip_address: None,
             underlay: Vec::new(),
             version: None,
             announced: Announced::default(),

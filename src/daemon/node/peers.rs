@@ -106,11 +106,17 @@ impl PeerTable {
         }
     }
 
+    pub fn set_gossip_address(&mut self, id: PeerId, address: Option<IpAddr>) {
+        self.peers[id].gossip_address = address;
+        self.note_endpoints(id);
+    }
+
     fn note_endpoints(&mut self, id: PeerId) {
-        let Peer { link, underlay, .. } = &mut self.peers[id];
-        let is_gone = |ip: &mut IpAddr| link.addresses_in_use().all(|it| it != *ip);
+        let Peer { link, gossip_address, underlay, .. } = &mut self.peers[id];
+        let in_use = || link.addresses_in_use().chain(*gossip_address);
+        let is_gone = |ip: &mut IpAddr| in_use().all(|it| it != *ip);
         self.moved_endpoints.extend(underlay.extract_if(.., is_gone));
-        for ip in link.addresses_in_use() {
+        for ip in in_use() {
             if !underlay.contains(&ip) {
                 underlay.push(ip);
                 self.moved_endpoints.insert(ip);

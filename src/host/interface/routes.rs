@@ -11,7 +11,8 @@ use super::{Interface, MAX_NAMED};
 use crate::host::owner::is_pin_or_guard;
 use crate::host::pins::{Entry, TunnelRoutes};
 use crate::host::routes::{self, MAIN_TABLE, NextHop, Route};
-use crate::host::{Desired, Error, rules};
+use crate::host::rules::OwnTables;
+use crate::host::{Desired, Error};
 
 /// What becomes of the interface's own routes that are not among the desired ones.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -133,12 +134,11 @@ impl Interface {
         inside.insert(self.owner.index);
         let entries = shared.iter().map(|it| (it, Entry::Shared));
         let entries = entries.chain(foreign.iter().map(|it| (it, Entry::Direct)));
-        let mut entries = Vec::from_iter(entries.filter(|(route, _)| route.covers_any(endpoints)));
+        let entries = Vec::from_iter(entries.filter(|(route, _)| route.covers_any(endpoints)));
         let objects = HashSet::<_>::from_iter(entries.iter().filter_map(|(route, _)| route.object));
-        if entries.iter().any(|(route, _)| route.table != MAIN_TABLE) {
-            let tables = rules::tables_for_own_packets(&self.netlink, &self.attached)?;
-            entries.retain(|(route, _)| tables.contains(&route.table));
-        }
+        let has_others = entries.iter().any(|(route, _)| route.table != MAIN_TABLE);
+        let rules =
+            has_others.then(|| OwnTables::read(&self.netlink, &self.attached)).transpose()?;
 
         let mut tunnel = TunnelRoutes::default();
         for (route, entry) in entries {
@@ -158,7 +158,12 @@ impl Interface {
                 || route.object.is_some_and(|id| objects.contains(&id))
         };
         let underlay = Vec::from_iter(covering.iter().filter(|route| !is_inside(route)));
-        Ok(Some(tunnel.pins(self.owner, endpoints, &underlay)))
+        let mut pins = tunnel.pins(self.owner, endpoints, &underlay);
+        pins.retain(|pin| {
+            [Some(MAIN_TABLE), desired.table].contains(&Some(pin.table))
+                || rules.as_ref().is_some_and(|it| it.route(pin.table, pin.prefix.addr()))
+        });
+        Ok(Some(pins))
     }
 
     /// The kernel makes the routes to the interface's own subnets, with no option for ECN. The

@@ -233,6 +233,9 @@ impl PeerLink {
     /// If the peer has restarted, the connections of its earlier run are closed.
     fn note_proof(&mut self, key: ConnKey, identity: Identity, terms: Terms, now: Instant) {
         let earlier = self.proved.replace((identity, terms));
+        if let Some(conn) = self.conn(key).filter(|_| !self.settings.spares.is_empty()) {
+            self.paths.go_back_to(Some(conn.remote.ip()));
+        }
         let has_restarted = earlier.is_none_or(|(earlier, _)| earlier != identity);
         if has_restarted {
             self.conflict = None;

@@ -70,10 +70,10 @@ impl Paths {
         self.dialers.clear();
     }
 
-    /// Goes back to each endpoint's first address.
-    pub fn rewind(&mut self) {
+    /// Has the next calls go to an address that works, or else to each endpoint's first.
+    pub fn go_back_to(&mut self, working: Option<IpAddr>) {
         for addresses in &mut self.addresses {
-            addresses.next = 0;
+            addresses.next = addresses.list.iter().position(|&it| Some(it) == working).unwrap_or(0);
         }
     }
 

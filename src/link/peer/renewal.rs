@@ -101,7 +101,7 @@ impl PeerLink {
         // What the calls to an earlier run have shown may no longer hold.
         self.end_all(Cause::Reconfigured, now, |_, conn| conn.is_unanswered());
         self.paths.forget_failures();
-        self.paths.rewind();
+        self.paths.go_back_to(None);
         self.has_parted = false;
         if self.attempt != Attempt::Failed {
             self.attempt = Attempt::None;

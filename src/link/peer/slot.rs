@@ -285,6 +285,9 @@ impl PeerLink {
         self.vary_next_call(target, call.key.0, call.remote.ip());
         match cause {
             Cause::Crossed | Cause::Refused(Refusal::Busy, _) => {
+                if !self.settings.spares.is_empty() {
+                    self.paths.go_back_to(Some(call.remote.ip()));
+                }
                 return self.attempt.progressed(now);
             }
             // A peer that refuses the new terms will not be given time under the old ones.

@@ -12,7 +12,7 @@ use crate::cluster::{Member, Presence};
 use crate::config::{Config, Endpoint, Host};
 use crate::daemon::node::peer::Entry;
 use crate::daemon::node::peers::PeerTable;
-use crate::host::HostAddress;
+use crate::host::{HostAddress, is_default};
 use crate::link::peer::{Liveness, Settings, Want};
 use crate::routing::PeerId;
 
@@ -84,7 +84,14 @@ impl Listed {
         };
         let endpoint =
             |ip| Endpoint { host: Host::Address(ip), port: Some(theirs).filter(|&it| it != ours) };
-        let Theirs { paths, spares } = endpoints::theirs(config, &member.endpoints, local);
+        let Theirs { paths, mut spares } = endpoints::theirs(config, &member.endpoints, local);
+        // Trying an address takes it out of the tunnel, which one that is meant to be inside must not leave.
+        spares.retain(|&spare| {
+            let listed = self.0.get_lpm(&spare.into()).map(|(prefix, _)| prefix);
+            let accepted = config.cluster.iter().flat_map(|it| &it.accept);
+            let mut prefixes = accepted.chain(&member.advertise).copied().chain(listed);
+            !prefixes.any(|it| it.contains(&spare) && !is_default(it))
+        });
         let idle_timeout = config.cluster.as_ref().and_then(|it| it.idle_timeout);
         let settings = Settings {
             local: peers.local.clone(),

@@ -30,22 +30,26 @@ pub(super) fn own(
     let open = if is_by_rdma_cm { &listening.rdma } else { &listening.tcp };
     let mut all =
         Vec::from_iter(local.iter().filter(|it| open.contains(&it.ip()) && !it.is_link_local()));
-    let leads_there =
-        |own: &HostAddress| own.leads_to_seed || seeds.iter().any(|seed| own.net.contains(seed));
-    let links =
-        HashSet::<_>::from_iter(local.iter().filter(|it| leads_there(it)).map(|it| it.index));
-    let is_toward_cluster = |own: &HostAddress| {
-        links.contains(&own.index) || interface.host_from.as_ref() == Some(&own.interface)
+    let has_seed = |own: &HostAddress| seeds.iter().any(|seed| own.net.contains(seed));
+    let is_named = |own: &HostAddress| interface.host_from.as_ref() == Some(&own.interface);
+    let links_of = |test: &dyn Fn(&HostAddress) -> bool| {
+        HashSet::<u32>::from_iter(local.iter().filter(|it| test(it)).map(|it| it.index))
     };
+    let on_cluster_network = links_of(&|it| has_seed(it) || is_named(it));
+    let toward_cluster = links_of(&|it| it.leads_to_seed || on_cluster_network.contains(&it.index));
+    let is_on_cluster_network = |own: &HostAddress| on_cluster_network.contains(&own.index);
+    let is_toward_cluster = |own: &HostAddress| toward_cluster.contains(&own.index);
     if interface.listen.is_empty() {
         let lasting = Vec::from_iter(all.iter().copied().filter(|it| it.is_lasting));
-        let is_served_by = |own: &HostAddress, other: &HostAddress| {
-            own.ip().is_ipv4() == other.ip().is_ipv4()
-                && (own.index == other.index || is_toward_cluster(other))
+        let is_served_by = |own: &HostAddress, other: &HostAddress| match own.leads_to_seed {
+            _ if own.ip().is_ipv4() != other.ip().is_ipv4() => false,
+            // Across a router, the kernel's choice may be the only address with a way back.
+            true => has_seed(other),
+            false => own.index == other.index || is_toward_cluster(other),
         };
         all.retain(|own| own.is_lasting || !lasting.iter().any(|it| is_served_by(own, it)));
-        if !is_by_rdma_cm && lasting.iter().any(|it| is_toward_cluster(it)) {
-            all.retain(|own| is_toward_cluster(own));
+        if !is_by_rdma_cm && lasting.iter().any(|it| is_on_cluster_network(it)) {
+            all.retain(|own| is_on_cluster_network(own));
         }
     }
     // Nodes pair their rails by their places in this list, which no similarity may change.
@@ -173,7 +177,8 @@ mod tests {
         let tcp = Vec::from_iter(local.iter().map(HostAddress::ip));
         let listening = Listening { rdma: Vec::new(), tcp };
         for (source, expected) in [
-            ("192.0.2.1", "192.0.2.1"),
+            ("192.0.2.1", "192.0.2.1 198.18.0.1"),
+            ("192.0.2.100", "192.0.2.1 192.0.2.100 198.18.0.1"),
             ("198.19.0.1", "198.19.0.1 198.18.0.1 192.0.2.1"),
             ("", "198.18.0.1 192.0.2.1 198.19.0.1"),
         ] {

@@ -191,6 +191,7 @@ impl Node {
     pub fn receive_gossip(&mut self, from: SocketAddr, datagram: &[u8], now: Instant) {
         let Some(gossip) = &mut self.members.gossip else { return };
         gossip.receive(from, datagram, now);
+        self.members.changed.extend(gossip.take_rerouted());
         if let Some(endpoint) = gossip.take_greeter() {
             self.members.greeted(endpoint, &mut self.peers.moved_endpoints, now);
         }

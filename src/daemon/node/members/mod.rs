@@ -216,6 +216,10 @@ impl Members {
                 }
                 let id = set_peer(config, peers, old_id, entry, settings, now);
                 peers.review_announcements(id, Some(member), now);
+                peers.set_gossip_address(
+                    id,
+                    self.gossip.as_ref().and_then(|it| it.heard_at(member)),
+                );
                 self.peers.insert(identity, id);
             }
             (admission, _) => {

@@ -23,11 +23,15 @@ const LISTING_INTERVAL: Duration = Duration::from_millis(500);
 pub struct Rails {
     /// The configured ports, or else the fastest.
     pub names: Vec<PortName>,
+    /// The default rails' ports, as they were when last seen.
+    chosen: Vec<Port>,
     pub addresses: Vec<HostAddress>,
     /// The ports that the settings allow, and when they were last listed.
     listing: Vec<Port>,
     listed: Option<Instant>,
     examined: Vec<Examined>,
+    /// The ports whose devices failed to open. They send no events, so they are tried again.
+    unopened: Vec<Port>,
     /// Whether `examined` and `addresses` still hold.
     pub knows_ports: bool,
     pub knows_addresses: bool,
@@ -42,6 +46,7 @@ impl Rails {
             let names = &settings.devices;
             listing.retain(|port| names.is_empty() || names.iter().any(|it| port.is_called(it)));
             self.knows_ports &= listing == self.listing && self.usable().next().is_some();
+            self.knows_ports &= self.unopened.iter().all(|port| open(port, devices).is_err());
             (self.listing, self.listed) = (listing, Some(Instant::now()));
         }
         if !self.knows_ports {
@@ -49,6 +54,12 @@ impl Rails {
                 preflight::devices().map_err(Error::NoDevice)?;
             }
             let ports = Vec::from_iter(self.listing.iter().map(|port| query(port, devices)));
+            let failed = self
+                .listing
+                .iter()
+                .zip(&ports)
+                .filter(|(old, new)| old.open_error != new.open_error);
+            self.unopened = failed.map(|(port, _)| port.clone()).collect();
             self.examined = ports::examine(&ports, settings);
             (self.knows_ports, self.knows_addresses) = (true, false);
         }
@@ -73,13 +84,21 @@ impl Rails {
             return self.names.clone_from(&settings.devices);
         }
         let fastest = ports::fastest(self.usable(), &self.addresses);
-        let is_unusable = |name: &PortName| self.usable().all(|it| !it.port.is_called(name));
-        // A rail that goes down keeps its place while another remains, since peers go by the places.
+        // A rail that goes down or is removed keeps its place while another remains, since peers go by
+        // the places. One that has only been renamed takes a new place.
         let has_others = fastest.is_empty() || fastest.iter().any(|it| self.names.contains(it));
-        let stays = |name: &PortName| has_others && self.names.contains(name) && is_unusable(name);
-        let all = self.listing.iter().map(Port::name);
-        self.names =
-            all.filter(|it| fastest.contains(it) || stays(it)).take(MAX_CONNECTIONS).collect();
+        let is_usable = |old: &Port| {
+            self.usable().any(|it| {
+                it.port.name() == old.name() || it.port.guid.is_some() && it.port.guid == old.guid
+            })
+        };
+        let waiting = self.chosen.iter().filter(|old| has_others && !is_usable(old));
+        let ready = self.listing.iter().filter(|port| fastest.contains(&port.name()));
+        let mut chosen = Vec::from_iter(waiting.chain(ready).cloned());
+        chosen.sort_by(|a, b| (&a.device, a.number).cmp(&(&b.device, b.number)));
+        chosen.truncate(MAX_CONNECTIONS);
+        self.names = chosen.iter().map(Port::name).collect();
+        self.chosen = chosen;
     }
 
     pub fn usable(&self) -> impl Iterator<Item = &Usable> + Clone {
@@ -94,8 +113,10 @@ impl Rails {
     /// The port of one rail, if it is usable. Call it after a [`Self::refresh`] that has succeeded.
     pub fn port(&self, rail: usize) -> Result<&Usable, Error> {
         let name = &self.names[rail % self.names.len()];
-        let (_, outcome) = self.examined.iter().find(|it| it.0 == *name).expect("it was examined");
-        outcome.as_ref().map_err(|why| Error::NoDevice(why.clone()))
+        match self.examined.iter().find(|it| it.0 == *name) {
+            Some((_, outcome)) => outcome.as_ref().map_err(|why| Error::NoDevice(why.clone())),
+            None => Err(Error::NoDevice(format!("{name} has been removed"))),
+        }
     }
 }
 
