@@ -139,6 +139,11 @@ impl Host {
         self.run(&format!("ip link set eth{wire} {state}")).map(drop)
     }
 
+    /// Says that a connection message may find no way out, as it does while a link is down.
+    pub fn may_lose_a_route(&self) {
+        self.has_lost_a_link.store(true, Ordering::Relaxed);
+    }
+
     /// Makes the Soft-RoCE devices anew if a link was down. One that had to send a connection
     /// message meanwhile may never connect again: see docs/devices.md.
     pub fn renew_devices(&self) -> Result<()> {

@@ -27,6 +27,7 @@ scenarios![
 fn without_addresses(hosts: [&Host; 2], body: impl FnOnce() -> Result<()>) -> Result<()> {
     let addresses = |verb: &str| {
         in_parallel(hosts, |host| {
+            host.may_lose_a_route();
             let (v4, v6) = (host.address(0), host.address6(0));
             host.run(&format!(
                 "ip address {verb} {v4}/24 dev eth0; ip address {verb} {v6}/64 dev eth0 nodad"
@@ -100,6 +101,7 @@ fn on_a_vlan(hosts: [&Host; 2], body: impl FnOnce() -> Result<()>) -> Result<()>
              ip address add {}/24 dev roce; ip route add 198.18.0.0/16 dev roce",
             vlan_address(host)
         ))?;
+        host.may_lose_a_route();
         block(host, "iifname != roce udp dport 4791")
     })?;
     body()?;
@@ -209,7 +211,8 @@ fn a_renamed_device_is_used_on(a: &Host, b: &Host) -> Result<()> {
     let mut on_b = Daemon::start(b, config(b, "rxe0"))?;
     a.run("rdma dev set rxe0 name card")?;
     wait_spread(&on_a, b, "device", &["card"])?;
-    on_a.reload(on_a.config().interface("devices", ()))?;
+    let guid = a.run("cut -d: -f5- /sys/class/infiniband/card/ports/1/gids/0")?;
+    on_a.reload(on_a.config().interface("devices", guid.trim()))?;
     a.run("rdma dev set card name rxe0")?;
     on_b.stop()?;
     on_b.start_again()?;

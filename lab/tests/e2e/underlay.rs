@@ -5,9 +5,7 @@ use rctun_lab::traffic::{ping, reach};
 use rctun_lab::{Config, Daemon, Fabric, Host, PATIENCE, eventually, in_parallel};
 
 use crate::harness::scenarios;
-use crate::support::{
-    defaults, keyed, mentions, mesh, ping_both, share_a_key, wait_spread, with_addresses,
-};
+use crate::support::{defaults, keyed, mentions, mesh, ping_both, share_a_key, with_addresses};
 
 scenarios![
     EVERY Pair(no_route_by_hand_takes_a_listed_peers_endpoint),
@@ -37,6 +35,7 @@ fn across_subnets<const N: usize>(
 ) -> Result<()> {
     let change = |verb: &str| {
         in_parallel(hosts, |host| {
+            host.may_lose_a_route();
             let [(v4, _), (v6, _)] = far(host);
             host.run(&format!(
                 "ip address {verb} {v4}/24 dev eth0; ip address {verb} {v6}/64 dev eth0 nodad
@@ -132,6 +131,7 @@ fn a_service_address_neither_renumbers_a_node_nor_is_given_out(a: &Host, b: &Hos
         ))
     };
     services("add")?;
+    b.may_lose_a_route();
     b.run(&format!("for it in del add; do ip address $it {}/24 dev eth0; done", b.address(0)))?;
     with_addresses(b, "198.18.0.100/32", || {
         for is_restart in [false, true] {
@@ -161,7 +161,7 @@ fn a_members_other_addresses_are_tried(a: &Host, b: &Host) -> Result<()> {
         let _on_b = Daemon::start(b, config(b).interface("listen", ["198.20.0.2", &good]))?;
         reach(a, b.tunnel())?;
         on_a.peer(b)?.expect("/endpoints/0", "198.20.0.2")?;
-        wait_spread(&on_a, b, "remote", &[&good])?;
+        mentions(&on_a.peer(b)?["connections"].to_string(), &good)?;
         a.run("ip link del pods")?;
         b.run("ip address del 198.20.0.2/24 dev eth0").map(drop)
     })
@@ -250,6 +250,7 @@ fn an_underlay_in_a_vrf_is_named_with_a_way_that_works(a: &Host, b: &Host) -> Re
             |config: Config, it: &Host| config.peer(it, "endpoint", it.address(1).to_string());
         [a, b].into_iter().fold(Config::mesh(host, [a, b]), on_eth1)
     };
+    a.may_lose_a_route();
     let words = "on eth1 is in the VRF blue";
     let mut on_a = Daemon::start(a, config(a))?;
     on_a.wait_for("the VRF", |status| status.expect_words("/warnings", words))?;

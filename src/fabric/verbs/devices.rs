@@ -40,6 +40,11 @@ impl OpenDevice {
         self.domain.context()
     }
 
+    /// [`Self::info`], with a name that is never out of date.
+    pub fn describe(&self) -> Device {
+        Device { name: self.context().name(), ..self.info.clone() }
+    }
+
     fn usable(&self) -> Result<&Self, Error> {
         if self.lost {
             return Err(Error::NoDevice(format!("{} has been removed", self.info.name)));

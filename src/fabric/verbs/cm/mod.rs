@@ -110,7 +110,7 @@ impl Verbs {
     fn device_of(&mut self, id: &CmId, local: SocketAddr) -> Result<Device, Error> {
         let verbs = id.verbs().ok_or_else(|| explain::no_device_attached(local))?;
         if let Some(known) = self.devices.find(|context| context.as_ptr() == verbs.as_ptr()) {
-            return Ok(known?.info.clone());
+            return Ok(known?.describe());
         }
         let anchor = CmId::new(id.channel(), self.new_key())
             .and_then(|anchor| anchor.bind(any_port(local)).map(|()| anchor))

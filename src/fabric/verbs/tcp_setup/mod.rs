@@ -139,7 +139,7 @@ impl TcpSetup {
             traffic_class: class.traffic_class,
             gid: gid.value.octets(),
         };
-        let path = Path::new(device.info.clone(), info, tcp.local, tcp.remote);
+        let path = Path::new(device.describe(), info, tcp.local, tcp.remote);
         let local =
             Local { address, port: port.number, gid_index: gid.index, pkey_index: *pkey_index };
         Ok((local, Path { rail, ..path }))
