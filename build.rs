@@ -20,7 +20,7 @@ const FUNCTIONS: &[&str] = &[
     "ibv_(wc_status|event_type)_str",
     "rdma_(create|destroy)_(event_channel|id)",
     "rdma_(get|ack)_cm_event",
-    "rdma_(bind_addr|listen|resolve_addr|resolve_route|set_option|create_qp)",
+    "rdma_(bind_addr|listen|resolve_addr|resolve_route|set_option|init_qp_attr|create_qp)",
     "rdma_(connect|accept|reject|notify|disconnect)",
 ];
 

@@ -274,11 +274,15 @@ fn own_host(args: &Args) -> Result<Host, Failure> {
         return Ok(Host::LinkLocal(own.addr(), interface.clone()));
     }
     let needs_rdma_address = args.transport == "rdma" && args.setup == "rdma-cm";
-    let mut candidates = machine.rdma_addresses();
-    if !needs_rdma_address {
-        candidates.extend(&machine.addresses);
-    }
     let peers = Vec::from_iter(args.peer.iter().filter_map(|peer| peer.endpoint.host.ip()));
+    let mut candidates = machine.rdma_addresses();
+    // Under `auto`, an endpoint without an RDMA device would keep the tunnel on TCP for good.
+    let prefers_rdma =
+        args.transport == "auto" && args.setup == "rdma-cm" && !candidates.is_empty();
+    if !needs_rdma_address {
+        let is_near = |own: &&HostAddress| peers.iter().any(|peer| own.net.contains(peer));
+        candidates.extend(machine.addresses.iter().filter(|own| !prefers_rdma || is_near(own)));
+    }
     HostAddress::best(candidates, &peers).map(|own| Host::Address(own.ip())).ok_or_else(|| {
         let what = if needs_rdma_address { "RDMA device with an address" } else { "address" };
         let message = format!(

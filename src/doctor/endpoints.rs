@@ -6,7 +6,7 @@ use std::net::{IpAddr, ToSocketAddrs};
 use super::{Level, Machine, PEERS_SHOWN, Report};
 use crate::config::{Config, Endpoint, Host, Interface, Peer, Transport};
 use crate::daemon::status::Status;
-use crate::host::{HostAddress, is_default, sysfs};
+use crate::host::{HostAddress, is_default, sysfs, vrf_problem};
 
 /// Each endpoint on the same link takes an entry in the kernel's neighbour table, which all
 /// interfaces share. Host names are counted as IPv4 addresses on the link.
@@ -66,30 +66,19 @@ pub(super) fn unknown_callers(report: &mut Report, config: &Config, daemon: Opti
     }
 }
 
-/// Names an address in a VRF that the config depends on. A running daemon says so itself, since it
-/// may run in that VRF. Returns whether there is one, which makes the routes meaningless.
-pub(super) fn vrf(report: &mut Report, machine: &Machine, config: &Config, runs: bool) -> bool {
-    let seeds = config.cluster.iter().flat_map(|it| &it.join);
-    let endpoints = config.peers.iter().flat_map(|peer| &peer.endpoints).chain(seeds);
-    let needed = endpoints.map(|it| &it.host).chain(&config.interface.listen).filter_map(Host::ip);
-    let is_needed = |own: &&HostAddress| {
-        needed.clone().any(|ip| own.net.contains(&ip) || (machine.route)(ip).is_none())
-    };
-    let in_vrf = machine.addresses.iter().filter(|own| own.vrf.is_some()).find(is_needed);
-    let problem = in_vrf.and_then(HostAddress::vrf_problem);
-    problem
-        .inspect(|it| {
-            if !runs {
-                report.error(Level::Problem, it)
-            }
-        })
-        .is_some()
-}
-
 /// A finding about the route to one endpoint: its level, its text and its fix.
 type RouteFinding = (Level, String, &'static str);
 
-pub(super) fn routes(report: &mut Report, machine: &Machine, config: &Config) {
+pub(super) fn routes(report: &mut Report, machine: &Machine, config: &Config, runs: bool) {
+    let takes_any = config.listens_for_tcp() || machine.rdma_addresses().is_empty();
+    let can_listen = |own: &HostAddress| takes_any || machine.device_of(&own.interface).is_some();
+    // The routes outside that VRF mean nothing. A daemon warns by itself, since it may run inside.
+    if let Some(problem) = vrf_problem(&machine.addresses, config, can_listen) {
+        if !runs {
+            report.error(Level::Problem, problem);
+        }
+        return;
+    }
     let endpoints =
         config.peers.iter().flat_map(|peer| peer.endpoints.iter().map(move |e| (peer, e)));
     let findings = endpoints.clone().filter_map(|(peer, endpoint)| {
@@ -131,7 +120,9 @@ fn route(machine: &Machine, config: &Config, peer: &Peer, host: &Host) -> Result
             ));
         }
         None => (machine.route)(address).ok_or_else(|| {
-            problem("has no route", "give the RDMA interface an address in its subnet")
+            let has_vrf = machine.addresses.iter().any(|own| own.vrf.is_some());
+            let text = if has_vrf { "has no route outside a VRF" } else { "has no route" };
+            problem(text, "give the RDMA interface an address in its subnet")
         })?,
     };
     let is_beside_tunnel = config.interface.netns.is_none();

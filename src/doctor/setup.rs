@@ -40,9 +40,7 @@ pub(super) fn examine(report: &mut Report, machine: &Machine, instance: &Instanc
     if let Err(error) = Desired::new(config).check() {
         return report.error(Level::Problem, error);
     }
-    if !endpoints::vrf(report, machine, config, instance.status.is_some()) {
-        endpoints::routes(report, machine, config);
-    }
+    endpoints::routes(report, machine, config, instance.status.is_some());
     endpoints::unknown_callers(report, config, instance.status.as_ref());
     daemon::examine(report, instance, config);
 }

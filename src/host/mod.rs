@@ -45,5 +45,5 @@ pub use monitor::Changes;
 pub use routes::{Egress, is_default, route_to};
 pub use signals::{Signal, Signals};
 pub use tun::{Tun, TunQueue};
-pub use underlay::{HostAddress, host_addresses, routed_source, underlay_socket};
+pub use underlay::{HostAddress, host_addresses, routed_source, underlay_socket, vrf_problem};
 pub use watcher::Watcher;

@@ -54,27 +54,25 @@ pub(super) struct NextHop {
 impl NextHop {
     /// The index of each path's interface.
     pub fn interfaces(&self) -> impl Iterator<Item = u32> {
-        self.attributes.iter().flat_map(|attribute| match attribute {
-            RouteAttribute::Oif(index) => vec![*index],
-            RouteAttribute::MultiPath(hops) => hops.iter().map(|it| it.interface_index).collect(),
-            _ => Vec::new(),
+        self.attributes.iter().flat_map(|attribute| {
+            let (only, hops) = match attribute {
+                RouteAttribute::Oif(index) => (Some(*index), &[][..]),
+                RouteAttribute::MultiPath(hops) => (None, &hops[..]),
+                _ => (None, &[][..]),
+            };
+            only.into_iter().chain(hops.iter().map(|it| it.interface_index))
         })
     }
 
     /// A copy with ECN enabled for TCP. The lanes can then slow a flow with marks, not drops.
     fn with_ecn(&self) -> Self {
         let mut attributes = self.attributes.clone();
-        if !attributes.iter().any(|it| matches!(it, RouteAttribute::Metrics(_))) {
-            // The kernel lists them first, and attributes are compared in order.
-            attributes.insert(0, RouteAttribute::Metrics(Vec::new()));
-        }
-        for attribute in &mut attributes {
-            let RouteAttribute::Metrics(metrics) = attribute else { continue };
+        change_metrics(&mut attributes, |metrics| {
             match metrics.iter_mut().find(|it| matches!(it, RouteMetric::Features(_))) {
                 Some(RouteMetric::Features(features)) => *features |= FEATURE_ECN,
                 _ => metrics.push(RouteMetric::Features(FEATURE_ECN)),
             }
-        }
+        });
         Self { attributes, onlink: self.onlink }
     }
 }
@@ -265,19 +263,26 @@ impl Route {
             message.attributes.extend_from_slice(attributes);
         }
         if let Some(tag) = self.tag {
-            add_metric(&mut message.attributes, RouteMetric::SsThresh(tag));
+            change_metrics(&mut message.attributes, |it| it.push(RouteMetric::SsThresh(tag)));
         }
         message
     }
 }
 
-fn add_metric(attributes: &mut Vec<RouteAttribute>, metric: RouteMetric) {
+/// Changes the metrics among `attributes`, which may have none yet.
+fn change_metrics(
+    attributes: &mut Vec<RouteAttribute>,
+    change: impl FnOnce(&mut Vec<RouteMetric>),
+) {
     for attribute in attributes.iter_mut() {
         if let RouteAttribute::Metrics(metrics) = attribute {
-            return metrics.push(metric);
+            return change(metrics);
         }
     }
-    attributes.push(RouteAttribute::Metrics(vec![metric]));
+    let mut metrics = Vec::new();
+    change(&mut metrics);
+    // The kernel lists them first, and attributes are compared in order.
+    attributes.insert(0, RouteAttribute::Metrics(metrics));
 }
 
 /// Whether `prefix` is a default route, or one of the two halves that stand in for one.

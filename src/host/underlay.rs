@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::io;
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use std::os::fd::AsRawFd;
 
 use ipnet::IpNet;
@@ -12,6 +12,7 @@ use socket2::{Domain, Socket, Type};
 use super::addresses::Address;
 use super::links::Link;
 use super::netlink::Netlink;
+use crate::config::{Config, Host};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct HostAddress {
@@ -76,15 +77,37 @@ impl HostAddress {
         all.into_iter().min_by_key(|it| it.rank(others))
     }
 
-    /// If the address is in a VRF: that this keeps rctun from using it, and what to do.
-    pub fn vrf_problem(&self) -> Option<String> {
-        let (vrf, interface) = (self.vrf.as_ref()?, &self.interface);
-        Some(format!(
-            "{} on {interface} is in the VRF {vrf}, and rctun is not; take {interface} out of it, or \
-             start rctun with `ip vrf exec {vrf}`, and on RoCE set setup = \"tcp\"",
-            self.ip()
-        ))
+    /// The address with `port`, and with its interface if it is link-local.
+    pub fn with_port(&self, port: u16) -> SocketAddr {
+        match self.ip() {
+            IpAddr::V6(v6) if self.is_link_local() => {
+                SocketAddrV6::new(v6, port, 0, self.index).into()
+            }
+            ip => SocketAddr::new(ip, port),
+        }
     }
+}
+
+/// Names a VRF that has the subnet of an address in `config`, or every address that `can_listen`, and
+/// says what to do. Others, such as a management VRF, do no harm.
+pub fn vrf_problem(
+    all: &[HostAddress],
+    config: &Config,
+    can_listen: impl Fn(&HostAddress) -> bool,
+) -> Option<String> {
+    let seeds = config.cluster.iter().flat_map(|it| &it.join);
+    let endpoints = config.peers.iter().flat_map(|peer| &peer.endpoints).chain(seeds);
+    let named = endpoints.map(|it| &it.host).chain(&config.interface.listen).filter_map(Host::ip);
+    let has_other = || all.iter().any(|own| own.vrf.is_none() && can_listen(own));
+    let mut in_vrf = all.iter().filter(|own| own.vrf.is_some() && !own.is_link_local());
+    let needed = in_vrf.clone().find(|own| named.clone().any(|it| own.net.contains(&it)));
+    let own = needed.or_else(|| in_vrf.next().filter(|_| !has_other()))?;
+    let (vrf, interface) = (own.vrf.as_ref()?, &own.interface);
+    Some(format!(
+        "{} on {interface} is in the VRF {vrf}, and rctun is not; take {interface} out of it, or \
+         start rctun with `ip vrf exec {vrf}`, and on RoCE set setup = \"tcp\"",
+        own.ip()
+    ))
 }
 
 /// The length of the longest prefix that holds both, if they are of one IP version.

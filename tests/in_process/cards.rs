@@ -91,6 +91,20 @@ fn the_peer_does_not_wait_for_a_path_that_this_node_knows_to_be_lost() {
 }
 
 #[test]
+fn a_ports_changed_table_has_the_connections_tried_and_keeps_those_that_work() {
+    let mut cluster = Plan::PAIR.up(|host| host.config.tuning.keepalive = false);
+    for change in [PortChange::Gids, PortChange::Partitions] {
+        cluster.run(60 * SECOND);
+        let (sends, connects) = (cluster.status(0).lanes[0].sends, cluster.peer(0, 1).connects);
+        cluster.rdma.announce(underlay(0, 0), change);
+        cluster.run(SECOND);
+        assert!(cluster.status(0).lanes[0].sends > sends, "{change}");
+        assert_eq!(cluster.peer(0, 1).connects, connects);
+        cluster.ping(0, 1);
+    }
+}
+
+#[test]
 fn a_new_lid_has_the_connections_made_anew() {
     let mut cluster = Plan::PAIR.up(|_| ());
     let before = cluster.peer(0, 1).connects;

@@ -1,8 +1,9 @@
 //! Writes to standard error what a software device would ignore: service levels, completion vectors,
 //! and the options of Enhanced Connection Establishment. The card has the bits of `FAKE_CARD_OPTIONS`.
+//! A device fails to open while the working directory has a file `NAME.fails`.
 
 use std::collections::BTreeMap;
-use std::ffi::{CStr, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::Mutex;
 
 const VENDOR: u32 = 0x15b3;
@@ -29,6 +30,23 @@ unsafe fn real<F>(name: &CStr) -> F {
             name.as_ptr(),
             c"IBVERBS_1.1".as_ptr(),
         ))
+    }
+}
+
+/// # Safety
+/// As for ibv_open_device(3).
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ibv_open_device(device: *mut c_void) -> *mut c_void {
+    type Name = unsafe extern "C" fn(*mut c_void) -> *const c_char;
+    type Real = unsafe extern "C" fn(*mut c_void) -> *mut c_void;
+    // SAFETY: the device is the caller's, and holds its name. Each thread has its own errno.
+    unsafe {
+        let name = CStr::from_ptr(real::<Name>(c"ibv_get_device_name")(device)).to_string_lossy();
+        if std::fs::exists(format!("{name}.fails")).unwrap() {
+            *libc::__errno_location() = libc::ENOMEM;
+            return std::ptr::null_mut();
+        }
+        real::<Real>(c"ibv_open_device")(device)
     }
 }
 

@@ -2,18 +2,20 @@
 
 use anyhow::{Result, ensure};
 use rctun_lab::traffic::{Transfer, reach};
-use rctun_lab::{Config, Daemon, Host, eventually, in_parallel};
+use rctun_lab::{Config, Daemon, Host, Signal, eventually, in_parallel};
 
 use crate::harness::scenarios;
 use crate::support::{
-    block, flood, keyed, mentions, mentions_all, mesh, on_fake_card, ping_both, share_a_key,
-    unblock, wait_connections, wait_spread,
+    block, connects, flood, keyed, mentions, mentions_all, mesh, on_fake_card, ping_both, quiet,
+    share_a_key, unblock, wait_connections, wait_spread,
 };
 
 scenarios![
     VERBS Pair(a_zero_guid_is_named_and_crashes_nothing),
     RXE Pair(a_call_with_too_large_a_path_mtu_is_refused),
+    VERBS Pair(a_call_that_is_withdrawn_is_not_blamed_on_the_device),
     VERBS Pair(a_listener_follows_its_address_to_another_device),
+    RXE Pair(a_connection_that_ends_with_its_gid_is_replaced_before_any_packet),
     VERBS Pair(a_port_that_goes_down_is_left_at_once),
     RXE Pair(the_ack_timeout_decides_when_a_send_is_repeated),
     RXE Pair(reserved_huge_pages_are_left_alone),
@@ -56,6 +58,21 @@ fn a_call_with_too_large_a_path_mtu_is_refused(a: &Host, b: &Host) -> Result<()>
     Ok(())
 }
 
+/// The call and its end both wait for b, which cannot call.
+fn a_call_that_is_withdrawn_is_not_blamed_on_the_device(a: &Host, b: &Host) -> Result<()> {
+    share_a_key(&[a, b])?;
+    let on_b = Daemon::start(b, keyed(b, Config::mesh(b, [a])).peer(a, "endpoint", ()))?;
+    on_b.wait_logged("listening for rdma on 192.0.2.2")?;
+    on_b.signal(Signal::SIGSTOP)?;
+    let on_a = Daemon::start(a, keyed(a, Config::mesh(a, [b])))?;
+    on_a.wait_logged("no handshake")?;
+    on_b.signal(Signal::SIGCONT)?;
+    reach(a, b.tunnel())?;
+    let log = on_b.log()?;
+    ensure!(!log.contains("cannot"), "{log}");
+    Ok(())
+}
+
 /// As when a bond fails over, the address is never absent. Only a can call.
 fn a_listener_follows_its_address_to_another_device(a: &Host, b: &Host) -> Result<()> {
     share_a_key(&[a, b])?;
@@ -80,6 +97,32 @@ fn a_listener_follows_its_address_to_another_device(a: &Host, b: &Host) -> Resul
     let _on_a = Daemon::start(a, keyed(a, Config::mesh(a, [b])).peer(b, "endpoint", address(b)))?;
     reach(a, b.tunnel())?;
     on_wire("del", 1).map(drop)
+}
+
+/// A network manager sets the address anew. Neither traffic nor a keepalive can show the damage.
+fn a_connection_that_ends_with_its_gid_is_replaced_before_any_packet(
+    a: &Host,
+    b: &Host,
+) -> Result<()> {
+    let address = b.address(0);
+    for setup in ["rdma-cm", "tcp"] {
+        let [_on_a, on_b] = mesh([a, b], |host, config| {
+            quiet(host, config).interface("setup", setup).tuning("keepalive", false)
+        })?;
+        on_b.wait_for("the silence after the pools have shrunk", |status| {
+            ensure!(status["uptime_seconds"].as_f64() > Some(40.0), "it is too soon");
+            Ok(())
+        })?;
+        let before = connects(&on_b, a)?;
+        b.may_lose_a_route();
+        b.run(&format!("for it in del add; do ip address $it {address}/24 dev eth0; done"))?;
+        eventually("a new connection", || {
+            ensure!(connects(&on_b, a)? > before, "there is none");
+            Ok(())
+        })?;
+        reach(a, b.tunnel())?;
+    }
+    Ok(())
 }
 
 /// No timeout is short enough to have done it.

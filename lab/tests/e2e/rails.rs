@@ -13,6 +13,7 @@ use crate::support::{
 
 scenarios![
     RXE Pair(a_port_that_cannot_be_opened_is_no_rail),
+    RXE Pair(a_device_that_fails_to_open_is_tried_again),
     RXE Pair(a_link_local_address_of_any_kind_is_enough),
     RXE Pair(a_routed_vlan_is_chosen_by_the_endpoint_or_by_gid_subnets),
     RXE Pair(the_class_and_the_level_are_those_of_rdma_cm),
@@ -66,6 +67,18 @@ fn a_port_that_cannot_be_opened_is_no_rail(a: &Host, b: &Host) -> Result<()> {
         mentions_all(&findings, &["and use rxe1:1\n", "cannot open rxe0"])
     })?;
     in_parallel([a, b], |host| make_devices(host, [0, 1])).map(drop)
+}
+
+/// Another port works meanwhile, and nothing announces that the first is ready. b cannot call.
+fn a_device_that_fails_to_open_is_tried_again(a: &Host, b: &Host) -> Result<()> {
+    share_a_key(&[a, b])?;
+    a.put("rxe0.fails", "")?;
+    let config = |host| keyed(host, on_every_port(a, b, Config::mesh(host, [a, b])));
+    let _on_b = Daemon::start(b, config(b).peer(a, "endpoint", ()))?;
+    let on_a = Daemon::start_program(a, &on_fake_card(""), config(a))?;
+    wait_spread(&on_a, b, "device", &["rxe1"])?;
+    a.run("rm rxe0.fails")?;
+    wait_spread(&on_a, b, "device", &["rxe0", "rxe1"])
 }
 
 /// First the address is the one made from the MAC address, and then a random one.

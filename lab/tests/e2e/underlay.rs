@@ -5,13 +5,16 @@ use rctun_lab::traffic::{ping, reach};
 use rctun_lab::{Config, Daemon, Fabric, Host, PATIENCE, eventually, in_parallel};
 
 use crate::harness::scenarios;
-use crate::support::{defaults, keyed, mentions, mesh, ping_both, share_a_key, with_addresses};
+use crate::support::{
+    FOLDER, both_families, defaults, keyed, mentions, mesh, share_a_key, with_addresses,
+};
 
 scenarios![
     EVERY Pair(no_route_by_hand_takes_a_listed_peers_endpoint),
     EVERY Trio(a_node_joins_through_a_seed_whose_routes_lead_into_the_tunnel),
     EVERY Pair(a_service_address_neither_renumbers_a_node_nor_is_given_out),
     EVERY Pair(a_members_other_addresses_are_tried),
+    VERBS Pair(init_gives_out_an_address_that_rdma_can_use),
     EVERY Pair(a_router_behind_a_gateway_can_report_its_mtu),
     EVERY Trio(a_gateway_on_standby_or_in_another_table_may_send),
     VERBS Pair(an_underlay_in_a_vrf_is_named_with_a_way_that_works),
@@ -139,8 +142,8 @@ fn a_service_address_neither_renumbers_a_node_nor_is_given_out(a: &Host, b: &Hos
                 true => on_b.stop().and_then(|_| on_b.start_again())?,
                 false => on_b.reload(Config::member(a))?,
             }
-            reach(a, b.tunnel())?;
-            ping_both(a, b)?;
+            // On RoCE a connection has ended with the address, and may take a packet with it.
+            both_families(b).into_iter().try_for_each(|address| reach(a, address))?;
             let given = on_b.status()?["cluster"]["endpoints"].to_string();
             ensure!(given.contains(&b.address(0).to_string()) && !given.contains("100"), "{given}");
         }
@@ -165,6 +168,19 @@ fn a_members_other_addresses_are_tried(a: &Host, b: &Host) -> Result<()> {
         a.run("ip link del pods")?;
         b.run("ip address del 198.20.0.2/24 dev eth0").map(drop)
     })
+}
+
+/// Only eth0 has an RDMA device, and the address of eth1 is more like both peers'.
+fn init_gives_out_an_address_that_rdma_can_use(a: &Host, _: &Host) -> Result<()> {
+    let fabric = a.plan().fabric;
+    a.run(&fabric.remove_device(1))?;
+    for (peer, wire) in [("203.0.113.200", 0), ("203.0.113.2", 1)] {
+        let flags =
+            format!("--transport auto --address 198.51.100.1/24 --peer 198.51.100.2@{peer}");
+        let printed = a.run(&format!("{FOLDER} rctun init {flags}; rm -r etc"))?;
+        mentions(&printed, &format!("@{} ", a.address(wire)))?;
+    }
+    a.run(&fabric.add_device(1)).map(drop)
 }
 
 /// No route of a's leads to the link between b and the router, whose LAN has a small MTU.

@@ -274,15 +274,20 @@ impl Connector {
         log::log!(if is_harmful { log::Level::Warn } else { log::Level::Info }, "{reason}");
         let is_on_port = |path: &Path| (path.device.id, path.port.number) == (device.id, port);
         for (&key, conn) in &self.conns {
-            if !(is_harmful && key.0 == via && conn.path.as_ref().is_some_and(is_on_port)) {
+            if !(key.0 == via && conn.path.as_ref().is_some_and(is_on_port)) {
                 continue;
             }
-            let role = cx.peers[conn.peer].link.conn(key).map(|it| it.role);
-            if change == PortChange::Down && role.is_some_and(link::Role::is_established) {
-                self.tell_lane(key, Command::Stall(key));
-                self.tell_link(cx, key, Input::Stalled(key, &reason));
-            } else {
-                self.tell_link(cx, key, Input::Failed(key, &reason));
+            match (change, cx.peers[conn.peer].link.conn(key).map(|it| it.role)) {
+                (PortChange::Down, Some(role)) if role.is_established() => {
+                    self.tell_lane(key, Command::Stall(key));
+                    self.tell_link(cx, key, Input::Stalled(key, &reason));
+                }
+                _ if is_harmful => self.tell_link(cx, key, Input::Failed(key, &reason)),
+                // The event names no entry, and one that was deleted and added again looks unchanged.
+                (PortChange::Gids | PortChange::Partitions, Some(link::Role::Current { .. })) => {
+                    self.tell_lane(key, Command::Keepalive(key));
+                }
+                _ => {}
             }
         }
         if matches!(change, PortChange::Active | PortChange::Partitions) {

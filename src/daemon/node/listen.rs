@@ -2,13 +2,13 @@
 //! follow the host, and which of them a call leaves from.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::{IpAddr, SocketAddr, SocketAddrV6};
+use std::net::{IpAddr, SocketAddr};
 
 use super::Fabrics;
 use crate::config::{Config, Host, Setup};
 use crate::daemon::status;
 use crate::fabric::{Device, Error, Fabric};
-use crate::host::HostAddress;
+use crate::host::{HostAddress, vrf_problem};
 use crate::link::peer::{Call, Via};
 use crate::warnings::Warnings;
 
@@ -22,21 +22,9 @@ pub(super) struct Listeners {
     named: Vec<IpAddr>,
     /// The interfaces that link-local endpoints are on.
     zones: BTreeSet<String>,
-    /// The addresses that the config gives for peers and seeds.
-    endpoints: Vec<IpAddr>,
     /// Whether the set-up over TCP lacks a usable port.
     lacks_rails: bool,
     pub warnings: Warnings,
-}
-
-/// `ip` and `port`, on the interface with this index if the address is link-local.
-fn scoped(ip: IpAddr, port: u16, index: u32) -> SocketAddr {
-    match ip {
-        IpAddr::V6(v6) if v6.is_unicast_link_local() => {
-            SocketAddrV6::new(v6, port, 0, index).into()
-        }
-        _ => SocketAddr::new(ip, port),
-    }
 }
 
 fn scope_of(address: SocketAddr) -> u32 {
@@ -48,9 +36,7 @@ impl Listeners {
         self.named = config.interface.listen.iter().filter_map(Host::ip).collect();
         self.mark_named();
         let endpoints = config.peers.iter().flat_map(|peer| &peer.endpoints);
-        self.zones = endpoints.clone().filter_map(|it| it.host.zone()).map(String::from).collect();
-        let seeds = config.cluster.iter().flat_map(|it| &it.join);
-        self.endpoints = endpoints.chain(seeds).filter_map(|it| it.host.ip()).collect();
+        self.zones = endpoints.filter_map(|it| it.host.zone()).map(String::from).collect();
     }
 
     /// An address that the operator has named counts as lasting.
@@ -87,12 +73,19 @@ impl Listeners {
     }
 
     /// Gives a link-local `address` the present index of the interface `zone`.
-    pub fn in_zone(&self, address: SocketAddr, zone: Option<&str>) -> Result<SocketAddr, String> {
+    pub fn in_zone(
+        &self,
+        mut address: SocketAddr,
+        zone: Option<&str>,
+    ) -> Result<SocketAddr, String> {
         let Some(zone) = zone else { return Ok(address) };
         let found = self.local.iter().find(|it| it.is_link_local() && it.is_on(zone));
         let missing =
             || format!("{zone} has no link-local address; check that it exists and is up");
-        Ok(scoped(address.ip(), address.port(), found.ok_or_else(missing)?.index))
+        if let SocketAddr::V6(v6) = &mut address {
+            v6.set_scope_id(found.ok_or_else(missing)?.index);
+        }
+        Ok(address)
     }
 
     /// The address from which a call to one of a peer's `endpoints` should leave, or none to let the
@@ -105,9 +98,8 @@ impl Listeners {
     ) -> Option<SocketAddr> {
         let via = if via == Via::TcpSetup { Via::Tcp } else { via };
         let port = self.open.keys().find(|(other, _)| *other == via)?.1.port();
-        let address = |own: &HostAddress, port| scoped(own.net.addr(), port, own.index);
         let usable = self.local.iter().filter(|own| {
-            let address = address(own, port);
+            let address = own.with_port(port);
             (address.is_ipv4(), scope_of(address)) == (remote.is_ipv4(), scope_of(remote))
                 && self.open.contains_key(&(via, address))
         });
@@ -130,7 +122,7 @@ impl Listeners {
         }
         let best = links.filter_map(|link| HostAddress::best(link.iter().copied(), &[remote.ip()]));
         let live = best.filter(|own| own.has_carrier);
-        live.cycle().nth(call.endpoint).map(|own| address(own, 0))
+        live.cycle().nth(call.endpoint).map(|own| own.with_port(0))
     }
 
     /// Listens where `config` and the host's addresses allow, and with no config nowhere. Returns
@@ -159,19 +151,10 @@ impl Listeners {
         let has_new_rails =
             std::mem::replace(&mut self.lacks_rails, warning.is_some()) && warning.is_none();
         let rdma = rdma.into_iter().filter(|_| needs_rdma_cm);
-        self.warnings.set(self.vrf_warning().into_iter().chain(rdma).chain(tcp).chain(warning));
-        has_new_rails || self.open.keys().any(|listener| !before.contains(listener))
-    }
-
-    /// Names a VRF that has an endpoint's subnet, or all that the node could listen on. Others, such
-    /// as a management VRF, do no harm.
-    fn vrf_warning(&self) -> Option<String> {
         let is_open = |own: &HostAddress| self.open.keys().any(|(_, it)| it.ip() == own.ip());
-        let has_other = || self.local.iter().any(|own| own.vrf.is_none() && is_open(own));
-        let is_needed = |own: &&HostAddress| self.endpoints.iter().any(|it| own.net.contains(it));
-        let mut in_vrf = self.local.iter().filter(|own| own.vrf.is_some() && !own.is_link_local());
-        let needed = in_vrf.clone().find(is_needed);
-        needed.or_else(|| in_vrf.next().filter(|_| !has_other()))?.vrf_problem()
+        let vrf = config.and_then(|config| vrf_problem(&self.local, config, is_open));
+        self.warnings.set(vrf.into_iter().chain(rdma).chain(tcp).chain(warning));
+        has_new_rails || self.open.keys().any(|listener| !before.contains(listener))
     }
 
     fn wanted(&self, named: &[Host], port: u16) -> Vec<Result<SocketAddr, String>> {
@@ -180,7 +163,7 @@ impl Listeners {
                 !own.is_link_local() || self.zones.iter().any(|zone| own.is_on(zone))
             };
             let local = self.local.iter().filter(is_wanted);
-            return local.map(|own| Ok(scoped(own.net.addr(), port, own.index))).collect();
+            return local.map(|own| Ok(own.with_port(port))).collect();
         }
         let address =
             |host: &Host| Some(self.in_zone(SocketAddr::new(host.ip()?, port), host.zone()));
@@ -233,5 +216,49 @@ impl Listeners {
         }
         warnings.dedup();
         warnings
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::fabric::tcp::Tcp;
+    use crate::link::dial::DialTarget;
+
+    /// The source of a call to 127.0.0.9, from a host whose first address there comes and goes.
+    fn source(listen: &str, may_leave_from_afar: bool) -> Option<String> {
+        let text = format!("[interface]\naddress = '198.51.100.1/24'\nkey-file = false\n{listen}");
+        let config = Config::parse(&text, "rct0").unwrap();
+        let own = |net: &str| HostAddress::new(net.parse().unwrap(), "eth0", 2);
+        let given =
+            vec![HostAddress { is_lasting: false, ..own("127.0.0.2/24") }, own("127.0.0.1/24")];
+        let mut listeners = Listeners { given, ..Listeners::default() };
+        listeners.configure(&config);
+        let mut tcp = Tcp::new().unwrap();
+        for address in listeners.wanted(&config.interface.listen, 0).into_iter().flatten() {
+            listeners.open.insert((Via::Tcp, address), tcp.listen(address).unwrap());
+        }
+        let (to, target) =
+            ((Via::Tcp, ([127, 0, 0, 9], 0).into()), DialTarget { endpoint: 0, fallback: false });
+        let call = Call {
+            number: 0,
+            target,
+            endpoint: 0,
+            to: Some(to),
+            is_first_try: true,
+            may_leave_from_afar,
+        };
+        listeners.source(to, &call, 1).map(|it| it.ip().to_string())
+    }
+
+    #[test]
+    fn a_lasting_address_takes_turns_with_the_routing_tables_choice() {
+        assert_eq!(source("", true).unwrap(), "127.0.0.1");
+        assert_eq!(source("", false), None);
+    }
+
+    #[test]
+    fn an_address_in_listen_counts_as_lasting() {
+        assert_eq!(source("listen = ['127.0.0.2', '127.0.0.1']", true).unwrap(), "127.0.0.2");
     }
 }

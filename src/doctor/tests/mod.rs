@@ -169,6 +169,25 @@ fn healthy_cards_give_no_warning() {
 }
 
 #[test]
+fn a_vrf_is_blamed_only_if_the_config_needs_it() {
+    let tree = Tree::roce();
+    let findings = |in_vrf: &str, endpoint| {
+        let mut machine = tree.machine();
+        machine.addresses.push(HostAddress::new("198.18.0.1/24".parse().unwrap(), "eno1", 3));
+        for own in machine.addresses.iter_mut().filter(|it| it.interface == in_vrf) {
+            own.vrf = Some("blue".into());
+        }
+        examine(&machine, &[instance(config(endpoint, ""), None)])
+    };
+    assert_finds(&findings("eno1", "192.0.2.2"), Level::Ok, "a fitting route", "");
+    assert_finds(&findings("eno1", "198.19.0.2"), Problem, "has no route", "in its subnet");
+    assert_finds(&findings("eno1", "198.18.0.2"), Problem, "eno1 is in the VRF blue", "vrf exec");
+    assert_finds(&findings("net0", "198.19.0.2"), Problem, "net0 is in the VRF blue", "vrf exec");
+    fs::remove_dir_all(tree.0.path().join(DEVICE)).unwrap();
+    assert_finds(&findings("eno1", "192.0.2.2"), Problem, "net0, which has no RDMA device", "");
+}
+
+#[test]
 fn a_busy_daemon_is_told_from_a_stuck_one() {
     let findings = |silence: fn(_) -> socket::Error| {
         let silence = Some(silence("rct0.sock".into()));

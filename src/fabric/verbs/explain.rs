@@ -15,6 +15,7 @@ const REJECT_NO_LISTENER: i32 = 8;
 const REJECT_STALE: i32 = 10;
 const REJECT_BY_CONSUMER: i32 = 28;
 
+pub const GAVE_UP: &str = "the peer gave up on the handshake";
 const NO_LISTENER: &str = "nothing listens there; start rctun on the peer, and check its port";
 const NO_ANSWER: &str = "the peer does not answer; check its RDMA device, and any firewall between \
                          (an iWARP card needs UDP port 3935 and the TCP ports that iwpmd picks)";
@@ -121,7 +122,7 @@ pub fn ending(event: &CmEvent) -> Option<String> {
         }
         sys::RDMA_CM_EVENT_REJECTED => match event.status {
             REJECT_NO_LISTENER => NO_LISTENER.into(),
-            REJECT_TIMEOUT => "the peer gave up on the handshake".into(),
+            REJECT_TIMEOUT => GAVE_UP.into(),
             REJECT_STALE => "the peer still remembers an earlier connection".into(),
             REJECT_BY_CONSUMER => "the peer refused the connection, and gave no reason".into(),
             _ if errno == libc::ECONNREFUSED => NO_LISTENER.into(),

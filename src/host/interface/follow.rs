@@ -9,7 +9,6 @@ use std::os::fd::{AsFd, BorrowedFd};
 use ipnet::IpNet;
 
 use super::{Interface, MAX_NAMED};
-use crate::config::Mode;
 use crate::host::links::Link;
 use crate::host::monitor::Applied;
 use crate::host::owner::Owner;
@@ -85,7 +84,7 @@ impl Interface {
     /// Takes note of endpoints that have come or gone. Returns whether that may change the pins.
     pub fn note_endpoints(&mut self, endpoints: &BTreeSet<IpAddr>) -> bool {
         self.watched.extend(endpoints);
-        let is_stacked = || self.spec.mode == Mode::Ethernet && !self.interfaces_above().is_empty();
+        let is_stacked = || !self.interfaces_above().is_empty();
         self.namespace.is_none()
             && !endpoints.is_empty()
             && (endpoints.iter().any(|&it| self.applied.may_cover(it)) || is_stacked())

@@ -33,6 +33,13 @@ impl Connection {
         Self { id, side, device, pair, ended: false, established: false, handshake: None }
     }
 
+    pub fn check_caller_waits(&self) -> Result<(), Error> {
+        match self.side == Side::Accepting && self.id.is_withdrawn() {
+            true => Err(Error::Other(explain::GAVE_UP.into())),
+            false => Ok(()),
+        }
+    }
+
     /// Connects or accepts, on a transport where neither this nor cancelling it waits for the peer.
     pub fn handshake(&self, data: &[u8]) -> Result<(), Error> {
         self.pair()?.handshake(self.side, data).map_err(|error| Error::call(self.verb(), error))

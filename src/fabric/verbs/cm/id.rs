@@ -152,6 +152,14 @@ impl CmId {
         sys::succeeded(unsafe { sys::rdma_resolve_route(self.as_ptr(), RESOLVE_TIMEOUT_MS) })
     }
 
+    /// Whether the caller has given up on this request. The kernel then has no attributes for its pair.
+    pub fn is_withdrawn(&self) -> bool {
+        let mut attr = sys::ibv_qp_attr { qp_state: sys::IBV_QPS_INIT, ..Default::default() };
+        // SAFETY: the id is live, and the call only fills the attributes and the mask.
+        sys::succeeded(unsafe { sys::rdma_init_qp_attr(self.as_ptr(), &mut attr, &mut 0) })
+            .is_err_and(|error| error.raw_os_error() == Some(libc::EINVAL))
+    }
+
     /// Calls `rdma_connect` or `rdma_accept`.
     ///
     /// # Safety

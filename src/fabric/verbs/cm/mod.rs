@@ -125,10 +125,6 @@ impl Verbs {
         Ok(self.devices.get(device)?.info.clone())
     }
 
-    fn connection(&mut self, id: ConnId) -> Result<&mut Connection, Error> {
-        self.connections.get_mut(&id).ok_or_else(closed)
-    }
-
     fn handshake(&mut self, id: ConnId, data: &[u8]) -> Result<(), Error> {
         let connection = self.connections.get_mut(&id).ok_or_else(closed)?;
         match self.devices.get(connection.device)?.context().is_iwarp() {
@@ -223,7 +219,8 @@ unsafe impl Fabric for Verbs {
     ) -> Result<QueuePair, Error> {
         let connection = self.connections.get_mut(&id).ok_or_else(closed)?;
         let ids = (id, Some(&connection.id));
-        let pair = self.devices.create_pair(ids, connection.device, queues, capacity)?;
+        let made = self.devices.create_pair(ids, connection.device, queues, capacity);
+        let pair = made.map_err(|error| connection.check_caller_waits().err().unwrap_or(error))?;
         connection.pair = Arc::downgrade(&pair);
         Ok(pair.into())
     }
@@ -233,7 +230,10 @@ unsafe impl Fabric for Verbs {
     }
 
     fn accept(&mut self, id: ConnId, data: &[u8]) -> Result<(), Error> {
-        let options = self.connection(id)?.id.clone().set_options(&self.settings);
+        let connection = self.connections.get(&id).ok_or_else(closed)?;
+        // A failed acceptance would end the request, and so look like a withdrawal afterwards.
+        connection.check_caller_waits()?;
+        let options = connection.id.set_options(&self.settings);
         options.map_err(|error| Error::call("set the connection's options", error))?;
         self.handshake(id, data)
     }

@@ -9,7 +9,6 @@
 use std::fs::File;
 use std::io;
 use std::io::ErrorKind::{Interrupted, TimedOut};
-use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::OpenOptionsExt;
 
@@ -133,10 +132,7 @@ fn ask_rdma_cm(address: &HostAddress, tos: Option<u8>) -> io::Result<Class> {
 
 /// The kernel takes an address of either IP version in the room of an IPv6 one.
 fn socket_address(own: &HostAddress) -> sys::sockaddr_in6 {
-    let address = SockaddrStorage::from(match own.ip() {
-        IpAddr::V6(v6) if own.is_link_local() => SocketAddrV6::new(v6, 0, 0, own.index).into(),
-        ip => SocketAddr::new(ip, 0),
-    });
+    let address = SockaddrStorage::from(own.with_port(0));
     // SAFETY: a `sockaddr_storage` is longer, and is zero behind the address.
     unsafe { address.as_ptr().cast::<sys::sockaddr_in6>().read_unaligned() }
 }
