@@ -33,6 +33,7 @@ impl Connection {
         Self { id, side, device, pair, ended: false, established: false, handshake: None }
     }
 
+    /// Fails if this is a call that its caller has withdrawn.
     pub fn check_caller_waits(&self) -> Result<(), Error> {
         match self.side == Side::Accepting && self.id.is_withdrawn() {
             true => Err(Error::Other(explain::GAVE_UP.into())),
