@@ -1,8 +1,9 @@
 //! One connection's states, from its first step until it ends.
 //!
 //! ```text
-//! our call:     Calling --accept--> Confirming --any message--> Established
-//! the peer's:   Answering --confirm---------------------------> Established
+//! our call:     Calling --accept--> Confirming --any message-------> Established
+//! the peer's:   Answering --confirm--------------------------------> Established
+//!   or          Answering --confirm--> Confirmed --control message--> Established
 //! ```
 //!
 //! The control thread tells a [`Machine`] what happened and carries out the actions that it
@@ -76,8 +77,10 @@ pub struct Policy<'a> {
     pub superseded_by: Features,
     /// The features, beyond the mandatory ones, that the peer is refused for lacking.
     pub required: Features,
-    /// Whether another call with the same number is in the state `Confirming`.
+    /// Whether another call with the same number is in the state `Confirming` or `Confirmed`.
     pub rival_is_confirming: bool,
+    /// Whether the peer's call also has to show that our messages arrive.
+    pub needs_round_trip: bool,
 }
 
 impl Policy<'_> {
@@ -108,6 +111,12 @@ pub enum State {
     },
     /// The peer's call, not yet proved.
     Answering(Box<Responder>),
+    /// The peer's call: it is proved, and has yet to show that it hears us. It does so with a control
+    /// message, which it sends only once it is established.
+    Confirmed {
+        proved: Proved,
+        confirmed: Instant,
+    },
     Established(Proved),
 }
 
@@ -145,11 +154,13 @@ impl Machine {
         }
     }
 
-    /// When the handshake is given up. The wait starts anew with our confirmation, since the peer
+    /// When the handshake is given up. The wait starts anew with the confirmation, since the peer
     /// then puts packets on the connection, which giving up would lose.
     fn timeout(&self) -> Instant {
         match self.state {
-            State::Confirming { confirmed, .. } => confirmed + HANDSHAKE,
+            State::Confirming { confirmed, .. } | State::Confirmed { confirmed, .. } => {
+                confirmed + HANDSHAKE
+            }
             _ => self.since + HANDSHAKE,
         }
     }
@@ -207,10 +218,22 @@ impl Machine {
                 // Any message tells the caller that its proof was accepted.
                 let actions =
                     vec![Action::Activate(proved.peer, proved.terms, keys), empty_message()];
+                if policy.needs_round_trip {
+                    self.state = State::Confirmed { proved, confirmed: now };
+                    return Ok(actions);
+                }
                 self.establish(proved, actions, now)
             }
+            (State::Confirmed { proved, .. }, input @ Input::Message(Kind::Control, _)) => {
+                let proved = proved.clone();
+                let mut actions = self.establish(proved, Vec::new(), now);
+                actions.extend(self.handle(input, policy, now)?);
+                actions
+            }
             // A nudge that reached the lane before `Activate` did.
-            (State::Established(_), Input::Message(Kind::Credit, _)) => Vec::new(),
+            (State::Confirmed { .. } | State::Established(_), Input::Message(Kind::Credit, _)) => {
+                Vec::new()
+            }
             (State::Established(_), Input::Message(Kind::Control, body)) => {
                 Record::parse_all(body)?.into_iter().map(Action::Receive).collect()
             }

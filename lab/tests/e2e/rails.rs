@@ -22,6 +22,7 @@ scenarios![
     RXE Pair(a_renamed_device_is_used_on),
     RXE Pair(cards_agree_on_their_options),
     RXE Released(a_release_skips_the_offer_of_options),
+    RXE Released(a_release_moves_a_connection_to_another_rail),
 ];
 
 /// Runs `body` while eth0 has only its link-local address.
@@ -267,4 +268,22 @@ fn a_release_skips_the_offer_of_options(a: &Host, b: &Host, release: &Release) -
         mentions(&on_a.log()?, "options 0.")?;
     }
     Ok(())
+}
+
+/// Only the release calls, so b has to take each of its calls in place of a connection.
+fn a_release_moves_a_connection_to_another_rail(
+    a: &Host,
+    b: &Host,
+    release: &Release,
+) -> Result<()> {
+    share_a_key(&[a, b])?;
+    let config = |host| keyed(host, on_every_port(a, b, Config::mesh(host, [a, b])));
+    let on_b = Daemon::start(b, config(b).peer(a, "endpoint", ()))?;
+    let _on_a = Daemon::start_program(a, &release.program, config(a))?;
+    wait_spread(&on_b, a, "device", &["rxe0", "rxe1"])?;
+    block(b, "iifname eth1 udp dport 4791")?;
+    wait_connections(&on_b, a, 2, |it| it.expect("/device", "rxe0"))?;
+    unblock(b)?;
+    wait_spread(&on_b, a, "device", &["rxe0", "rxe1"])?;
+    reach(a, b.tunnel())
 }

@@ -1,5 +1,8 @@
 //! `setup = "tcp"`: the handshake goes over one wire, and the packets over the other.
 
+use std::thread;
+use std::time::Duration;
+
 use anyhow::{Result, ensure};
 use rctun_lab::traffic::{Transfer, reach};
 use rctun_lab::{Config, Daemon, Fabric, Host, Report, eventually, in_parallel};
@@ -7,14 +10,15 @@ use rctun_lab::{Config, Daemon, Fabric, Host, Report, eventually, in_parallel};
 use crate::harness::scenarios;
 use crate::matrix;
 use crate::support::{
-    FOLDER, Iperf, KEY_FILE, block, exits_with, give_keys, keyed, mentions, mentions_all, mesh,
-    ping_both, share_a_key, unblock, under_traffic, wait_connections, wait_lost, wait_spread,
+    FOLDER, Iperf, KEY_FILE, block, connects, exits_with, give_keys, keyed, mentions, mentions_all,
+    mesh, ping_both, share_a_key, unblock, under_traffic, wait_connections, wait_lost, wait_spread,
 };
 
 scenarios![
     RXE Pair(the_matrix_runs_without_rdma_cm) CORE,
     RXE Pair(two_lanes_write_with_a_lower_path_mtu),
     RXE Pair(both_ports_are_used_and_a_dead_one_is_left),
+    RXE Pair(a_rail_that_works_one_way_displaces_no_connection),
     RXE Pair(traffic_outlasts_the_handshakes_network_but_not_the_peer),
     RXE Pair(the_device_is_removed_and_made_again),
     RXE Pair(each_wrong_setting_is_named),
@@ -98,6 +102,26 @@ fn both_ports_are_used_and_a_dead_one_is_left(a: &Host, b: &Host) -> Result<()> 
         stream.still_flows()?;
         unblock(b)?;
         on_devices(&["rxe0", "rxe1"])?;
+    }
+    Ok(())
+}
+
+/// One node keeps calling on the dead rail. In one round its messages arrive, and no answer does.
+fn a_rail_that_works_one_way_displaces_no_connection(a: &Host, b: &Host) -> Result<()> {
+    const SEVERAL_CALLS: Duration = Duration::from_secs(12);
+    let [on_a, on_b] = mesh([a, b], |_, config| on_every_port(a, b, config))?;
+    let counts = || anyhow::Ok([connects(&on_a, b)?, connects(&on_b, a)?]);
+    for deaf in [b, a] {
+        wait_spread(&on_a, b, "device", &["rxe0", "rxe1"])?;
+        block(deaf, "iifname eth1 udp dport 4791")?;
+        eventually("the connections to stay", || {
+            let before = counts()?;
+            thread::sleep(SEVERAL_CALLS);
+            ensure!(counts()? == before, "they have been replaced");
+            Ok(())
+        })?;
+        wait_connections(&on_a, b, 2, |it| it.expect("/device", "rxe0"))?;
+        unblock(deaf)?;
     }
     Ok(())
 }

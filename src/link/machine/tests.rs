@@ -28,6 +28,7 @@ fn policy(host: u8) -> Policy<'static> {
         superseded_by: Features::empty(),
         required: Features::empty(),
         rival_is_confirming: false,
+        needs_round_trip: false,
     }
 }
 
@@ -88,6 +89,21 @@ fn an_established_connection_tells_its_version_and_takes_control_messages() {
     assert_eq!(answered[..2], [Action::Activate(identity(1), terms, None), empty_message()]);
     assert_eq!((&answered[2..], &heard), (&expected[..], &expected));
     assert_eq!((call.caller.deadline(), call.answerer.deadline()), (None, None));
+}
+
+#[test]
+fn only_a_control_message_shows_a_round_trip() {
+    let mut call = Call::new(Features::MANDATORY);
+    let confirmation = call.accept(&policy(1)).unwrap();
+    let policy = Policy { needs_round_trip: true, ..policy(2) };
+    let mut tell = |input| call.answerer.handle(input, &policy, call.now).unwrap();
+    let answered = tell(Input::Message(Kind::Confirm, &confirmation));
+    assert_eq!(answered[1..], [empty_message()]);
+    assert_eq!((tell(Input::Heard), tell(Input::Message(Kind::Credit, &[]))), (vec![], vec![]));
+    assert_eq!(call.answerer.deadline(), Some(call.now + HANDSHAKE));
+
+    let actions = call.tell_answerer(Kind::Control, &Record::OlderClosed.encode()).unwrap();
+    assert!(matches!(actions[..], [Action::Establish(_), _, Action::Receive(Record::OlderClosed)]));
 }
 
 #[test]

@@ -155,7 +155,13 @@ impl PeerLink {
             admit: &|who| admit(who).and_then(|()| self.check_for_duplicate(who, remote)),
             superseded_by: if key.0 == Via::Rdma { Features::SETUP_TCP } else { Features::empty() },
             required: self.settings.required(),
-            rival_is_confirming: self.slot(conn.number).any(Conn::is_confirming),
+            // A second call of the peer's shows that it has given up its first.
+            rival_is_confirming: self
+                .slot(conn.number)
+                .any(|it| it.is_confirming() && (it.is_our_call || conn.is_our_call)),
+            // Only the confirmation has crossed the rail, which may work in that direction alone.
+            needs_round_trip: key.0 == Via::TcpSetup
+                && self.current().any(|it| it.number == conn.number),
         };
         let outcome = conn.machine.handle(input, &policy, now);
         let target = conn.target;
@@ -204,7 +210,8 @@ impl PeerLink {
         self.end_all(Cause::Lost(reason), now, |_, other| {
             (other.number, other.key.0) == (number, Via::TcpSetup)
                 && matches!(other.machine.state(),
-                    State::Confirming { confirmed, .. } if now - *confirmed >= HEAD_START)
+                    State::Confirming { confirmed, .. } | State::Confirmed { confirmed, .. }
+                        if now - *confirmed >= HEAD_START)
         });
         true
     }

@@ -108,7 +108,9 @@ impl Conn {
     /// What the peer has proved on this connection.
     pub(super) fn proved(&self) -> Option<&Proved> {
         match self.machine.state() {
-            State::Confirming { proved, .. } | State::Established(proved) => Some(proved),
+            State::Confirming { proved, .. }
+            | State::Confirmed { proved, .. }
+            | State::Established(proved) => Some(proved),
             State::Calling(_) | State::Answering(_) => None,
         }
     }
@@ -118,9 +120,9 @@ impl Conn {
         matches!(self.machine.state(), State::Calling(_))
     }
 
-    /// Whether this is our call, and the peer may already be putting packets on it.
+    /// Whether this is still a call, but the peer may already be putting packets on it.
     pub(super) fn is_confirming(&self) -> bool {
-        matches!(self.machine.state(), State::Confirming { .. })
+        matches!(self.machine.state(), State::Confirming { .. } | State::Confirmed { .. })
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {
