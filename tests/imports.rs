@@ -6,10 +6,10 @@ use std::path::{Path, PathBuf};
 
 /// The module's place in the manual's order, which starts with `cli`.
 fn layer(module: &str) -> usize {
-    let manual = include_str!("../docs/architecture.md");
+    let manual = include_str!("../docs/internals/architecture.md");
     let order = manual.lines().find(|line| line.starts_with("cli → ")).unwrap();
     let found = order.split(" → ").position(|layer| layer.split(", ").any(|it| it == module));
-    found.unwrap_or_else(|| panic!("docs/architecture.md gives `{module}` no place"))
+    found.unwrap_or_else(|| panic!("docs/internals/architecture.md gives `{module}` no place"))
 }
 
 fn source_files(path: &Path) -> Vec<PathBuf> {

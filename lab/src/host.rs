@@ -145,7 +145,7 @@ impl Host {
     }
 
     /// Makes the Soft-RoCE devices anew if a link was down. One that had to send a connection
-    /// message meanwhile may never connect again: see docs/devices.md.
+    /// message meanwhile may never connect again: see docs/networks.md.
     pub fn renew_devices(&self) -> Result<()> {
         if self.has_lost_a_link.swap(false, Ordering::Relaxed) && self.plan.fabric == Fabric::Rxe {
             let removals = (0..self.plan.wires).map(|wire| Fabric::Rxe.remove_device(wire) + "\n");
@@ -157,7 +157,7 @@ impl Host {
     /// Has netem treat what a guest sends on `eth0` as `options` say, which may be nothing.
     ///
     /// The first call must come before any RDMA traffic. The kernel refuses frames while it puts a
-    /// queue discipline in place, which Soft-RoCE does not survive: see docs/devices.md.
+    /// queue discipline in place, which Soft-RoCE does not survive: see docs/networks.md.
     pub fn impair(&self, options: &str) -> Result<()> {
         self.run(&format!("tc qdisc replace dev eth0 root handle 1: netem {options}")).map(drop)
     }

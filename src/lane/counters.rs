@@ -1,4 +1,7 @@
 //! What a lane counts. Only the lane writes a counter; the control thread reads it at any time.
+//!
+//! The counts are not exact at a close: a message that the device has acknowledged, but that the
+//! receiver has not yet polled, is a drop on neither side.
 
 use std::ops::AddAssign;
 use std::sync::atomic::{AtomicU64, Ordering};

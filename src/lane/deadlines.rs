@@ -10,7 +10,8 @@ use crate::link::timers::{Health, WINDOW_REVIEW};
 use crate::routing::PeerId;
 use crate::schedule::Schedule;
 
-/// The wait before something is tried again that no event will announce.
+/// The wait before something is tried again that no event will announce. It is the one timer that a
+/// packet can wait for: when a completion queue is full of the entries of destroyed queue pairs.
 const SOON: Duration = Duration::from_millis(50);
 /// The most timers in one turn, so that thousands of keepalives do not hold up packets.
 const TIMER_BUDGET: usize = 64;

@@ -1,4 +1,8 @@
 //! Giving back the memory of a receive pool that is larger than its connections need.
+//!
+//! A pool keeps the chunks in which a stalled peer has receives, and all of them once a queue pair
+//! could not be destroyed. A lane keeps its transmit pool for as long as it has a connection or tries
+//! one in each period, as it does for a listed peer that refuses.
 
 use std::time::{Duration, Instant};
 

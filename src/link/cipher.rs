@@ -1,4 +1,9 @@
 //! The ciphers, and what each does to one message.
+//!
+//! For 64 KiB in memory on an EPYC with VAES, against AES-256-GCM, AEGIS-256X2 has 2.4 times the
+//! speed, AEGIS-128X2 4.0, AES-128-GCM 1.1 and ChaCha20-Poly1305 0.33. On one without VAES, `ring`'s
+//! AES-256-GCM has 0.95 of the speed of `aws-lc-rs` at 64 KiB, and 1.3 at 108 bytes. Each figure is
+//! the median of 41 ratios.
 
 use aegis::aegis256x2::Aegis256X2;
 use ring::aead::{self, Aad, LessSafeKey, Nonce, UnboundKey};

@@ -1,7 +1,7 @@
 //! The protocol between two nodes: formats, handshake, encryption, credits, bytes in flight, timers
 //! and the choice of path.
 //!
-//! Nothing here does I/O or reads a clock. `docs/protocol.md` describes the same in prose.
+//! Nothing here does I/O or reads a clock. `docs/internals/protocol.md` says the same in prose.
 
 pub mod announce;
 mod cipher;

@@ -17,7 +17,7 @@ pub const TESTS: &[Standalone] = standalone![
 ];
 
 const README: &str = include_str!("../../../README.md");
-const PEER_LISTS: &str = include_str!("../../../docs/peers.md");
+const PEER_LISTS: &str = include_str!("../../../docs/connecting.md");
 const AS_NOBODY: &str = "setpriv --reuid nobody --regid nogroup --clear-groups";
 pub const UNIT: &str = "rctun@rct0";
 

@@ -1,4 +1,4 @@
-//! Debian's BIRD and keepalived on the interface, configured as in `docs/recipes.md`.
+//! Debian's BIRD and keepalived on the interface, configured as in `docs/routing.md`.
 
 use std::net::IpAddr;
 

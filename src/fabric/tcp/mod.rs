@@ -1,7 +1,7 @@
 //! The fabric for hosts with no RDMA device: one TCP connection in place of each queue pair.
 //!
-//! docs/tcp.md describes the framing. The same listeners and greetings also serve to set up RDMA
-//! connections without rdma_cm.
+//! docs/internals/protocol.md describes the framing. The same listeners and greetings also serve to
+//! set up RDMA connections without rdma_cm.
 
 mod connection;
 mod greeting;

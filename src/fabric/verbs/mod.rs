@@ -48,7 +48,7 @@ pub fn limits(node: &str) -> io::Result<String> {
     ))
 }
 
-/// How often a send is repeated before its connection fails.
+/// How often a send is repeated before its connection fails. Soft-RoCE takes 7 for no limit.
 const RETRIES: u8 = 7;
 
 fn watch(epoll: &Epoll, fd: impl AsFd, key: u64) -> io::Result<()> {

@@ -1,5 +1,5 @@
 //! What each side tells the other of its queue pair, and the attributes that follow from the two.
-//! No I/O. docs/protocol.md describes the bytes.
+//! No I/O. docs/internals/protocol.md describes the bytes.
 
 use zerocopy::little_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
