@@ -1,6 +1,6 @@
 //! The packages as files: what they hold, and where they run.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use rctun_lab::{OldSystem, Release};
 
 use crate::harness::{Standalone, standalone};
@@ -9,7 +9,8 @@ use crate::support::mentions_all;
 
 pub const TESTS: &[Standalone] = standalone![
     both_hold_the_same_working_files,
-    the_rpm_upgrades_the_release_and_runs_on_an_older_system
+    the_rpm_upgrades_the_release_and_runs_on_an_older_system,
+    the_image_is_small_and_has_every_provider,
 ];
 
 fn both_hold_the_same_working_files() -> Result<()> {
@@ -60,4 +61,25 @@ fn the_rpm_upgrades_the_release_and_runs_on_an_older_system() -> Result<()> {
         run(&format!("{rpm} --erase rctun; test ! -e root/usr/bin/rctun; rm -r root/etc/rctun"))?;
     }
     Ok(())
+}
+
+fn the_image_is_small_and_has_every_provider() -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let run = |script: &str| locally(folder.path(), script);
+    let archive = run(r#""$CHECKOUT/scripts/package" --output . oci"#)?;
+    let bytes = std::fs::metadata(archive.trim_end())?.len();
+    ensure!(bytes < 10 << 20, "the image has {bytes} bytes");
+    let version = run(r#""$BINARY" --version"#)?;
+    let name = format!("localhost/{}", version.trim_end().replace(' ', ":"));
+    run("mkdir layout; tar -x -C layout -f ./*.oci.tar")?;
+    run(&format!("umoci raw unpack --image layout:{name} root"))?;
+    ensure!(run("LD_BIND_NOW=1 chroot root rctun --version")? == version);
+
+    run("diff -r /etc/libibverbs.d root/etc/libibverbs.d")?;
+    for driver in run("cut -d' ' -f2 root/etc/libibverbs.d/*")?.lines() {
+        let provider = run(&format!("cd root; ls usr/lib/*/libibverbs/lib{driver}-rdmav*.so"))?;
+        run(&format!("chroot root sh -c '/lib64/ld-linux-* --list /{}'", provider.trim_end()))?;
+    }
+    run("cd root; ls usr/share/doc/{rctun,libibverbs1,libc6}/copyright")?;
+    mentions_all(&run("cat root/var/lib/dpkg/status.d/*")?, &["Package: librdmacm1", "Version: "])
 }
