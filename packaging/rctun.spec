@@ -36,13 +36,14 @@ if [ -e /run/rctun-unmigrated ]; then
     rm /run/rctun-unmigrated
     echo "rctun: the running daemons stay at their version; mend that, run 'rctun migrate', and restart them" >&2
 elif [ -d /run/systemd/system ]; then
-    systemctl try-restart 'rctun@*.service' || true
+    systemctl try-restart 'rctun@*.service' 'rctun-metrics@*.service' || true
 fi
 
 %preun
 if [ "$1" = 0 ]; then
     rm -f /etc/systemd/system/*.wants/rctun@*.service /etc/systemd/system/*.wants/rctun-wait-online@*.service
-    [ ! -d /run/systemd/system ] || systemctl stop 'rctun@*.service' 'rctun-interface@*.service'
+    rm -f /etc/systemd/system/*.wants/rctun-metrics@*.service
+    [ ! -d /run/systemd/system ] || systemctl stop 'rctun@*.service' 'rctun-interface@*.service' 'rctun-metrics@*.service'
     rctun down --all || true
 fi
 
@@ -58,6 +59,7 @@ fi
 /usr/bin/rctun
 /usr/lib/systemd/system/rctun@.service
 /usr/lib/systemd/system/rctun-interface@.service
+/usr/lib/systemd/system/rctun-metrics@.service
 /usr/lib/systemd/system/rctun-wait-online@.service
 /usr/lib/modules-load.d/rctun.conf
 /usr/lib/sysusers.d/rctun.conf

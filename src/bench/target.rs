@@ -90,6 +90,7 @@ mod tests {
         let connection = |transport: &str, remote| Connection {
             flight_limit_bytes: 0,
             round_trip_seconds: 0.0,
+            round_trips: 0,
             index: 0,
             lane: 0,
             transport: transport.into(),

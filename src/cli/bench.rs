@@ -57,7 +57,7 @@ pub struct Args {
     /// The traffic class of raw RDMA [default: the daemon's]
     #[arg(long, value_name = "BYTE")]
     tos: Option<u8>,
-    /// How raw RDMA is connected [default: as the daemon connects to that peer, or rdma-cm]
+    /// How raw RDMA is connected; with tcp only the handshake uses TCP [default: as the daemon connects to that peer, or rdma-cm]
     #[arg(long, value_parser = ["rdma-cm", "tcp"])]
     setup: Option<String>,
     /// This host's RDMA port for a set-up over TCP [default: the daemon's first, or an active one]

@@ -4,7 +4,7 @@ use std::fmt::Write;
 use std::path::PathBuf;
 
 use super::text::{GOOD, count, join, plain, print};
-use super::{Exit, Failure, Outcome};
+use super::{Exit, Failure, Outcome, select};
 use crate::config::{self, Config, Files};
 use crate::host::Desired;
 
@@ -14,25 +14,19 @@ use crate::host::Desired;
 /// unchecked, with a warning.
 #[derive(clap::Args)]
 pub struct Args {
-    /// A path, or NAME for /etc/rctun/NAME.toml
-    config: PathBuf,
+    /// A path, or NAME for /etc/rctun/NAME.toml [default: the only one there]
+    config: Option<PathBuf>,
 }
 
-/// The valid configurations in the configuration folder, with their names.
-pub fn installed() -> impl Iterator<Item = (String, Config)> {
-    let load =
-        |name: String| Config::load(&config::locate(&name)).ok().map(|config| (name, config));
-    config::names().into_iter().filter_map(load)
-}
-
-/// Those that are for another interface than `config` and listen on one of its ports, and that port.
+/// The installed configurations that are for another interface than `config` and listen on one of its ports, and that port.
 pub fn port_clashes(config: &Config) -> Vec<(String, u16)> {
-    let others = installed().filter(|(_, other)| other.interface.name != config.interface.name);
+    let others =
+        select::installed().filter(|(_, other)| other.interface.name != config.interface.name);
     others.filter_map(|(name, other)| Some((name, config.shared_port(&other)?))).collect()
 }
 
 pub fn run(args: &Args) -> Outcome {
-    let files = Files::read(&config::locate(&args.config))?;
+    let files = Files::read(&select::config(args.config.as_deref())?)?;
     let config = files.parse()?;
     let looping =
         |error| Failure::new(Exit::Config, format!("{}: {error}", files.path().display()));

@@ -4,19 +4,20 @@ use std::fmt::Write;
 use std::path::{Path, PathBuf};
 
 use super::text::{BAD, BOLD, DIM, GOOD, WARN, count, json, plain, print};
-use super::{Exit, Failure, Outcome};
+use super::{Exit, Failure, Outcome, select};
 use crate::config::{self, Config};
 use crate::daemon::socket;
+use crate::daemon::status::Status;
 use crate::doctor::{Finding, Instance, Level, Machine, examine, markdown};
 
 /// Check this host and its configurations, and give the fix for each finding
 ///
 /// It looks at devices, ports, PCIe links, addresses, MTUs, locked memory, offloads, NUMA
-/// placement, routes and keys, and changes nothing. It exits with 69 if it finds a problem;
+/// placement, routes, keys and the daemon's peers, and changes nothing. It exits with 69 if it finds a problem;
 /// warnings alone give 0, and so does --report.
 #[derive(clap::Args)]
 pub struct Args {
-    /// A path, or NAME for /etc/rctun/NAME.toml [default: all in /etc/rctun]
+    /// A path, or NAME for /etc/rctun/NAME.toml [default: all there, and those of running daemons]
     config: Option<PathBuf>,
     /// Print a JSON list of the findings
     #[arg(long)]
@@ -33,11 +34,10 @@ pub fn machine() -> Result<Machine, Failure> {
 }
 
 pub fn run(args: &Args) -> Outcome {
-    let paths = match &args.config {
-        Some(argument) => vec![config::locate(argument)],
-        None => config::names().iter().map(config::locate).collect(),
+    let instances = match &args.config {
+        Some(argument) => vec![instance(&config::locate(argument))],
+        None => all_instances(),
     };
-    let instances: Vec<_> = paths.iter().map(|path| instance(path)).collect();
     let machine = machine()?;
     let findings = examine(&machine, &instances);
     if args.report {
@@ -54,14 +54,42 @@ pub fn run(args: &Args) -> Outcome {
     if problems == 0 { Ok(()) } else { Err(Failure::new(Exit::Unavailable, summary)) }
 }
 
+/// The installed configurations, and the daemons that run any other.
+fn all_instances() -> Vec<Instance> {
+    let mut all = Vec::from_iter(config::names().iter().map(|it| instance(&config::locate(it))));
+    let is_for = |it: &Instance, interface: &str| match &it.config {
+        Ok(config) => config.interface.name == interface,
+        Err(_) => false,
+    };
+    for interface in socket::interfaces() {
+        if all.iter().any(|it| is_for(it, &interface)) {
+            continue;
+        }
+        let answer = select::fetch(&interface);
+        let origin = answer.as_ref().ok().and_then(|status| status.config.as_ref());
+        let path = origin.map_or_else(|| config::locate(&interface), |it| it.path.clone());
+        let (status, silence) = split(answer);
+        let found = Instance { status, silence, ..instance(&path) };
+        // An installed file that cannot be loaded is the same instance.
+        all.retain(|it| it.config.is_ok() || it.name != found.name);
+        all.push(found);
+    }
+    all
+}
+
+/// The status, or why a daemon that is there gives none.
+fn split(answer: Result<Status, socket::Error>) -> (Option<Status>, Option<socket::Error>) {
+    match answer {
+        Ok(status) => (Some(status), None),
+        Err(socket::Error::NotRunning(_)) => (None, None),
+        Err(error) => (None, Some(error)),
+    }
+}
+
 fn instance(path: &Path) -> Instance {
     let config = Config::load(path);
-    let (status, silence) = match config.as_ref().map(|it| super::status::fetch(&it.interface.name))
-    {
-        Ok(Ok(status)) => (Some(status), None),
-        Err(_) | Ok(Err(socket::Error::NotRunning(_))) => (None, None),
-        Ok(Err(error)) => (None, Some(error)),
-    };
+    let (status, silence) =
+        config.as_ref().map_or((None, None), |it| split(select::fetch(&it.interface.name)));
     let clashes = config.as_ref().map(super::check::port_clashes).unwrap_or_default();
     let name = path.file_stem().unwrap_or_default().to_string_lossy().into();
     Instance { name, config, status, silence, clashes }

@@ -3,34 +3,33 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use super::{Exit, Failure, Outcome, check};
-use crate::config::{self, Config};
+use super::{Exit, Failure, Outcome, select};
+use crate::config::Config;
 use crate::daemon::record::Record;
 use crate::daemon::socket;
 use crate::host::{self, DeviceSpec, Leftovers};
 
-/// Remove the interface and the guard routes that a stopped daemon has left
+/// Remove the interface and the routes that a stopped daemon has left
 ///
-/// Packets for the tunnel's networks then follow the host's other routes, unencrypted. It refuses
-/// while the daemon runs.
+/// After a stop, guard routes keep the tunnel's networks unreachable. Without them, packets for those
+/// networks follow the host's other routes, unencrypted. It refuses while the daemon runs.
 #[derive(clap::Args)]
 pub struct Args {
-    /// A path, or NAME for /etc/rctun/NAME.toml
-    #[arg(required_unless_present = "all")]
+    /// A path, or NAME for /etc/rctun/NAME.toml [default: the only one there]
     config: Option<PathBuf>,
     /// Do it for every interface, also one whose configuration is gone
     #[arg(long, conflicts_with = "config")]
     all: bool,
-    /// Leave the guard routes as a stop does: all but those of a default route
+    /// Remove only the interface, as a stop does: its networks stay unreachable, except a default route
     #[arg(long)]
     keep_guards: bool,
 }
 
 pub fn run(args: &Args) -> Outcome {
-    if let Some(argument) = &args.config {
-        return take_down(&devices_of(&config::locate(argument))?, args.keep_guards);
+    if !args.all {
+        return take_down(&devices_of(&select::config(args.config.as_deref())?)?, args.keep_guards);
     }
-    let configured = check::installed().map(|(_, config)| DeviceSpec::of(&config.interface));
+    let configured = select::installed().map(|(_, config)| DeviceSpec::of(&config.interface));
     let mut devices = Vec::from_iter(Record::all().into_iter().map(|it| it.device));
     devices.extend(Vec::from_iter(configured.filter(|it| !devices.contains(it))));
     // One daemon that still runs must not spare the other interfaces.

@@ -4,6 +4,7 @@ use std::fmt::Display;
 use std::io::ErrorKind;
 use std::process::ExitCode;
 
+use super::select;
 use crate::daemon::socket;
 use crate::{config, host};
 
@@ -39,12 +40,26 @@ impl Failure {
     }
 
     pub(super) fn cannot_create(path: &std::path::Path, error: &std::io::Error) -> Self {
-        let advice = match error.kind() {
-            ErrorKind::PermissionDenied => "; run this as root",
-            ErrorKind::AlreadyExists => "; move it away first, as nothing is overwritten",
-            _ => "",
+        let why = match error.kind() {
+            ErrorKind::PermissionDenied => "permission denied; run this as root".into(),
+            ErrorKind::AlreadyExists => {
+                "it exists; move it away first, as nothing is overwritten".into()
+            }
+            ErrorKind::NotFound => "its folder does not exist".into(),
+            _ => error.to_string(),
         };
-        Self::new(Exit::CantCreate, format!("cannot create {}: {error}{advice}", path.display()))
+        Self::new(Exit::CantCreate, format!("cannot write {}: {why}", path.display()))
+    }
+
+    /// For a daemon's response that is neither the answer to a request to `act` nor its failure.
+    pub(super) fn unexpected(response: &socket::Response, act: &str) -> Self {
+        match response {
+            socket::Response::Denied => Self::new(
+                Exit::NoPermission,
+                format!("only root and the daemon's own user may {act}"),
+            ),
+            _ => Self::new(Exit::Io, "the daemon answered something else"),
+        }
     }
 }
 
@@ -80,7 +95,11 @@ impl From<socket::Error> for Failure {
             }
             Bind(..) => Exit::CantCreate,
             Io(..) => Exit::Io,
-            Running(_) | NotRunning(_) => Exit::Unavailable,
+            Running(_) => Exit::Unavailable,
+            NotRunning(path) => {
+                let advice = select::advice_for_absent(&socket::name(path));
+                return Self::new(Exit::Unavailable, format!("{error}; {advice}"));
+            }
             Timeout(_) | Busy(_) => Exit::TempFail,
         };
         Self::new(exit, error)

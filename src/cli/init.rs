@@ -2,18 +2,18 @@
 
 use std::fmt::{self, Display, Write};
 use std::fs;
-use std::io::ErrorKind;
-use std::net::IpAddr;
+use std::net::{IpAddr, ToSocketAddrs};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use ipnet::IpNet;
+use similar::TextDiff;
 
 use super::genkey::{create, new_key_line};
 use super::text::{BOLD, join, plain, print};
-use super::{Exit, Failure, Outcome, check, doctor, status};
+use super::{Exit, Failure, Outcome, doctor, select};
 use crate::config::{
-    self, Config, Encrypt, Endpoint, Host, Interface, Mode, PortName, parse_interface_name,
+    self, Config, Encrypt, Endpoint, Files, Host, Interface, Mode, PortName, parse_interface_name,
     parse_prefix,
 };
 use crate::host::{Desired, HostAddress};
@@ -21,7 +21,8 @@ use crate::{bench, daemon};
 
 /// Write a configuration and a key, and print what to run on the other nodes
 ///
-/// It finds this node's RDMA address itself, and overwrites nothing.
+/// It finds this node's RDMA address itself, and overwrites nothing. If the file exists, it succeeds
+/// if that has the same settings, and otherwise shows the difference.
 #[derive(clap::Args)]
 #[command(
     after_help = "Examples:\n  rctun init --address 198.51.100.0/24 --host-from ib0 --join 192.0.2.1\n  \
@@ -36,7 +37,7 @@ pub struct Args {
     #[arg(long, required_unless_present_any = ["identity", "bridge"], value_name = "ADDRESS/LENGTH", value_parser = parse_prefix)]
     #[arg(value_delimiter = ',')]
     address: Vec<IpNet>,
-    /// What the interface carries
+    /// What the interface carries: IP packets, or Ethernet frames as a switch does
     #[arg(long, default_value = "ip")]
     mode: Mode,
     /// With --mode ethernet, an IP address that names this node and is assigned nowhere
@@ -57,13 +58,13 @@ pub struct Args {
     /// Where the other nodes reach this one [default: its RDMA address]
     #[arg(long)]
     endpoint: Option<Endpoint>,
-    /// What carries the tunnel
+    /// What carries the packets: RDMA; plain TCP, for hosts without RDMA; or RDMA, with TCP while that fails
     #[arg(long, default_value = "rdma", value_parser = ["rdma", "tcp", "auto"])]
     transport: String,
-    /// How RDMA connections are made; with tcp, endpoints may be on any network and need no IPoIB
+    /// How RDMA connections are opened. With tcp only the handshake uses TCP, on any network, so the RDMA ports need no IP address; the packets still go by RDMA
     #[arg(long, default_value = "rdma-cm", value_parser = ["rdma-cm", "tcp"])]
     setup: String,
-    /// Whether to encrypt the traffic
+    /// Whether to encrypt the traffic: never, with each peer that does, or always
     #[arg(long, value_name = "MODE", default_value = "require", num_args = 0..=1, default_missing_value = "require")]
     encrypt: Encrypt,
     /// With --setup tcp, an RDMA port by name or GUID; may be repeated [default: the active ones]
@@ -72,7 +73,7 @@ pub struct Args {
     /// The port to listen on, with the next for TCP [default: the first that no other interface has]
     #[arg(long, value_parser = clap::value_parser!(u16).range(1..65_535))]
     port: Option<u16>,
-    /// Use this key, copied from another node [default: /etc/rctun/NAME.key, made if missing]
+    /// Use this key, copied from another node [default: /etc/rctun/NAME.key, which the first node makes]
     #[arg(long, value_name = "FILE")]
     key_file: Option<PathBuf>,
 }
@@ -142,7 +143,11 @@ pub fn run(args: &Args) -> Outcome {
     let path = folder.join(format!("{}.toml", args.name));
     let key_file = args.key_file.clone().unwrap_or(path.with_extension("key"));
     let key_file = std::path::absolute(&key_file).unwrap_or(key_file);
-    let port = args.port.unwrap_or_else(|| free_port(&args.name));
+    let old_text = path.symlink_metadata().is_ok().then(|| Files::read(&path)).transpose()?;
+    let old_text = old_text.as_ref().map(Files::main_text);
+    let old = old_text.and_then(|text| Config::parse(text, &args.name).ok());
+    let old_port = old.as_ref().map(|it| it.interface.port);
+    let port = args.port.or(old_port).unwrap_or_else(|| free_port(&args.name));
     let text = config_text(args, &key_file, port);
     let invalid = |error: &dyn Display| {
         Failure::new(Exit::Usage, format!("these flags give no valid configuration: {error}"))
@@ -152,8 +157,17 @@ pub fn run(args: &Args) -> Outcome {
     if args.peer.iter().any(|peer| peer.endpoint.port.is_some()) {
         log::warn!("an endpoint has a port; set `port` or `tcp-port` to match on that node");
     }
-    if path.symlink_metadata().is_ok() {
-        return Err(Failure::cannot_create(&path, &ErrorKind::AlreadyExists.into()));
+    if let Some(old_text) = old_text.filter(|_| old.as_ref() != Some(&config)) {
+        return Err(show_difference(&path, old_text, &text));
+    }
+    let new_key = args.key_file.is_none() && key_file.symlink_metadata().is_err();
+    if new_key && !args.join.is_empty() && !is_seed(args)? {
+        let message = format!(
+            "the cluster of {} has a key already; copy it here and name it with --key-file. For a \
+             new cluster, run this on that node first, or make the key with `rctun genkey FILE`",
+            args.join[0]
+        );
+        return Err(Failure::new(Exit::Config, message));
     }
     let mut completed = config.clone();
     if let Err(error) = daemon::complete(&mut completed, &[]) {
@@ -164,17 +178,19 @@ pub fn run(args: &Args) -> Outcome {
         .transpose()?;
 
     fs::create_dir_all(&folder).map_err(|error| Failure::cannot_create(&folder, &error))?;
-    let new_key = args.key_file.is_none() && key_file.symlink_metadata().is_err();
     if new_key {
         create(&key_file, &new_key_line()?, 0o600)?;
     } else {
         config::read_keys(&key_file)?;
     }
-    create(&path, &text, 0o644)?;
+    if old.is_none() {
+        create(&path, &text, 0o644)?;
+    }
 
     let (path, key) = (path.to_string_lossy(), key_file.to_string_lossy());
     let with = if new_key { "and the new key" } else { "which uses the key" };
-    let mut out = format!("Wrote {}, {with} {}.\n", plain(&path), plain(&key));
+    let verb = if old.is_none() { "Wrote" } else { "Kept" };
+    let mut out = format!("{verb} {}, {with} {}.\n", plain(&path), plain(&key));
     let start = format!("systemctl enable --now rctun@{}", args.name);
     let _ = write!(out, "\n{BOLD}Start it here:{BOLD:#}\n  {start}\n");
     if !args.join.is_empty() && args.key_file.is_none() {
@@ -198,12 +214,38 @@ pub fn run(args: &Args) -> Outcome {
     print(&out)
 }
 
+/// Prints how the file would change, and returns the failure that goes with that.
+fn show_difference(path: &Path, old: &str, new: &str) -> Failure {
+    let name = path.to_string_lossy();
+    let diff =
+        TextDiff::from_lines(old, new).unified_diff().header(&name, "these flags").to_string();
+    let message =
+        format!("{name} has other settings; edit it, or move it away, as nothing is overwritten");
+    let printed = print(&String::from_iter(diff.lines().map(|line| plain(line) + "\n")));
+    printed.err().unwrap_or(Failure::new(Exit::CantCreate, message))
+}
+
+/// Whether `--join` names this node, which may then be the first of its cluster.
+fn is_seed(args: &Args) -> Result<bool, Failure> {
+    let local = doctor::machine()?.addresses;
+    let is_own = |ip: IpAddr| ip.is_loopback() || local.iter().any(|own| own.ip() == ip);
+    let host_name = nix::unistd::gethostname().unwrap_or_default();
+    let is_own_name = |name: &str| {
+        host_name.eq_ignore_ascii_case(name)
+            || (name, 0).to_socket_addrs().is_ok_and(|mut found| found.any(|it| is_own(it.ip())))
+    };
+    let hosts = || args.join.iter().map(|seed| &seed.host);
+    Ok(hosts().any(|host| args.endpoint.as_ref().is_some_and(|own| own.host == *host))
+        || hosts().filter_map(Host::ip).any(is_own)
+        || hosts().filter_map(Host::name).any(is_own_name))
+}
+
 /// The first of the usual port and every second one after it that, with the next, is not taken by
 /// another interface or by `rctun bench`.
 fn free_port(name: &str) -> u16 {
     let configured =
-        check::installed().map(|(_, config)| config.interface).filter(|it| it.name != name);
-    let running = status::gather(None).0.into_iter().filter(|status| status.interface != name);
+        select::installed().map(|(_, config)| config.interface).filter(|it| it.name != name);
+    let running = select::gather(None).0.into_iter().filter(|status| status.interface != name);
     let mut taken = vec![bench::DEFAULT_PORT];
     taken.extend(configured.flat_map(|interface| [interface.port, interface.tcp_port]));
     taken.extend(running.flat_map(|status| status.listeners).map(|it| it.address.port()));

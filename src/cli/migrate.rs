@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use ipnet::IpNet;
 
 use super::text::{plain, print};
-use super::{Exit, Failure, Outcome, status};
+use super::{Exit, Failure, Outcome, select};
 use crate::config::{self, Config, Endpoint};
 use crate::daemon::node::{ClusterRoutes, MemberRoutes};
 use crate::daemon::record::Record;
@@ -22,7 +22,7 @@ use crate::host::DeviceSpec;
 pub struct Args {}
 
 pub fn run(_: &Args) -> Outcome {
-    let running = status::gather(None).0;
+    let running = select::gather(None).0;
     let mut paths = BTreeSet::from_iter(config::names().iter().map(config::locate));
     paths.extend(running.iter().filter_map(path_of));
     let outcomes = Vec::from_iter(paths.iter().map(|path| migrate(path, &running)));

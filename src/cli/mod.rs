@@ -6,14 +6,18 @@ mod completions;
 mod doctor;
 mod down;
 mod failure;
+mod forget;
 mod genkey;
 mod hand_over;
+mod hosts;
 mod init;
 mod logger;
 mod metrics;
 mod migrate;
+mod ping;
 mod reload;
 mod run;
+mod select;
 mod status;
 mod text;
 mod top;
@@ -48,8 +52,11 @@ enum Command {
     Down(down::Args),
     Check(check::Args),
     Status(status::Args),
+    Ping(ping::Args),
     Wait(wait::Args),
     Reload(reload::Args),
+    Hosts(hosts::Args),
+    Forget(forget::Args),
     Top(top::Args),
     Metrics(metrics::Args),
     Doctor(doctor::Args),
@@ -69,8 +76,11 @@ fn dispatch(command: Command) -> Outcome {
         Command::Down(args) => down::run(&args),
         Command::Check(args) => check::run(&args),
         Command::Status(args) => status::run(&args),
+        Command::Ping(args) => ping::run(&args),
         Command::Wait(args) => wait::run(&args),
         Command::Reload(args) => reload::run(&args),
+        Command::Hosts(args) => hosts::run(&args),
+        Command::Forget(args) => forget::run(&args),
         Command::Top(args) => top::run(&args),
         Command::Metrics(args) => metrics::run(&args),
         Command::Doctor(args) => doctor::run(&args),

@@ -1,9 +1,11 @@
 //! `rctun reload`.
 
 use super::text::{join, plain, print};
-use super::{Exit, Failure, Outcome};
+use super::{Exit, Failure, Outcome, select};
 use crate::config::{self, Handover, Snapshot};
 use crate::daemon::socket::{self, RELOAD_TIMEOUT, Request, Response};
+
+const CHANGES_SHOWN: usize = 8;
 
 /// Apply changes to peers, prefixes, addresses and keys, all or nothing
 ///
@@ -12,36 +14,44 @@ use crate::daemon::socket::{self, RELOAD_TIMEOUT, Request, Response};
 /// named.
 #[derive(clap::Args)]
 pub struct Args {
-    /// The interface, or the NAME of rctun@NAME.service
+    /// The interface, or the NAME of rctun@NAME.service [default: the only one that is running]
     #[arg(value_name = "IFACE")]
-    interface: String,
+    interface: Option<String>,
 }
 
 pub fn run(args: &Args) -> Outcome {
     let unchanged =
         |exit, error: &str| Failure::new(exit, format!("{error} (nothing was changed)"));
-    let (interface, snapshot) = match service(&args.interface) {
+    let wanted = select::interface(args.interface.as_deref())?;
+    let (interface, snapshot) = match service(&wanted) {
         Some((name, interface)) => {
             let snapshot = Snapshot::read(&config::locate(name)).map_err(Failure::from);
             (interface, Some(snapshot.map_err(|bad| unchanged(bad.exit, &bad.message))?))
         }
-        None => (args.interface.clone(), None),
+        None => (wanted, None),
     };
     let interface = config::parse_interface_name(&interface)
         .map_err(|problem| Failure::new(Exit::Usage, problem))?;
     match socket::ask(&socket::path(&interface), &Request::Reload { snapshot }, RELOAD_TIMEOUT)? {
-        Response::Reloaded { needs_restart } => {
+        Response::Reloaded { changed, needs_restart } => {
             if !needs_restart.is_empty() {
                 log::warn!("these take effect only after a restart: {}", join(needs_restart));
             }
-            print(&format!("{} reloaded\n", plain(&interface)))
+            let changes = changed.map(|it| describe(&it)).unwrap_or_default();
+            print(&format!("{} reloaded{}\n", plain(&interface), plain(&changes)))
         }
         Response::Failed { error } => Err(unchanged(Exit::Config, &error)),
-        Response::Denied => Err(Failure::new(
-            Exit::NoPermission,
-            format!("only root and the daemon's own user may reload {interface}"),
-        )),
-        Response::Status(_) => Err(Failure::new(Exit::Io, "the daemon answered something else")),
+        other => Err(Failure::unexpected(&other, &format!("reload {interface}"))),
+    }
+}
+
+fn describe(changed: &[String]) -> String {
+    match changed.split_at_checked(CHANGES_SHOWN) {
+        _ if changed.is_empty() => ", and nothing has changed".into(),
+        Some((shown, rest @ [_, ..])) => {
+            format!("; changed: {} and {} more", join(shown), rest.len())
+        }
+        _ => format!("; changed: {}", join(changed)),
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::{Exit, Failure, Outcome};
+use super::{Exit, Failure, Outcome, select};
 use crate::config::Source;
 use crate::daemon::node::Fabrics;
 use crate::daemon::{self, Error, Incomplete};
@@ -14,15 +14,15 @@ use crate::fabric::verbs::{TcpSetup, Verbs};
 /// SIGTERM and SIGINT stop it, and SIGHUP reloads the configuration.
 #[derive(clap::Args)]
 pub struct Args {
-    /// A path, or NAME for /etc/rctun/NAME.toml
-    config: PathBuf,
+    /// A path, or NAME for /etc/rctun/NAME.toml [default: the only one there]
+    config: Option<PathBuf>,
     /// Leave the interface and its routes behind for the next start; `rctun down` removes them
     #[arg(long)]
     keep: bool,
 }
 
 pub fn run(args: &Args) -> Outcome {
-    let (source, loaded) = Source::open(&args.config)?;
+    let (source, loaded) = Source::open(&select::config(args.config.as_deref())?)?;
     let rdma = Box::new(Verbs::new().map_err(Error::from)?);
     let tcp = Box::new(Tcp::new().map_err(Error::from)?);
     let tcp_setup = Box::new(TcpSetup::new().map_err(Error::from)?);

@@ -3,8 +3,8 @@
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::text::{count, join};
-use super::{Exit, Failure, Outcome, status};
+use super::text::count;
+use super::{Exit, Failure, Outcome, select, status};
 use crate::config::parse_interface_name;
 use crate::daemon::socket::{self, Request};
 use crate::daemon::status::{PeerState, Status};
@@ -20,11 +20,11 @@ const MIN_REQUEST_TIMEOUT: Duration = Duration::from_secs(1);
 /// ignored. When the time runs out it says what is still missing, and exits with 75.
 #[derive(clap::Args)]
 pub struct Args {
-    /// The interface
+    /// The interface [default: the only one that is running, or else configured]
     #[arg(value_name = "IFACE", value_parser = parse_interface_name)]
-    interface: String,
-    /// Wait for this peer only
-    #[arg(long, value_name = "NAME")]
+    interface: Option<String>,
+    /// Wait only for the peer with this name or tunnel address
+    #[arg(long, value_name = "PEER")]
     peer: Option<String>,
     /// Wait for any one peer
     #[arg(long, conflicts_with_all = ["peer", "count"])]
@@ -44,7 +44,7 @@ pub fn seconds(text: &str) -> Result<Duration, &'static str> {
 
 pub fn run(args: &Args) -> Outcome {
     let mut deadline = Instant::now() + args.timeout;
-    let path = socket::path(&args.interface);
+    let path = socket::path(&select::interface_to_come(args.interface.as_deref())?);
     let enough = args.count.or(args.any.then_some(1));
     let mut request = Request::Status;
     loop {
@@ -70,7 +70,10 @@ pub fn run(args: &Args) -> Outcome {
         };
         let left = deadline.saturating_duration_since(Instant::now());
         if left.is_zero() {
-            let message = format!("gave up after {:?}: {missing}", args.timeout);
+            let message = match args.timeout.as_secs_f64() {
+                0.0 => missing,
+                seconds => format!("gave up after {seconds} s: {missing}"),
+            };
             return Err(Failure::new(Exit::TempFail, message));
         }
         thread::sleep(INTERVAL.min(left));
@@ -88,12 +91,12 @@ fn missing(
     if let Some(cluster) = &status.cluster {
         let lack = match (enough, only) {
             (Some(enough), _) if enough > all => {
-                Some(format!("it knows only {}", count(all, "peer")))
+                Some(format!("this node knows only {}", count(all, "peer")))
             }
-            (_, Some(name)) if status.peers.iter().all(|it| it.name != name) => {
-                Some(format!("no member is named {name:?}"))
+            (_, Some(name)) if status.peers.iter().all(|it| !it.is_called(name)) => {
+                Some(format!("no member has the name or address {name:?}"))
             }
-            (None, None) if cluster.searching => Some("it has found no member".into()),
+            (None, None) if cluster.searching => Some("this node has found no other member".into()),
             _ => None,
         };
         if let Some(lack) = lack {
@@ -109,16 +112,19 @@ fn missing(
         Some(enough) if up >= enough => return Ok(None),
         _ => {}
     }
-    let wanted = status.peers.iter().filter(|peer| only.is_none_or(|name| name == peer.name));
+    let wanted = status.peers.iter().filter(|peer| only.is_none_or(|name| peer.is_called(name)));
     if let (Some(name), 0) = (only, wanted.clone().count()) {
-        let names = join(status.peers.iter().take(10).map(|peer| &peer.name));
-        let message = format!("{} has no peer {name:?}; its peers are [{names}]", status.interface);
-        return Err(Failure::new(Exit::Usage, message));
+        return Err(Failure::new(
+            Exit::Usage,
+            select::no_such_peer(std::slice::from_ref(status), name),
+        ));
     }
     let mut waiting = wanted.filter(|peer| !peer.state.counts_as_up());
     let Some(first) = waiting.next() else { return Ok(None) };
     let mut text = format!("peer {} is {}", first.name, status::state(first.state).0);
-    if let Some(reason) = first.last_error.as_ref().or(status.warnings.first()) {
+    if let Some(reason) =
+        status.warnings.first().filter(|_| first.last_error.is_none()).cloned().or(first.trouble())
+    {
         text += &format!(" ({reason})");
     }
     Ok(Some(match waiting.count() {

@@ -5,7 +5,6 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::counters::Refusal;
 use super::limits::MAX_DATAGRAM;
-use super::wire::short_hash;
 use crate::config::{Key, MAX_KEYS};
 
 const MAGIC: [u8; 4] = *b"rctg";
@@ -102,10 +101,13 @@ impl Authenticator {
     }
 }
 
-/// Tells keys apart, and reveals nothing of them.
-pub(super) fn fingerprints(keys: &[Key]) -> Vec<u32> {
-    let derive = |key: &Key| blake3::derive_key("rctun key fingerprint 1", &key.0);
-    keys.iter().take(MAX_KEYS).map(|key| short_hash(&derive(key))).collect()
+/// The answer to a datagram that was signed with no key of ours. It has no tag, so its receiver counts
+/// a wrong key too, and can tell that from a blocked port. It reveals nothing, is shorter than what it
+/// answers, and gets no answer itself.
+pub(super) fn wrong_key_answer(refused: &[u8]) -> Option<Vec<u8>> {
+    let (header, _) = Header::ref_from_prefix(refused).ok()?;
+    let envelope = Envelope { sender: 0, receiver: 0, stamp: 0, digest: 0 };
+    (header.tags > 0).then(|| Authenticator::new(&[]).sign(envelope, &[]))
 }
 
 fn tag(key: &Key, covered: &[u8]) -> [u8; TAG] {

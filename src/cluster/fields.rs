@@ -6,10 +6,10 @@ use std::net::IpAddr;
 use bytes::{Buf, BufMut};
 use ipnet::IpNet;
 
-use super::limits::{MAX_ADDRESSES, MAX_FIELDS, MAX_GROUPS};
+use super::limits::{MAX_ADDRESSES, MAX_FIELDS, MAX_FORGOTTEN, MAX_GROUPS};
 use super::member::Member;
 use super::wire::{Malformed, get_address, get_list, get_sized, put_address, put_sized};
-use crate::config::{Encrypt, MAX_KEYS};
+use crate::config::{Encrypt, Fingerprint};
 use crate::link::control::parse_version;
 use crate::routing::FloatingClaim;
 
@@ -26,13 +26,15 @@ const YIELDED: u8 = 10;
 const ENCRYPT: u8 = 11;
 const KEY_FINGERPRINTS: u8 = 12;
 const VERSION: u8 = 13;
+const CIPHERS: u8 = 14;
+const FORGOTTEN: u8 = 15;
 
 /// A field's type and length.
 const FIELD_HEADER: usize = 3;
 const ENCRYPT_CODES: [(Encrypt, u8); 3] =
     [(Encrypt::Off, 0), (Encrypt::Prefer, 1), (Encrypt::Require, 2)];
 
-/// `member` has passed its check, so only its version and its groups can lack room.
+/// `member` has passed its check, so only the fields from its version on can lack room.
 pub fn encode(member: &Member) -> Vec<u8> {
     let addresses = |list: &[IpAddr]| encode_list(list, |value, &ip| put_address(value, ip));
     let advertise = encode_list(&member.advertise, |value, prefix| {
@@ -45,7 +47,7 @@ pub fn encode(member: &Member) -> Vec<u8> {
     });
     let yielded = address_bits(&member.addresses, |address| member.yielded.contains(&address));
     let encrypt = ENCRYPT_CODES.iter().find(|&&(encrypt, _)| Some(encrypt) == member.encrypt);
-    let fingerprints = encode_list(&member.key_fingerprints, |value, &it| value.put_u32(it));
+    let fingerprints = Fingerprint::encode_list(&member.key_fingerprints);
     let groups = member.groups.as_deref().filter(|groups| groups.len() <= MAX_GROUPS);
     let unless_empty = |value: Vec<u8>| (!value.is_empty()).then_some(value);
     let values = [
@@ -61,6 +63,8 @@ pub fn encode(member: &Member) -> Vec<u8> {
         (ENCRYPT, encrypt.map(|&(_, code)| vec![code])),
         (KEY_FINGERPRINTS, unless_empty(fingerprints)),
         (VERSION, member.version.clone().map(String::into_bytes)),
+        (CIPHERS, member.ciphers.map(|bits| bits.to_be_bytes().into())),
+        (FORGOTTEN, unless_empty(addresses(&member.forgotten))),
         (GROUPS, groups.map(addresses)),
     ];
     let mut fields = Vec::new();
@@ -111,11 +115,14 @@ pub fn parse(run: u64, mut fields: &[u8]) -> Result<Member, Malformed> {
                 member.encrypt = known.map(|&(encrypt, _)| encrypt);
             }
             KEY_FINGERPRINTS => {
-                let list = get_list(value, |data| Ok(data.try_get_u32()?)).ok();
-                member.key_fingerprints =
-                    list.filter(|it| it.len() <= MAX_KEYS).unwrap_or_default();
+                member.key_fingerprints = Fingerprint::parse_list(value).unwrap_or_default();
             }
             VERSION => member.version = parse_version(value),
+            CIPHERS => member.ciphers = value.try_into().ok().map(u32::from_be_bytes),
+            FORGOTTEN => {
+                let list = get_list(value, get_address).ok();
+                member.forgotten = list.filter(|it| it.len() <= MAX_FORGOTTEN).unwrap_or_default();
+            }
             _ => {}
         }
     }

@@ -5,6 +5,7 @@ use std::time::Duration;
 pub use crate::config::{
     MAX_ADVERTISED, MAX_MEMBER_ADDRESSES as MAX_ADDRESSES, MAX_MEMBER_NAME as MAX_NAME,
 };
+use crate::token_bucket::Rate;
 
 /// Live members, this node included.
 pub const MAX_MEMBERS: usize = 4096;
@@ -13,11 +14,13 @@ pub(super) const MAX_ENTRIES: usize = 2 * MAX_MEMBERS;
 
 /// What an MTU of 1,280 leaves behind the IPv6 and UDP headers.
 pub const MAX_DATAGRAM: usize = 1232;
-/// A member's encoded fields. Without the version and the groups they take at most 1,083.
+/// A member's encoded fields. Those that are never left out take at most 1,083.
 pub(super) const MAX_FIELDS: usize = 1088;
 pub const MAX_ENDPOINTS: usize = 8;
 pub const MAX_FLOATING: usize = 16;
 pub const MAX_GROUPS: usize = 32;
+/// The identities that a member's entry tells the others to forget.
+pub(super) const MAX_FORGOTTEN: usize = 32;
 /// The members that a node remembers for its next start.
 pub const MAX_CONTACTS: usize = 16;
 /// No honest entry reaches this version, so a node can always publish another.
@@ -53,6 +56,15 @@ pub(super) const ASK: Duration = Duration::from_millis(500);
 pub(super) const DOUBT_SPREAD: Duration = Duration::from_secs(2);
 /// How long a member that fell silent or left is remembered, and looked for.
 pub const FORGET: Duration = Duration::from_secs(3600);
+/// How long a forgotten identity stays in an entry at least, so that it reaches every member.
+pub(super) const NOTICE_SPREAD: Duration = Duration::from_secs(3);
+/// How long a node that was told to forget a live member waits for that member to fall silent.
+pub(super) const NOTICE_WAIT: Duration = Duration::from_secs(60);
+
+/// The senders with another key that are remembered, and for how long after their last datagram.
+pub(super) const MAX_WRONG_KEYS: usize = 8;
+pub(super) const WRONG_KEY_SHOWN: Duration = Duration::from_secs(30);
+pub(super) const WRONG_KEY_ANSWERS: Rate = Rate::per_second(10, 16);
 
 /// The pause after a pull. It doubles with each one that brings nothing new.
 pub(super) const FIRST_PULL: Duration = Duration::from_millis(100);

@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use ipnet::IpNet;
 
 use super::limits::{MAX_ADDRESSES, MAX_ADVERTISED, MAX_ENDPOINTS, MAX_FLOATING, MAX_NAME};
-use crate::config::Encrypt;
+use crate::config::{Encrypt, Fingerprint};
 use crate::routing::FloatingClaim;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -34,12 +34,16 @@ pub struct Member {
     /// The member's version of rctun. Others see None if the entry has no room for it.
     pub version: Option<String>,
     pub encrypt: Option<Encrypt>,
+    /// The bits of the ciphers that it has, as in a handshake's features.
+    pub ciphers: Option<u32>,
     /// The [`super::join_digest`] of its `join` list, or zero if that is unknown.
     pub join_digest: u32,
     /// A fingerprint of each of its keys. [`super::Gossip`] fills this in.
-    pub key_fingerprints: Vec<u32>,
+    pub key_fingerprints: Vec<Fingerprint>,
     /// The `addresses` that the member has lost to another. [`super::Gossip`] fills this in.
     pub yielded: Vec<IpAddr>,
+    /// The identities that an operator has told it to forget. [`super::Gossip`] fills this in.
+    pub forgotten: Vec<IpAddr>,
 }
 
 /// Why a [`Member`] cannot be told to a cluster.

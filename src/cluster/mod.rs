@@ -2,13 +2,14 @@
 //!
 //! SWIM, from `foca`, finds failures and spreads news. Around it, `search` finds the cluster, `pull`
 //! copies its roster, `doubts` asks members whose state is unsure, and `holders` turns the roster
-//! into events. `docs/membership.md` has the protocol.
+//! into events. `docs/internals/protocol.md` has the protocol.
 
 pub mod auth;
 mod contacts;
 mod counters;
 mod doubts;
 pub mod fields;
+mod forgetting;
 mod holders;
 mod limits;
 mod member;
@@ -19,6 +20,7 @@ mod roster;
 mod search;
 mod swim;
 pub mod wire;
+mod wrong_keys;
 mod yielding;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -29,6 +31,8 @@ use auth::{Authenticator, Envelope};
 pub use contacts::{Contact, join_digest};
 pub use counters::{Counters, Refusal, Traffic};
 use doubts::{Doubts, Step};
+pub use forgetting::CannotForget;
+use forgetting::Notices;
 use holders::Holders;
 pub use holders::{Conflict, Event};
 pub use limits::*;
@@ -40,9 +44,10 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use swim::{Output, Swim};
 pub use wire::Presence;
 use wire::{Body, Id, Update};
+use wrong_keys::WrongKeys;
 use yielding::Yielded;
 
-use crate::config::Key;
+use crate::config::{Fingerprint, Key};
 use crate::schedule::Schedule;
 
 /// One node's part in the cluster.
@@ -70,6 +75,7 @@ pub struct Gossip {
     seen: Seen,
     outbox: VecDeque<(SocketAddr, Vec<u8>)>,
     counters: Counters,
+    wrong_keys: WrongKeys,
 
     swim: Swim,
     roster: Roster,
@@ -80,6 +86,7 @@ pub struct Gossip {
     absent: Schedule<u64>,
     /// The identities to which a connection works.
     connected: FxHashSet<IpAddr>,
+    notices: Notices,
 
     seeds: Vec<SocketAddr>,
     /// The run that last answered from each seed's address, which need not be one of its endpoints.
@@ -101,8 +108,9 @@ impl Gossip {
         wall: SystemTime,
     ) -> Result<Self, InvalidMember> {
         me.check()?;
-        me.key_fingerprints = auth::fingerprints(keys);
+        me.key_fingerprints = Fingerprint::of_each(keys);
         me.yielded.clear();
+        me.forgotten.clear();
         let mut rng = fastrand::Rng::with_seed(seed);
         let mut gossip = Self {
             swim: Swim::new(me.run, rng.u64(..), now),
@@ -122,11 +130,13 @@ impl Gossip {
             seen: Seen::default(),
             outbox: VecDeque::new(),
             counters: Counters::default(),
+            wrong_keys: WrongKeys::new(now),
             roster: Roster::new(),
             doubts: Doubts::default(),
             pulls: Pulls::new(now),
             absent: Schedule::default(),
             connected: FxHashSet::default(),
+            notices: Notices::default(),
             seeds: Vec::new(),
             seed_runs: FxHashMap::default(),
             earlier_contacts: Vec::new(),
@@ -142,20 +152,21 @@ impl Gossip {
     /// Two nodes understand each other if they share any key.
     pub fn set_keys(&mut self, keys: &[Key]) {
         self.authenticator = Authenticator::new(keys);
-        let fingerprints = auth::fingerprints(keys);
+        let fingerprints = Fingerprint::of_each(keys);
         if fingerprints != self.me.key_fingerprints && !self.left {
             self.me.key_fingerprints = fingerprints;
             self.publish(Presence::Live);
         }
     }
 
-    /// Changes what this node says of itself. Its run, its key fingerprints and the addresses that
-    /// it has yielded stay, whatever `me` has.
+    /// Changes what this node says of itself. Its run and the fields that [`Gossip`] fills in stay,
+    /// whatever `me` has.
     pub fn update_self(&mut self, mut me: Member) -> Result<(), InvalidMember> {
         me.check()?;
         me.run = self.me.run;
         me.key_fingerprints.clone_from(&self.me.key_fingerprints);
         me.yielded.clone_from(&self.me.yielded);
+        me.forgotten.clone_from(&self.me.forgotten);
         if me == self.me || self.left {
             return Ok(());
         }
@@ -207,8 +218,13 @@ impl Gossip {
             self.set_time(now);
             if let Err(reason) = self.handle(from, datagram) {
                 self.counters.refuse(reason);
+                if reason == Refusal::WrongKey {
+                    self.answer_wrong_key(from, datagram);
+                }
             } else {
+                self.wrong_keys.clear(from);
                 self.review_addresses();
+                self.review_notices();
             }
         }
     }
@@ -253,10 +269,11 @@ impl Gossip {
             if self.is_connected(run) {
                 self.absent.set(run, self.now + FORGET);
             } else {
-                self.forget(run);
+                self.remove(run);
             }
         }
         self.review_addresses();
+        self.review_notices();
         if self.next_search <= self.now {
             self.search();
         }
@@ -366,7 +383,7 @@ impl Gossip {
         }
     }
 
-    fn forget(&mut self, run: u64) {
+    fn remove(&mut self, run: u64) {
         if let Some(member) = self.roster.member(run) {
             self.keep_as_contact(&member);
             self.holders.review(member.identity());
@@ -449,13 +466,17 @@ impl Gossip {
     }
 
     fn send_stamped(&mut self, to: SocketAddr, receiver: u64, stamp: u64, body: &[u8]) {
-        if self.left || self.outbox.len() == MAX_OUTBOX {
-            self.counters.unsent += 1;
-            return;
-        }
         let sender = self.me.run;
         let digest = self.roster.digest();
         let datagram = self.authenticator.sign(Envelope { sender, receiver, stamp, digest }, body);
-        self.outbox.push_back((to, datagram));
+        self.post(to, datagram);
+    }
+
+    fn post(&mut self, to: SocketAddr, datagram: Vec<u8>) {
+        if self.left || self.outbox.len() == MAX_OUTBOX {
+            self.counters.unsent += 1;
+        } else {
+            self.outbox.push_back((to, datagram));
+        }
     }
 }

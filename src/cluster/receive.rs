@@ -180,7 +180,7 @@ impl Gossip {
         }
         if self.roster.count() >= MAX_ENTRIES {
             let oldest = self.absent.keys().find(|&run| !self.is_connected(run));
-            self.forget(oldest.ok_or(Refusal::Full)?);
+            self.remove(oldest.ok_or(Refusal::Full)?);
         }
         self.roster.insert(id);
         self.swim.apply(Update::alive(id));
@@ -218,10 +218,11 @@ impl Gossip {
             known => known.is_none_or(|known| entry.version > known.version),
         };
         if newer {
-            fields::parse(run, entry.fields)?;
+            let member = fields::parse(run, entry.fields)?;
             if self.roster.get(run).is_none() {
                 self.admit(entry.id)?;
             }
+            self.take_notices(&member);
             self.edit(run, |known| {
                 known.version = entry.version;
                 known.since = entry.since;

@@ -105,6 +105,10 @@ impl Files {
         &self.main.path
     }
 
+    pub fn main_text(&self) -> &str {
+        &self.main.text
+    }
+
     /// A hash of the texts, in their order.
     pub(super) fn digest(&self) -> String {
         let mut hasher = blake3::Hasher::new();

@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::io;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -29,8 +29,56 @@ impl Key {
         BASE64_STANDARD.encode(self.0)
     }
 
+    pub fn fingerprint(&self) -> Fingerprint {
+        let derived = blake3::derive_key("rctun key fingerprint 1", &self.0);
+        let [a, b, c, d, ..] = *blake3::hash(&derived).as_bytes();
+        Fingerprint(u32::from_be_bytes([a, b, c, d]))
+    }
+
     pub(super) fn decode(text: &str) -> Option<Self> {
         BASE64_STANDARD.decode(text.trim()).ok()?.try_into().ok().map(Self)
+    }
+}
+
+/// Tells keys apart, and reveals nothing of them. As text it is eight hexadecimal digits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+pub struct Fingerprint(pub u32);
+
+impl Fingerprint {
+    pub fn of_each(keys: &[Key]) -> Vec<Self> {
+        keys.iter().map(Key::fingerprint).collect()
+    }
+
+    /// A list as it goes over the wire.
+    pub fn encode_list(list: &[Self]) -> Vec<u8> {
+        list.iter().flat_map(|it| it.0.to_be_bytes()).collect()
+    }
+
+    pub fn parse_list(bytes: &[u8]) -> Option<Vec<Self>> {
+        let (chunks, rest) = bytes.as_chunks();
+        let list = chunks.iter().map(|&chunk| Self(u32::from_be_bytes(chunk)));
+        (rest.is_empty() && chunks.len() <= MAX_KEYS).then(|| list.collect())
+    }
+}
+
+impl fmt::Display for Fingerprint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:08x}", self.0)
+    }
+}
+
+impl From<Fingerprint> for String {
+    fn from(fingerprint: Fingerprint) -> Self {
+        fingerprint.to_string()
+    }
+}
+
+impl TryFrom<String> for Fingerprint {
+    type Error = std::num::ParseIntError;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        u32::from_str_radix(&text, 16).map(Self)
     }
 }
 
@@ -46,12 +94,14 @@ impl fmt::Debug for Key {
     }
 }
 
-/// Reads a key file that nobody but its owner has access to.
+/// Reads a key file that nobody but its owner has access to. If root owns the file, its group may
+/// read it too, as with a Kubernetes Secret.
 pub fn read_keys(path: &Path) -> Result<Vec<Key>, Error> {
     let if_missing = "copy the key from another node, or make one with `rctun genkey FILE`";
     let (text, metadata) = read_text(path, MAX_FILE_BYTES, if_missing)?;
-    let mode = metadata.permissions().mode() & 0o777;
-    if mode & 0o077 != 0 {
+    let mode = metadata.mode() & 0o777;
+    let forbidden = if metadata.uid() == 0 { 0o037 } else { 0o077 };
+    if mode & forbidden != 0 {
         let fix = format!("chmod 600 {}", path.display());
         let problem = format!("open to other users (mode {mode:o}); run `{fix}`");
         return Err(Error::in_file(path, problem));

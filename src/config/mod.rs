@@ -26,7 +26,7 @@ pub use self::error::Error;
 pub use self::fabric::{FabricSettings, PortName, PortSettings};
 use self::files::Text;
 pub use self::files::{Files, directory, locate, names, read_text, replace_file};
-pub use self::keys::{Key, parse_keys, read_keys};
+pub use self::keys::{Fingerprint, Key, parse_keys, read_keys};
 pub use self::migrate::migrate;
 pub use self::schema::{CLUSTER_KEYS, INTERFACE_KEYS, PEER_KEYS, TUNING_KEYS};
 pub use self::source::{Handover, Loaded, Origin, Snapshot, Source};
@@ -56,6 +56,16 @@ pub struct Config {
 }
 
 impl Config {
+    /// The entries of `cluster.join`.
+    pub fn seeds(&self) -> &[Endpoint] {
+        self.cluster.as_ref().map_or(&[], |it| &it.join)
+    }
+
+    /// Every other node's address that the configuration gives: those of the peers, then the seeds.
+    pub fn endpoints(&self) -> impl Iterator<Item = &Endpoint> + Clone {
+        self.peers.iter().flat_map(|peer| &peer.endpoints).chain(self.seeds())
+    }
+
     /// Reads the file at `path` and its drop-ins. The key file is named but not read.
     pub fn load(path: &Path) -> Result<Self, Error> {
         Files::read(path)?.parse()
@@ -301,8 +311,10 @@ impl Setup {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Transport {
+    #[default]
     Rdma,
     Tcp,
     /// RDMA, with TCP as a fallback while RDMA does not work.

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::files::read_text;
-use super::{Config, Error, Files, Key, locate, read_keys, replace_file};
+use super::{Config, Error, Files, Fingerprint, Key, read_keys, replace_file};
 
 /// A configuration with its keys, which are empty without `key-file`.
 #[derive(Clone, Debug)]
@@ -119,10 +119,13 @@ pub struct Origin {
 }
 
 impl Origin {
-    /// A file that this user cannot see counts as unchanged.
-    pub fn has_changed(&self) -> bool {
-        let is_replaced =
-            |(path, old): &(PathBuf, Stamp)| Stamp::of(path).is_some_and(|new| new != *old);
+    /// `loaded` are the daemon's keys. A file that this user cannot see counts as unchanged. A key
+    /// file that this user can see but not read counts as changed once it has been touched.
+    pub fn has_changed(&self, loaded: &[Fingerprint]) -> bool {
+        let is_replaced = |(path, old): &(PathBuf, Stamp)| {
+            Stamp::of(path).is_some_and(|new| new != *old)
+                && !read_keys(path).is_ok_and(|keys| Fingerprint::of_each(&keys) == loaded)
+        };
         Files::read(&self.path).is_ok_and(|files| files.digest() != self.digest)
             || self.key_file.as_ref().is_some_and(is_replaced)
     }
@@ -135,11 +138,11 @@ pub struct Source {
 }
 
 impl Source {
-    /// The configuration and keys to start with, for the `CONFIG` argument of `rctun run`.
-    pub fn open(argument: &Path) -> Result<(Self, Loaded), Error> {
+    /// The configuration and keys to start with, for the main file at `path`.
+    pub fn open(path: &Path) -> Result<(Self, Loaded), Error> {
         let latest = match Handover::path() {
-            Some(path) => Handover::read(&path)?.0?,
-            None => Snapshot::read(&locate(argument))?,
+            Some(handover) => Handover::read(&handover)?.0?,
+            None => Snapshot::read(path)?,
         };
         latest.load().map(|loaded| (Self { latest }, loaded))
     }

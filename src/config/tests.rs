@@ -244,10 +244,14 @@ fn key_files_are_strict_and_never_quoted() {
 
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("key");
-    for mode in [0o644, 0o640, 0o602] {
+    for mode in [0o644, 0o660, 0o602] {
         write(&path, &a, mode);
         assert_says(read_keys(&path).unwrap_err(), &["chmod 600"]);
     }
+    write(&path, &a, 0o440);
+    assert_eq!(read_keys(&path).unwrap(), [Key([1; 32])]);
+    std::os::unix::fs::chown(&path, Some(65_534), None).expect("this test needs root");
+    assert_says(read_keys(&path).unwrap_err(), &["chmod 600"]);
     write(&path, &a, 0o600);
     assert_eq!(read_keys(&path).unwrap(), [Key([1; 32])]);
 }

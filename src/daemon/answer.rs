@@ -4,11 +4,13 @@
 //! in a step of their own, which can pause while the socket goes on accepting and writing.
 
 use std::mem::take;
+use std::net::IpAddr;
 use std::time::Instant;
 
 use super::Daemon;
-use super::socket::{ClientId, Request, Response};
+use super::socket::{BUSY, ClientId, MAX_PINGED, Request, Response};
 use super::status::Status;
+use crate::cluster::CannotForget;
 
 /// The clients that wait for the next status.
 #[derive(Default)]
@@ -34,12 +36,30 @@ impl Daemon {
                     self.status_requests.plain.push(client);
                 }
                 Request::Learnt => self.status_requests.with_learnt.push(client),
+                Request::Ping { peers } => {
+                    let peers = self.node.ping(&peers[..peers.len().min(MAX_PINGED)], now);
+                    self.server.reply(&[client], &Response::Pinged { peers });
+                }
+                Request::Forget { identity } => {
+                    let response = self.forget(identity, now);
+                    self.server.reply(&[client], &response);
+                }
                 Request::Reload { snapshot } => {
                     let response = self.reload(snapshot, now);
                     self.server.reply(&[client], &response);
                 }
             }
         }
+    }
+
+    fn forget(&mut self, identity: IpAddr, now: Instant) -> Response {
+        let error = match self.node.forget(identity, now) {
+            Some(Ok(())) => return Response::Forgotten,
+            Some(Err(CannotForget::Busy)) => BUSY.into(),
+            Some(Err(error)) => error.to_string(),
+            None => "this node is in no cluster".into(),
+        };
+        Response::Failed { error }
     }
 
     pub(super) fn answer_status_requests(&mut self, now: Instant) {

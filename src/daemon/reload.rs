@@ -1,10 +1,11 @@
 //! Reloading the config: all of it, or nothing.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 use super::socket::Response;
 use super::{Daemon, complete, forbid_core_files, reconcile};
-use crate::config::{Config, IPV6_MIN_MTU, Loaded, Snapshot, Tuning};
+use crate::config::{Cluster, Config, IPV6_MIN_MTU, Loaded, Snapshot, Tuning};
 use crate::host::systemd;
 
 /// Gives `new` the running values of the settings that are fixed at the start, and names those
@@ -48,6 +49,31 @@ fn keep_fixed_settings(running: &Config, new: &mut Config) -> Vec<String> {
     differing
 }
 
+/// The tables that differ between two configurations. The name of a member stands alone, since it
+/// may follow the host's.
+fn changed_tables(old: &Config, new: &Config) -> Vec<String> {
+    let [old_cluster, new_cluster] = [old, new].map(|it| it.cluster.clone());
+    let [old_name, new_name] =
+        [&old_cluster, &new_cluster].map(|it| it.as_ref().map(|it| it.name.clone()));
+    let unnamed = |cluster: Option<Cluster>| cluster.map(|it| Cluster { name: None, ..it });
+    let mut changed = Vec::new();
+    if old.interface != new.interface {
+        changed.push("[interface]".into());
+    }
+    if unnamed(old_cluster) != unnamed(new_cluster) {
+        changed.push("[cluster]".into());
+    }
+    if old_name.zip(new_name).is_some_and(|(old, new)| old != new) {
+        changed.push("this node's name".into());
+    }
+    let [old, new] =
+        [old, new].map(|it| BTreeMap::from_iter(it.peers.iter().map(|peer| (&peer.name, peer))));
+    let names = BTreeSet::from_iter(old.keys().chain(new.keys()));
+    let peers = names.into_iter().filter(|&name| old.get(name) != new.get(name));
+    changed.extend(peers.map(|name| format!("[peer.{name}]")));
+    changed
+}
+
 impl Daemon {
     /// `sent` is the files as a client read them. Without, the daemon reads them.
     pub(super) fn reload(&mut self, sent: Option<Snapshot>, now: Instant) -> Response {
@@ -55,12 +81,14 @@ impl Daemon {
         let outcome = self.try_reload(sent, now);
         systemd::ready();
         match outcome {
-            Ok(needs_restart) => {
-                log::info!("reloaded the configuration");
+            Ok(changed) => {
+                let needs_restart = self.needs_restart.clone();
+                let outcome = if changed.is_empty() { ", and nothing has changed" } else { "" };
+                log::info!("reloaded the configuration{outcome}");
                 if !needs_restart.is_empty() {
                     log::warn!("a restart is needed to change {}", needs_restart.join(", "));
                 }
-                Response::Reloaded { needs_restart }
+                Response::Reloaded { changed: Some(changed), needs_restart }
             }
             Err(error) => {
                 log::error!("reload failed, and changed nothing: {error}");
@@ -69,6 +97,7 @@ impl Daemon {
         }
     }
 
+    /// Returns what has changed.
     fn try_reload(&mut self, sent: Option<Snapshot>, now: Instant) -> Result<Vec<String>, String> {
         let (source, Loaded { mut config, keys }) =
             self.source.reload(sent).map_err(|error| error.to_string())?;
@@ -99,12 +128,14 @@ impl Daemon {
             return Err(error.to_string());
         }
         self.source = source;
-        self.needs_restart.clone_from(&needs_restart);
+        self.needs_restart = needs_restart;
+        let mut changed = Vec::from_iter((keys != self.node.keys()).then(|| "the keys".into()));
+        changed.extend(changed_tables(self.node.config(), &config));
         self.node.reconfigure(config, keys, now);
         self.repair();
         self.follow_config();
         self.follow_underlay(now);
-        Ok(needs_restart)
+        Ok(changed)
     }
 }
 

@@ -7,14 +7,8 @@ use std::net::{IpAddr, SocketAddr};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
-use crate::cluster::Member;
-use crate::config::{Encrypt, FabricSettings, Mode, Origin};
+use crate::config::{Encrypt, FabricSettings, Fingerprint, Mode, Origin, Transport};
 pub use crate::link::peer::PeerState;
-
-/// A member's key fingerprints, as the status shows them.
-pub(super) fn fingerprints(member: &Member) -> Vec<String> {
-    member.key_fingerprints.iter().map(|it| format!("{it:08x}")).collect()
-}
 
 /// Counts by reason. Reasons are `snake_case` words, and later versions may add more.
 pub type Reasons = BTreeMap<String, u64>;
@@ -46,6 +40,8 @@ pub struct Status {
     pub offloads: Vec<String>,
     /// Whether peers must prove a key.
     pub authenticated: bool,
+    #[serde(default)]
+    pub key_fingerprints: Vec<Fingerprint>,
     /// The interface's setting. A peer may have another.
     pub encrypt: Encrypt,
     pub listeners: Vec<Listener>,
@@ -93,6 +89,13 @@ impl Status {
         let expected = self.peers.iter().filter(|peer| peer.state != PeerState::Left);
         (expected.clone().filter(|peer| peer.state.counts_as_up()).count(), expected.count())
     }
+
+    /// Whether `word` is this node's name or one of its tunnel addresses.
+    pub fn is_called(&self, word: &str) -> bool {
+        let mut addresses = self.addresses.iter().map(IpNet::addr).chain(self.identity);
+        self.cluster.as_ref().is_some_and(|cluster| cluster.name == word)
+            || word.parse().is_ok_and(|address: IpAddr| addresses.any(|own| own == address))
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -100,9 +103,6 @@ pub struct Cluster {
     /// The name and the underlay addresses that this node gives out.
     pub name: String,
     pub endpoints: Vec<IpAddr>,
-    /// The fingerprints of this node's keys, which reveal nothing of them.
-    #[serde(default)]
-    pub key_fingerprints: Vec<String>,
     /// The other members that are alive.
     pub members: u64,
     /// Whether `join` names another node, and no member has been found.
@@ -120,6 +120,16 @@ pub struct Cluster {
     /// With every reason present: `stranger`, `version`, `truncated`, `oversized`, `wrong_key`,
     /// `misaddressed`, `stale`, `replayed`, `malformed`, `full`.
     pub refused: Reasons,
+    /// The nodes whose gossip has had another key in the last 30 s, up to eight.
+    #[serde(default)]
+    pub wrong_keys: Vec<Sender>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Sender {
+    pub from: SocketAddr,
+    /// The time since its last datagram.
+    pub age_seconds: f64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -211,6 +221,9 @@ pub struct Peer {
     pub endpoints: Vec<String>,
     /// The host names among those that have no address yet.
     pub unresolved: Vec<String>,
+    /// Its own addresses in the tunnel, with its identity first.
+    #[serde(default)]
+    pub addresses: Vec<IpAddr>,
     pub allowed_ips: Vec<IpNet>,
     /// The floating addresses whose packets go to it.
     pub floating: Vec<IpAddr>,
@@ -223,11 +236,12 @@ pub struct Peer {
     pub identity: Option<IpAddr>,
     /// Its version of rctun, while it is connected or if gossip carries that.
     pub version: Option<String>,
-    /// A member's own `encrypt` and the fingerprints of its keys, if gossip carries them.
+    /// A member's own `encrypt`, if gossip carries that.
     #[serde(default)]
     pub its_encrypt: Option<Encrypt>,
+    /// Its keys, if gossip or a connection has told them.
     #[serde(default)]
-    pub key_fingerprints: Vec<String>,
+    pub key_fingerprints: Vec<Fingerprint>,
     /// The smaller of its MTU and ours, while it is connected.
     pub mtu: Option<u16>,
     /// The offloads that pass to it whole.
@@ -236,9 +250,15 @@ pub struct Peer {
     pub encrypt: Encrypt,
     pub encrypted: bool,
     pub cipher: Option<String>,
+    /// For a member, the cipher that a new connection would have, or `none`. Null if that is unknown.
+    #[serde(default)]
+    pub next_cipher: Option<String>,
+    /// The setting for this peer. Each connection has the one in use.
+    #[serde(default)]
+    pub transport: Transport,
     /// Whether `transport = "auto"` has it on TCP now.
     pub fallback: bool,
-    /// From lane to lane, as last measured on its quickest connection.
+    /// From lane to lane, as last measured on its slowest connection.
     pub round_trip_seconds: Option<f64>,
     /// Mistakes in the cluster's set-up that calls have shown, each with its fix.
     pub problems: Vec<String>,
@@ -252,6 +272,46 @@ pub struct Peer {
     /// The latest failure, which may be older than the present connections.
     pub last_error: Option<String>,
     pub last_error_seconds: Option<f64>,
+}
+
+impl Peer {
+    /// Whether `word` is the peer's name or one of its tunnel addresses.
+    pub fn is_called(&self, word: &str) -> bool {
+        self.name == word
+            || word.parse().is_ok_and(|address: IpAddr| {
+                self.addresses.contains(&address) || self.allowed_ips.contains(&address.into())
+            })
+    }
+
+    /// Why the peer is not up, and what to do. None if it is up or idle.
+    pub fn trouble(&self) -> Option<String> {
+        let error = self.last_error.as_deref();
+        let with_error = |text: &str| error.map_or(text.into(), |error| format!("{text}: {error}"));
+        Some(match self.state {
+            PeerState::Up | PeerState::Idle => return None,
+            PeerState::Connecting => with_error("it is being connected"),
+            PeerState::Stalled => with_error("it has stopped answering"),
+            PeerState::Left => {
+                "it was stopped; start rctun there, or drop it with `rctun forget`".into()
+            }
+            PeerState::Unreachable => {
+                let error = error.unwrap_or("it gives out no address that this node can reach");
+                let (failing, check) = match self.transport {
+                    Transport::Rdma => ("RDMA to it fails", "its RDMA port, cable and switch"),
+                    _ => ("connections to it fail", "that no firewall blocks its TCP port"),
+                };
+                format!(
+                    "the node is alive, but {failing}: {error}; run `rctun doctor` on both nodes, and check {check}"
+                )
+            }
+            PeerState::Down if self.member => "it has fallen silent; start rctun there and check \
+                that its UDP port is open, or drop it with `rctun forget`"
+                .into(),
+            PeerState::Down => {
+                error.unwrap_or("it has not connected yet; start rctun there").into()
+            }
+        })
+    }
 }
 
 /// A MAC address behind a peer.
@@ -312,4 +372,7 @@ pub struct Connection {
     pub flight_limit_bytes: u64,
     /// The round trip that this limit is sized for. Zero until enough has been sent to measure it.
     pub round_trip_seconds: f64,
+    /// How often the peer has confirmed that a message arrived.
+    #[serde(default)]
+    pub round_trips: u64,
 }

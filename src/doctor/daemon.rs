@@ -2,13 +2,16 @@
 
 use std::collections::HashMap;
 
-use super::{Instance, Level, PEERS_SHOWN, Report};
-use crate::config::{Config, Encrypt, Mode};
+use super::{Instance, Level, PEERS_SHOWN, Report, keys};
+use crate::config::{Config, Encrypt, Fingerprint, Mode, read_keys};
 use crate::daemon::socket;
 use crate::daemon::status::{Peer, PeerState, Status};
 
-pub(super) fn examine(report: &mut Report, instance: &Instance, config: &Config) {
-    let name = &instance.name;
+/// A round trip above this is more than any RDMA network has by itself.
+const SLOW_SECONDS: f64 = 0.05;
+
+pub(super) fn examine(report: &mut Report, instance: &Instance) {
+    let (name, config) = (&instance.name, instance.config.as_ref().ok());
     let status = match (&instance.status, &instance.silence) {
         (Some(status), _) => status,
         (None, Some(busy @ socket::Error::Busy(_))) => {
@@ -18,14 +21,13 @@ pub(super) fn examine(report: &mut Report, instance: &Instance, config: &Config)
             let fix = format!("continue it with SIGCONT, or run `systemctl restart rctun@{name}`");
             return report.flag(Level::Problem, silence.to_string(), fix);
         }
+        (None, None) if config.is_none() => return,
         (None, None) => {
             let fix = format!("`systemctl enable --now rctun@{name}`");
             return report.flag(Level::Note, "the daemon is not running", fix);
         }
     };
-    let (up, all) = status.peers_up();
-    let level = if up == all { Level::Ok } else { Level::Note };
-    report.say(level, format!("the daemon runs, with {up} of {all} peers up"));
+    summary(report, status);
     if status.version != env!("CARGO_PKG_VERSION") {
         let text = format!("the daemon is version {}, unlike this command", status.version);
         report.flag(Level::Note, text, "restart it");
@@ -37,34 +39,25 @@ pub(super) fn examine(report: &mut Report, instance: &Instance, config: &Config)
     let problems =
         status.peers.iter().flat_map(|peer| peer.problems.iter().map(move |it| (peer, it)));
     let problems = problems.map(|(peer, problem)| format!("peer {}: {problem}", peer.name));
-    for problem in problems.chain(callers_at_other_endpoints(config, status)).take(PEERS_SHOWN) {
+    let misplaced = config.into_iter().flat_map(|it| callers_at_other_endpoints(it, status));
+    for problem in problems.chain(misplaced).take(PEERS_SHOWN) {
         report.error(Level::Problem, problem);
     }
     let expected = || status.peers.iter().filter(|peer| peer.state != PeerState::Left);
-    for peer in expected().filter(|peer| !peer.state.counts_as_up()).take(PEERS_SHOWN) {
-        let Peer { name, last_error, .. } = peer;
-        let silence =
-            "it has fallen silent; start rctun there, and check that UDP reaches its port";
-        let text = match (peer.state, last_error) {
-            (PeerState::Unreachable, error) => {
-                let error = error.as_deref().unwrap_or("it gives no address that can be called");
-                format!("member {name} answers gossip, but no call: {error}")
-            }
-            (PeerState::Down, _) if peer.member => format!("peer {name} is not up: {silence}"),
-            (_, Some(error)) => format!("peer {name} is not up: {error}"),
-            (_, None) if peer.member => format!("peer {name} is not up: it is being connected"),
-            (_, None) => format!("peer {name} is not up: it has not called; start rctun there"),
-        };
-        report.error(Level::Warning, text);
+    let troubles = expected().filter_map(|peer| Some((&peer.name, peer.trouble()?)));
+    for (name, trouble) in troubles.take(PEERS_SHOWN) {
+        report.error(Level::Warning, format!("peer {name} is not up: {trouble}"));
     }
+    slow_paths(report, status);
+    let key_file = config.and_then(|it| it.interface.key_file.as_deref());
+    let in_file = key_file.and_then(|path| read_keys(path).ok());
+    keys::examine(report, status, in_file.as_deref().map(Fingerprint::of_each).as_deref());
     let is_unknown = |it: &&Peer| {
         it.encrypt == Encrypt::Prefer && it.connections.is_empty() && it.its_encrypt.is_none()
     };
     if let unknown @ 1.. = expected().filter(is_unknown).count() {
-        let text =
-            format!("whether {unknown} of the peers encrypt is unknown, as they are not connected");
-        let fix = format!("connect all members with `ping -c 2 ff02::1%{}`", status.interface);
-        report.flag(Level::Note, text, fix);
+        let text = format!("{unknown} of the peers are not connected, and may have encryption off");
+        report.flag(Level::Note, text, "`rctun ping --all` shows the cipher of each");
     }
     let is_plain = |it: &&Peer| match it.connections.is_empty() {
         true => it.its_encrypt == Some(Encrypt::Off),
@@ -89,6 +82,49 @@ pub(super) fn examine(report: &mut Report, instance: &Instance, config: &Config)
     if let Some(peer) = status.peers.iter().find(|peer| peer.fallback) {
         let text = format!("peer {} has fallen back to TCP", peer.name);
         report.flag(Level::Warning, text, "run `rctun doctor` there too");
+    }
+}
+
+/// A node that has peers or seeds, and reaches none of them, is cut off.
+fn summary(report: &mut Report, status: &Status) {
+    let (up, all) = status.peers_up();
+    let is_searching = status.cluster.as_ref().is_some_and(|it| it.searching);
+    // A node warns of its seeds only once they have had time to answer.
+    let is_in_vain = all > 0 || is_searching && !status.warnings.is_empty();
+    let (level, text) = match all {
+        _ if is_in_vain && status.peers.iter().all(|peer| peer.state.is_absent()) => {
+            (Level::Problem, "but this node is cut off from all others".into())
+        }
+        0 if is_searching => (Level::Note, "and is looking for its cluster".into()),
+        0 if status.cluster.is_some() => (Level::Note, "and no other member has joined".into()),
+        0 => (Level::Note, "and has no peers".into()),
+        _ if up == all => (Level::Ok, format!("with {up} of {all} peers up")),
+        _ => (Level::Note, format!("with {up} of {all} peers up")),
+    };
+    report.say(level, format!("the daemon runs, {text}"));
+    if level != Level::Problem
+        && all > 0
+        && status.cluster.as_ref().is_some_and(|it| it.never_connected)
+    {
+        let text = "no member has been connected yet, so the fabric is untested";
+        report.flag(Level::Note, text, "`rctun ping --all`");
+    }
+}
+
+/// A long round trip alone may be distance, or a busy moment. With packets waiting, it holds them up.
+fn slow_paths(report: &mut Report, status: &Status) {
+    let times = status.peers.iter().filter_map(|peer| Some((peer, peer.round_trip_seconds?)));
+    for (peer, seconds) in times.filter(|&(_, seconds)| seconds >= SLOW_SECONDS).take(PEERS_SHOWN) {
+        let (level, effect) = match peer.queue.bytes {
+            0 => (Level::Note, ""),
+            _ => (Level::Warning, ", and packets queue for it"),
+        };
+        let (name, time) = (&peer.name, seconds * 1e3);
+        let text =
+            format!("the path to peer {name} is slow: a round trip took {time:.0} ms{effect}");
+        let fix =
+            "look for a rate limit, a slow link or a busy host; `rctun bench` measures the path";
+        report.flag(level, text, fix);
     }
 }
 

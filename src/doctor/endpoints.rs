@@ -55,7 +55,7 @@ pub(super) fn unknown_callers(report: &mut Report, config: &Config, daemon: Opti
         config.peers.iter().filter(|it| it.endpoints.is_empty() && !is_connected(&it.name));
     if let Some(peer) = callers.next().filter(|_| has_default) {
         let text = format!(
-            "peer {} has no endpoint, so if it calls from another subnet, the default route takes the answer into the tunnel",
+            "peer {} has no endpoint, so if it connects from another subnet, the default route takes the answer into the tunnel",
             peer.name
         );
         report.flag(

@@ -5,6 +5,7 @@ mod daemon;
 mod devices;
 mod endpoints;
 mod host;
+mod keys;
 mod lanes;
 mod machine;
 mod pcie;
@@ -19,7 +20,7 @@ pub use self::machine::Machine;
 pub use self::report::markdown;
 use crate::config::{Config, Error, Setup, Transport};
 use crate::daemon::socket;
-use crate::daemon::status::Status;
+use crate::daemon::status::{Peer, Status};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -67,6 +68,16 @@ pub struct Instance {
 /// The most peers listed per check, so that one mistake in a long list does not fill the screen.
 const PEERS_SHOWN: usize = 5;
 
+/// The first few names of `peers`, and how many more there are. None if there is none.
+fn some_names<'a>(mut peers: impl Iterator<Item = &'a Peer>) -> Option<String> {
+    let names = Vec::from_iter(peers.by_ref().take(PEERS_SHOWN).map(|it| it.name.as_str()));
+    match peers.count() {
+        _ if names.is_empty() => None,
+        0 => Some(names.join(", ")),
+        more => Some(format!("{} and {more} more", names.join(", "))),
+    }
+}
+
 pub fn examine(machine: &Machine, instances: &[Instance]) -> Vec<Finding> {
     let mut report = Report { findings: Vec::new(), subject: "host".to_owned() };
     let configs = || instances.iter().filter_map(|instance| instance.config.as_ref().ok());
@@ -94,6 +105,7 @@ pub fn examine(machine: &Machine, instances: &[Instance]) -> Vec<Finding> {
     for instance in instances {
         report.subject.clone_from(&instance.name);
         setup::examine(&mut report, machine, instance);
+        daemon::examine(&mut report, instance);
     }
     report.findings
 }

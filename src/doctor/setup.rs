@@ -1,6 +1,6 @@
 //! Checks of one configuration against its host.
 
-use super::{Instance, Level, Machine, Report, daemon, endpoints, lanes};
+use super::{Instance, Level, Machine, Report, endpoints, lanes};
 use crate::config::{Config, Host, Setup, Transport, read_keys};
 use crate::daemon::sizing::{lane_count, max_locked_by_lane};
 use crate::daemon::status::Status;
@@ -32,7 +32,7 @@ pub(super) fn examine(report: &mut Report, machine: &Machine, instance: &Instanc
     for (other, port) in &instance.clashes {
         let level = if instance.status.is_some() { Level::Problem } else { Level::Warning };
         let text =
-            format!("{other} listens on port {port} too, so only one of the two can be called");
+            format!("{other} listens on port {port} too, so peers can reach only one of the two");
         report.flag(level, text, "give one of them another port and tcp-port, on every node");
     }
     networks(report, machine, instance, config);
@@ -42,7 +42,6 @@ pub(super) fn examine(report: &mut Report, machine: &Machine, instance: &Instanc
     }
     endpoints::routes(report, machine, config, instance.status.is_some());
     endpoints::unknown_callers(report, config, instance.status.as_ref());
-    daemon::examine(report, instance, config);
 }
 
 fn setup_over_tcp(report: &mut Report, machine: &Machine, config: &Config) {
@@ -68,7 +67,15 @@ fn key(report: &mut Report, config: &Config) {
         return report.flag(Level::Warning, "there is no key, so peers are unauthenticated", fix);
     };
     match read_keys(path) {
-        Ok(_) => report.say(Level::Ok, format!("{} is valid and private", path.display())),
+        Ok(keys) => {
+            let list = Vec::from_iter(keys.iter().map(|key| key.fingerprint().to_string()));
+            let text = format!(
+                "{} is valid and private, with fingerprint {}",
+                path.display(),
+                list.join(" and ")
+            );
+            report.say(Level::Ok, text);
+        }
         Err(error) if error.is_denied() => report.error(Level::Note, error),
         Err(error) => report.error(Level::Problem, error),
     }

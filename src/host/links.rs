@@ -40,6 +40,8 @@ pub(super) struct Link {
     pub mode: Mode,
     pub mac: Vec<u8>,
     pub is_bridge: bool,
+    /// Whether the link is of a kind that leads to a container or a virtual machine: veth, TUN or TAP.
+    pub leads_to_guest: bool,
     pub is_vrf: bool,
     pub is_loopback: bool,
     /// The index of the bridge, bond or VRF that it is a port of.
@@ -67,6 +69,20 @@ impl Link {
         let Message::NewLink(answer) = netlink.get(Message::GetLink(request))? else {
             return Err(io::ErrorKind::InvalidData.into());
         };
+        Ok(Self::read(answer))
+    }
+
+    /// The ports of the bridge `index`.
+    pub fn ports(netlink: &Netlink, index: u32) -> io::Result<Vec<Self>> {
+        let mut request = LinkMessage::default();
+        request.attributes.push(LinkAttribute::Controller(index));
+        netlink.dump(&Message::GetLink(request), |answer| match answer {
+            Message::NewLink(it) => Some(Self::read(it)).filter(|it| it.controller == Some(index)),
+            _ => None,
+        })
+    }
+
+    fn read(answer: LinkMessage) -> Self {
         let up = answer.header.flags.contains(LinkFlags::Up);
         let has_carrier = answer.header.flags.contains(LinkFlags::LowerUp);
         let mut link = Self { index: answer.header.index, up, has_carrier, ..Self::default() };
@@ -91,6 +107,9 @@ impl Link {
                 LinkAttribute::IfAlias(alias) => link.alias = alias,
                 LinkAttribute::LinkInfo(info) => {
                     link.is_bridge = info.contains(&LinkInfo::Kind(InfoKind::Bridge));
+                    link.leads_to_guest = [InfoKind::Veth, InfoKind::Tun]
+                        .into_iter()
+                        .any(|kind| info.contains(&LinkInfo::Kind(kind)));
                     link.is_vrf = info.contains(&LinkInfo::Kind(InfoKind::Vrf));
                     // Only a multi-queue device reports its queues.
                     link.queues = tun_attribute(&info, IFLA_TUN_NUM_QUEUES).map(u32::from_ne_bytes);
@@ -99,7 +118,7 @@ impl Link {
                 _ => {}
             }
         }
-        Ok(link)
+        link
     }
 
     fn read_ipv6(&mut self, families: &[AfSpecUnspec]) {

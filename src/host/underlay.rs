@@ -25,6 +25,8 @@ pub struct HostAddress {
     /// False for the kinds that come and go: a secondary, temporary or deprecated address, one
     /// without a subnet, and one on the loopback interface.
     pub is_lasting: bool,
+    /// Whether the interface is a bridge with only containers or virtual machines on it, as `cni0` is.
+    pub is_on_guest_bridge: bool,
     /// The VRF that the interface is in, unless this process runs in that VRF.
     pub vrf: Option<String>,
     /// Whether the kernel sends from this address to a seed of the cluster. The daemon sets this.
@@ -41,6 +43,7 @@ impl HostAddress {
             has_carrier: true,
             is_usable: true,
             is_lasting: true,
+            is_on_guest_bridge: false,
             vrf: None,
             leads_to_seed: false,
         }
@@ -95,9 +98,8 @@ pub fn vrf_problem(
     config: &Config,
     can_listen: impl Fn(&HostAddress) -> bool,
 ) -> Option<String> {
-    let seeds = config.cluster.iter().flat_map(|it| &it.join);
-    let endpoints = config.peers.iter().flat_map(|peer| &peer.endpoints).chain(seeds);
-    let named = endpoints.map(|it| &it.host).chain(&config.interface.listen).filter_map(Host::ip);
+    let named =
+        config.endpoints().map(|it| &it.host).chain(&config.interface.listen).filter_map(Host::ip);
     let has_other = || all.iter().any(|own| own.vrf.is_none() && can_listen(own));
     let mut in_vrf = all.iter().filter(|own| own.vrf.is_some() && !own.is_link_local());
     let needed = in_vrf.clone().find(|own| named.clone().any(|it| own.net.contains(&it)));
@@ -171,18 +173,23 @@ fn all(netlink: &Netlink) -> io::Result<Vec<HostAddress>> {
         }
         outcome => outcome.ok(),
     };
-    let with_vrf = |index| {
+    let examine = |index| {
         let own: Link = link(index)?;
         let top = if own.is_vrf { link(index) } else { own.controller.and_then(link) };
-        Some((own, top.filter(|it| it.is_vrf && !runs_in(&it.name)).map(|it| it.name)))
+        let vrf = top.filter(|it| it.is_vrf && !runs_in(&it.name)).map(|it| it.name);
+        let is_guest_bridge = own.is_bridge
+            && Link::ports(netlink, index).is_ok_and(|all| all.iter().all(|it| it.leads_to_guest));
+        Some((own, vrf, is_guest_bridge))
     };
     let mut links = HashMap::new();
     let describe = |Address { index, net, bindable, is_lasting, .. }| {
-        let (link, vrf) = links.entry(index).or_insert_with(|| with_vrf(index)).as_ref()?;
+        let (link, vrf, is_guest_bridge) =
+            links.entry(index).or_insert_with(|| examine(index)).as_ref()?;
         Some(HostAddress {
             has_carrier: link.has_carrier,
             is_usable: link.up && bindable,
             is_lasting: is_lasting && !link.is_loopback,
+            is_on_guest_bridge: *is_guest_bridge,
             vrf: vrf.clone(),
             ..HostAddress::new(net, &link.name, index)
         })

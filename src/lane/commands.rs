@@ -121,8 +121,10 @@ impl<T: Tun> Lane<T> {
                 connections.send(key, Kind::Ring, offer.as_bytes().into());
             }
             Command::Stall(key) => connections.stall(connections.index(key), &mut self.tx, now),
-            Command::Keepalive(key) => {
-                connections.service(connections.index(key)).keepalive_due = true
+            Command::Probe(key) => {
+                let conn = connections.service(connections.index(key));
+                conn.flight.probe_soon(now);
+                conn.keepalive_due = true;
             }
             Command::Roles(id, roles) => {
                 connections.set_roles(id, &roles, &mut self.tx, now);

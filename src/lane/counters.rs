@@ -230,6 +230,8 @@ pub struct ConnCounters {
     pub flight_limit: Counter,
     pub round_trip: Time,
     pub latest_round_trip: Time,
+    /// How often that has been measured.
+    pub round_trips: Counter,
     /// One while large messages go to the peer by RDMA WRITE.
     pub writing: Counter,
     /// Messages too long for one frame of a 1,500-byte underlay.

@@ -113,7 +113,6 @@ impl<T: Tun> Lane<T> {
         let key_changes = conn.seal.as_ref().map_or(0, |seal| seal.key_changes());
         conn.counters.key_changes.set(key_changes.try_into().unwrap_or(usize::MAX));
         conn.counters.round_trip.set(conn.flight.round_trip());
-        conn.counters.latest_round_trip.set(conn.flight.latest_round_trip());
         conn.surplus = match conn.surplus {
             _ if !conn.credits.has_surplus() => Surplus::None,
             Surplus::None => Surplus::Seen,

@@ -64,8 +64,8 @@ pub enum Command {
     OfferRing(ConnKey, WritableChunk),
     /// The connection's port is down, so do not wait for silence to tell.
     Stall(ConnKey),
-    /// Send a keepalive now, so that a connection which can no longer send fails before a packet does.
-    Keepalive(ConnKey),
+    /// Measure the round trip now. A connection that can no longer send fails by that, before a packet does.
+    Probe(ConnKey),
     /// The roles of a peer's connections. Only a current one is given packets. On a parting one,
     /// later messages of [`Command::Send`] follow the last packet.
     Roles(PeerId, Vec<(ConnKey, Role)>),

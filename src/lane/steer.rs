@@ -56,6 +56,8 @@ impl Connections {
         let conn = &mut self.conns[index];
         if count > 0 && conn.usage == Use::Packets {
             conn.flight.confirm(count, now);
+            conn.counters.latest_round_trip.set(conn.flight.latest_round_trip());
+            conn.counters.round_trips.add(1);
             let peer = conn.peer;
             self.release_held(peer, tx, now);
         }

@@ -5,6 +5,7 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::Violation;
 use super::announce::{FloatingSet, GroupSet};
+use crate::config::Fingerprint;
 
 const VERSION: u16 = 1;
 const FLOATING: u16 = 2;
@@ -12,6 +13,7 @@ const GROUPS: u16 = 3;
 const GOODBYE: u16 = 4;
 const GOODBYE_HEARD: u16 = 5;
 const OLDER_CLOSED: u16 = 6;
+const KEYS: u16 = 7;
 const LONGEST_VERSION: usize = 32;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -28,13 +30,15 @@ pub enum Record {
     GoodbyeHeard,
     /// It has closed every older connection that has this one's number.
     OlderClosed,
+    /// The fingerprints of its keys.
+    Keys(Vec<Fingerprint>),
 }
 
 /// Whether a message that has yet to be sent is outdated by a `newer` one. That is so if both are
 /// the same kind of set, each of which is sent as a message of its own.
 pub fn is_outdated(queued: &[u8], newer: &[u8]) -> bool {
     let kind = |body: &[u8]| body.first_chunk().copied().map(u16::from_le_bytes);
-    matches!(kind(newer), Some(FLOATING | GROUPS)) && kind(queued) == kind(newer)
+    matches!(kind(newer), Some(FLOATING | GROUPS | KEYS)) && kind(queued) == kind(newer)
 }
 
 impl Record {
@@ -46,6 +50,7 @@ impl Record {
             Self::Goodbye => (GOODBYE, Vec::new()),
             Self::GoodbyeHeard => (GOODBYE_HEARD, Vec::new()),
             Self::OlderClosed => (OLDER_CLOSED, Vec::new()),
+            Self::Keys(fingerprints) => (KEYS, Fingerprint::encode_list(fingerprints)),
         };
         let len = u16::try_from(value.len()).expect("a record is shorter than a message");
         [[kind, len].map(U16::new).as_bytes(), &value].concat()
@@ -67,14 +72,13 @@ impl Record {
 
     fn parse(kind: u16, value: &[u8]) -> Option<Self> {
         match kind {
-            VERSION if value.len() <= LONGEST_VERSION && value.iter().all(u8::is_ascii_graphic) => {
-                String::from_utf8(value.to_vec()).ok().map(Self::Version)
-            }
+            VERSION => parse_version(value).map(Self::Version),
             FLOATING => FloatingSet::parse(value).map(Self::Floating),
             GROUPS => GroupSet::parse(value).map(Self::Groups),
             GOODBYE => Some(Self::Goodbye),
             GOODBYE_HEARD => Some(Self::GoodbyeHeard),
             OLDER_CLOSED => Some(Self::OlderClosed),
+            KEYS => Fingerprint::parse_list(value).map(Self::Keys),
             _ => None,
         }
     }
@@ -146,6 +150,9 @@ mod tests {
     #[test]
     fn golden_bytes() {
         assert_eq!(Record::Version("0.1.0".into()).encode(), b"\x01\x00\x05\x000.1.0");
+        let keys = Record::Keys(vec![Fingerprint(0x0102_0304)]);
+        assert_eq!(keys.encode(), [7, 0, 4, 0, 1, 2, 3, 4]);
+        assert_eq!(Record::parse_all(&keys.encode()), Ok(vec![keys]));
         for (record, kind) in
             [(Record::Goodbye, 4), (Record::GoodbyeHeard, 5), (Record::OlderClosed, 6)]
         {

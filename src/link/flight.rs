@@ -119,9 +119,14 @@ impl Flight {
         self.shortest.into_iter().flatten().min().unwrap_or_default()
     }
 
-    /// The same for display: on a connection that has gone idle, that of the latest probe.
+    /// What the latest probe or checkpoint took, with any queue on the path.
     pub fn latest_round_trip(&self) -> Duration {
         self.latest_round_trip
+    }
+
+    /// Has the next short message be a probe, unless a confirmation is on its way already.
+    pub fn probe_soon(&mut self, now: Instant) {
+        self.next_probe = now;
     }
 
     /// Makes the short message being sent a probe, if one is due. A probe is confirmed as a
@@ -188,6 +193,7 @@ impl Flight {
         let Some(newest) = self.checkpoints.drain(..count).next_back() else { return };
         self.confirmed = Confirmation { bytes: newest.sent, sent: newest.when, received: now };
         let taken = now - newest.when;
+        self.latest_round_trip = taken;
         self.shortest[0] = Some(self.shortest[0].map_or(taken, |shortest| shortest.min(taken)));
 
         // Either sends or confirmations may have come in a burst, so the slower of the two counts.
@@ -195,7 +201,6 @@ impl Flight {
         let time = (newest.when - before.sent).max(now - before.received);
         let rate = Rate { bytes: newest.sent - before.bytes, time };
         let round_trip = self.round_trip();
-        self.latest_round_trip = round_trip;
         let needed =
             rate.bytes_in(2 * round_trip) + rate.bytes_in(LATE_WAKE_UP).min(MAX_FOR_WAKE_UP);
         let needed = needed.clamp(MIN_LIMIT, MAX_LIMIT);

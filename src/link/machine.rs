@@ -56,15 +56,18 @@ pub enum Action {
     Receive(Record),
 }
 
+const REFUSED_HERE: &str = "refused by this node";
+const REFUSED_THERE: &str = "refused by the peer";
+
 /// Why the connection has to be closed.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum End {
-    /// Which step was refused, and why. [`Refusal::Crossed`] is no error: another call survives.
+    /// Who refused, and why. [`Refusal::Crossed`] is no error: another call survives.
     #[error("{0}: {1}")]
     Refused(&'static str, Refusal),
     #[error("the peer sent {0}")]
     Violation(#[from] Violation),
-    #[error("no handshake within {} s", HANDSHAKE.as_secs())]
+    #[error("no handshake within {} s; check that the peer runs, and that nothing blocks the way", HANDSHAKE.as_secs())]
     TimedOut,
 }
 
@@ -75,8 +78,7 @@ pub struct Policy<'a> {
     pub admit: &'a dyn Fn(&Identity) -> Result<(), Refusal>,
     /// If both nodes offer one of these, they can do better than this connection.
     pub superseded_by: Features,
-    /// The features, beyond the mandatory ones, that the peer is refused for lacking.
-    pub required: Features,
+    pub requires_encryption: bool,
     /// Whether another call with the same number is in the state `Confirming` or `Confirmed`.
     pub rival_is_confirming: bool,
     /// Whether the peer's call also has to show that our messages arrive.
@@ -85,13 +87,13 @@ pub struct Policy<'a> {
 
 impl Policy<'_> {
     fn check(&self, proved: Proved, yields_to_rival: bool) -> Result<Proved, Refusal> {
-        let missing = self.required - proved.terms.features;
+        let encrypts = proved.terms.features.contains(Features::ENCRYPTION);
         let is_superseded = proved.terms.features.intersects(self.superseded_by);
         (self.admit)(&proved.peer)?;
         if !proved.terms.features.contains(Features::MANDATORY) {
             Err(Refusal::TooOld)
-        } else if !missing.is_empty() {
-            Err(Refusal::MissingFeature(missing))
+        } else if self.requires_encryption && !encrypts {
+            Err(Refusal::NoEncryption)
         } else if is_superseded || self.rival_is_confirming && yields_to_rival {
             Err(Refusal::Crossed)
         } else {
@@ -145,6 +147,16 @@ impl Machine {
         self.since
     }
 
+    /// When the confirmation was sent or received, while its answer is awaited.
+    pub fn confirmed(&self) -> Option<Instant> {
+        match self.state {
+            State::Confirming { confirmed, .. } | State::Confirmed { confirmed, .. } => {
+                Some(confirmed)
+            }
+            _ => None,
+        }
+    }
+
     /// When to give it [`Input::Timer`].
     pub fn deadline(&self) -> Option<Instant> {
         match self.state {
@@ -157,12 +169,7 @@ impl Machine {
     /// When the handshake is given up. The wait starts anew with the confirmation, since the peer
     /// then puts packets on the connection, which giving up would lose.
     fn timeout(&self) -> Instant {
-        match self.state {
-            State::Confirming { confirmed, .. } | State::Confirmed { confirmed, .. } => {
-                confirmed + HANDSHAKE
-            }
-            _ => self.since + HANDSHAKE,
-        }
+        self.confirmed().unwrap_or(self.since) + HANDSHAKE
     }
 
     /// Any input can come in any state. One that means nothing there is ignored.
@@ -180,16 +187,16 @@ impl Machine {
             (State::Answering(us), Input::ReceivesPosted(exchanged)) => {
                 us.cover(exchanged);
                 let (offer, message) =
-                    us.offer_keys().map_err(|it| End::Refused("cannot answer", it))?.unzip();
+                    us.offer_keys().map_err(|it| End::Refused(REFUSED_HERE, it))?.unzip();
                 self.offer = offer;
                 let parts = [us.accept(), &us.seen_addresses(), message.as_slice().as_flattened()];
                 vec![Action::Accept(parts.concat())]
             }
             (_, Input::Rejected(data)) => {
-                return Err(End::Refused("refused by the peer", Refusal::decode(data)));
+                return Err(End::Refused(REFUSED_THERE, Refusal::decode(data)));
             }
             (State::Calling(us), Input::Accepted { data, ends, exchanged, terms }) => {
-                let refused = |refusal| End::Refused("refused its answer", refusal);
+                let refused = |refusal| End::Refused(REFUSED_HERE, refusal);
                 let (proved, confirm) =
                     us.accepted(data, ends, exchanged, &terms).map_err(refused)?;
                 let proved = policy.check(proved, true).map_err(refused)?;
@@ -205,7 +212,7 @@ impl Machine {
                 self.establish(proved, Vec::new(), now)
             }
             (State::Answering(us), Input::Message(Kind::Confirm, body)) => {
-                let refused = |refusal| End::Refused("refused its confirmation", refusal);
+                let refused = |refusal| End::Refused(REFUSED_HERE, refusal);
                 let (confirm, rest) =
                     Confirm::read_from_prefix(body).map_err(|_| Violation::Truncated)?;
                 let proved = us.confirmed(&confirm).map_err(refused)?;

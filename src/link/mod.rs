@@ -40,6 +40,6 @@ pub enum Violation {
     BadGrant,
     #[error("a write that lies outside its ring")]
     BadWrite,
-    #[error("a message that fails its seal: it was changed, repeated or lost on the way")]
+    #[error("a message that fails authentication: it was changed, repeated or lost on the way")]
     BadSeal,
 }

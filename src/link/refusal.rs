@@ -2,9 +2,9 @@
 
 use std::net::{IpAddr, Ipv6Addr};
 
-use super::handshake::{Ends, Features, MAGIC, VERSION, octets};
+use super::handshake::{Ends, MAGIC, VERSION, octets};
 
-/// The text reads the same on both nodes.
+/// The text is for a listed peer: see [`Refusal::describe`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Refusal {
     #[error("both nodes called at once")]
@@ -14,8 +14,8 @@ pub enum Refusal {
     #[error("missing key: only one of the nodes has one; set key-file on both, or on neither")]
     MissingKey,
     #[error(
-        "unknown endpoint: the caller's address, transport and setup match no peer's; make \
-         the last two agree, and add the endpoint or use a key-file"
+        "unknown endpoint: the connecting node does not match its entry; give both nodes the same \
+         transport and setup, and add its address as an endpoint or use a key-file"
     )]
     UnknownEndpoint,
     #[error(
@@ -29,10 +29,10 @@ pub enum Refusal {
     Version { oldest: u8, newest: u8 },
     #[error("malformed handshake; check that the port is rctun's")]
     Malformed,
-    #[error("busy: too many handshakes at once, or short of resources")]
+    #[error("busy: too many handshakes at once, or short of resources; it is tried again")]
     Busy,
     #[error(
-        "path MTU: the caller's RDMA packets have {path} bytes, and the other port takes {port}; \
+        "path MTU: one node sends RDMA packets of {path} bytes, and the other's port takes {port}; \
          give the underlay the same MTU on both nodes"
     )]
     PathMtu { path: u16, port: u16 },
@@ -43,13 +43,16 @@ pub enum Refusal {
     Duplicate { connected: IpAddr, caller: IpAddr },
 
     // These are found only after the acceptance, so they are never sent in a rejection.
-    /// The peer lacks one of [`Features::MANDATORY`].
+    /// The peer lacks one of the mandatory features.
     #[error(
         "protocol version: the peer's rctun is too old for this one; upgrade it, as CHANGELOG.md says"
     )]
     TooOld,
-    #[error("missing feature: the peer lacks {}; turn that on there", super::names(*.0).join(", "))]
-    MissingFeature(Features),
+    #[error(
+        "encryption is required here, and the peer has it off; set encrypt = \"prefer\" or \
+         \"require\" there"
+    )]
+    NoEncryption,
     /// `is_ethernet` is this node's mode.
     #[error(
         "different modes: {} has mode = \"ethernet\", and {} carries IP; give both the same mode",
@@ -98,9 +101,25 @@ impl Refusal {
             Self::Busy => 7,
             Self::PathMtu { .. } => 8,
             Self::Duplicate { .. } => 9,
-            Self::MissingFeature(_) => 10,
+            Self::NoEncryption => 10,
             Self::Translated { .. } => 11,
             Self::Mode { .. } => 12,
+        }
+    }
+
+    /// The text, with the advice for a member if it concerns one. A member has no entry to correct.
+    pub fn describe(self, is_member: bool) -> String {
+        match self {
+            Self::UnknownPeer if is_member => {
+                "unknown member: one node does not know the other yet, \
+                as just after a start; if this lasts, see the warnings of `rctun status` on both"
+                    .into()
+            }
+            Self::WrongPeer(who) if is_member => format!(
+                "the node that answers there is {who}; if this lasts, check that no two hosts have \
+                 that underlay address"
+            ),
+            _ => self.to_string(),
         }
     }
 

@@ -40,6 +40,8 @@ pub const HANDOVER: Duration = Duration::from_secs(2);
 pub const FLUSH: Duration = Duration::from_millis(250);
 /// How often an idle connection measures its round trip.
 pub const PROBE: Duration = Duration::from_secs(10);
+/// The `idle-timeout` of connections that were made only for `rctun ping`.
+pub const PINGED: Duration = Duration::from_secs(2);
 /// How often a window may shrink.
 pub const WINDOW_REVIEW: Duration = Duration::from_secs(1);
 /// The shortest keepalive interval that a peer can ask for.

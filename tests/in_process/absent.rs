@@ -76,6 +76,28 @@ fn with_encryption_a_prefix_stays_until_its_gateway_is_forgotten() {
 }
 
 #[test]
+fn a_gateway_that_an_operator_forgets_loses_its_prefix_also_on_a_node_that_has_restarted() {
+    for restarts in [false, true] {
+        let mut cluster = joined(Encrypt::Require);
+        cluster.kill(GATEWAY);
+        cluster.run(20 * SECOND);
+        if restarts {
+            restart_node(&mut cluster, |_| ());
+            cluster.run(20 * SECOND);
+        }
+        cluster.daemon(NODE).node.take_route_change();
+        let now = cluster.now;
+        assert_eq!(cluster.daemon(0).node.forget(host::overlay(GATEWAY), now), Some(Ok(())));
+        cluster.run(2 * SECOND);
+        assert_gone(&mut cluster);
+        for host in [0, NODE] {
+            assert_eq!(cluster.status(host).peers.len(), 1);
+            assert_eq!(cluster.daemon(host).node.contacts().len(), 1);
+        }
+    }
+}
+
+#[test]
 fn without_encryption_a_prefix_goes_once_the_node_knows_that_its_gateway_has_left() {
     let mut cluster = joined(Encrypt::Off);
     cluster.stop(GATEWAY);

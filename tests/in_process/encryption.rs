@@ -51,7 +51,13 @@ fn two_nodes_encrypt_if_both_want_to_and_require_carries_nothing_plain() {
             assert!(
                 status.refusals["missing_feature"] > 0 && status.peers[0].state == PeerState::Down
             );
-            assert!(status.peers[0].last_error.as_ref().unwrap().contains("lacks encryption"));
+            assert!(
+                status.peers[0]
+                    .last_error
+                    .as_ref()
+                    .unwrap()
+                    .contains("encryption is required here")
+            );
         } else {
             cluster.ping(0, 1);
             assert_eq!(cluster.peer(0, 1).encrypted, !settings.contains(&Off));

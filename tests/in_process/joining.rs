@@ -110,10 +110,11 @@ fn one_connection_is_made_as_proof_and_a_member_that_fails_it_is_passed_over() {
 fn gossip_tells_the_version_the_encryption_and_the_keys_of_an_idle_member() {
     let cluster =
         joined(Plan::PAIR, |host| host.keys.extend((host.index == 1).then_some(Key([2; 32]))));
-    let (own, peer) = (cluster.status(0).cluster.unwrap().key_fingerprints, cluster.peer(0, 1));
+    let (own, peer) = (cluster.status(0).key_fingerprints, cluster.peer(0, 1));
     assert_eq!((peer.state, peer.version.as_deref()), (Idle, Some(env!("CARGO_PKG_VERSION"))));
     assert_eq!(peer.its_encrypt, Some(cluster.hosts[1].config.interface.encrypt));
+    assert_eq!(peer.next_cipher.as_deref(), Some("none"));
     assert!(
-        matches!(&peer.key_fingerprints[..], [shared, other] if own == [shared.clone()] && other != shared)
+        matches!(&peer.key_fingerprints[..], [shared, other] if own == [*shared] && other != shared)
     );
 }

@@ -5,6 +5,7 @@ mod buffers;
 mod cards;
 mod connections;
 mod control;
+mod daily;
 mod encryption;
 mod ethernet;
 mod fabric;

@@ -344,11 +344,12 @@ fn equal_names_foreign_addresses_and_a_wrong_key_are_each_explained() {
     let names = Vec::from_iter(status.peers.iter().map(|it| it.name.as_str()));
     assert_eq!(names, ["twin@198.51.100.2", "twin@198.51.100.3"]);
     assert!(
-        matches!(&status.warnings[..], [it] if it.contains("host0003: its address 203.0.113.4 is refused"))
+        matches!(&status.warnings[..], [key, address] if key.contains(&format!("{} has another key", underlay(4, 0)))
+            && address.contains("host0003: its address 203.0.113.4 is refused"))
     );
     assert!(status.cluster.unwrap().refused["wrong_key"] > 0);
     let stranger = cluster.status(4);
-    assert!(stranger.cluster.unwrap().searching && stranger.warnings[0].contains("same key"));
+    assert!(stranger.cluster.unwrap().searching && stranger.warnings[0].contains("another key"));
 }
 
 #[test]
@@ -404,7 +405,7 @@ fn a_member_inside_a_listed_prefix_cannot_lower_its_encrypt() {
     cluster.offer_all(0, 1, &[100]);
     cluster.run(4 * SECOND);
     assert_eq!(cluster.delivered(1).len(), 0);
-    assert!(cluster.peer(0, 1).last_error.unwrap().contains("lacks encryption"));
+    assert!(cluster.peer(0, 1).last_error.unwrap().contains("encryption is required here"));
 }
 
 #[test]

@@ -33,7 +33,7 @@ scenarios![
 ];
 
 /// Daemons on all of `hosts` that know each other.
-fn cluster<const N: usize>(
+pub fn cluster<const N: usize>(
     hosts: [&Host; N],
     adjust: impl Fn(&Host, Config) -> Config,
 ) -> Result<[Daemon<'_>; N]> {
@@ -45,11 +45,11 @@ fn cluster<const N: usize>(
     Ok(hosts.map(|_| daemons.next().expect("there is a daemon for each host")))
 }
 
-fn wait_members(daemon: &Daemon, count: usize) -> Result<()> {
+pub fn wait_members(daemon: &Daemon, count: usize) -> Result<()> {
     daemon.wait_for(&format!("{count} members"), |status| status.expect("/cluster/members", count))
 }
 
-fn wait_state(daemon: &Daemon, member: &Host, state: &str) -> Result<()> {
+pub fn wait_state(daemon: &Daemon, member: &Host, state: &str) -> Result<()> {
     daemon.wait_for(&format!("{} to be {state}", member.name()), |status| {
         status.peer(member.name())?.expect("/state", state)
     })
@@ -78,7 +78,7 @@ fn a_member_is_connected_on_demand_and_closed_when_idle(a: &Host, b: &Host) -> R
     // The kernel has reported its groups and asked for routers by now, or does so meanwhile.
     a.run("rctun wait rct0 --count 0 --timeout 0; sleep 2")?;
     daemons[0].peer(b)?.expect("/connects", 0)?;
-    mentions_all(&a.run("rctun status --state idle")?, &["member: b", "with 1 other member"])?;
+    mentions_all(&a.run("rctun status --state idle")?, &["member: b", "1 other member is alive"])?;
     mentions_all(&a.run("rctun metrics")?, &["peer=\"b\"} 1", "rctun_gossip_bytes_total"])?;
     a.run("rctun wait rct0 --peer b")?;
     daemons[0].peer(b)?.expect_at_least("/connects", 1)?;

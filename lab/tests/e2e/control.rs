@@ -95,7 +95,7 @@ fn names_without_an_answer_delay_no_other(a: &Host, b: &Host) -> Result<()> {
     eventually("the name server to listen", || mentions(&name_server.peek()?.stderr, "ready"))?;
     let crowd = dead_peers(400, 1, |number| format!("n{number}.test"));
     let [mut on_a, _on_b] = among(a, b, "rctun", "b.test", &crowd)?;
-    mentions(&a.run("rctun status rct0")?, "waiting for the address of: n10399.test")?;
+    mentions(&a.run("rctun status rct0 --verbose")?, "waiting for the address of: n10399.test")?;
     on_a.stop()?;
     a.run("umount --lazy /etc/hosts /etc/resolv.conf").map(drop)
 }

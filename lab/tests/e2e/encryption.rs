@@ -112,7 +112,7 @@ fn a_network_with_a_released_node_moves_to_required(
     // Too early a `require` lets nothing through, and says why.
     let mut on_a = Daemon::start(a, with(a, "require"))?;
     on_a.wait_for("a refusal", |status| {
-        status.expect_words("/peers/0/last_error", "lacks encryption")
+        status.expect_words("/peers/0/last_error", "encryption is required here")
     })?;
     exits_with(b, &format!("ping -c 1 -W 1 {}", a.tunnel()), 1)?;
     on_a.peer(b)?.expect("/traffic/rx_packets", 0)?;

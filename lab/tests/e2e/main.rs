@@ -20,6 +20,7 @@ mod cluster;
 mod compatibility;
 mod connections;
 mod control;
+mod daily;
 mod encryption;
 mod ethernet;
 mod faults;
@@ -72,6 +73,7 @@ fn main() -> std::process::ExitCode {
             memory::SCENARIOS,
             mesh::SCENARIOS,
             cluster::SCENARIOS,
+            daily::SCENARIOS,
             routes::SCENARIOS,
             routers::SCENARIOS,
             icmp::SCENARIOS,

@@ -21,7 +21,7 @@ scenarios![
     EVERY Pair(an_idle_peer_has_a_round_trip),
 ];
 
-fn doctor(host: &Host, code: i32) -> Result<String> {
+pub fn doctor(host: &Host, code: i32) -> Result<String> {
     exits_with(host, &format!("rctun doctor {}", Daemon::FILE), code)
 }
 
@@ -118,8 +118,8 @@ fn refusals_and_drops_name_their_addresses(a: &Host, b: &Host) -> Result<()> {
     mentions_all(
         &a.run("rctun status")?,
         &[
-            "last no route: 2001:db8::1 to 2001:db8::77",
-            "last foreign source: 192.0.2.2 to 198.51.100.1",
+            "\"no route\": from 2001:db8::1 to 2001:db8::77",
+            "\"foreign source\": from 192.0.2.2 to 198.51.100.1",
         ],
     )?;
     on_b.reload(on_b.config().interface("address", "198.51.100.9/24").peer(

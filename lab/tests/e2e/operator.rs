@@ -18,7 +18,7 @@ pub const TESTS: &[Standalone] = standalone![
 
 const README: &str = include_str!("../../../README.md");
 const PEER_LISTS: &str = include_str!("../../../docs/connecting.md");
-const AS_NOBODY: &str = "setpriv --reuid nobody --regid nogroup --clear-groups";
+pub const AS_NOBODY: &str = "setpriv --reuid nobody --regid nogroup --clear-groups";
 pub const UNIT: &str = "rctun@rct0";
 
 /// Runs a script on the machine itself, in `folder`.
@@ -110,6 +110,14 @@ fn follow_the_readme(a: &Host, b: &Host) -> Result<()> {
         &b.run("rctun doctor")?,
         &["makes this node 198.51.100.2", "0 problems, 0 warnings"],
     )?;
+    b.run(&format!("hostname renamed; systemctl reload {UNIT}; hostname b"))?;
+    eventually("the new name", || a.run("rctun ping renamed"))?;
+    // It stays, for the package's removal to stop.
+    a.run("systemctl enable --now rctun-metrics@192.0.2.1:9755")?;
+    let scrape =
+        r"exec 3<>/dev/tcp/192.0.2.1/9755; printf 'GET /metrics HTTP/1.0\r\n\r\n' >&3; cat <&3";
+    let series = r#"rctun_peer_up{interface="rct0",peer="renamed"} 1"#;
+    eventually("a scrape", || mentions_all(&b.run(scrape)?, &[series]))?;
     // Beside the tunnel the same stream is plain to see.
     for (to, is_shown) in [(b.tunnel(), false), (b.address(0), true)] {
         let wire = capture_iperf(a, b, to)?;
@@ -271,7 +279,7 @@ pub fn await_successor(a: &Host, pid: &str) -> Result<()> {
 /// The prefixes of rctun's routes, and the files in its runtime folder, once all of it has ended.
 fn leftovers(host: &Host) -> Result<String> {
     eventually("the interface to go", || exits_with(host, "ip link show rct0", 1))?;
-    eventually("the last process to end", || exits_with(host, "pgrep -x rctun", 1))?;
+    eventually("the last daemon to end", || exits_with(host, "pgrep -f 'rctun [rd]'", 1))?;
     host.run("ip route show table all proto 82 | cut -d' ' -f1,2; find /run -path '/run/rctun/*'")
 }
 
@@ -316,6 +324,7 @@ fn removal_leaves_nothing_running(a: &Host, _: &Host) -> Result<()> {
     a.run("dpkg --remove rctun")?;
     let left = leftovers(a)?;
     ensure!(left.is_empty(), "{left}");
+    exits_with(a, "pgrep -x rctun", 1)?;
     a.run("test -d /var/lib/rctun")?;
     a.run("dpkg --purge rctun; test -f /etc/rctun/rct0.toml; test ! -e /var/lib/rctun")?;
     let left =

@@ -441,7 +441,7 @@ fn block_and_unblock(hosts: &[Host], state: &str) -> Result<f64> {
     mentions_all(&a.run("rctun metrics | grep '^rctun_peer_up{'")?, &["peer=\"b\"} 0"])?;
     mentions_all(&exits_with(a, "rctun wait rct0 --timeout 0", 75)?, &["b is unreachable"])?;
     let doctor = a.try_run("rctun doctor", PATIENCE)?;
-    mentions_all(&doctor.stdout, &["member b answers gossip, but no call"])?;
+    mentions_all(&doctor.stdout, &["peer b is not up: the node is alive, but RDMA to it fails"])?;
     wait_gateway(a, c)?;
 
     // Nothing is sent to b until it has the prefix again.

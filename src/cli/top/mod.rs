@@ -16,9 +16,8 @@ use ratatui::widgets::TableState;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
 use self::history::History;
-use super::status::NONE_RUNNING;
 use super::wait::seconds;
-use super::{Exit, Failure, Outcome};
+use super::{Exit, Failure, Outcome, select};
 use crate::config::parse_interface_name;
 use crate::daemon::socket;
 use crate::daemon::status::Status;
@@ -27,7 +26,7 @@ const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
 /// How soon a new sample or a signal is noticed.
 const TICK: Duration = Duration::from_millis(50);
 
-/// Show live rates for each peer and lane
+/// Show live rates for each peer, and for each lane (data thread)
 ///
 /// The arrow keys scroll through the peers, `s` sorts them by rate or by name, and `q` quits.
 #[derive(clap::Args)]
@@ -51,14 +50,7 @@ pub fn run(args: &Args) -> Outcome {
         let message = "top needs a terminal; scripts can use `rctun status --json`";
         return Err(Failure::new(Exit::Usage, message));
     }
-    let interface = match (&args.interface, &socket::interfaces()[..]) {
-        (Some(name), _) | (None, [name]) => name.clone(),
-        (None, []) => return Err(Failure::new(Exit::Unavailable, NONE_RUNNING)),
-        (None, names) => {
-            let message = format!("name one of the interfaces: {}", names.join(", "));
-            return Err(Failure::new(Exit::Usage, message));
-        }
-    };
+    let interface = select::interface(args.interface.as_deref())?;
     let history = History::new(socket::status(&interface)?, Instant::now());
     let samples = sample(interface, args.interval);
     let result = ratatui::try_init().and_then(|terminal| show(terminal, history, &samples));

@@ -1,4 +1,4 @@
-//! This node's floating addresses and multicast groups, and telling the peers of them.
+//! This node's floating addresses, multicast groups and keys, and telling the peers of them.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -6,6 +6,7 @@ use std::time::SystemTime;
 
 use super::Node;
 use super::connector::Connector;
+use crate::config::{Fingerprint, Key};
 use crate::daemon::status::Status;
 use crate::lane::message::Command;
 use crate::link::announce::{FloatingSet, GroupSet, MAX_CLAIMS, MAX_GROUPS};
@@ -36,6 +37,14 @@ impl Own {
         ] {
             connector.tell_lane(key, Command::Send(key, Kind::Control, record.encode()));
         }
+    }
+}
+
+/// Sends the fingerprints of `keys` on a connection, so that the peer can warn before a change of key.
+pub(super) fn announce_keys(connector: &Connector, key: ConnKey, keys: &[Key]) {
+    if !keys.is_empty() {
+        let record = Record::Keys(Fingerprint::of_each(keys));
+        connector.tell_lane(key, Command::Send(key, Kind::Control, record.encode()));
     }
 }
 

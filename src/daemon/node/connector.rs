@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use super::Lanes;
-use super::announce::Own;
+use super::announce::{Own, announce_keys};
 use super::devices::Devices;
 use super::listen::Listeners;
 use super::log::{ErrorLog, Refusals};
@@ -148,7 +148,7 @@ impl Connector {
             Err(reason) => cx.peers.handle(id, Input::NotCalled(call, &reason), cx.now),
         }
         if let Some(key) = self.pacer.one_too_many(cx.now) {
-            let reason = "no answer yet, and other peers are waiting to be called";
+            let reason = "no answer yet, and other peers are waiting for their turn";
             self.tell_link(cx, key, Input::Failed(key, reason));
         }
     }
@@ -249,9 +249,10 @@ impl Connector {
                     | Failure::Completion(Failed { cause: Cause::Unacknowledged, .. })
             )
         );
-        if is_silence && conn.counters.large_sends.get() > 0 {
-            reason += "; if only large packets fail, check that the underlay's MTU is the same from \
-                       end to end";
+        let is_suspect = is_silence && conn.counters.large_sends.get() > 0;
+        if is_suspect && cx.peers[conn.peer].falls_silent_again(key, cx.now) {
+            reason += "; new connections work until they carry large packets, so check that the \
+                       underlay's MTU is the same from end to end";
         }
         let input = match failure {
             None => Input::Stalled(key, &reason),
@@ -285,7 +286,7 @@ impl Connector {
                 _ if is_harmful => self.tell_link(cx, key, Input::Failed(key, &reason)),
                 // The event names no entry, and one that was deleted and added again looks unchanged.
                 (PortChange::Gids | PortChange::Partitions, Some(link::Role::Current { .. })) => {
-                    self.tell_lane(key, Command::Keepalive(key));
+                    self.tell_lane(key, Command::Probe(key));
                 }
                 _ => {}
             }
@@ -318,6 +319,8 @@ impl Connector {
                 peer.identity = Some(identity);
                 if has_restarted {
                     peer.version = None;
+                    peer.key_fingerprints.clear();
+                    peer.silences = None;
                     peer.announced.restarted();
                 }
                 cx.peers.changed.insert(id);
@@ -357,10 +360,11 @@ impl Connector {
         self.pacer.ended(key);
         self.has_connected = true;
         cx.own.announce(self, key);
+        announce_keys(self, key, &cx.peers.local.keys);
         if terms.features.contains(Features::WRITE)
             && let Err(error) = cx.devices.offer_ring(key)
         {
-            let place = "no ring for bulk writes";
+            let place = "cannot set up bulk = \"write\"";
             self.errors.record(Some(&mut cx.peers[id]), place, &error.to_string(), cx.now);
         }
     }

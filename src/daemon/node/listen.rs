@@ -157,10 +157,21 @@ impl Listeners {
         has_new_rails || self.open.keys().any(|listener| !before.contains(listener))
     }
 
-    fn wanted(&self, named: &[Host], port: u16) -> Vec<Result<SocketAddr, String>> {
+    fn wanted(&self, config: &Config, port: u16) -> Vec<Result<SocketAddr, String>> {
+        let named = &config.interface.listen;
         if named.is_empty() {
-            let is_wanted = |own: &&HostAddress| {
-                !own.is_link_local() || self.zones.iter().any(|zone| own.is_on(zone))
+            // No peer is behind a bridge of containers, unless the config or the lack of others says so.
+            let has_other =
+                self.local.iter().any(|it| !it.is_on_guest_bridge && !it.is_link_local());
+            let leads_to_peers = |own: &HostAddress| {
+                let mut endpoints = config.endpoints().filter_map(|it| it.host.ip());
+                own.leads_to_seed
+                    || config.interface.host_from.as_ref() == Some(&own.interface)
+                    || endpoints.any(|it| own.net.contains(&it))
+            };
+            let is_wanted = |own: &&HostAddress| match own.is_link_local() {
+                true => self.zones.iter().any(|zone| own.is_on(zone)),
+                false => !(own.is_on_guest_bridge && has_other) || leads_to_peers(own),
             };
             let local = self.local.iter().filter(is_wanted);
             return local.map(|own| Ok(own.with_port(port))).collect();
@@ -178,8 +189,8 @@ impl Listeners {
         config: Option<&Config>,
     ) -> Vec<String> {
         let interface = config.map(|it| &it.interface);
-        let wanted = interface.map_or(Vec::new(), |it| {
-            self.wanted(&it.listen, if via == Via::Tcp { it.tcp_port } else { it.port })
+        let wanted = config.zip(interface).map_or(Vec::new(), |(config, it)| {
+            self.wanted(config, if via == Via::Tcp { it.tcp_port } else { it.port })
         });
         self.open.retain(|&(other, address), _| {
             let stale = other == via && !wanted.contains(&Ok(address));
@@ -235,7 +246,7 @@ mod tests {
         let mut listeners = Listeners { given, ..Listeners::default() };
         listeners.configure(&config);
         let mut tcp = Tcp::new().unwrap();
-        for address in listeners.wanted(&config.interface.listen, 0).into_iter().flatten() {
+        for address in listeners.wanted(&config, 0).into_iter().flatten() {
             listeners.open.insert((Via::Tcp, address), tcp.listen(address).unwrap());
         }
         let (to, target) =

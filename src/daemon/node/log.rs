@@ -47,7 +47,7 @@ impl PeerLog {
         let room = REMEMBERED - self.changes.len();
         if room > 0 {
             let last = if room == 1 {
-                "; it keeps changing, so see `rctun status` for a while"
+                "; it keeps changing, so the log leaves it out for a while: see `rctun status`"
             } else {
                 ""
             };

@@ -17,6 +17,7 @@ mod peer;
 mod peers;
 mod placement;
 mod report;
+mod requests;
 mod turn;
 
 use std::collections::BTreeSet;
@@ -25,7 +26,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
-use self::announce::Own;
+use self::announce::{Own, announce_keys};
 use self::connector::Connector;
 use self::devices::Devices;
 pub use self::devices::Fabrics;
@@ -139,6 +140,10 @@ impl Node {
         node
     }
 
+    pub fn keys(&self) -> &[Key] {
+        &self.peers.local.keys
+    }
+
     pub fn config(&self) -> &Config {
         &self.config
     }
@@ -148,14 +153,18 @@ impl Node {
     /// next [`Self::listen`].
     pub fn reconfigure(&mut self, config: Config, keys: Vec<Key>, now: Instant) {
         self.members.prepare_reload(&self.config, &self.peers.local.keys, &config, &keys);
+        if keys != self.peers.local.keys {
+            for conn in self.peers.all().flat_map(|peer| peer.link.current()) {
+                announce_keys(&self.connector, conn.key, &keys);
+            }
+        }
         self.config = config;
         let Self { config, peers, .. } = self;
         for via in Via::ALL {
             self.devices.fabrics.get(via).configure(&config.fabric_settings());
         }
         self.listeners.configure(config);
-        let endpoints = config.peers.iter().flat_map(|peer| &peer.endpoints);
-        let names = endpoints.filter_map(|it| it.host.name()).chain(Self::seed_names(config));
+        let names = config.endpoints().filter_map(|it| it.host.name());
         self.names.retain(&BTreeSet::from_iter(names));
 
         let mut local = Local {

@@ -3,16 +3,20 @@
 use std::cmp::Reverse;
 use std::net::IpAddr;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use ipnet::IpNet;
 use log::Level;
 
 use super::log::PeerLog;
 use super::peers::Announced;
+use crate::config::Fingerprint;
 use crate::lane::counters::PeerCounters;
-use crate::link::peer::{Liveness, PeerLink, PeerState};
+use crate::link::peer::{ConnKey, Liveness, PeerLink, PeerState};
 use crate::routing::{Candidacies, Destination, Rank, Standing, link_local};
+
+/// Silences of a peer that are further apart than this are taken to have different causes.
+const SILENCES_APART: Duration = Duration::from_secs(60);
 
 /// What the config or gossip gives a peer.
 #[derive(Clone, Default, PartialEq)]
@@ -35,8 +39,11 @@ pub(super) struct Peer {
     pub counters: Vec<Arc<PeerCounters>>,
     /// A member's identity, or the one that a listed peer last proved.
     pub identity: Option<IpAddr>,
-    /// The version of rctun that the peer has given on a connection.
+    /// The version of rctun and the keys that the peer has told of on a connection.
     pub version: Option<String>,
+    pub key_fingerprints: Vec<Fingerprint>,
+    /// The first and the last time that [`Self::falls_silent_again`] has noted in a row.
+    pub silences: Option<(Instant, Instant)>,
     pub announced: Announced,
     /// Where a member's gossip goes.
     pub gossip_address: Option<IpAddr>,
@@ -65,6 +72,8 @@ impl Peer {
             gossip_address: None,
             underlay: Vec::new(),
             version: None,
+            key_fingerprints: Vec::new(),
+            silences: None,
             announced: Announced::default(),
             candidacies: Candidacies::new(),
             packets_wait: true,
@@ -77,6 +86,15 @@ impl Peer {
     /// Whether any of the peer's connections is on the TCP fallback.
     pub fn is_on_fallback(&self) -> bool {
         self.link.current().any(|conn| self.link.settings().is_fallback(conn.key.0))
+    }
+
+    /// Notes that a connection has fallen silent, and returns whether it was made after another did. A
+    /// peer that has only paused takes no new connection meanwhile.
+    pub fn falls_silent_again(&mut self, key: ConnKey, now: Instant) -> bool {
+        let recent = self.silences.filter(|&(_, last)| now - last < SILENCES_APART);
+        let first = recent.map_or(now, |(first, _)| first);
+        self.silences = Some((first, now));
+        self.link.conn(key).is_some_and(|conn| conn.machine.since() > first)
     }
 
     /// All that routes, announcements and logs take from the link, apart from its settings.
@@ -148,9 +166,10 @@ impl Peer {
             _ if state == old_state => None,
             PeerState::Down => Some((Level::Info, " is down")),
             PeerState::Left => Some((Level::Info, " has left")),
-            PeerState::Unreachable => {
-                Some((Level::Warn, " is unreachable: it answers gossip, but no call"))
-            }
+            PeerState::Unreachable => Some((
+                Level::Warn,
+                " is alive, but connections to it fail; run `rctun doctor` on both nodes",
+            )),
             _ if is_member => old_state.is_absent().then_some((Level::Info, " is back")),
             PeerState::Up => Some((Level::Info, " is up")),
             _ => None,

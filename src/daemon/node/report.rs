@@ -1,17 +1,22 @@
 //! A node's state and its lanes' counters, gathered into a [`Status`].
 
 use std::collections::{BTreeMap, HashMap};
+use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use super::Node;
 use super::peer::Peer;
 use crate::buffer::{CAPACITY, Layout};
-use crate::config::Bulk;
+use crate::cluster::Member;
+use crate::config::{Bulk, Encrypt, Fingerprint};
 use crate::daemon::status::{self, Reasons, Status, Traffic};
 use crate::host::stderr;
 use crate::lane::counters::{PeerCounters, Reason};
+use crate::link::handshake::Features;
 use crate::link::names;
 use crate::link::peer::{Conn, PeerState, Role, Via};
+use crate::link::refusal::Refusal;
+use crate::link::seal::Cipher;
 use crate::link::wire::OVERHEAD;
 use crate::routing::{Destination, PeerId};
 use crate::warnings::Warnings;
@@ -67,6 +72,7 @@ impl Node {
             bridge: interface.bridge.clone(),
             offloads: names(self.peers.local.offloads),
             authenticated: !self.peers.local.keys.is_empty(),
+            key_fingerprints: Fingerprint::of_each(self.keys()),
             encrypt: interface.encrypt,
             listeners: self.listeners.report(),
             warnings: self.warnings().cloned().collect(),
@@ -152,7 +158,7 @@ impl Node {
         devices.into_values().collect()
     }
 
-    fn peer_status(&self, id: PeerId, now: Instant) -> status::Peer {
+    pub(super) fn peer_status(&self, id: PeerId, now: Instant) -> status::Peer {
         let peer = &self.peers[id];
         let Peer { entry, link, .. } = peer;
         let mut connections =
@@ -168,7 +174,14 @@ impl Node {
         drops.retain(|_, count| *count > 0);
         let is_encrypted = connections.iter().all(|it| it.cipher.is_some());
         let cipher = connections.first().filter(|_| is_encrypted).and_then(|it| it.cipher.clone());
+        let key_fingerprints =
+            member.as_ref().map_or(&peer.key_fingerprints, |it| &it.key_fingerprints);
         status::Peer {
+            addresses: self.tunnel_addresses(peer),
+            next_cipher: member
+                .as_ref()
+                .and_then(|it| self.next_cipher(peer, it))
+                .map(|it| it.map_or("none", Cipher::name).into()),
             name: entry.name.clone(),
             member: entry.member.is_some(),
             state: link.state(),
@@ -183,17 +196,18 @@ impl Node {
             identity: known.map(|(identity, _)| identity.address()),
             version: known.and(peer.version.clone()).or_else(|| member.as_ref()?.version.clone()),
             its_encrypt: member.as_ref().and_then(|it| it.encrypt),
-            key_fingerprints: member.as_ref().map(status::fingerprints).unwrap_or_default(),
+            key_fingerprints: key_fingerprints.clone(),
             mtu: known.map(|(_, terms)| terms.mtu),
             offloads: known.map(|(_, terms)| names(terms.offloads)).unwrap_or_default(),
             encrypt: link.settings().encrypt,
             encrypted: cipher.is_some(),
             cipher,
+            transport: link.settings().transport,
             fallback: peer.is_on_fallback(),
             round_trip_seconds: self.round_trip(peer).map(|it| it.as_secs_f64()),
             floating: self.peers.floating_addresses(id),
             groups: peer.announced.groups.clone(),
-            problems: self.problems(id, now),
+            problems: self.problems(id, member.as_ref(), now),
             connections,
             connects: link.connects(),
             learnt_count: self.macs.as_ref().map_or(0, |it| it.count(id)),
@@ -206,27 +220,59 @@ impl Node {
         }
     }
 
+    /// A peer's own addresses, with its identity first. A listed peer's `allowed-ips` may also have
+    /// hosts behind it, so only those in the interface's subnets count.
+    fn tunnel_addresses(&self, peer: &Peer) -> Vec<IpAddr> {
+        let subnets = &self.config.interface.addresses;
+        let hosts = Peer::hosts(&peer.entry.allowed_ips);
+        let near = hosts.clone().filter(|it| subnets.iter().any(|net| net.contains(it)));
+        let first = peer.identity.or_else(|| near.clone().chain(hosts).next());
+        first.into_iter().chain(near.filter(|&it| Some(it) != first)).collect()
+    }
+
+    /// The cipher that a new connection to a member would have, if gossip tells enough.
+    fn next_cipher(&self, peer: &Peer, member: &Member) -> Option<Option<Cipher>> {
+        let common = Features::from_bits_truncate(member.ciphers?) & self.peers.local.features;
+        let encrypts = ![peer.link.settings().encrypt, member.encrypt?].contains(&Encrypt::Off);
+        Some(encrypts.then(|| Cipher::fastest(common)))
+    }
+
     /// Mistakes in the cluster's set-up that concern a peer, each with its fix.
-    fn problems(&self, id: PeerId, now: Instant) -> Vec<String> {
+    fn problems(&self, id: PeerId, member: Option<&Member>, now: Instant) -> Vec<String> {
         let Peer { entry, link, .. } = &self.peers[id];
         let conflict = link.conflict.filter(|&(_, when)| now - when < CONFLICT_SHOWN);
         let mut problems = Vec::from_iter(conflict.map(|(refusal, _)| refusal.to_string()));
         for (who, at) in link.wrong_peers() {
+            if member.is_some() {
+                problems.push(format!("at {at}, {}", Refusal::WrongPeer(who).describe(true)));
+                continue;
+            }
             let name = self.peers.directory.peer(who).map(|other| &self.peers[other].entry.name);
             let who = name.map_or(who.to_string(), |name| format!("peer {name} ({who})"));
             problems.push(format!(
                 "{who} answers at {at}; correct its endpoint, allowed-ips or identity"
             ));
         }
+        match (link.settings().encrypt, member.and_then(|it| it.encrypt)) {
+            (Encrypt::Require, Some(Encrypt::Off)) => {
+                problems.push(Refusal::NoEncryption.to_string())
+            }
+            (Encrypt::Off, Some(Encrypt::Require)) => problems.push(
+                "it requires encryption, and this node has it off; set encrypt = \"prefer\" here"
+                    .into(),
+            ),
+            _ => {}
+        }
         problems.extend(entry.problems.iter().cloned().chain(self.peers.refused_claims(id)));
         problems
     }
 
+    /// The slowest connection counts, since the others may be idle and meet no queue.
     fn round_trip(&self, peer: &Peer) -> Option<Duration> {
         let working = peer.link.current().filter(|it| it.role == Role::Current { stalled: false });
         let times =
             working.map(|it| self.connector.conns[&it.key].counters.latest_round_trip.get());
-        times.filter(|time| !time.is_zero()).min()
+        times.filter(|time| !time.is_zero()).max()
     }
 
     fn queue_status(&self, peer: &Peer) -> status::Queue {
@@ -268,6 +314,7 @@ impl Node {
             window: conn.counters.window.get(),
             flight_limit_bytes: conn.counters.flight_limit.get(),
             round_trip_seconds: conn.counters.round_trip.get().as_secs_f64(),
+            round_trips: conn.counters.round_trips.get(),
         })
     }
 }

@@ -6,10 +6,11 @@ use std::io::{self, ErrorKind, Read};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use ipnet::IpNet;
 use socket2::{Domain, SockAddr, Socket, Type};
 
 use super::{BUSY, Error, RELOAD_TIMEOUT, Request, Response, directory, encode, name, path};
-use crate::daemon::status::Status;
+use crate::daemon::status::{Peer, Status};
 
 const STATUS_TIMEOUT: Duration = Duration::from_secs(5);
 /// A busy daemon is asked again at this interval, until the time runs out.
@@ -42,12 +43,27 @@ pub fn status_within(path: &Path, timeout: Duration) -> Result<Status, Error> {
 }
 
 pub fn ask_for_status(path: &Path, request: &Request, timeout: Duration) -> Result<Status, Error> {
-    let problem = match ask(path, request, timeout)? {
-        Response::Status(status) => return Ok(*status),
+    match ask(path, request, timeout)? {
+        Response::Status(status) => Ok(*status),
+        other => Err(unexpected(path, other)),
+    }
+}
+
+/// See [`Request::Ping`].
+pub fn ping(interface: &str, peers: Vec<IpNet>) -> Result<Vec<Peer>, Error> {
+    let path = path(interface);
+    match ask(&path, &Request::Ping { peers }, STATUS_TIMEOUT)? {
+        Response::Pinged { peers } => Ok(peers),
+        other => Err(unexpected(&path, other)),
+    }
+}
+
+fn unexpected(path: &Path, response: Response) -> Error {
+    let problem = match response {
         Response::Failed { error } => error,
         _ => "it answered something else".to_owned(),
     };
-    Err(Error::Io(path.to_owned(), io::Error::other(problem)))
+    Error::Io(path.to_owned(), io::Error::other(problem))
 }
 
 /// Waits up to `timeout` for the answer to begin, and as long for each further part of it.

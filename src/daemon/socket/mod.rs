@@ -10,20 +10,25 @@ mod server;
 mod tests;
 
 use std::io;
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 pub use self::client::{
-    ask, ask_for_status, interfaces, status, status_with_learnt, status_within,
+    ask, ask_for_status, interfaces, ping, status, status_with_learnt, status_within,
 };
 pub use self::server::{ClientId, Server};
-use super::status::Status;
+use super::status::{Peer, Status};
 use crate::config::Snapshot;
 
 /// The error sent when a limit on clients is reached. The client may retry.
-const BUSY: &str = "it is busy with other clients; try again";
+pub(super) const BUSY: &str = "it is busy with other clients; try again";
+
+/// The most peers in one [`Request::Ping`]. So many fit in any user's request.
+pub const MAX_PINGED: usize = 64;
 
 /// How long a reload may take.
 pub const RELOAD_TIMEOUT: Duration = Duration::from_secs(30);
@@ -36,7 +41,14 @@ pub enum Request {
     Learnt,
     /// The status, after starting a call to a member if no connection has worked yet.
     Connect,
-    /// Only from root and the daemon's own user.
+    /// Connects these peers, each given by the first of its `allowed_ips`, and measures their round trips.
+    Ping {
+        peers: Vec<IpNet>,
+    },
+    /// Has every node forget an absent member.
+    Forget {
+        identity: IpAddr,
+    },
     Reload {
         /// The files as the sender read them. If absent, the daemon reads them itself.
         snapshot: Option<Snapshot>,
@@ -44,6 +56,11 @@ pub enum Request {
 }
 
 impl Request {
+    /// Whether only root and the daemon's own user may make it.
+    fn is_privileged(&self) -> bool {
+        matches!(self, Self::Reload { .. } | Self::Forget { .. })
+    }
+
     pub fn parse(line: &[u8]) -> Result<Self, String> {
         // The parser's own message may quote the line, which may hold keys.
         serde_json::from_slice(line).map_err(|_| {
@@ -57,8 +74,15 @@ impl Request {
 #[serde(tag = "response", rename_all = "snake_case")]
 pub enum Response {
     Status(Box<Status>),
-    /// The new configuration is applied, except for the settings listed.
+    /// The peers of a ping that still exist, as they were when it arrived.
+    Pinged {
+        peers: Vec<Peer>,
+    },
+    Forgotten,
+    /// The new configuration is applied, except for the settings that need a restart.
     Reloaded {
+        /// What differs now, such as `[peer.b]`.
+        changed: Option<Vec<String>>,
         needs_restart: Vec<String>,
     },
     /// Nothing was changed.
@@ -78,7 +102,7 @@ pub enum Error {
          RCTUN_RUNTIME_DIR", .0.display(), .1
     )]
     Bind(PathBuf, io::Error),
-    #[error("{name} is not running; start it with `systemctl start rctun@{name}`", name = name(.0))]
+    #[error("no daemon is running for {}", name(.0))]
     NotRunning(PathBuf),
     #[error("the daemon of {} does not answer; it may be stopped or stuck", name(.0))]
     Timeout(PathBuf),
@@ -88,7 +112,8 @@ pub enum Error {
     Io(PathBuf, io::Error),
 }
 
-fn name(socket: &Path) -> std::borrow::Cow<'_, str> {
+/// The interface that a socket is for.
+pub fn name(socket: &Path) -> std::borrow::Cow<'_, str> {
     socket.file_stem().unwrap_or_default().to_string_lossy()
 }
 

@@ -227,7 +227,7 @@ impl Server {
             return None;
         };
         let refusal = match Request::parse(&line?) {
-            Ok(Request::Reload { .. }) if !client.trusted => Response::Denied,
+            Ok(request) if request.is_privileged() && !client.trusted => Response::Denied,
             Ok(request) => {
                 client.phase = Phase::Waiting;
                 client.deadline = now + RELOAD_TIMEOUT;

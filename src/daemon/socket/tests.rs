@@ -57,13 +57,13 @@ fn a_response_larger_than_the_socket_buffer_arrives_whole() {
 fn unknown_fields_pass_and_unknown_requests_get_an_error() {
     let (_folder, path, mut server) = bound();
     let mut answer = |line: &'static [u8]| {
-        serving(&mut server, &Response::Reloaded { needs_restart: vec![] }, || {
+        serving(&mut server, &Response::Reloaded { changed: None, needs_restart: vec![] }, || {
             let mut stream = UnixStream::connect(&path).unwrap();
             stream.write_all(line).unwrap();
             io::read_to_string(stream).unwrap()
         })
     };
-    let reloaded = "{\"response\":\"reloaded\",\"needs_restart\":[]}\n";
+    let reloaded = "{\"response\":\"reloaded\",\"changed\":null,\"needs_restart\":[]}\n";
     assert_eq!(answer(b"{\"request\":\"reload\",\"later\":1}\n"), reloaded);
     for line in [&b"{\"request\":\"later\"}\n"[..], b"\xff\n", b"\n"] {
         assert!(answer(line).starts_with("{\"response\":\"failed\""));

@@ -1,6 +1,7 @@
 //! The checks, on sysfs trees written to resemble real cards.
 
 mod first_day;
+mod running;
 
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};

@@ -123,7 +123,9 @@ pub fn ending(event: &CmEvent) -> Option<String> {
         sys::RDMA_CM_EVENT_REJECTED => match event.status {
             REJECT_NO_LISTENER => NO_LISTENER.into(),
             REJECT_TIMEOUT => GAVE_UP.into(),
-            REJECT_STALE => "the peer still remembers an earlier connection".into(),
+            REJECT_STALE => {
+                "the peer still remembers an earlier connection; a later try will work".into()
+            }
             REJECT_BY_CONSUMER => "the peer refused the connection, and gave no reason".into(),
             _ if errno == libc::ECONNREFUSED => NO_LISTENER.into(),
             ..0 => format!("the peer refused the connection: {error}"),

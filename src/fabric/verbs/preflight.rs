@@ -30,7 +30,7 @@ pub fn rdma_cm(root: &Path) -> Result<(), String> {
 pub fn ibacm(root: &Path) -> Option<String> {
     let is_open = |name, mode| access(&root.join("run").join(name), mode).is_ok();
     (is_open("ibacm.sock", AccessFlags::W_OK) || is_open("ibacm.port", AccessFlags::R_OK)).then(|| {
-        "ibacm can be reached, and while librdmacm waits for it no call is made or answered; use \
+        "ibacm can be reached, and while librdmacm waits for it no connection is made or answered; use \
          the shipped unit, which hides it, or run `systemctl disable --now ibacm.socket ibacm`"
             .into()
     })

@@ -26,7 +26,7 @@ fn policy(host: u8) -> Policy<'static> {
         own_identity: identity(host),
         admit: &|_| Ok(()),
         superseded_by: Features::empty(),
-        required: Features::empty(),
+        requires_encryption: false,
         rival_is_confirming: false,
         needs_round_trip: false,
     }
@@ -110,22 +110,24 @@ fn only_a_control_message_shows_a_round_trip() {
 fn an_answer_without_a_mandatory_feature_is_refused_as_too_old() {
     for lacking in Features::MANDATORY {
         let end = Call::new(Features::MANDATORY - lacking).accept(&policy(1));
-        assert_eq!(end, Err(End::Refused("refused its answer", Refusal::TooOld)));
+        assert_eq!(end, Err(End::Refused(REFUSED_HERE, Refusal::TooOld)));
     }
 }
 
 #[test]
-fn either_side_refuses_a_peer_that_lacks_a_required_feature_and_names_it() {
-    let required = Features::ENCRYPTION;
-    let end = Call::new(Features::MANDATORY).accept(&Policy { required, ..policy(1) }).unwrap_err();
-    assert!(end.to_string().contains("the peer lacks encryption;"), "{end}");
+fn either_side_refuses_a_peer_that_does_not_encrypt_if_it_requires_that() {
+    let strict = |own| Policy { requires_encryption: true, ..policy(own) };
+    let end = Call::new(Features::MANDATORY).accept(&strict(1)).unwrap_err();
+    assert!(
+        end.to_string().starts_with("refused by this node: encryption is required here"),
+        "{end}"
+    );
 
     let mut call = Call::new(Features::MANDATORY);
     let confirmation = call.accept(&policy(1)).unwrap();
     let input = Input::Message(Kind::Confirm, &confirmation);
-    let end = call.answerer.handle(input, &Policy { required, ..policy(2) }, call.now);
-    let refusal = Refusal::MissingFeature(required);
-    assert_eq!(end, Err(End::Refused("refused its confirmation", refusal)));
+    let end = call.answerer.handle(input, &strict(2), call.now);
+    assert_eq!(end, Err(End::Refused(REFUSED_HERE, Refusal::NoEncryption)));
 }
 
 /// The peer uses a confirmed call at once, so a late acceptance must not cut the wait short.

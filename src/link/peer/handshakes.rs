@@ -9,7 +9,7 @@ use std::time::Instant;
 use super::{Action, Admit, Call, Cause, Conn, ConnKey, Error, Liveness, PeerLink, Role, Via};
 use crate::link::control::Record;
 use crate::link::handshake::{Features, Identity, Initiator, Nonce, Request, Terms};
-use crate::link::machine::{self, End, Machine, Policy, State};
+use crate::link::machine::{self, End, Machine, Policy};
 use crate::link::refusal::Refusal;
 use crate::link::timers::{HEAD_START, NUDGE};
 use crate::link::wire::MIN_WINDOW;
@@ -154,7 +154,7 @@ impl PeerLink {
             own_identity: self.settings.local.identity,
             admit: &|who| admit(who).and_then(|()| self.check_for_duplicate(who, remote)),
             superseded_by: if key.0 == Via::Rdma { Features::SETUP_TCP } else { Features::empty() },
-            required: self.settings.required(),
+            requires_encryption: self.settings.requires_encryption(),
             // A second call of the peer's shows that it has given up its first.
             rival_is_confirming: self
                 .slot(conn.number)
@@ -173,13 +173,14 @@ impl PeerLink {
                 }
             }
             Err(End::Refused(_, Refusal::Crossed)) => self.end(key, Cause::Crossed, now),
-            Err(end @ End::Refused(_, refusal)) => {
+            Err(End::Refused(by_whom, refusal)) => {
                 self.note_conflict(refusal, now);
                 if let (Refusal::WrongPeer(who), Some(target)) = (refusal, target) {
                     self.paths.set_wrong_peer(target, Some((who, remote)));
                 }
-                self.actions.push(Action::Refused(refusal, end.to_string()));
-                self.end(key, Cause::Refused(refusal, &end.to_string()), now);
+                let text = format!("{by_whom}: {}", refusal.describe(self.settings.is_member()));
+                self.end(key, Cause::Refused(refusal, &text), now);
+                self.actions.push(Action::Refused(refusal, text));
             }
             Err(end) => self.end(key, Cause::Lost(&end.to_string()), now),
         }
@@ -209,9 +210,7 @@ impl PeerLink {
         let reason = "no answer over RDMA; check that the two ports are on one network";
         self.end_all(Cause::Lost(reason), now, |_, other| {
             (other.number, other.key.0) == (number, Via::TcpSetup)
-                && matches!(other.machine.state(),
-                    State::Confirming { confirmed, .. } | State::Confirmed { confirmed, .. }
-                        if now - *confirmed >= HEAD_START)
+                && other.machine.confirmed().is_some_and(|when| now - when >= HEAD_START)
         });
         true
     }

@@ -106,6 +106,8 @@ pub enum Input<'a> {
     Redial(fn(&mut Dialer, Instant)),
     /// The node needs a connection now, as when a packet waits.
     Needed,
+    /// An operator tests the peer. Connections that are made only for that are soon closed again.
+    Pinged,
     /// Gossip says that a listed peer has stopped, which stands for its goodbye.
     Left,
     /// [`PeerLink::deadline`] may have passed. `activity` changes whenever a packet passes.
@@ -194,6 +196,8 @@ pub struct PeerLink {
     attempt: Attempt,
     /// Whether a peer that is connected on demand is to be connected now.
     is_needed: bool,
+    /// Whether the connections were made only for [`Input::Pinged`].
+    is_only_pinged: bool,
     /// Whether the last connections ended with a goodbye, and no call has failed since.
     has_parted: bool,
     /// Until when packets wait for a peer that has left, since it may be restarting.
@@ -216,6 +220,7 @@ impl PeerLink {
             connects: 0,
             attempt: Attempt::None,
             is_needed: false,
+            is_only_pinged: false,
             has_parted: false,
             awaited_until: None,
             activity: None,
@@ -233,13 +238,10 @@ impl PeerLink {
             Input::Addresses(name, list) => self.set_addresses(name, list, now),
             Input::Redial(reset) => self.paths.redial(reset, now),
             Input::Needed => {
-                // Connections that were brief only because the nodes parted must not delay this call.
-                let is_calling = self.conns.iter().any(|conn| conn.role == Role::Calling);
-                if self.state() == PeerState::Idle && !is_calling {
-                    self.paths.forget_failures();
-                }
-                self.is_needed = true;
+                self.wake();
+                self.is_only_pinged = false;
             }
+            Input::Pinged => self.pinged(now),
             Input::Left => {
                 if self.attempt.deadline().is_some() {
                     self.attempt = Attempt::fixed(RESTART, now);
@@ -341,6 +343,15 @@ impl PeerLink {
 
     fn conn_mut(&mut self, key: ConnKey) -> Option<&mut Conn> {
         self.conns.iter_mut().find(|conn| conn.key == key)
+    }
+
+    fn wake(&mut self) {
+        // Connections that were brief only because the nodes parted must not delay this call.
+        let is_calling = self.conns.iter().any(|conn| conn.role == Role::Calling);
+        if self.state() == PeerState::Idle && !is_calling {
+            self.paths.forget_failures();
+        }
+        self.is_needed = true;
     }
 
     fn is_complete(&self) -> bool {

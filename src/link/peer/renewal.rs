@@ -7,12 +7,14 @@
 
 use std::time::Instant;
 
-use super::{Action, Attempt, Cause, Conn, ConnKey, Liveness, PeerLink, Role, Settings, Via, Want};
+use super::{
+    Action, Attempt, Cause, Conn, ConnKey, Liveness, PeerLink, PeerState, Role, Settings, Via, Want,
+};
 use crate::link::control::Record;
 use crate::link::dial::Dialer;
 use crate::link::handshake::Features;
 use crate::link::machine;
-use crate::link::timers::{LAST_PARTING, PARTING, REKEY, RENEWAL, RESTART};
+use crate::link::timers::{LAST_PARTING, PARTING, PINGED, REKEY, RENEWAL, RESTART};
 
 /// A connected peer's traffic is looked at this many times in one `idle-timeout`.
 const IDLE_CHECKS: u32 = 4;
@@ -53,8 +55,8 @@ impl PeerLink {
         let has_other_paths = !new.has_paths_of(&old);
         let terms = |it: &Settings| (it.local.identity, it.local.mtu, it.features());
         if !has_other_paths
-            && (terms(&new), &new.local.keys, new.required())
-                == (terms(&old), &old.local.keys, old.required())
+            && (terms(&new), &new.local.keys, new.requires_encryption())
+                == (terms(&old), &old.local.keys, old.requires_encryption())
         {
             return;
         }
@@ -77,7 +79,7 @@ impl PeerLink {
             // The old terms would refuse a larger packet, and the kernel would remember that.
             let is_forbidden = new.local.mtu > old.local.mtu
                 || new.local.identity != old.local.identity
-                || !agreed.contains(new.required());
+                || new.requires_encryption() && !agreed.contains(Features::ENCRYPTION);
             // A connection must not stay on a port or in a partition that is no longer allowed.
             let has_other_terms = new.local.mtu != old.local.mtu
                 || !gained.is_empty()
@@ -124,7 +126,9 @@ impl PeerLink {
                     }
                 }
                 Role::Draining { .. } => self.end(key, Cause::Replaced, now),
-                Role::Parting { .. } => self.end(key, Cause::Lost("no answer to a goodbye"), now),
+                Role::Parting { .. } => {
+                    self.end(key, Cause::Lost("the peer did not confirm a clean disconnect"), now)
+                }
             }
         }
         self.check_idle(activity, now);
@@ -143,10 +147,22 @@ impl PeerLink {
         }
     }
 
+    /// A ping wakes an idle peer, and puts off the closing of a connected one.
+    pub(super) fn pinged(&mut self, now: Instant) {
+        if self.state() == PeerState::Idle {
+            self.wake();
+            self.is_only_pinged = true;
+        }
+        if let Some(activity) = &mut self.activity {
+            activity.changed = now;
+        }
+    }
+
     fn check_idle(&mut self, count: u64, now: Instant) {
         let Some(timeout) = self.settings.idle_timeout().filter(|_| self.may_idle()) else {
             return self.activity = None;
         };
+        let timeout = if self.is_only_pinged { timeout.min(PINGED) } else { timeout };
         let changed = self.activity.filter(|it| it.count == count).map_or(now, |it| it.changed);
         let next_check = (changed + timeout).min(now + timeout / IDLE_CHECKS);
         self.activity = Some(Activity { count, changed, next_check });
@@ -179,6 +195,7 @@ impl PeerLink {
             conn.expires = Some(now);
         }
         self.activity = None;
+        self.is_only_pinged = false;
         self.has_parted = !working.is_empty();
         if self.settings.liveness == Liveness::Unknown && self.has_parted {
             self.attempt = Attempt::fixed(RESTART, now);

@@ -129,8 +129,12 @@ impl Settings {
         features
     }
 
-    /// The features that the peer is refused for lacking.
-    pub(super) fn required(&self) -> Features {
-        if self.encrypt == Encrypt::Require { Features::ENCRYPTION } else { Features::empty() }
+    pub(super) fn requires_encryption(&self) -> bool {
+        self.encrypt == Encrypt::Require
+    }
+
+    /// Whether the peer is a member of the cluster, and not listed.
+    pub fn is_member(&self) -> bool {
+        self.liveness != Liveness::Unknown
     }
 }

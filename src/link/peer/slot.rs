@@ -7,6 +7,7 @@ use std::net::SocketAddr;
 use std::time::Instant;
 
 use super::{Action, Attempt, ConnKey, Error, Liveness, PeerLink};
+use crate::config::Encrypt;
 use crate::link::control::Record;
 use crate::link::dial::{DialTarget, Dialer};
 use crate::link::handshake::{Proved, Responder, Terms};
@@ -122,7 +123,7 @@ impl Conn {
 
     /// Whether this is still a call, but the peer may already be putting packets on it.
     pub(super) fn is_confirming(&self) -> bool {
-        matches!(self.machine.state(), State::Confirming { .. } | State::Confirmed { .. })
+        self.machine.confirmed().is_some()
     }
 
     pub(super) fn deadline(&self) -> Option<Instant> {
@@ -237,6 +238,15 @@ impl PeerLink {
             // Where calls have crossed, the peer may end ours even before we hear that it was accepted.
             _ => others.any(|it| it.role == Role::Answering || it.is_confirming()),
         };
+        // A peer that refuses our terms can only hang up, since it has no way to send a reason by then.
+        let has_our_terms = conn.role == Role::Answering || conn.is_confirming();
+        let is_plain =
+            self.settings.encrypt == Encrypt::Off && !self.settings.local.keys.is_empty();
+        let hint = match has_our_terms && is_plain {
+            true => "; if the peer requires encryption, set encrypt = \"prefer\" here",
+            false => "",
+        };
+        let reason = &format!("{reason}{hint}");
         let cause =
             if is_crossed || self.is_parting() { Cause::Crossed } else { Cause::Lost(reason) };
         self.end(key, cause, now);

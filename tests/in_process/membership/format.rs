@@ -6,7 +6,7 @@ use foca::{Header, Message, State};
 use rctun::cluster::auth::{Authenticator, Envelope};
 use rctun::cluster::wire::{Body, Entry, Id, Presence, Update};
 use rctun::cluster::{Contact, Gossip, Member, fields, join_digest};
-use rctun::config::{Encrypt, Endpoint, Host, Key};
+use rctun::config::{Encrypt, Endpoint, Fingerprint, Host, Key};
 use rctun::routing::FloatingClaim;
 use rctun_testkit::gossip::{KEY, member, socket};
 
@@ -146,8 +146,10 @@ fn golden_bytes_of_the_optional_fields() {
         join_digest: 6,
         yielded: shortest_member().addresses,
         encrypt: Some(Encrypt::Require),
-        key_fingerprints: vec![7, 8],
+        key_fingerprints: vec![Fingerprint(7), Fingerprint(8)],
         version: Some("1.2".into()),
+        ciphers: Some(9),
+        forgotten: vec![[192, 0, 2, 1].into()],
         ..shortest_member()
     };
     let golden = bytes(&format!(
@@ -157,7 +159,9 @@ fn golden_bytes_of_the_optional_fields() {
          0a 0001 01
          0b 0001 02
          0c 0008 00000007 00000008
-         0d 0003 312e32"
+         0d 0003 312e32
+         0e 0004 00000009
+         0f 0005 04c0000201"
     ));
     assert_eq!(fields::encode(&member), golden);
     assert_eq!(fields::parse(0, &golden), Ok(member));
@@ -167,7 +171,15 @@ fn golden_bytes_of_the_optional_fields() {
 fn an_invalid_optional_field_is_ignored() {
     let long_version = format!("0d 0021 {}", "39".repeat(33));
     let many_keys = format!("0c 000c {}", "00000007".repeat(3));
-    let short = ["08 0001 05", "09 0000", "0a 0002 0101", "0b 0001 03", "0c 0003 000007"];
+    let short = [
+        "08 0001 05",
+        "09 0000",
+        "0a 0002 0101",
+        "0b 0001 03",
+        "0c 0003 000007",
+        "0e 0001 09",
+        "0f 0002 04c0",
+    ];
     for field in short.into_iter().chain(["0d 0003 310a32", &long_version, &many_keys]) {
         let fields = bytes(&format!("{field} {SHORTEST_MEMBER}"));
         assert_eq!(fields::parse(0, &fields), Ok(shortest_member()), "{field}");
@@ -195,7 +207,7 @@ fn a_full_entry_leaves_out_only_its_version_and_groups() {
         join_digest: 6,
         yielded: ips(8).collect(),
         encrypt: Some(Encrypt::Off),
-        key_fingerprints: vec![7, 8],
+        key_fingerprints: vec![Fingerprint(7), Fingerprint(8)],
         version: Some("1.2.3".into()),
         groups: Some(vec![[239, 1, 2, 3].into()]),
         ..member(0)
@@ -210,7 +222,7 @@ fn golden_hashes_of_a_key_a_join_list_and_the_receiver_of_a_hello() {
         |data: &[u8]| u32::from_be_bytes(*blake3::hash(data).as_bytes().first_chunk().unwrap());
     let gossip = Gossip::new(member(0), &[KEY], 1, Instant::now(), SystemTime::UNIX_EPOCH).unwrap();
     let derived = blake3::derive_key("rctun key fingerprint 1", &KEY.0);
-    assert_eq!(gossip.me().key_fingerprints, [hash(&derived)]);
+    assert_eq!(gossip.me().key_fingerprints, [Fingerprint(hash(&derived))]);
 
     let name = Endpoint { host: Host::Name("seed".into()), port: None };
     let address = Endpoint { host: Host::Address([192, 0, 2, 1].into()), port: Some(9) };

@@ -3,6 +3,7 @@
 mod conflicts;
 mod contacts;
 mod forgery;
+mod forgetting;
 mod format;
 mod life;
 mod refusals;

@@ -16,7 +16,8 @@ fn refusals(cluster: &Simulator) -> [u64; Refusal::ALL.len()] {
     Refusal::ALL.map(|reason| cluster.nodes[0].gossip().counters().refused(reason))
 }
 
-/// Gives node 0 a datagram that must get no answer and cause no event, and says how it was counted.
+/// Gives node 0 a datagram that must cause no event, and says how it was counted. Its only answer can be
+/// the shorter one that tells of a wrong key.
 #[track_caller]
 fn refusal(cluster: &mut Simulator, datagram: &[u8]) -> Refusal {
     let state = |cluster: &Simulator| {
@@ -25,11 +26,14 @@ fn refusal(cluster: &mut Simulator, datagram: &[u8]) -> Refusal {
     };
     let (counts, before) = (refusals(cluster), state(cluster));
     cluster.deliver(0, socket(OUTSIDER), datagram);
+    let answer = cluster.sent.pop_if(|it| it.to == socket(OUTSIDER));
     assert_eq!(state(cluster), before);
     expect_no_event(cluster);
     let after = refusals(cluster);
     assert_eq!(after.iter().sum::<u64>(), counts.iter().sum::<u64>() + 1);
-    Refusal::ALL[(0..after.len()).find(|&at| after[at] > counts[at]).unwrap()]
+    let reason = Refusal::ALL[(0..after.len()).find(|&at| after[at] > counts[at]).unwrap()];
+    assert!(answer.is_none_or(|it| reason == Refusal::WrongKey && it.bytes.len() < datagram.len()));
+    reason
 }
 
 #[track_caller]
@@ -81,6 +85,21 @@ fn a_stranger_another_version_and_a_wrong_key() {
     let unsigned = Authenticator::new(&[]).sign(envelope(&cluster), &hello.encode());
     assert_eq!(refusal(&mut cluster, &unsigned), Refusal::WrongKey);
     expect_no_aftermath(cluster);
+}
+
+#[test]
+fn a_wrong_key_gets_a_few_answers_that_reveal_nothing_and_get_none_themselves() {
+    let mut cluster = settled(3, 1);
+    let foreign = newcomer(&cluster, Key([9; 32]));
+    let answer = [&b"rctg\x01"[..], &[0; 31]].concat();
+    for (datagram, answers) in [(&answer, 0), (&foreign, 16)] {
+        cluster.sent.clear();
+        for _ in 0..1000 {
+            cluster.deliver(0, socket(OUTSIDER), datagram);
+        }
+        assert_eq!(cluster.sent.len(), answers);
+        assert!(cluster.sent.iter().all(|it| it.bytes == answer));
+    }
 }
 
 #[test]

@@ -110,9 +110,12 @@ impl Connector {
             (None, Some(identity)) => place += &format!(", which claims to be {identity}"),
             (None, None) => {}
         }
-        self.refusals.count(refusal, format!("{place}: {refusal}"));
+        let is_member =
+            claimed.map_or(cx.members.is_on(), |id| cx.peers[id].entry.member.is_some());
+        let reason = refusal.describe(is_member);
+        self.refusals.count(refusal, format!("{place}: {reason}"));
         let peer = claimed.map(|id| &mut cx.peers[id]);
         let peer = peer.filter(|it| it.link.endpoint_of(from).is_some());
-        self.errors.record(peer, &place, &refusal.to_string(), cx.now);
+        self.errors.record(peer, &place, &reason, cx.now);
     }
 }

@@ -10,6 +10,7 @@ use crate::config::{Config, Key};
 use crate::daemon::node::Node;
 use crate::daemon::node::names::Name;
 use crate::link::peer::{Input, PeerState, Via};
+use crate::link::seal::Cipher;
 use crate::link::timers::RESTART;
 
 impl Members {
@@ -38,7 +39,7 @@ impl Members {
 
     /// Leaves if the cluster would not know this node under a `new` config and `keys`.
     pub fn prepare_reload(&mut self, old: &Config, old_keys: &[Key], new: &Config, keys: &[Key]) {
-        let joins = [old, new].map(|it| it.cluster.as_ref().map_or(&[][..], |it| &it.join));
+        let joins = [old, new].map(Config::seeds);
         if new.cluster.is_none()
             || new.interface.identity() != old.interface.identity()
             || !keys.iter().any(|key| old_keys.contains(key))
@@ -61,14 +62,13 @@ impl Members {
 impl Node {
     /// The host names in `join`.
     pub(in crate::daemon::node) fn seed_names(config: &Config) -> impl Iterator<Item = &str> {
-        let join = config.cluster.iter().flat_map(|it| &it.join);
-        join.filter_map(|it| it.host.name())
+        config.seeds().iter().filter_map(|it| it.host.name())
     }
 
     /// The seeds whose addresses are known, this node included.
     pub fn seeds(&self) -> Vec<SocketAddr> {
         let mut seeds = Vec::new();
-        for seed in self.config.cluster.iter().flat_map(|it| &it.join) {
+        for seed in self.config.seeds() {
             let mut addresses = Vec::from_iter(seed.host.ip());
             if let Some(name) = seed.host.name() {
                 // Many hosts list their own name at a loopback address.
@@ -167,6 +167,7 @@ impl Node {
             groups: self.own.groups.clone(),
             version: Some(env!("CARGO_PKG_VERSION").into()),
             encrypt: Some(interface.encrypt),
+            ciphers: Some((self.peers.local.features & Cipher::offer(true)).bits()),
             join_digest: self.join_digest(),
             ..Member::default()
         }
@@ -174,7 +175,7 @@ impl Node {
 
     /// A digest of `join`, which stands for the cluster that this node means to be in.
     pub fn join_digest(&self) -> u32 {
-        cluster::join_digest(self.config.cluster.as_ref().map_or(&[], |it| &it.join))
+        cluster::join_digest(self.config.seeds())
     }
 
     /// Takes the members that an earlier daemon remembered. Call it before [`Self::listen`].

@@ -20,7 +20,7 @@ use self::routes::Absent;
 pub use self::routes::{ClusterRoutes, MemberRoutes, is_same_prefix};
 use super::peer::{Entry, Peer};
 use super::peers::PeerTable;
-use crate::cluster::{Contact, Event, Gossip, Member, Presence};
+use crate::cluster::{CannotForget, Contact, Event, Gossip, Member, Presence};
 use crate::config::{Config, MAX_ETHERNET_PEERS};
 use crate::host::HostAddress;
 use crate::link::dial::Dialer;
@@ -72,6 +72,15 @@ impl Members {
 
     pub fn member(&self, identity: IpAddr) -> Option<(Member, Presence)> {
         self.gossip.as_ref()?.member(identity)
+    }
+
+    /// Whether this node takes part in a cluster.
+    pub fn is_on(&self) -> bool {
+        self.gossip.is_some()
+    }
+
+    pub fn forget(&mut self, identity: IpAddr, now: Instant) -> Option<Result<(), CannotForget>> {
+        Some(self.gossip.as_mut()?.forget(identity, now))
     }
 
     fn identities(&self) -> Vec<IpAddr> {
@@ -132,6 +141,9 @@ impl Members {
         }
         let events = Vec::from_iter(std::iter::from_fn(|| gossip.next_event()).take(budget));
         let knows_all_members = gossip.has_caught_up() && events.len() < budget;
+        for identity in gossip.take_forgotten() {
+            self.routes_changed |= self.absent.remove(Some(identity));
+        }
         for event in &events {
             self.handle(peers, event, now);
         }

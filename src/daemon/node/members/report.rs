@@ -45,10 +45,12 @@ impl Node {
         let has_unresolved =
             names.iter().any(|(_, it)| it.is_none_or(|it| it.addresses.is_empty()));
         let is_searching = alive == 0 && (!seeds.is_empty() || has_unresolved);
+        let wrong_keys = Vec::from_iter(gossip.into_iter().flat_map(|it| it.wrong_keys(now)));
+        let sender =
+            |&(from, age): &(_, Duration)| status::Sender { from, age_seconds: age.as_secs_f64() };
         status.cluster = Some(status::Cluster {
             name: config.name.clone().unwrap_or_default(),
             endpoints: gossip.map_or(Vec::new(), |it| it.me().endpoints.clone()),
-            key_fingerprints: gossip.map_or(Vec::new(), |it| status::fingerprints(it.me())),
             members: alive,
             searching: is_searching || gossip.is_none(),
             never_connected: !self.connector.has_connected,
@@ -58,9 +60,19 @@ impl Node {
             rx_bytes: counters.received.bytes,
             unsent: counters.unsent,
             refused: Refusal::ALL.map(|it| (it.name().into(), counters.refused(it))).into(),
+            wrong_keys: wrong_keys.iter().map(sender).collect(),
         });
 
         let warnings = &mut status.warnings;
+        for (from, _) in &wrong_keys {
+            let from = from.ip();
+            let peer = self.peers.all().find(|peer| peer.link.endpoint_of(from).is_some());
+            let who = peer.map_or("the node", |peer| &peer.entry.name);
+            warnings.push(format!(
+                "{who} at {from} has another key; if it belongs in this cluster, copy the right key \
+                 file to the node that lacks it, and run `rctun reload` there"
+            ));
+        }
         let has_waited = members.joining_since.is_some_and(|since| now - since >= PATIENCE);
         let lacks_seed = own.is_empty() && !gossip.is_some_and(Gossip::has_live_seed);
         if gossip.is_none() {
@@ -76,21 +88,22 @@ impl Node {
             }));
             let rest = if seeds.len() > 1 { " or the rest of cluster.join" } else { "" };
             let fix = match is_searching {
-                true => "; start rctun there with the same key, and open that UDP port",
+                true => {
+                    "; check that rctun runs there with the same key, and that this UDP port is open"
+                }
                 false => {
                     ", so a new node would not find the cluster; name a live member in cluster.join"
                 }
             };
-            warnings.extend(
-                seeds.first().map(|seed| format!("no member answers at {seed}{rest}{fix}")),
-            );
+            let silent = seeds.iter().find(|&seed| wrong_keys.iter().all(|(from, _)| from != seed));
+            warnings.extend(silent.map(|seed| format!("no member answers at {seed}{rest}{fix}")));
         }
         if let Some(surplus) =
             self.config.interface.listen.get(MAX_ENDPOINTS..).filter(|it| !it.is_empty())
         {
             warnings.push(format!(
                 "a member gives out at most {MAX_ENDPOINTS} addresses, and interface.listen has {} \
-                 more; remove those that members need not call",
+                 more; remove those that members need not connect to",
                 surplus.len()
             ));
         }

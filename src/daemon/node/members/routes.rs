@@ -95,7 +95,8 @@ impl Absent {
         self.expiry.next_time()
     }
 
-    fn remove(&mut self, identity: Option<IpAddr>) -> bool {
+    /// Returns whether the member was among them.
+    pub fn remove(&mut self, identity: Option<IpAddr>) -> bool {
         self.expiry.remove(identity);
         self.members.remove(&identity).is_some()
     }

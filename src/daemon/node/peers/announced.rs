@@ -65,6 +65,7 @@ impl PeerTable {
                 peer.version = Some(version);
                 announced.floating_set.take_if(|set| set.serial == 0);
             }
+            Record::Keys(fingerprints) => peer.key_fingerprints = fingerprints,
             _ => {}
         }
         self.changed.insert(id);

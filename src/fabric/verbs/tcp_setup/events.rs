@@ -64,8 +64,7 @@ impl TcpSetup {
             Some(Event::Failed { id, reason })
                 if self.connections.get(&id).is_some_and(|it| it.local.is_none()) =>
             {
-                let hint =
-                    "check that rctun runs there, and has the feature setup = \"tcp\" turned on";
+                let hint = "check that rctun runs there, and has setup = \"tcp\" too";
                 self.report(Event::Failed { id, reason: format!("{reason}; {hint}") });
             }
             Some(event) => self.report(event),

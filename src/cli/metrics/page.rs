@@ -1,47 +1,23 @@
-//! `rctun metrics`. Names and labels are a stable interface: add, but never rename or remove.
+//! The metrics as text. Names and labels are a stable interface: add, but never rename or remove.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::{Display, Write};
-use std::path::PathBuf;
 
-use super::text::print;
-use super::{Failure, Outcome, status};
 use crate::config::Mode;
-use crate::config::{parse_interface_name, replace_file};
 use crate::daemon::status::{Device, Lane, Peer, PeerState, Status, Traffic};
-
-/// Print the counters in the Prometheus text format
-#[derive(clap::Args)]
-pub struct Args {
-    /// The interface [default: all that are running]
-    #[arg(value_name = "IFACE", value_parser = parse_interface_name)]
-    interface: Option<String>,
-    /// Replace this file in one step, for node_exporter's textfile collector
-    #[arg(long, value_name = "FILE")]
-    output: Option<PathBuf>,
-}
-
-pub fn run(args: &Args) -> Outcome {
-    let (statuses, outcome) = status::gather(args.interface.as_deref());
-    let mut page = Page::default();
-    statuses.iter().for_each(|status| interface(&mut page, status));
-    // Even with the daemon gone the file is replaced, or its last figures would be served for ever.
-    if let (Some(name), []) = (&args.interface, &statuses[..]) {
-        Scope { page: &mut page, labels: label("interface", name) }.up(false);
-    }
-    let text = render(&page);
-    match &args.output {
-        Some(path) => replace_file(path, text.as_bytes(), 0o644, None)
-            .map_err(|error| Failure::cannot_create(path, &error))?,
-        None => print(&text)?,
-    }
-    outcome
-}
 
 /// Each family's help and samples, by name. The format requires a family's samples to be adjacent.
 type Page = BTreeMap<String, (&'static str, String)>;
 
-fn render(page: &Page) -> String {
+/// `silent` are the interfaces whose daemons do not answer.
+pub fn render(statuses: &[Status], silent: &BTreeSet<String>) -> String {
+    let mut page = Page::default();
+    for status in statuses {
+        interface(&mut page, status);
+    }
+    for name in silent {
+        Scope { page: &mut page, labels: label("interface", name) }.up(false);
+    }
     let mut out = String::new();
     for (name, (help, samples)) in page {
         let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
@@ -124,7 +100,7 @@ fn interface(page: &mut Page, status: &Status) {
         ] {
             let mut s = s.with("direction", direction);
             s.add("gossip_datagrams_total", datagrams, "Datagrams of gossip.");
-            s.add("gossip_bytes_total", bytes, "Their UDP payloads.");
+            s.add("gossip_bytes_total", bytes, "Bytes of gossip, as UDP payloads.");
         }
         for (reason, count) in &cluster.refused {
             s.with("reason", reason).add("gossip_refused_total", count, "Datagrams refused.");
@@ -160,18 +136,33 @@ fn lane(mut s: Scope<'_>, lane: &Lane) {
 }
 
 fn peer(mut s: Scope<'_>, peer: &Peer, mode: Mode) {
+    s.add("peer_up", u8::from(peer.state.counts_as_up()), "Whether the peer is up or idle.");
+    // Every node reports on every member, and most are idle. Such a member gets two series: the
+    // second is its problems if it has any, since those are alerted on.
+    let is_idle = peer.state == PeerState::Idle;
+    if !is_idle || !peer.problems.is_empty() {
+        s.add("peer_problems", peer.problems.len(), "Mistakes in the set-up that status shows.");
+    }
+    if peer.member && (!is_idle || peer.problems.is_empty()) {
+        s.add(
+            "peer_idle",
+            u8::from(is_idle),
+            "Whether it is alive, and not connected until needed.",
+        );
+    }
+    if !is_idle {
+        peer_details(s, peer, mode);
+    }
+}
+
+fn peer_details(mut s: Scope<'_>, peer: &Peer, mode: Mode) {
     let stalled = peer.connections.iter().filter(|each| each.stalled).count();
     let credits: u64 = peer.connections.iter().map(|each| each.credits).sum();
     let window: u64 = peer.connections.iter().map(|each| each.window).sum();
-    s.add("peer_up", u8::from(peer.state.counts_as_up()), "Whether every lane reaches the peer.");
     if peer.member {
         let is = |state| u8::from(peer.state == state);
-        s.add("peer_idle", is(PeerState::Idle), "Whether it is unconnected.");
-        s.add(
-            "peer_unreachable",
-            is(PeerState::Unreachable),
-            "Whether it gossips but takes no call.",
-        );
+        let help = "Whether it is alive, but cannot be connected.";
+        s.add("peer_unreachable", is(PeerState::Unreachable), help);
         s.add("peer_left", is(PeerState::Left), "Whether it has stopped cleanly.");
     }
     if mode == Mode::Ethernet {
@@ -182,7 +173,11 @@ fn peer(mut s: Scope<'_>, peer: &Peer, mode: Mode) {
     s.add("peer_connections", peer.connections.len(), "Established connections.");
     s.add("peer_connections_stalled", stalled, "Connections that have gone silent.");
     if !peer.connections.is_empty() {
-        s.add("peer_encrypted", u8::from(peer.encrypted), "Whether all its connections are.");
+        s.add(
+            "peer_encrypted",
+            u8::from(peer.encrypted),
+            "Whether all its connections are encrypted.",
+        );
     }
     if let Some(cipher) = &peer.cipher {
         s.with("cipher", cipher).add("peer_cipher_info", 1, "The cipher of its connections.");
@@ -193,17 +188,28 @@ fn peer(mut s: Scope<'_>, peer: &Peer, mode: Mode) {
     let limit: u64 = peer.connections.iter().map(|each| each.flight_limit_bytes).sum();
     s.add("peer_flight_limit_bytes", limit, "Bytes that may be on their way to the peer.");
     if let Some(seconds) = peer.round_trip_seconds {
-        s.add("peer_round_trip_seconds", seconds, "The latest round trip, from lane to lane.");
+        s.add(
+            "peer_round_trip_seconds",
+            seconds,
+            "The latest round trip of its slowest connection.",
+        );
     }
-    s.add("peer_problems", peer.problems.len(), "Mistakes in the set-up that calls have shown.");
     s.add("peer_floating_addresses", peer.floating.len(), "Floating addresses that go to it.");
     if let Some(groups) = &peer.groups {
         s.add("peer_groups", groups.len(), "Multicast groups that it has joined.");
     }
     let queue = &peer.queue;
     s.add("peer_queue_bytes", queue.bytes, "Bytes in the flow queues.");
-    s.add("peer_queue_delay_seconds", queue.delay_seconds, "The mean wait there of late.");
-    s.add("peer_queue_wait_seconds_total", queue.total_delay_seconds, "All packets' waits there.");
+    s.add(
+        "peer_queue_delay_seconds",
+        queue.delay_seconds,
+        "The mean wait in the flow queues, over about a second.",
+    );
+    s.add(
+        "peer_queue_wait_seconds_total",
+        queue.total_delay_seconds,
+        "The sum of all waits in the flow queues.",
+    );
     s.add("peer_ecn_marks_total", queue.marks, "Packets marked as having met congestion.");
     s.traffic("peer", &peer.traffic);
     for (reason, count) in &peer.drops {
