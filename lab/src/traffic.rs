@@ -45,6 +45,9 @@ pub fn reach(from: &Host, to: impl Into<IpAddr>) -> Result<()> {
 /// A TCP transfer of random bytes.
 pub struct Transfer<'a> {
     from: &'a Host,
+    to: &'a Host,
+    /// What goes before each command on either host.
+    wrapper: &'a str,
     sender: Process<'a>,
     receiver: Process<'a>,
     port: u16,
@@ -54,17 +57,32 @@ impl<'a> Transfer<'a> {
     /// Sends from `from` to `address`, which is on `to`, and checks what arrives.
     pub fn run(from: &Host, to: &Host, address: impl Into<IpAddr>, mebibytes: u32) -> Result<()> {
         let options = format!("--mebibytes {mebibytes}");
-        Transfer::start(from, to, address.into(), fresh_port(), &options)?.check()
+        Transfer::start("", from, to, address.into(), fresh_port(), &options)?.check()
     }
 
     /// Starts a transfer that trickles on until [`Transfer::finish`].
     pub fn endless(from: &'a Host, to: &'a Host, address: impl Into<IpAddr>) -> Result<Self> {
+        Self::endless_under("", from, to, address)
+    }
+
+    /// The same, with both ends run by a `wrapper` such as `ip netns exec blue`.
+    pub fn endless_under(
+        wrapper: &'a str,
+        from: &'a Host,
+        to: &'a Host,
+        address: impl Into<IpAddr>,
+    ) -> Result<Self> {
         let port = fresh_port();
         let options = format!("--mebibytes 1 --until end-{port}");
-        let transfer = Self::start(from, to, address.into(), port, &options)?;
-        let script = format!("ss -Hti sport = {port} | grep bytes_received");
-        eventually("the transfer to begin", || to.run(&script))?;
+        let transfer = Self::start(wrapper, from, to, address.into(), port, &options)?;
+        eventually("the transfer to begin", || transfer.bytes_received())?;
         Ok(transfer)
+    }
+
+    /// Fails until the first byte has come, and once the connection has ended.
+    pub fn bytes_received(&self) -> Result<u64> {
+        let socket = format!("{} ss -Hti sport = {}", self.wrapper, self.port);
+        self.to.read(&format!("{socket} | grep -oP 'bytes_received:\\K\\d+'"))
     }
 
     /// Sends a last mebibyte, and checks all that arrived.
@@ -74,16 +92,17 @@ impl<'a> Transfer<'a> {
     }
 
     fn start(
+        wrapper: &'a str,
         from: &'a Host,
         to: &'a Host,
         address: IpAddr,
         port: u16,
         options: &str,
     ) -> Result<Self> {
-        let receiver = listen(to, &format!("probe tcp-receive {port}"))?;
-        let sender =
-            from.spawn(&format!("probe tcp-send {} {options}", SocketAddr::new(address, port)))?;
-        Ok(Self { from, sender, receiver, port })
+        let receiver = listen(to, &format!("{wrapper} probe tcp-receive {port}"))?;
+        let address = SocketAddr::new(address, port);
+        let sender = from.spawn(&format!("{wrapper} probe tcp-send {address} {options}"))?;
+        Ok(Self { from, to, wrapper, sender, receiver, port })
     }
 
     fn check(&self) -> Result<()> {

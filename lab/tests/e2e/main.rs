@@ -33,6 +33,7 @@ mod healing;
 mod icmp;
 mod keeping;
 mod kernels;
+mod kubernetes;
 mod lanes;
 mod load;
 mod matrix;
@@ -60,8 +61,15 @@ mod upgrade;
 
 fn main() -> std::process::ExitCode {
     harness::run(
-        &[operator::TESTS, service::TESTS, upgrade::TESTS, restarts::TESTS, packages::TESTS]
-            .concat(),
+        &[
+            operator::TESTS,
+            service::TESTS,
+            upgrade::TESTS,
+            restarts::TESTS,
+            kubernetes::TESTS,
+            packages::TESTS,
+        ]
+        .concat(),
         &[
             matrix::SCENARIOS,
             buffers::SCENARIOS,
