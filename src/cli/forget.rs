@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use super::text::{plain, print};
 use super::{Exit, Failure, Outcome, select, status};
-use crate::config::parse_interface_name;
+use crate::config::{Mode, parse_interface_name};
 use crate::daemon::socket::{self, Request, Response};
 use crate::daemon::status::{Peer, PeerState, Status};
 
@@ -29,10 +29,20 @@ pub fn run(args: &Args) -> Outcome {
         let identity = identity_if_absent(peer)?;
         forget(status, identity, &peer.name)?;
         let name = plain(&peer.name);
-        return print(&format!("Forgot {name} ({identity}), and told the other nodes.\n"));
+        let others = match status.cluster.as_ref().map_or(0, |cluster| cluster.members) {
+            0 => "here, but hears no other node to tell",
+            _ => "and told the other nodes",
+        };
+        return print(&format!("This node forgot {name} ({identity}) {others}.\n"));
     }
     let is_unknown = select::peers(&statuses, word).is_empty();
-    let address = word.parse().ok().filter(|_| !statuses.iter().any(|it| it.is_called(word)));
+    let could_be_member = |address: &IpAddr| {
+        statuses.iter().any(|it| {
+            let is_inside = it.addresses.iter().any(|net| net.contains(address));
+            !it.is_called(word) && (is_inside || it.mode == Mode::Ethernet)
+        })
+    };
+    let address = word.parse().ok().filter(could_be_member);
     if is_unknown && address.is_none() {
         return Err(Failure::new(Exit::Usage, select::no_such_peer(&statuses, word)));
     }

@@ -1,16 +1,17 @@
 //! `rctun hosts`.
 
-use std::collections::HashMap;
-use std::fs;
+use std::collections::{HashMap, HashSet};
+use std::fs::OpenOptions;
+use std::io;
 use std::net::IpAddr;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use ipnet::IpNet;
 
 use super::text::print;
 use super::{Exit, Failure, Outcome, select};
-use crate::config::{Mode, parse_interface_name, read_text, replace_file};
+use crate::config::{Mode, parse_interface_name, read_text};
 use crate::daemon::status::Status;
 
 /// The longest label of a host name.
@@ -77,10 +78,18 @@ fn lines(status: &Status, suffix: &str) -> String {
     for (label, _) in &nodes {
         *uses.entry(label).or_default() += 1;
     }
+    let dashed = HashSet::<_>::from_iter(
+        nodes.iter().map(|(_, addresses)| with_address("", addresses[0], room)),
+    );
+    let ends_in_address = |label: &str| {
+        dashed.contains(label)
+            || label.match_indices('-').any(|(at, _)| dashed.contains(&label[at + 1..]))
+    };
     let mut out = String::new();
     for (index, (label, addresses)) in nodes.iter().enumerate() {
-        // This node keeps its name, whatever another calls itself.
-        let is_clear = !label.is_empty() && (index == 0 || uses[label] == 1);
+        // This node keeps its name, and no other may take one that is made with an address.
+        let is_clear =
+            !label.is_empty() && (index == 0 || uses[label] == 1 && !ends_in_address(label));
         let name = if is_clear { label.clone() } else { with_address(label, addresses[0], room) };
         for address in addresses {
             out += &format!("{address} {name}{suffix}\n");
@@ -108,15 +117,12 @@ fn with_address(label: &str, address: IpAddr, room: usize) -> String {
 
 /// Replaces the lines between this interface's two marks, or adds them at the end.
 fn update(path: &Path, interface: &str, lines: &str) -> Outcome {
-    let path = &fs::canonicalize(path).unwrap_or_else(|_| path.into());
     let problem = |why| Failure::new(Exit::CantCreate, format!("{}: {why}", path.display()));
-    let (old, mode) = match path.exists() {
-        false => (String::new(), 0o644),
-        true => match read_text(path, MAX_FILE_BYTES, "") {
-            Ok((Some(text), metadata)) => (text, metadata.mode() & 0o777),
-            Ok((None, _)) => return Err(problem("too large to be a hosts file".into())),
-            Err(error) => return Err(Failure::new(Exit::CantCreate, error)),
-        },
+    let old = match path.exists() {
+        false => String::new(),
+        true => read_text(path, MAX_FILE_BYTES, "")?
+            .0
+            .ok_or_else(|| problem("too large to be a hosts file".into()))?,
     };
     let [begin, end] = ["BEGIN", "END"].map(|word| format!("# {word} rctun hosts {interface}"));
     let all = Vec::from_iter(old.lines());
@@ -131,5 +137,18 @@ fn update(path: &Path, interface: &str, lines: &str) -> Outcome {
     if new == old {
         return Ok(());
     }
-    replace_file(path, new.as_bytes(), mode, None).map_err(|it| Failure::cannot_create(path, &it))
+    overwrite(path, new.as_bytes(), old.len()).map_err(|it| Failure::cannot_create(path, &it))
+}
+
+/// Writes in place, since a hosts file is often a mount point, and has an owner and a label to keep.
+/// What it grows by goes first, so that a full disk leaves the old lines whole.
+fn overwrite(path: &Path, content: &[u8], old_len: usize) -> io::Result<()> {
+    let file =
+        OpenOptions::new().write(true).create(true).truncate(false).mode(0o644).open(path)?;
+    let (head, growth) = content.split_at(old_len.min(content.len()));
+    if let Err(error) = file.write_all_at(growth, old_len as u64) {
+        return file.set_len(old_len as u64).and(Err(error));
+    }
+    file.write_all_at(head, 0)?;
+    file.set_len(content.len() as u64)
 }

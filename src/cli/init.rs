@@ -160,12 +160,15 @@ pub fn run(args: &Args) -> Outcome {
     if let Some(old_text) = old_text.filter(|_| old.as_ref() != Some(&config)) {
         return Err(show_difference(&path, old_text, &text));
     }
-    let new_key = args.key_file.is_none() && key_file.symlink_metadata().is_err();
-    if new_key && !args.join.is_empty() && !is_seed(args)? {
+    let new_key = args.key_file.is_none() && old.is_none() && key_file.symlink_metadata().is_err();
+    // Only one node may make the key, though all run the same command.
+    if let Some(first) = args.join.first()
+        && new_key
+        && !is_this_node(&first.host, args)?
+    {
         let message = format!(
-            "the cluster of {} has a key already; copy it here and name it with --key-file. For a \
-             new cluster, run this on that node first, or make the key with `rctun genkey FILE`",
-            args.join[0]
+            "the cluster of {first} has a key already; copy it here and name it with --key-file. For a \
+             new cluster, run this on that node first, or make the key with `rctun genkey FILE`"
         );
         return Err(Failure::new(Exit::Config, message));
     }
@@ -225,8 +228,8 @@ fn show_difference(path: &Path, old: &str, new: &str) -> Failure {
     printed.err().unwrap_or(Failure::new(Exit::CantCreate, message))
 }
 
-/// Whether `--join` names this node, which may then be the first of its cluster.
-fn is_seed(args: &Args) -> Result<bool, Failure> {
+/// Whether `seed` is this node.
+fn is_this_node(seed: &Host, args: &Args) -> Result<bool, Failure> {
     let local = doctor::machine()?.addresses;
     let is_own = |ip: IpAddr| ip.is_loopback() || local.iter().any(|own| own.ip() == ip);
     let host_name = nix::unistd::gethostname().unwrap_or_default();
@@ -234,10 +237,9 @@ fn is_seed(args: &Args) -> Result<bool, Failure> {
         host_name.eq_ignore_ascii_case(name)
             || (name, 0).to_socket_addrs().is_ok_and(|mut found| found.any(|it| is_own(it.ip())))
     };
-    let hosts = || args.join.iter().map(|seed| &seed.host);
-    Ok(hosts().any(|host| args.endpoint.as_ref().is_some_and(|own| own.host == *host))
-        || hosts().filter_map(Host::ip).any(is_own)
-        || hosts().filter_map(Host::name).any(is_own_name))
+    Ok(args.endpoint.as_ref().is_some_and(|own| own.host == *seed)
+        || seed.ip().is_some_and(is_own)
+        || seed.name().is_some_and(is_own_name))
 }
 
 /// The first of the usual port and every second one after it that, with the next, is not taken by

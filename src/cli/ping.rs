@@ -100,9 +100,18 @@ pub fn run(args: &Args) -> Outcome {
     }
     reports.sort_by(|a, b| (&a.interface, &a.name).cmp(&(&b.interface, &b.name)));
     print(&if args.json { json(&reports)? } else { render(&reports) })?;
+    let clusters = statuses.iter().filter_map(|status| status.cluster.as_ref());
+    let refused: u64 = clusters.map(|cluster| cluster.refused_members).sum();
     let message = match reports.iter().filter(|it| !it.ok).count() {
         0 if reports.is_empty() => no_peer(&statuses),
+        0 if refused > 0 && args.peers.is_empty() => {
+            format!(
+                "this node refuses {} as a peer; `rctun status` says why",
+                count(refused, "member")
+            )
+        }
         0 => return Ok(()),
+        1 if reports.len() == 1 => format!("{} failed", reports[0].name),
         failed => format!("{failed} of {} failed", count(reports.len(), "peer")),
     };
     Err(Failure::new(Exit::Unavailable, message))

@@ -3,6 +3,9 @@
 //! The node that is told lists the identity in its own entry, as a *notice*. A notice therefore
 //! spreads and heals as entries do, and a release that does not know the field passes it on. Each node
 //! acts once on a notice, and only if the member is absent in its own view too.
+//!
+//! The member's runs stay in the roster for their hour, where nothing shows them. Otherwise a node that
+//! has missed the death would bring the member back as a new one.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -61,12 +64,15 @@ impl Gossip {
         std::mem::take(&mut self.notices.done)
     }
 
-    /// Takes the new notices of a member's entry, before the roster has that entry.
+    /// Takes the new and the withdrawn notices of a member's entry, before the roster has that entry.
     pub(super) fn take_notices(&mut self, member: &Member) {
-        if member.forgotten.is_empty() {
+        if member.forgotten.is_empty() && self.notices.pending.is_empty() {
             return;
         }
         let known = self.roster.member(member.run).map(|it| it.forgotten).unwrap_or_default();
+        for withdrawn in known.iter().filter(|it| !member.forgotten.contains(it)) {
+            self.notices.pending.remove(withdrawn);
+        }
         for &identity in member.forgotten.iter().filter(|it| !known.contains(it)) {
             if self.notices.pending.len() < MAX_MEMBERS {
                 self.notices.pending.insert(identity, self.now + NOTICE_WAIT);
@@ -83,7 +89,7 @@ impl Gossip {
             if self.is_alive(identity) {
                 self.notices.pending.insert(identity, lapses);
             } else {
-                self.remove_identity(identity);
+                self.dismiss(identity);
             }
         }
         // A notice ends when its member returns, or a later restart of that member would be affected.
@@ -105,12 +111,13 @@ impl Gossip {
         fields::parse(me.run, &fields::encode(&me)).is_ok_and(|it| it.forgotten == me.forgotten)
     }
 
-    fn remove_identity(&mut self, identity: IpAddr) {
+    fn dismiss(&mut self, identity: IpAddr) {
         let has_identity =
             |&run: &u64| self.roster.member(run).is_some_and(|it| it.identity() == identity);
         for run in Vec::from_iter(self.roster.runs(false).filter(has_identity)) {
-            self.remove(run);
+            self.roster.edit(run, |known| known.is_dismissed = true);
         }
+        self.holders.review(identity);
         self.earlier_contacts.retain(|contact| contact.identity != identity);
         self.notices.done.insert(identity);
     }

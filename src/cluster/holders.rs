@@ -25,7 +25,8 @@ pub enum Event {
     Silent(IpAddr),
     /// The member has stopped cleanly. An `Up` or `Forgotten` follows.
     Left(IpAddr),
-    /// The member has been absent for [`super::FORGET`], or no longer has this identity.
+    /// The member has been absent for [`super::FORGET`], no longer has this identity, or is forgotten at
+    /// an operator's word.
     Forgotten(IpAddr),
     Conflict(Box<Conflict>),
 }
@@ -220,7 +221,10 @@ impl Holders {
     fn tell_absent(&mut self, roster: &Roster, identity: IpAddr) -> Option<Event> {
         let told = self.told.get_mut(&identity)?;
         let has_identity = roster.member(told.run).is_some_and(|it| it.identity() == identity);
-        let presence = roster.get(told.run).filter(|_| has_identity).map(|known| known.presence);
+        let presence = roster
+            .get(told.run)
+            .filter(|it| has_identity && !it.is_dismissed)
+            .map(|known| known.presence);
         let (presence, event) = match presence {
             Some(Presence::Silent) => (Presence::Silent, Event::Silent(identity)),
             Some(Presence::Left) => (Presence::Left, Event::Left(identity)),

@@ -59,7 +59,7 @@ pub const FORGET: Duration = Duration::from_secs(3600);
 /// How long a forgotten identity stays in an entry at least, so that it reaches every member.
 pub(super) const NOTICE_SPREAD: Duration = Duration::from_secs(3);
 /// How long a node that was told to forget a live member waits for that member to fall silent.
-pub(super) const NOTICE_WAIT: Duration = Duration::from_secs(60);
+pub(super) const NOTICE_WAIT: Duration = Duration::from_secs(20);
 
 /// The senders with another key that are remembered, and for how long after their last datagram.
 pub(super) const MAX_WRONG_KEYS: usize = 8;

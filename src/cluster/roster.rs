@@ -18,6 +18,8 @@ pub struct Known {
     pub fields: Arc<[u8]>,
     /// Where the member was last heard from. Without this, datagrams go to all its endpoints.
     pub route: Option<SocketAddr>,
+    /// Whether an operator has had the member forgotten. That ends when it is live again.
+    pub is_dismissed: bool,
 }
 
 impl Known {
@@ -114,7 +116,15 @@ impl Roster {
     pub fn insert(&mut self, Id { run, generation }: Id) {
         let presence = Presence::Live;
         let fields = Arc::default();
-        let known = Known { generation, presence, version: 0, since: 0, fields, route: None };
+        let known = Known {
+            generation,
+            presence,
+            version: 0,
+            since: 0,
+            fields,
+            route: None,
+            is_dismissed: false,
+        };
         let old = self.known.insert(run, known);
         debug_assert!(old.is_none());
         self.live += 1;
@@ -125,6 +135,7 @@ impl Roster {
         let was_live = known.is_live();
         let before = known.digest(run);
         edit(known);
+        known.is_dismissed &= !known.is_live();
         self.live = self.live + usize::from(known.is_live()) - usize::from(was_live);
         let change = before ^ known.digest(run);
         self.digests[bucket(run)] ^= change;

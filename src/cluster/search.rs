@@ -57,7 +57,8 @@ impl Gossip {
         let count = self.hellos_for(self.roster.count() - self.roster.live());
         if count > 0 {
             for run in self.rng.choose_multiple(self.roster.runs(false), count) {
-                let absent = self.roster.member(run);
+                let is_wanted = self.roster.get(run).is_some_and(|known| !known.is_dismissed);
+                let absent = self.roster.member(run).filter(|_| is_wanted);
                 if absent.is_some_and(|member| !self.holders.is_in_use(member.identity())) {
                     self.ask(run);
                 }

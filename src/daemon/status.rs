@@ -105,6 +105,9 @@ pub struct Cluster {
     pub endpoints: Vec<IpAddr>,
     /// The other members that are alive.
     pub members: u64,
+    /// Of those, the ones that cannot be peers. The warnings say why.
+    #[serde(default)]
+    pub refused_members: u64,
     /// Whether `join` names another node, and no member has been found.
     pub searching: bool,
     /// Whether no connection has worked since the daemon started.
@@ -289,7 +292,7 @@ impl Peer {
         let with_error = |text: &str| error.map_or(text.into(), |error| format!("{text}: {error}"));
         Some(match self.state {
             PeerState::Up | PeerState::Idle => return None,
-            PeerState::Connecting => with_error("it is being connected"),
+            PeerState::Connecting => with_error("it is not connected yet"),
             PeerState::Stalled => with_error("it has stopped answering"),
             PeerState::Left => {
                 "it was stopped; start rctun there, or drop it with `rctun forget`".into()
@@ -304,8 +307,8 @@ impl Peer {
                     "the node is alive, but {failing}: {error}; run `rctun doctor` on both nodes, and check {check}"
                 )
             }
-            PeerState::Down if self.member => "it has fallen silent; start rctun there and check \
-                that its UDP port is open, or drop it with `rctun forget`"
+            PeerState::Down if self.member => "nothing is heard from it; check that rctun runs \
+                there, and that the network of both nodes works and passes UDP"
                 .into(),
             PeerState::Down => {
                 error.unwrap_or("it has not connected yet; start rctun there").into()

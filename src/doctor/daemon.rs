@@ -9,6 +9,8 @@ use crate::daemon::status::{Peer, PeerState, Status};
 
 /// A round trip above this is more than any RDMA network has by itself.
 const SLOW_SECONDS: f64 = 0.05;
+/// By then a node's seeds have had time to answer.
+const SEARCH_SECONDS: f64 = 5.0;
 
 pub(super) fn examine(report: &mut Report, instance: &Instance) {
     let (name, config) = (&instance.name, instance.config.as_ref().ok());
@@ -85,12 +87,13 @@ pub(super) fn examine(report: &mut Report, instance: &Instance) {
     }
 }
 
-/// A node that has peers or seeds, and reaches none of them, is cut off.
+/// A node that has peers or seeds to connect to, and reaches none of them, is cut off.
 fn summary(report: &mut Report, status: &Status) {
     let (up, all) = status.peers_up();
     let is_searching = status.cluster.as_ref().is_some_and(|it| it.searching);
-    // A node warns of its seeds only once they have had time to answer.
-    let is_in_vain = all > 0 || is_searching && !status.warnings.is_empty();
+    let is_sought = |peer: &Peer| peer.state != PeerState::Left && !peer.endpoints.is_empty();
+    let is_in_vain = status.peers.iter().any(is_sought)
+        || is_searching && status.uptime_seconds >= SEARCH_SECONDS;
     let (level, text) = match all {
         _ if is_in_vain && status.peers.iter().all(|peer| peer.state.is_absent()) => {
             (Level::Problem, "but this node is cut off from all others".into())

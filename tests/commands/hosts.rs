@@ -16,6 +16,7 @@ fn every_name_becomes_one_harmless_word() {
         ("twin@198.51.100.7", "twin-198-51-100-7"),
         ("TWIN.other", "twin-198-51-100-8"),
         ("own", "own-198-51-100-9"),
+        ("own-198-51-100-9", "own-198-51-100-9-198-51-100-10"),
         (&long, &long[..59]),
     ];
     let lines = (2..).zip(cases).map(|(host, (_, word))| format!("198.51.100.{host} {word}-rct\n"));
@@ -41,7 +42,7 @@ fn a_file_keeps_its_other_lines() {
     };
     fs::write(node.path("hosts"), "127.0.0.1 localhost").unwrap();
     std::os::unix::fs::symlink("hosts", node.path("link")).unwrap();
-    write(&cluster_of(["b"])).ok();
+    write(&cluster_of(["b", "longer"])).ok();
     fs::write(node.path("hosts"), text() + "192.0.2.9 later\n").unwrap();
     write(&cluster_of(["c"])).ok();
     let expected = format!("127.0.0.1 localhost\n{}192.0.2.9 later\n", block("c"));

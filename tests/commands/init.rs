@@ -84,13 +84,15 @@ fn init_with_bad_flags_writes_nothing() {
 }
 
 #[test]
-fn only_a_node_that_is_named_in_join_makes_the_key() {
+fn only_the_first_node_in_join_makes_the_key() {
     let node = Node::new();
-    let join = "init --address 198.51.100.2/24 --join 203.0.113.77";
+    let join = "init --address 198.51.100.2/24 --endpoint 192.0.2.2 --join 203.0.113.77,192.0.2.2";
     node.run(join).fails(78, "name it with --key-file");
     assert_eq!(fs::read_dir(node.0.path()).unwrap().count(), 0);
     node.run("genkey rct0.key").ok();
     node.run(join).ok();
+    fs::remove_file(node.path("rct0.key")).unwrap();
+    node.run(join).fails(78, "copy the key");
 }
 
 #[test]

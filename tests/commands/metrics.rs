@@ -22,6 +22,8 @@ fn metrics_keep_their_names_and_satisfy_promtool() {
     node.run("metrics rct0 --output out.prom").fails(69, "no daemon is running");
     let stale = fs::read_to_string(node.path("out.prom")).unwrap();
     assert!(stale.ends_with("rctun_up{interface=\"rct0\"} 0\n") && stale.lines().count() == 3);
+    fs::write(node.path("rct0.toml"), "").unwrap();
+    assert_eq!(node.run("metrics").ok(), stale);
 }
 
 #[test]
@@ -100,6 +102,8 @@ fn the_exporter_serves_the_metrics_and_nothing_else() {
     assert!(head.starts_with("HTTP/1.1 200") && head.contains(&format!("h: {}\r", body.len())));
     assert_eq!(body, include_str!("../fixtures/metrics.prom"));
     assert!(exporter.ask(SCRAPE).ends_with("rctun_up{interface=\"rct0\"} 0\n"));
+    let head = exporter.ask(&SCRAPE.replace("GET", "HEAD"));
+    assert!(head.starts_with("HTTP/1.1 200") && head.ends_with("\r\n\r\n"), "{head}");
 
     let endless = format!("GET /{}", "a".repeat((8 << 10) - 5));
     for (request, code) in [

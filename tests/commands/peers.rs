@@ -37,17 +37,20 @@ fn ping_takes_a_few_new_peers_at_a_time_and_only_a_new_answer_counts() {
 }
 
 #[test]
-fn ping_shows_an_endpoint_that_is_not_in_use() {
+fn ping_shows_an_endpoint_that_is_not_in_use_and_fails_for_a_refused_member() {
     let mut status = fixture();
     status.peers[0].endpoints.push("203.0.113.2".into());
-    let run = Node::new().run_against("ping b", |request| {
+    status.peers.truncate(1);
+    status.cluster = Some(Cluster { refused_members: 1, ..Cluster::default() });
+    let run = Node::new().run_against("ping", |request| {
         status.peers[0].connections[0].round_trips += 1;
         match request {
             Request::Ping { .. } => Response::Pinged { peers: status.peers.clone() },
             _ => Response::Status(status.clone().into()),
         }
     });
-    assert!(run.ok().contains("rdma on rxe0 to 192.0.2.2, only 1 of 2 endpoints"));
+    assert!(run.out.contains("rdma on rxe0 to 192.0.2.2, only 1 of 2 endpoints"));
+    run.fails(69, "refuses 1 member");
 }
 
 #[test]
@@ -76,8 +79,9 @@ fn forget_takes_only_an_absent_member_or_an_unknown_address() {
     run("idle").fails(69, "stop rctun there first");
     run("listed").fails(64, "is a listed peer");
     run("198.51.100.1").fails(64, "is this node");
+    run("192.0.2.3").fails(64, "no peer has");
     run("other").fails(64, "no peer has");
-    assert!(run("gone").ok().starts_with("Forgot gone (198.51.100.3)"));
+    assert!(run("gone").ok().starts_with("This node forgot gone (198.51.100.3)"));
     assert!(run("198.51.100.9").ok().contains("does not know"));
     assert_eq!(forgotten, ["198.51.100.3", "198.51.100.9"]);
 }

@@ -41,7 +41,7 @@ fn of_two_unequal_ports_the_smaller_ones_call_survives() {
         (0..2).for_each(|host| cluster.start(host));
         cluster.run(SECOND);
         let error = cluster.peer(1 - small, small).last_error.unwrap();
-        assert!(error.contains("4096 bytes, and the other port takes 1024"), "{error}");
+        assert!(error.contains("4096 bytes, and the other's port takes 1024"), "{error}");
         cluster.hosts[small].config.peers[0].endpoints = endpoints;
         cluster.reload(small);
         cluster.converge(2 * SECOND);

@@ -26,10 +26,10 @@ fn a_ping_connects_an_idle_member_briefly_and_each_measures_anew() {
     cluster.run(3 * SECOND);
     assert_eq!([cluster.peer(0, 1).state, cluster.peer(1, 0).state], [PeerState::Idle; 2]);
 
-    cluster.ping(0, 1);
     ping(&mut cluster);
+    cluster.ping(0, 1);
     cluster.run(10 * SECOND);
-    assert_eq!(cluster.peer(0, 1).state, PeerState::Up, "packets had made this connection");
+    assert_eq!(cluster.peer(0, 1).state, PeerState::Up, "packets have used this connection");
 }
 
 #[test]

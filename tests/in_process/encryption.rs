@@ -178,7 +178,7 @@ fn a_changed_message_ends_its_connection_is_counted_and_delivers_nothing() {
         assert!(puppet.was_dropped(&mut cluster, &end), "{name}");
         cluster.expect(0, &[]);
         assert_eq!(cluster.drops(0), [("bad_seal", 1)], "{name}");
-        assert!(cluster.peer(0, 2).last_error.unwrap().contains("fails its seal"));
+        assert!(cluster.peer(0, 2).last_error.unwrap().contains("fails authentication"));
         cluster.ping(0, 1);
     }
 }

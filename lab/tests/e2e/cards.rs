@@ -47,7 +47,7 @@ fn a_call_with_too_large_a_path_mtu_is_refused(a: &Host, b: &Host) -> Result<()>
         let mut on_small = Daemon::start(small, config(small).peer(large, "endpoint", ()))?;
         let on_large = Daemon::start(large, config(large))?;
         for daemon in [&on_small, &on_large] {
-            let both = "have 4096 bytes, and the other port takes 1024";
+            let both = "of 4096 bytes, and the other's port takes 1024";
             daemon.wait_for("a refusal", |status| status.expect_words("/last_refusal", both))?;
         }
         on_small.reload(config(small))?;

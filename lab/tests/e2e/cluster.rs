@@ -292,8 +292,8 @@ fn bad_gossip_is_counted_and_changes_nothing(a: &Host, b: &Host, c: &Host) -> Re
     ping_both(a, b)?;
     Config::share_a_key([c])?;
     let on_c = Daemon::start(c, Config::member(a))?;
-    on_c.wait_for("a warning", |status| status.expect_words("/warnings/0", "same key"))?;
-    mentions(&exits_with(c, "rctun wait rct0 --timeout 0", 75)?, "found no member")?;
+    on_c.wait_for("a warning", |status| status.expect_words("/warnings/0", "another key"))?;
+    mentions(&exits_with(c, "rctun wait rct0 --timeout 0", 75)?, "found no other member")?;
     for start in [r"hello", r"rctg\x01"] {
         let send = format!("dd bs=5005 iflag=fullblock >/dev/udp/{}/4755", a.address(0));
         c.run(&format!("for size in 0 5000; do printf '{start}%*s' $size '' | {send}; done"))?;

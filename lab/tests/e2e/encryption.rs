@@ -166,7 +166,7 @@ fn a_message_that_is_changed_on_the_wire_is_not_delivered(a: &Host, b: &Host) ->
     exits_with(a, &format!("ping -c 1 -W 1 -s 1000 {}", b.tunnel()), 1)?;
     on_b.wait_for("a bad seal", |status| status.expect_at_least("/drops/bad_seal", 1))?;
     b.run("nft delete table ip lab")?;
-    on_b.wait_logged("fails its seal")?;
+    on_b.wait_logged("fails authentication")?;
     transfer.finish()
 }
 

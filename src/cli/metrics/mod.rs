@@ -9,7 +9,7 @@ use std::path::PathBuf;
 
 use super::text::print;
 use super::{Exit, Failure, Outcome, select};
-use crate::config::{parse_interface_name, replace_file};
+use crate::config::{self, Config, parse_interface_name, replace_file};
 use crate::daemon::record::Record;
 use crate::daemon::socket;
 
@@ -46,7 +46,8 @@ pub fn run(args: &Args) -> Outcome {
 }
 
 /// The page, and the first failure of a daemon that was asked. An interface that a stopped daemon
-/// has left behind is on the page too, until `rctun down` removes it.
+/// has left behind is on the page too, until `rctun down` removes it. With no other, the configured
+/// ones are, so that a daemon which never started can be alerted on.
 fn collect(interface: Option<&str>) -> (String, Outcome) {
     let (mut statuses, mut silent, mut outcome) = (Vec::new(), BTreeSet::new(), Ok(()));
     if interface.is_none() {
@@ -63,6 +64,11 @@ fn collect(interface: Option<&str>) -> (String, Outcome) {
                 outcome = outcome.and(Err(error.into()));
             }
         }
+    }
+    if statuses.is_empty() && silent.is_empty() {
+        let interface =
+            |name| Config::load(&config::locate(&name)).map_or(name, |it| it.interface.name);
+        silent.extend(config::names().into_iter().map(interface));
     }
     (page::render(&statuses, &silent), outcome)
 }

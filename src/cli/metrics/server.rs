@@ -72,9 +72,13 @@ fn hang_up(stream: &TcpStream) {
 fn answer(mut stream: &TcpStream, page: &dyn Fn() -> String) -> io::Result<()> {
     // The stream has inherited the listener's timeout.
     stream.set_read_timeout(None)?;
-    let (status, body) = match read_request(stream)? {
+    let request = read_request(stream)?;
+    let wants_body = request.as_ref().is_none_or(|(method, _)| method != "HEAD");
+    let (status, body) = match request {
         None => ("400 Bad Request", "not an HTTP request, or too long\n".into()),
-        Some((method, _)) if method != "GET" => ("501 Not Implemented", "use GET\n".into()),
+        Some((method, _)) if method != "GET" && wants_body => {
+            ("501 Not Implemented", "use GET\n".into())
+        }
         Some((_, path)) if path == "/metrics" => ("200 OK", page()),
         Some(_) => ("404 Not Found", "the metrics are at /metrics\n".into()),
     };
@@ -83,7 +87,7 @@ fn answer(mut stream: &TcpStream, page: &dyn Fn() -> String) -> io::Result<()> {
          Content-Length: {}\r\nConnection: close\r\n\r\n",
         body.len()
     );
-    stream.write_all((head + &body).as_bytes())
+    stream.write_all((head + if wants_body { &body } else { "" }).as_bytes())
 }
 
 /// The method, and the path without its query. None if the request is malformed or too long.

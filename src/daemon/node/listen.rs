@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
 
 use super::Fabrics;
-use crate::config::{Config, Host, Setup};
+use crate::config::{Config, Host, Peer, Setup};
 use crate::daemon::status;
 use crate::fabric::{Device, Error, Fabric};
 use crate::host::{HostAddress, vrf_problem};
@@ -157,21 +157,30 @@ impl Listeners {
         has_new_rails || self.open.keys().any(|listener| !before.contains(listener))
     }
 
+    /// Whether a peer may be behind `own`, which is on a bridge of containers or virtual machines. That
+    /// is ruled out only if the config shows where all peers are, and that is elsewhere.
+    fn may_lead_to_peers(&self, own: &HostAddress, config: &Config) -> bool {
+        let leads_to_cluster = |it: &HostAddress| {
+            it.leads_to_seed || config.interface.host_from.as_ref() == Some(&it.interface)
+        };
+        let is_placed = |peer: &Peer| {
+            !peer.endpoints.is_empty() && peer.endpoints.iter().all(|it| it.host.ip().is_some())
+        };
+        let knows_all = config.peers.iter().all(is_placed)
+            && (config.cluster.is_none() || self.local.iter().any(leads_to_cluster));
+        let has_other = self.local.iter().any(|it| !it.is_on_guest_bridge && !it.is_link_local());
+        let mut endpoints = config.endpoints().filter_map(|it| it.host.ip());
+        !(knows_all && has_other)
+            || leads_to_cluster(own)
+            || endpoints.any(|it| own.net.contains(&it))
+    }
+
     fn wanted(&self, config: &Config, port: u16) -> Vec<Result<SocketAddr, String>> {
         let named = &config.interface.listen;
         if named.is_empty() {
-            // No peer is behind a bridge of containers, unless the config or the lack of others says so.
-            let has_other =
-                self.local.iter().any(|it| !it.is_on_guest_bridge && !it.is_link_local());
-            let leads_to_peers = |own: &HostAddress| {
-                let mut endpoints = config.endpoints().filter_map(|it| it.host.ip());
-                own.leads_to_seed
-                    || config.interface.host_from.as_ref() == Some(&own.interface)
-                    || endpoints.any(|it| own.net.contains(&it))
-            };
             let is_wanted = |own: &&HostAddress| match own.is_link_local() {
                 true => self.zones.iter().any(|zone| own.is_on(zone)),
-                false => !(own.is_on_guest_bridge && has_other) || leads_to_peers(own),
+                false => !own.is_on_guest_bridge || self.may_lead_to_peers(own, config),
             };
             let local = self.local.iter().filter(is_wanted);
             return local.map(|own| Ok(own.with_port(port))).collect();
@@ -266,6 +275,30 @@ mod tests {
     fn a_lasting_address_takes_turns_with_the_routing_tables_choice() {
         assert_eq!(source("", true).unwrap(), "127.0.0.1");
         assert_eq!(source("", false), None);
+    }
+
+    #[test]
+    fn a_bridge_of_guests_is_left_out_only_if_all_peers_are_known_to_be_elsewhere() {
+        let bridge = HostAddress::new("203.0.113.1/24".parse().unwrap(), "br0", 3);
+        let port = HostAddress::new("192.0.2.1/24".parse().unwrap(), "eth0", 2);
+        let local = vec![port, HostAddress { is_on_guest_bridge: true, ..bridge }];
+        let listeners = Listeners { local, ..Listeners::default() };
+        let peer = "[peer.b]\nallowed-ips = '198.51.100.2'\n";
+        for (rest, count) in [
+            (format!("{peer}endpoint = '192.0.2.2'"), 1),
+            (format!("{peer}endpoint = '203.0.113.2'"), 2),
+            (format!("{peer}endpoint = 'b.example'"), 2),
+            (peer.into(), 2),
+            ("[cluster]\njoin = []".into(), 2),
+            ("host-from = 'eth0'\n[cluster]\njoin = []".into(), 1),
+            ("host-from = 'br0'\n[cluster]\njoin = []".into(), 2),
+        ] {
+            let host = u8::from(!rest.contains("host-from"));
+            let text =
+                format!("[interface]\naddress = '198.51.100.{host}/24'\nkey-file = 'k'\n{rest}");
+            let config = Config::parse(&text, "rct0").unwrap();
+            assert_eq!(listeners.wanted(&config, 1).len(), count, "{rest}");
+        }
     }
 
     #[test]

@@ -6,7 +6,8 @@ use crate::daemon::status::{Cluster, PeerState, Queue};
 
 fn peer(name: &str, state: PeerState, keys: &[u32]) -> Peer {
     let key_fingerprints = keys.iter().copied().map(Fingerprint).collect();
-    Peer { name: name.into(), member: true, state, key_fingerprints, ..Peer::default() }
+    let endpoints = vec!["192.0.2.2".into()];
+    Peer { name: name.into(), member: true, state, endpoints, key_fingerprints, ..Peer::default() }
 }
 
 fn member(keys: &[u32], peers: Vec<Peer>) -> Status {
@@ -36,11 +37,13 @@ fn a_node_that_reaches_nobody_has_a_problem_unless_it_expects_nobody() {
     assert_eq!(worst(with(&[PeerState::Down, PeerState::Idle])), Warning);
     assert_eq!(worst(with(&[PeerState::Left])), Note);
     assert_finds(&findings(with(&[])), Note, "no other member has joined", "");
+    let caller = Peer { member: false, endpoints: Vec::new(), ..peer("b", PeerState::Down, &[]) };
+    assert_eq!(worst(member(&[1], vec![caller])), Warning);
 
     let mut searching = with(&[]);
     searching.cluster.as_mut().unwrap().searching = true;
     assert_eq!(worst(searching.clone()), Note);
-    searching.warnings.push("no member answers".into());
+    searching.uptime_seconds = 6.0;
     assert_finds(&findings(searching), Problem, "cut off", "");
 }
 

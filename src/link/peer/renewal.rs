@@ -22,8 +22,8 @@ const IDLE_CHECKS: u32 = 4;
 /// What the idle check last saw.
 #[derive(Clone, Copy)]
 pub(super) struct Activity {
-    /// The packet count, and when it last changed.
-    count: u64,
+    /// The packet count, once it has been read, and when it last changed.
+    count: Option<u64>,
     changed: Instant,
     pub next_check: Instant,
 }
@@ -143,7 +143,7 @@ impl PeerLink {
 
     pub(super) fn start_idle_checks(&mut self, now: Instant) {
         if self.settings.idle_timeout().is_some() && self.may_idle() {
-            self.activity.get_or_insert(Activity { count: 0, changed: now, next_check: now });
+            self.activity.get_or_insert(Activity { count: None, changed: now, next_check: now });
         }
     }
 
@@ -162,6 +162,9 @@ impl PeerLink {
         let Some(timeout) = self.settings.idle_timeout().filter(|_| self.may_idle()) else {
             return self.activity = None;
         };
+        let count = Some(count);
+        self.is_only_pinged &=
+            self.activity.is_none_or(|it| it.count.is_none() || it.count == count);
         let timeout = if self.is_only_pinged { timeout.min(PINGED) } else { timeout };
         let changed = self.activity.filter(|it| it.count == count).map_or(now, |it| it.changed);
         let next_check = (changed + timeout).min(now + timeout / IDLE_CHECKS);

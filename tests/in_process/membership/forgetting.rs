@@ -1,7 +1,9 @@
 //! An operator has a member forgotten.
 
-use rctun::cluster::{CannotForget, Presence};
-use rctun_testkit::gossip::{Simulator, identity};
+use rctun::cluster::auth::{Authenticator, Envelope};
+use rctun::cluster::wire::{Body, Entry, Id};
+use rctun::cluster::{CannotForget, Presence, fields};
+use rctun_testkit::gossip::{KEY, Simulator, identity, socket};
 
 use super::{SEEDS, me, settled};
 use crate::support::cluster::SECOND;
@@ -30,10 +32,11 @@ fn every_node_forgets_a_dead_member_though_datagrams_are_lost_and_some_still_tak
         forget(&mut cluster, on, 19).unwrap();
         let is_forgotten = |it: &Simulator| (0..19).all(|on| presence(it, on, 19).is_none());
         cluster.run_until(20 * SECOND, is_forgotten).unwrap();
+        cluster.run(10 * SECOND);
         cluster.sent.clear();
         cluster.run(60 * SECOND);
         assert!(is_forgotten(&cluster));
-        assert!(cluster.sent.iter().all(|it| it.to != rctun_testkit::gossip::socket(19)));
+        assert!(cluster.sent.iter().all(|it| it.to != socket(19)));
     }
 }
 
@@ -61,6 +64,29 @@ fn a_node_that_is_cut_off_cannot_remove_a_live_member_elsewhere() {
     cluster.nodes[0].side = 0;
     cluster.converge(30 * SECOND);
     assert_eq!([0, 1, 2].map(|on| presence(&cluster, on, 3)), [Some(Presence::Live); 3]);
+    cluster.run(SECOND);
+    cluster.stop(3);
+    cluster.run(SECOND);
+    assert_eq!([0, 1, 2].map(|on| presence(&cluster, on, 3)), [Some(Presence::Left); 3]);
+}
+
+#[test]
+fn an_old_entry_from_a_node_that_lags_does_not_bring_the_member_back() {
+    let mut cluster = settled(4, 1);
+    let last = me(&cluster, 3);
+    cluster.kill(3);
+    cluster.run(30 * SECOND);
+    forget(&mut cluster, 0, 3).unwrap();
+    cluster.run(2 * SECOND);
+    let (id, fields) = (Id { run: last.run, generation: 0 }, &fields::encode(&last));
+    let entries = vec![Entry { id, presence: Presence::Live, version: 2, since: 0, fields }];
+    let (sender, receiver) = (me(&cluster, 1).run, me(&cluster, 0).run);
+    let stamp = cluster.nodes[0].gossip().clock(cluster.now()) + 1;
+    let envelope = Envelope { sender, receiver, stamp, digest: 0 };
+    let body = Body::Entries { next: 0, entries }.encode();
+    cluster.deliver(0, socket(1), &Authenticator::new(&[KEY]).sign(envelope, &body));
+    let is_back = |it: &Simulator| (0..3).any(|on| presence(it, on, 3).is_some());
+    assert_eq!(cluster.run_until(30 * SECOND, is_back), None);
 }
 
 #[test]

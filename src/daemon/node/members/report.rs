@@ -52,6 +52,7 @@ impl Node {
             name: config.name.clone().unwrap_or_default(),
             endpoints: gossip.map_or(Vec::new(), |it| it.me().endpoints.clone()),
             members: alive,
+            refused_members: members.refused.len() as u64,
             searching: is_searching || gossip.is_none(),
             never_connected: !self.connector.has_connected,
             tx_datagrams: counters.sent.datagrams,
@@ -68,10 +69,13 @@ impl Node {
             let from = from.ip();
             let peer = self.peers.all().find(|peer| peer.link.endpoint_of(from).is_some());
             let who = peer.map_or("the node", |peer| &peer.entry.name);
-            warnings.push(format!(
-                "{who} at {from} has another key; if it belongs in this cluster, copy the right key \
-                 file to the node that lacks it, and run `rctun reload` there"
-            ));
+            let fix = match is_searching {
+                true => "copy the cluster's key file to this node, and run `rctun reload`",
+                false => {
+                    "if it belongs in this cluster, copy the key file to it, and run `rctun reload` there"
+                }
+            };
+            warnings.push(format!("{who} at {from} has another key; {fix}"));
         }
         let has_waited = members.joining_since.is_some_and(|since| now - since >= PATIENCE);
         let lacks_seed = own.is_empty() && !gossip.is_some_and(Gossip::has_live_seed);
