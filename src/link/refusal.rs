@@ -29,7 +29,9 @@ pub enum Refusal {
     Version { oldest: u8, newest: u8 },
     #[error("malformed handshake; check that the port is rctun's")]
     Malformed,
-    #[error("busy: too many handshakes at once, or short of resources; it is tried again")]
+    #[error(
+        "busy: the node is starting or stopping, or has too many handshakes; it is tried again"
+    )]
     Busy,
     #[error(
         "path MTU: one node sends RDMA packets of {path} bytes, and the other's port takes {port}; \

@@ -5,6 +5,9 @@ use std::net::TcpStream;
 use std::os::unix::fs::PermissionsExt;
 use std::process::{Child, Stdio};
 
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
 use super::*;
 
 #[test]
@@ -96,7 +99,7 @@ const SCRAPE: &str = "GET /metrics?a=b HTTP/1.1\r\nHost: x\r\n\r\n";
 #[test]
 fn the_exporter_serves_the_metrics_and_nothing_else() {
     let node = Node::new();
-    let exporter = Exporter::start(&node);
+    let mut exporter = Exporter::start(&node);
     let page = node.while_serving(|| exporter.ask(SCRAPE), |_| Response::Status(fixture().into()));
     let (head, body) = page.split_once("\r\n\r\n").unwrap();
     assert!(head.starts_with("HTTP/1.1 200") && head.contains(&format!("h: {}\r", body.len())));
@@ -115,6 +118,8 @@ fn the_exporter_serves_the_metrics_and_nothing_else() {
         assert!(exporter.ask(request).starts_with(&format!("HTTP/1.1 {code}")), "{request}");
     }
     node.run(&format!("metrics --listen {}", exporter.address)).fails(71, "cannot listen on");
+    kill(Pid::from_raw(exporter.process.id().cast_signed()), Signal::SIGTERM).unwrap();
+    assert!(exporter.process.wait().unwrap().success());
 }
 
 #[test]

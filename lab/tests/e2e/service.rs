@@ -97,7 +97,7 @@ fn ibacm_is_hidden_or_warned_of(a: &Host, b: &Host) -> Result<()> {
     a.run(&format!("systemctl start {UNIT}"))?;
     let answered = "rctun status rct0 | grep 'nothing listens there'";
     eventually("a call to get past its path", || a.run(answered))?;
-    ensure!(!a.run("rctun doctor")?.contains("ibacm"));
+    ensure!(!exits_with(a, "rctun doctor", 69)?.contains("ibacm"));
     a.run(&format!("systemctl stop {UNIT}"))?;
 
     let by_hand = a.spawn("exec rctun run rct0")?;

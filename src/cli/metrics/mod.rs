@@ -6,6 +6,10 @@ mod server;
 use std::collections::BTreeSet;
 use std::net::{SocketAddr, TcpListener};
 use std::path::PathBuf;
+use std::sync::Arc;
+
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::flag::register_conditional_shutdown;
 
 use super::text::print;
 use super::{Exit, Failure, Outcome, select};
@@ -32,6 +36,10 @@ pub fn run(args: &Args) -> Outcome {
     if let Some(address) = args.listen {
         let failed = |error| Failure::new(Exit::Os, format!("cannot listen on {address}: {error}"));
         let listener = TcpListener::bind(address).map_err(failed)?;
+        // As process 1 of a container, a program ignores any signal that it has no handler for.
+        for signal in [SIGINT, SIGTERM] {
+            register_conditional_shutdown(signal, 0, Arc::new(true.into())).map_err(failed)?;
+        }
         log::info!("serving http://{}/metrics", listener.local_addr().map_err(failed)?);
         return server::serve(&listener, &|| collect(interface).0).map_err(failed);
     }

@@ -1,22 +1,26 @@
 //! `rctun init`.
 
+mod steps;
+mod this_node;
+
 use std::fmt::{self, Display, Write};
 use std::fs;
-use std::net::{IpAddr, ToSocketAddrs};
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use ipnet::IpNet;
 use similar::TextDiff;
 
+use self::this_node::{is_this_node, this_node};
 use super::genkey::{create, new_key_line};
-use super::text::{BOLD, join, plain, print};
-use super::{Exit, Failure, Outcome, doctor, select};
+use super::text::{join, plain, print};
+use super::{Exit, Failure, Outcome, select};
 use crate::config::{
-    self, Config, Encrypt, Endpoint, Files, Host, Interface, Mode, PortName, parse_interface_name,
+    self, Config, Encrypt, Endpoint, Files, Interface, Mode, PortName, parse_interface_name,
     parse_prefix,
 };
-use crate::host::{Desired, HostAddress};
+use crate::host::Desired;
 use crate::{bench, daemon};
 
 /// Write a configuration and a key, and print what to run on the other nodes
@@ -133,11 +137,6 @@ fn string(value: impl Display) -> String {
     serde_json::Value::String(value.to_string()).to_string()
 }
 
-fn shell_word(value: impl Display) -> String {
-    let text = value.to_string();
-    if is_bare_word(&text) { text } else { format!("'{}'", text.replace('\'', r"'\''")) }
-}
-
 pub fn run(args: &Args) -> Outcome {
     let folder = config::directory();
     let path = folder.join(format!("{}.toml", args.name));
@@ -193,28 +192,8 @@ pub fn run(args: &Args) -> Outcome {
     let (path, key) = (path.to_string_lossy(), key_file.to_string_lossy());
     let with = if new_key { "and the new key" } else { "which uses the key" };
     let verb = if old.is_none() { "Wrote" } else { "Kept" };
-    let mut out = format!("{verb} {}, {with} {}.\n", plain(&path), plain(&key));
-    let start = format!("systemctl enable --now rctun@{}", args.name);
-    let _ = write!(out, "\n{BOLD}Start it here:{BOLD:#}\n  {start}\n");
-    if !args.join.is_empty() && args.key_file.is_none() {
-        let _ = write!(out, "\n{BOLD}On each other node, with the key copied there:{BOLD:#}\n");
-        let _ = write!(out, "  {}\n  {start}\n", plain(&command_for_members(args, &key, port)));
-    }
-    let Some(this) = this else { return print(&out) };
-    if args.peer.is_empty() {
-        let _ = write!(out, "\n{BOLD}Give the other nodes the key, and this table:{BOLD:#}\n");
-        out += &this.table(args.mode);
-        if port != Interface::PORT {
-            let _ = writeln!(out, "\nThey need `--port {port}` too.");
-        }
-    }
-    // With `--key-file`, the node that made the key has printed these steps already.
-    for peer in args.peer.iter().filter(|_| args.key_file.is_none()) {
-        let _ = write!(out, "\n{BOLD}On {}, with the key copied there:{BOLD:#}\n", peer.name);
-        let _ =
-            write!(out, "  {}\n  {start}\n", plain(&command_for(peer, &this, args, &key, port)));
-    }
-    print(&out)
+    let out = format!("{verb} {}, {with} {}.\n", plain(&path), plain(&key));
+    print(&(out + &steps::next(args, this.as_ref(), &key, port)))
 }
 
 /// Prints how the file would change, and returns the failure that goes with that.
@@ -226,20 +205,6 @@ fn show_difference(path: &Path, old: &str, new: &str) -> Failure {
         format!("{name} has other settings; edit it, or move it away, as nothing is overwritten");
     let printed = print(&String::from_iter(diff.lines().map(|line| plain(line) + "\n")));
     printed.err().unwrap_or(Failure::new(Exit::CantCreate, message))
-}
-
-/// Whether `seed` is this node.
-fn is_this_node(seed: &Host, args: &Args) -> Result<bool, Failure> {
-    let local = doctor::machine()?.addresses;
-    let is_own = |ip: IpAddr| ip.is_loopback() || local.iter().any(|own| own.ip() == ip);
-    let host_name = nix::unistd::gethostname().unwrap_or_default();
-    let is_own_name = |name: &str| {
-        host_name.eq_ignore_ascii_case(name)
-            || (name, 0).to_socket_addrs().is_ok_and(|mut found| found.any(|it| is_own(it.ip())))
-    };
-    Ok(args.endpoint.as_ref().is_some_and(|own| own.host == *seed)
-        || seed.ip().is_some_and(is_own)
-        || seed.name().is_some_and(is_own_name))
 }
 
 /// The first of the usual port and every second one after it that, with the next, is not taken by
@@ -288,116 +253,4 @@ fn config_text(args: &Args, key_file: &Path, port: u16) -> String {
         let _ = writeln!(text, "\n[cluster]\njoin = [{}]", join(args.join.iter().map(string)));
     }
     args.peer.iter().fold(text, |text, peer| text + "\n" + &peer.table(args.mode))
-}
-
-fn this_node(args: &Args, config: &Config) -> Result<Node, Failure> {
-    let addresses: Vec<_> =
-        config.interface.addresses.iter().map(IpNet::addr).chain(args.identity).collect();
-    if let Some(peer) = args.peer.iter().find(|peer| peer.addresses.contains(&addresses[0])) {
-        let message = format!("peer {} has this node's own address, {}", peer.name, addresses[0]);
-        return Err(Failure::new(Exit::Usage, message));
-    }
-    let is_free = |name: &String| is_bare_word(name) && args.peer.iter().all(|p| p.name != *name);
-    let host_name = fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default();
-    let name =
-        Some(host_name.trim().to_owned()).filter(|name| name != "localhost" && is_free(name));
-    let endpoint = match &args.endpoint {
-        Some(endpoint) => endpoint.clone(),
-        None => Endpoint { host: own_host(args)?, port: None },
-    };
-    Ok(Node { name: name.unwrap_or_else(|| addresses[0].to_string()), addresses, endpoint })
-}
-
-/// The best local address that the transport can use.
-fn own_host(args: &Args) -> Result<Host, Failure> {
-    let machine = doctor::machine()?;
-    // The peer's name for its own end of the cable is not known. Usually it is the same.
-    let zone = args.peer.iter().find_map(|peer| peer.endpoint.host.zone());
-    let on_cable = machine.link_local.iter().find(|it| Some(it.interface.as_str()) == zone);
-    if let Some(HostAddress { net: IpNet::V6(own), interface, .. }) = on_cable {
-        return Ok(Host::LinkLocal(own.addr(), interface.clone()));
-    }
-    let needs_rdma_address = args.transport == "rdma" && args.setup == "rdma-cm";
-    let peers = Vec::from_iter(args.peer.iter().filter_map(|peer| peer.endpoint.host.ip()));
-    let mut candidates = machine.rdma_addresses();
-    // Under `auto`, an endpoint without an RDMA device would keep the tunnel on TCP for good.
-    let prefers_rdma =
-        args.transport == "auto" && args.setup == "rdma-cm" && !candidates.is_empty();
-    if !needs_rdma_address {
-        let is_near = |own: &&HostAddress| peers.iter().any(|peer| own.net.contains(peer));
-        candidates.extend(machine.addresses.iter().filter(|own| !prefers_rdma || is_near(own)));
-    }
-    HostAddress::best(candidates, &peers).map(|own| Host::Address(own.ip())).ok_or_else(|| {
-        let what = if needs_rdma_address { "RDMA device with an address" } else { "address" };
-        let message = format!(
-            "this host has no {what}; `rctun doctor` says what is missing, or give the address \
-             that it will have with --endpoint"
-        );
-        Failure::new(Exit::Unavailable, message)
-    })
-}
-
-/// The `rctun init` that makes `peer` a node of the same network.
-fn command_for(peer: &Node, this: &Node, args: &Args, key_file: &str, port: u16) -> String {
-    let mut words = vec!["rctun".to_owned(), "init".to_owned(), args.name.clone()];
-    let mut flag = |name: &str, value: &dyn Display| words.extend([name.into(), shell_word(value)]);
-    if args.identity.is_some() {
-        flag("--identity", &peer.addresses[0]);
-    }
-    for &address in peer.addresses.iter().filter(|_| args.identity.is_none()) {
-        let subnet = args.address.iter().find(|subnet| subnet.contains(&address));
-        let prefix = subnet.and_then(|subnet| IpNet::new(address, subnet.prefix_len()).ok());
-        flag("--address", &prefix.unwrap_or(address.into()));
-    }
-    for other in [this].into_iter().chain(&args.peer).filter(|other| other.name != peer.name) {
-        flag("--peer", other);
-    }
-    with_shared_flags(words, args, key_file, port)
-}
-
-/// The same for any further member of the cluster.
-fn command_for_members(args: &Args, key_file: &str, port: u16) -> String {
-    let mut words = vec!["rctun".to_owned(), "init".to_owned(), args.name.clone()];
-    for address in &args.address {
-        let own = if args.host_from.is_some() {
-            address.addr().to_string()
-        } else {
-            "ITS-ADDRESS".into()
-        };
-        words.extend(["--address".into(), format!("{own}/{}", address.prefix_len())]);
-    }
-    words.extend(args.identity.iter().flat_map(|_| ["--identity".into(), "ITS-IDENTITY".into()]));
-    words.extend(args.host_from.iter().flat_map(|it| ["--host-from".into(), shell_word(it)]));
-    with_shared_flags(words, args, key_file, port)
-}
-
-fn with_shared_flags(mut words: Vec<String>, args: &Args, key_file: &str, port: u16) -> String {
-    let mut flag = |name: &str, value: &dyn Display| words.extend([name.into(), shell_word(value)]);
-    if args.mode == Mode::Ethernet {
-        flag("--mode", &"ethernet");
-    }
-    if let Some(bridge) = &args.bridge {
-        flag("--bridge", bridge);
-    }
-    for member in &args.join {
-        flag("--join", member);
-    }
-    if args.encrypt != Encrypt::Require {
-        flag("--encrypt", &args.encrypt.name());
-    }
-    if args.transport != "rdma" {
-        flag("--transport", &args.transport);
-    }
-    if args.setup != "rdma-cm" {
-        flag("--setup", &args.setup);
-    }
-    args.device
-        .iter()
-        .filter(|it| matches!(it, PortName::Named(..)))
-        .for_each(|it| flag("--device", it));
-    if port != Interface::PORT {
-        flag("--port", &port);
-    }
-    flag("--key-file", &key_file);
-    words.join(" ")
 }
