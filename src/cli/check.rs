@@ -18,7 +18,8 @@ pub struct Args {
     config: Option<PathBuf>,
 }
 
-/// The installed configurations that are for another interface than `config` and listen on one of its ports, and that port.
+/// The installed configurations that are for another interface than `config` and listen on one of
+/// its ports, each with that port.
 pub fn port_clashes(config: &Config) -> Vec<(String, u16)> {
     let others =
         select::installed().filter(|(_, other)| other.interface.name != config.interface.name);

@@ -13,8 +13,8 @@ use crate::doctor::{Finding, Instance, Level, Machine, examine, markdown};
 /// Check this host and its configurations, and give the fix for each finding
 ///
 /// It looks at devices, ports, PCIe links, addresses, MTUs, locked memory, offloads, NUMA
-/// placement, routes, keys and the daemon's peers, and changes nothing. It exits with 69 if it finds a problem;
-/// warnings alone give 0, and so does --report.
+/// placement, routes, keys and the daemon's peers, and changes nothing. It exits with 69 if it
+/// finds a problem; warnings alone give 0, and so does --report.
 #[derive(clap::Args)]
 pub struct Args {
     /// A path, or NAME for /etc/rctun/NAME.toml [default: all there, and those of running daemons]

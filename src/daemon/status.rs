@@ -304,7 +304,8 @@ impl Peer {
                     _ => ("connections to it fail", "that no firewall blocks its TCP port"),
                 };
                 format!(
-                    "the node is alive, but {failing}: {error}; run `rctun doctor` on both nodes, and check {check}"
+                    "the node is alive, but {failing}: {error}; run `rctun doctor` on both \
+                     nodes, and check {check}"
                 )
             }
             PeerState::Down if self.member => "nothing is heard from it; check that rctun runs \

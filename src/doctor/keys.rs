@@ -18,7 +18,8 @@ pub(super) fn examine(report: &mut Report, status: &Status, in_file: Option<&[Fi
         && let Some(names) = select(&|theirs| !theirs.iter().any(|key| new.contains(key)))
     {
         let text = format!(
-            "a reload would cut this node off from {names}: the edited key file has none of the keys there"
+            "a reload would cut this node off from {names}: the edited key file has none of the \
+             keys there"
         );
         report.flag(
             Level::Problem,
@@ -29,10 +30,12 @@ pub(super) fn examine(report: &mut Report, status: &Status, in_file: Option<&[Fi
     for key in own.iter().filter(|_| own.len() > 1) {
         if let Some(names) = select(&|theirs| theirs == [*key]) {
             let text = format!(
-                "a change of key is unfinished: removing key {key} would cut off {names}, where it is the only key"
+                "a change of key is unfinished: removing key {key} would cut off {names}, where \
+                 it is the only key"
             );
             let fix = format!(
-                "if {key} is the old key, first add the new one there and reload; otherwise remove the old one here"
+                "if {key} is the old key, first add the new one there and reload; otherwise \
+                 remove the old one here"
             );
             report.flag(Level::Warning, text, fix);
         }
@@ -41,10 +44,12 @@ pub(super) fn examine(report: &mut Report, status: &Status, in_file: Option<&[Fi
         && let Some(names) = select(&|theirs| theirs.len() > 1)
     {
         let text = format!(
-            "a change of key is unfinished: this node has only key {key}, and is cut off if that is removed from {names}"
+            "a change of key is unfinished: this node has only key {key}, and is cut off if that \
+             is removed from {names}"
         );
         let fix = format!(
-            "if {key} is the old key, add the new one here and reload; otherwise remove the old one there"
+            "if {key} is the old key, add the new one here and reload; otherwise remove the old \
+             one there"
         );
         report.flag(Level::Warning, text, fix);
     }

@@ -115,7 +115,8 @@ impl Interface {
     fn log_damage(&mut self, changes: Changes) {
         let what = match changes {
             Changes { moved: true, deleted: true, .. } => {
-                "was moved to another namespace; making it again here (to keep it there, set interface.netns)"
+                "was moved to another namespace; making it again here (to keep it there, set \
+                 interface.netns)"
             }
             Changes { deleted: true, .. } => "was deleted; making it again",
             Changes { was_down: true, .. } => "was set down; bringing it up again",

@@ -72,7 +72,8 @@ impl Node {
             let fix = match is_searching {
                 true => "copy the cluster's key file to this node, and run `rctun reload`",
                 false => {
-                    "if it belongs in this cluster, copy the key file to it, and run `rctun reload` there"
+                    "if it belongs in this cluster, copy the key file to it, and run `rctun \
+                     reload` there"
                 }
             };
             warnings.push(format!("{who} at {from} has another key; {fix}"));
