@@ -176,6 +176,8 @@ fn the_unit_is_confined(a: &Host, _: &Host) -> Result<()> {
     )?;
     ensure!(!process.contains("Uid:\t0"), "{process}");
     ensure!(a.run("sysctl -n net.ipv6.conf.rct0.accept_ra")? == "0\n");
+    // Measuring this takes a system call that the usual filter lacks.
+    a.run("rctun status rct0 --json | jq -e '.pool_bytes > 0'")?;
     eventually("the status line", || {
         mentions_all(&property(a, "StatusText")?, &["1 of 1 peers up"])
     })?;
