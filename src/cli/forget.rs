@@ -25,7 +25,8 @@ pub struct Args {
 pub fn run(args: &Args) -> Outcome {
     let mut statuses = select::gather_all(args.interface.as_deref())?;
     let word = &args.peer;
-    if let [(status, peer)] = select::peers(&statuses, word)[..] {
+    let found = select::peers(&statuses, word);
+    if let [(status, peer)] = found[..] {
         let identity = identity_if_absent(peer)?;
         forget(status, identity, &peer.name)?;
         let name = plain(&peer.name);
@@ -35,7 +36,7 @@ pub fn run(args: &Args) -> Outcome {
         };
         return print(&format!("This node forgot {name} ({identity}) {others}.\n"));
     }
-    let is_unknown = select::peers(&statuses, word).is_empty();
+    let is_unknown = found.is_empty();
     let could_be_member = |address: &IpAddr| {
         statuses.iter().any(|it| {
             let is_inside = it.addresses.iter().any(|net| net.contains(address));

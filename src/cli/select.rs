@@ -27,11 +27,13 @@ pub fn config(argument: Option<&Path>) -> Result<PathBuf, Failure> {
 
 /// The `IFACE` argument, or without one the only interface that runs.
 pub fn interface(argument: Option<&str>) -> Result<String, Failure> {
-    match (argument, &socket::interfaces()[..]) {
-        (Some(name), _) => Ok(name.into()),
-        (None, [name]) => Ok(name.clone()),
-        (None, []) => Err(Failure::new(Exit::Unavailable, none_running())),
-        (None, names) => Err(name_one("interfaces", names)),
+    if let Some(name) = argument {
+        return Ok(name.into());
+    }
+    match &socket::interfaces()[..] {
+        [name] => Ok(name.clone()),
+        [] => Err(Failure::new(Exit::Unavailable, none_running())),
+        names => Err(name_one("interfaces", names)),
     }
 }
 

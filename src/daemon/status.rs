@@ -3,12 +3,16 @@
 
 use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 use crate::config::{Encrypt, FabricSettings, Fingerprint, Mode, Origin, Transport};
 pub use crate::link::peer::PeerState;
+
+/// How long a node looks for the cluster, or for a seed, before that is a fault.
+pub const SEARCH_PATIENCE: Duration = Duration::from_secs(5);
 
 /// Counts by reason. Reasons are `snake_case` words, and later versions may add more.
 pub type Reasons = BTreeMap<String, u64>;

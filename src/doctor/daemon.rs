@@ -5,12 +5,10 @@ use std::collections::HashMap;
 use super::{Instance, Level, PEERS_SHOWN, Report, keys};
 use crate::config::{Config, Encrypt, Fingerprint, Mode, read_keys};
 use crate::daemon::socket;
-use crate::daemon::status::{Peer, PeerState, Status};
+use crate::daemon::status::{Peer, PeerState, SEARCH_PATIENCE, Status};
 
 /// A round trip above this is more than any RDMA network has by itself.
 const SLOW_SECONDS: f64 = 0.05;
-/// By then a node's seeds have had time to answer.
-const SEARCH_SECONDS: f64 = 5.0;
 
 pub(super) fn examine(report: &mut Report, instance: &Instance) {
     let (name, config) = (&instance.name, instance.config.as_ref().ok());
@@ -93,7 +91,7 @@ fn summary(report: &mut Report, status: &Status) {
     let is_searching = status.cluster.as_ref().is_some_and(|it| it.searching);
     let is_sought = |peer: &Peer| peer.state != PeerState::Left && !peer.endpoints.is_empty();
     let is_in_vain = status.peers.iter().any(is_sought)
-        || is_searching && status.uptime_seconds >= SEARCH_SECONDS;
+        || is_searching && status.uptime_seconds >= SEARCH_PATIENCE.as_secs_f64();
     let (level, text) = match all {
         _ if is_in_vain && status.peers.iter().all(|peer| peer.state.is_absent()) => {
             (Level::Problem, "but this node is cut off from all others".into())

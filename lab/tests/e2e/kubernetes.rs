@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 
 use self::node::{Pod, object, run_podman};
 use crate::harness::{Standalone, standalone};
-use crate::operator::{locally, package, with_logs};
+use crate::operator::{interface, locally, package, with_logs};
 use crate::support::{exits_with, mentions_all};
 
 pub const TESTS: &[Standalone] = standalone![from_the_daemon_set_to_its_removal];
@@ -165,18 +165,15 @@ fn under_traffic(a: &Host, b: &Host, change: impl FnOnce() -> Result<()>) -> Res
 }
 
 fn no_connection_is_lost_to_a_new_pod(a: &Pod, b: &Pod) -> Result<()> {
-    let interface = || {
-        a.host.run("ip -4 -o address show dev rct0; ip route show dev rct0 | sed 's/ linkdown//'")
-    };
-    let before = interface()?;
+    let before = interface(a.host)?;
     under_traffic(a.host, b.host, || {
         a.delete()?;
         exits_with(a.host, "pgrep -x rctun", 1)?;
-        ensure!(interface()? == before, "without a pod, {before} is {}", interface()?);
+        ensure!(interface(a.host)? == before, "without a pod, {before} is {}", interface(a.host)?);
         a.start()?;
         await_ready(a)
     })?;
-    ensure!(interface()? == before, "{before} has become {}", interface()?);
+    ensure!(interface(a.host)? == before, "{before} has become {}", interface(a.host)?);
     Ok(())
 }
 

@@ -237,7 +237,7 @@ fn root_only_files_reload(a: &Host, b: &Host) -> Result<()> {
 }
 
 /// The interface's index, addresses and routes.
-fn interface(host: &Host) -> Result<String> {
+pub fn interface(host: &Host) -> Result<String> {
     host.run("ip -4 -o address show dev rct0; ip route show dev rct0 | sed 's/ linkdown//'")
 }
 

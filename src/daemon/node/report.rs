@@ -178,10 +178,7 @@ impl Node {
             member.as_ref().map_or(&peer.key_fingerprints, |it| &it.key_fingerprints);
         status::Peer {
             addresses: self.tunnel_addresses(peer),
-            next_cipher: member
-                .as_ref()
-                .and_then(|it| self.next_cipher(peer, it))
-                .map(|it| it.map_or("none", Cipher::name).into()),
+            next_cipher: member.as_ref().and_then(|it| self.next_cipher(peer, it)),
             name: entry.name.clone(),
             member: entry.member.is_some(),
             state: link.state(),
@@ -231,10 +228,10 @@ impl Node {
     }
 
     /// The cipher that a new connection to a member would have, if gossip tells enough.
-    fn next_cipher(&self, peer: &Peer, member: &Member) -> Option<Option<Cipher>> {
+    fn next_cipher(&self, peer: &Peer, member: &Member) -> Option<String> {
         let common = Features::from_bits_truncate(member.ciphers?) & self.peers.local.features;
         let encrypts = ![peer.link.settings().encrypt, member.encrypt?].contains(&Encrypt::Off);
-        Some(encrypts.then(|| Cipher::fastest(common)))
+        Some(if encrypts { Cipher::fastest(common).name() } else { "none" }.into())
     }
 
     /// Mistakes in the cluster's set-up that concern a peer, each with its fix.

@@ -6,7 +6,7 @@
 use std::net::IpAddr;
 use std::time::Instant;
 
-use super::{Action, Admit, Call, Cause, Conn, ConnKey, Error, Liveness, PeerLink, Role, Via};
+use super::{Action, Admit, Call, Cause, Conn, ConnKey, Error, PeerLink, Role, Via};
 use crate::link::control::Record;
 use crate::link::handshake::{Features, Identity, Initiator, Nonce, Request, Terms};
 use crate::link::machine::{self, End, Machine, Policy};
@@ -47,8 +47,7 @@ impl PeerLink {
     fn check_for_duplicate(&self, new: &Identity, from: IpAddr) -> Result<(), Refusal> {
         let is_rival =
             self.proved.is_some_and(|(old, _)| old != *new && old.address() == new.address());
-        let can_tell =
-            self.settings.liveness == Liveness::Unknown && self.settings.local.keepalive.is_some();
+        let can_tell = !self.settings.is_member() && self.settings.local.keepalive.is_some();
         let is_same_machine = |conn: &Conn| {
             let both = [conn.remote.ip(), from];
             both[0] == both[1] || both.iter().all(|&it| self.endpoint_of(it).is_some())

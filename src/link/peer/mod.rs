@@ -376,7 +376,7 @@ impl PeerLink {
     /// Starts, ends or fails the attempt to make the missing connections.
     fn review_attempt(&mut self, now: Instant) {
         self.dialer(self.connections() - 1, now);
-        let is_listed = self.settings.liveness == Liveness::Unknown;
+        let is_listed = !self.settings.is_member();
         let has_current = self.current().next().is_some();
         if self.is_complete() && self.works() {
             self.attempt = Attempt::None;

@@ -200,7 +200,7 @@ impl PeerLink {
         self.activity = None;
         self.is_only_pinged = false;
         self.has_parted = !working.is_empty();
-        if self.settings.liveness == Liveness::Unknown && self.has_parted {
+        if !self.settings.is_member() && self.has_parted {
             self.attempt = Attempt::fixed(RESTART, now);
         }
     }

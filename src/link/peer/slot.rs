@@ -6,7 +6,7 @@
 use std::net::SocketAddr;
 use std::time::Instant;
 
-use super::{Action, Attempt, ConnKey, Error, Liveness, PeerLink};
+use super::{Action, Attempt, ConnKey, Error, PeerLink};
 use crate::config::Encrypt;
 use crate::link::control::Record;
 use crate::link::dial::{DialTarget, Dialer};
@@ -318,7 +318,7 @@ impl PeerLink {
     fn current_lost(&mut self, lost: &Conn, now: Instant) {
         self.dialer(lost.number, now).connection_lost(now - lost.machine.since(), now);
         self.is_needed = true;
-        if self.settings.liveness == Liveness::Unknown {
+        if !self.settings.is_member() {
             self.attempt = Attempt::None;
         }
         // The peer may never have had the lost connection, and still use the one that it replaced.

@@ -8,10 +8,7 @@ use super::admission::name_of;
 use crate::cluster::{Conflict, Gossip, MAX_ENDPOINTS, Member, Presence, Refusal};
 use crate::daemon::node::Node;
 use crate::daemon::node::log::MAX_NAMED;
-use crate::daemon::status::{self, Status};
-
-/// How long a node looks for the cluster, or for a seed, before it warns.
-const PATIENCE: Duration = Duration::from_secs(5);
+use crate::daemon::status::{self, SEARCH_PATIENCE, Status};
 
 impl Members {
     pub(super) fn describe(&self, conflict: &Conflict) -> String {
@@ -78,7 +75,7 @@ impl Node {
             };
             warnings.push(format!("{who} at {from} has another key; {fix}"));
         }
-        let has_waited = members.joining_since.is_some_and(|since| now - since >= PATIENCE);
+        let has_waited = members.joining_since.is_some_and(|since| now - since >= SEARCH_PATIENCE);
         let lacks_seed = own.is_empty() && !gossip.is_some_and(Gossip::has_live_seed);
         if gossip.is_none() {
             let text =
